@@ -1,0 +1,189 @@
+//! The one error type.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::Deserialize;
+
+/// The result of every fallible call in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Its text names the cause and never holds a credential or an object's body.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    status: Option<Status>,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The configuration is missing or broken.
+    Config,
+    /// Credentials could not be had: a file is unreadable or a plugin failed.
+    Credentials,
+    /// The server's certificate is not trusted, or the server refused ours.
+    Certificate,
+    /// The connection could not be made, or it broke.
+    Network,
+    /// A deadline passed.
+    Timeout,
+    /// The server answered with an error: see [`Error::status`].
+    Api,
+    /// The server sent something malformed, cut off or past a limit.
+    BadData,
+    /// An object does not fit the type that was asked for.
+    Decode,
+    /// The caller's input is invalid.
+    InvalidInput,
+    /// The server has no such kind of resource.
+    UnknownKind,
+    /// The server cannot serve the resourceVersion that a watch was to start from.
+    VersionExpired,
+    /// A watch reached its retry limit or was stale for too long.
+    GaveUp,
+    /// The view has gone unconfirmed for longer than its silence limit.
+    Stale,
+    /// The watch was closed first.
+    Closed,
+    /// What was waited for failed or vanished.
+    WaitFailed,
+    /// A checkpoint could not be opened or saved.
+    Checkpoint,
+}
+
+/// An error as the server stated it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The HTTP status code.
+    pub code: u16,
+    /// A word for machines, such as `NotFound`. Empty if something other than Kubernetes answered.
+    pub reason: String,
+    /// The server's words for people.
+    pub message: String,
+    /// The particulars, such as each invalid field.
+    pub causes: Vec<StatusCause>,
+    /// How long the server asked us to wait.
+    pub retry_after: Option<Duration>,
+}
+
+/// One particular of a [`Status`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct StatusCause {
+    /// A word for machines, such as `FieldValueInvalid`.
+    pub reason: String,
+    /// The server's words for people.
+    pub message: String,
+    /// The field at fault, if any.
+    pub field: String,
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What the server answered, if the cause lies there.
+    pub fn status(&self) -> Option<&Status> {
+        self.0.status.as_ref()
+    }
+
+    /// The server answered 404.
+    pub fn is_not_found(&self) -> bool {
+        self.code() == Some(404)
+    }
+
+    /// The write lost to a concurrent one, or to another field manager.
+    pub fn is_conflict(&self) -> bool {
+        self.code() == Some(409) && !self.is_already_exists()
+    }
+
+    /// An object of that name exists.
+    pub fn is_already_exists(&self) -> bool {
+        self.status().is_some_and(|status| status.reason == "AlreadyExists")
+    }
+
+    /// The server answered 403.
+    pub fn is_forbidden(&self) -> bool {
+        self.code() == Some(403)
+    }
+
+    /// The server answered 401.
+    pub fn is_unauthorized(&self) -> bool {
+        self.code() == Some(401)
+    }
+
+    pub(crate) fn code(&self) -> Option<u16> {
+        self.status().map(|status| status.code)
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), status: None }))
+    }
+
+    /// Spells out the whole chain of sources, so that no foreign error type reaches our API.
+    pub(crate) fn caused_by(
+        kind: ErrorKind,
+        what: impl Into<String>,
+        cause: &(dyn std::error::Error + 'static),
+    ) -> Self {
+        let mut message = what.into();
+        for link in std::iter::successors(Some(cause), |error| error.source()) {
+            let text = link.to_string();
+            if !message.ends_with(&text) {
+                message = format!("{message}: {text}");
+            }
+        }
+        Self::new(kind, message)
+    }
+
+    /// Puts `what` before the message.
+    pub(crate) fn context(self, what: impl fmt::Display) -> Self {
+        let details = Arc::unwrap_or_clone(self.0);
+        Self(Arc::new(Details { message: format!("{what}: {}", details.message), ..details }))
+    }
+
+    /// Changes the class, and keeps the message and the status.
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self(Arc::new(Details { kind, ..Arc::unwrap_or_clone(self.0) }))
+    }
+
+    pub(crate) fn from_status(status: Status) -> Self {
+        let reason = match status.reason.as_str() {
+            "" => http::StatusCode::from_u16(status.code).ok().and_then(|c| c.canonical_reason()),
+            reason => Some(reason),
+        };
+        let mut message = format!("{} {}", status.code, reason.unwrap_or("error"));
+        if !status.message.is_empty() && Some(status.message.as_str()) != reason {
+            message = format!("{message}: {}", status.message);
+        }
+        Self(Arc::new(Details { kind: ErrorKind::Api, message, status: Some(status) }))
+    }
+}
+
+impl fmt::Display for Error {
+    /// Servers choose part of the text, and it ends up in logs and terminals.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.message.chars().try_for_each(|c| match c {
+            '\n' | '\t' => f.write_str(" "),
+            c if c.is_control() => write!(f, "{}", c.escape_default()),
+            c => write!(f, "{c}"),
+        })
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {}

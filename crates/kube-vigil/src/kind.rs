@@ -1,0 +1,54 @@
+//! Names a kind of resource.
+
+/// A Rust type that stands for one kind of resource.
+pub trait Kind {
+    /// Where the API serves it.
+    fn api_kind() -> ApiKind;
+}
+
+/// A kind of resource and where the API serves it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ApiKind {
+    api_version: String,
+    kind: String,
+    plural: String,
+    namespaced: bool,
+}
+
+impl ApiKind {
+    /// A kind whose objects live in namespaces, such as `("apps/v1", "Deployment", "deployments")`.
+    pub fn namespaced(api_version: &str, kind: &str, plural: &str) -> Self {
+        let (api_version, kind, plural) = (api_version.into(), kind.into(), plural.into());
+        Self { api_version, kind, plural, namespaced: true }
+    }
+
+    /// A kind whose objects have no namespace, such as `("v1", "Node", "nodes")`.
+    pub fn cluster_scoped(api_version: &str, kind: &str, plural: &str) -> Self {
+        Self { namespaced: false, ..Self::namespaced(api_version, kind, plural) }
+    }
+
+    /// The group and version, such as `apps/v1`.
+    pub fn api_version(&self) -> &str {
+        &self.api_version
+    }
+
+    /// The group, such as `apps`. The core group is empty.
+    pub fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    /// The kind, such as `Deployment`.
+    pub fn kind(&self) -> &str {
+        &self.kind
+    }
+
+    /// The name in paths, such as `deployments`.
+    pub fn plural(&self) -> &str {
+        &self.plural
+    }
+
+    /// Whether its objects live in namespaces.
+    pub fn is_namespaced(&self) -> bool {
+        self.namespaced
+    }
+}

@@ -1,0 +1,22 @@
+//! A Kubernetes watch that is either current or says that it is not.
+#![warn(missing_docs)]
+
+mod connect;
+
+mod error;
+
+mod fluent;
+
+mod kind;
+
+mod refusal;
+
+mod watch;
+
+pub use connect::Client;
+
+pub use error::{Error, ErrorKind, Result, Status, StatusCause};
+
+pub use fluent::Query;
+
+pub use kind::{ApiKind, Kind};
