@@ -7,6 +7,9 @@ mod error;
 
 mod fluent;
 
+#[cfg(feature = "kube-5")]
+mod interop;
+
 mod kind;
 
 mod refusal;
