@@ -3,6 +3,8 @@
 
 mod connect;
 
+mod discovery;
+
 mod error;
 
 mod fluent;

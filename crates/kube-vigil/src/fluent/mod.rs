@@ -1,11 +1,13 @@
 //! The chainable API.
 
+mod call;
 mod fields;
 mod labels;
-mod path;
+pub(crate) mod path;
 
 use std::{fmt, marker::PhantomData};
 
+pub(crate) use self::call::Call;
 use self::fields::FieldSelector;
 pub(crate) use self::labels::LabelSelector;
 use self::labels::Test;

@@ -1,0 +1,225 @@
+//! Matches a typed name against what the server offers, by kubectl's rules.
+
+use std::fmt;
+
+use super::wire::Resource;
+use crate::{ApiKind, Error, ErrorKind, Result, Status, fluent::invalid};
+
+/// `resource`, `resource.group` or `resource.version.group`, in any case.
+pub(super) struct Name {
+    typed: String,
+    resource: String,
+    /// What follows the first dot.
+    qualifier: Option<String>,
+}
+
+/// Resources in the server's order of priority.
+#[derive(Default)]
+pub(super) struct Catalog {
+    entries: Vec<Entry>,
+    unavailable: Vec<String>,
+}
+
+struct Entry {
+    kind: ApiKind,
+    /// The plural, the singular and the kind, in lower case.
+    full_names: [String; 3],
+    short_names: Vec<String>,
+    categories: Vec<String>,
+}
+
+/// How well a qualifier fits a group and version. The best comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    Exact,
+    /// As in `sc.storage` for `storage.k8s.io`.
+    GroupPrefix,
+}
+
+impl Name {
+    pub(super) fn parse(typed: &str) -> Result<Self> {
+        let lower = typed.to_lowercase();
+        let (resource, qualifier) = match lower.split_once('.') {
+            Some((resource, qualifier)) => (resource.to_owned(), Some(qualifier.to_owned())),
+            None => (lower, None),
+        };
+        if resource.is_empty() {
+            return Err(invalid(format!("{typed:?} is not the name of a kind, such as \"pods\"")));
+        }
+        Ok(Self { typed: typed.into(), resource, qualifier })
+    }
+
+    fn fit(&self, api_version: &str) -> Option<Fit> {
+        let Some(qualifier) = self.qualifier.as_deref() else { return Some(Fit::Exact) };
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let after_version = qualifier.strip_prefix(version).and_then(|rest| rest.strip_prefix('.'));
+        let wanted = after_version.unwrap_or(qualifier);
+        if wanted == group || qualifier == group {
+            Some(Fit::Exact)
+        } else {
+            group.starts_with(wanted).then_some(Fit::GroupPrefix)
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.typed)
+    }
+}
+
+impl Catalog {
+    pub(super) fn add(&mut self, api_version: &str, resources: Vec<Resource>) {
+        for Resource { name, singular_name, kind, namespaced, short_names, categories } in resources
+        {
+            if name.contains('/') || kind.is_empty() {
+                continue;
+            }
+            let new = if namespaced { ApiKind::namespaced } else { ApiKind::cluster_scoped };
+            self.entries.push(Entry {
+                kind: new(api_version, &kind, &name),
+                full_names: [name, singular_name, kind.to_lowercase()],
+                short_names,
+                categories,
+            });
+        }
+    }
+
+    pub(super) fn add_unavailable(&mut self, api_version: String) {
+        self.unavailable.push(api_version);
+    }
+
+    pub(super) fn find(&self, name: &Name) -> Option<&ApiKind> {
+        self.best(name).map(|(_, _, kind)| kind)
+    }
+
+    /// Whether groups of lower priority can no longer change what `name` means.
+    pub(super) fn settles(&self, name: &Name) -> bool {
+        self.best(name).is_some_and(|(fit, short, kind)| {
+            fit == Fit::Exact && (!short || name.qualifier.is_some() || is_built_in(kind))
+        })
+    }
+
+    /// The members of the category `name`, each at its preferred version.
+    pub(super) fn category(&self, name: &Name) -> Vec<&ApiKind> {
+        let mut kinds: Vec<&ApiKind> = Vec::new();
+        for Entry { kind, categories, .. } in &self.entries {
+            let same = |k: &&ApiKind| k.group() == kind.group() && k.plural() == kind.plural();
+            if categories.contains(&name.typed) && !kinds.iter().any(same) {
+                kinds.push(kind);
+            }
+        }
+        kinds
+    }
+
+    /// Why `name` was not found.
+    pub(super) fn unknown(&self, name: &Name) -> Error {
+        let is_meant =
+            |api: &&String| name.qualifier.is_some() && name.fit(api) == Some(Fit::Exact);
+        if let Some(api) = self.unavailable.iter().find(is_meant) {
+            let message = format!("the API {api}, which would serve \"{name}\", is unavailable");
+            let reason = "ServiceUnavailable".into();
+            return Error::from_status(Status { code: 503, reason, message, ..Status::default() });
+        }
+        let mut message = format!("the server has no kind of resource named \"{name}\"");
+        if !self.unavailable.is_empty() {
+            message += &format!(" (unavailable, so not searched: {})", self.unavailable.join(", "));
+        }
+        match self.near(name).join(", ") {
+            near if near.is_empty() => message += "; `kubectl api-resources` lists those it has",
+            near => message += &format!("; did you mean {near}?"),
+        }
+        Error::new(ErrorKind::UnknownKind, message)
+    }
+
+    /// A full name beats another kind's short name, unless that kind is built in.
+    fn best(&self, name: &Name) -> Option<(Fit, bool, &ApiKind)> {
+        let matches = self.entries.iter().filter_map(|entry| {
+            let short = !entry.full_names.contains(&name.resource);
+            if short && !entry.short_names.contains(&name.resource) {
+                return None;
+            }
+            Some((name.fit(entry.kind.api_version())?, short, &entry.kind))
+        });
+        matches.min_by_key(|(fit, short, kind)| (*fit, *short && !is_built_in(kind)))
+    }
+
+    fn near(&self, name: &Name) -> Vec<String> {
+        let distance = |entry: &Entry| {
+            let names = entry.full_names.iter().chain(&entry.short_names).filter(|n| !n.is_empty());
+            names.map(|known| strsim::osa_distance(known, &name.resource)).min()
+        };
+        let least = self.entries.iter().filter_map(distance).min();
+        let least = least.filter(|least| *least <= (name.resource.len() / 3).clamp(1, 3));
+        let mut near = Vec::new();
+        for entry in self.entries.iter().filter(|entry| least.is_some() && distance(entry) == least)
+        {
+            let full = match entry.kind.group() {
+                "" => entry.kind.plural().to_owned(),
+                group => format!("{}.{group}", entry.kind.plural()),
+            };
+            if near.len() < 3 && !near.contains(&full) {
+                near.push(full);
+            }
+        }
+        near
+    }
+}
+
+/// Custom groups must have a dot, and `k8s.io` is reserved.
+fn is_built_in(kind: &ApiKind) -> bool {
+    !kind.group().contains('.') || kind.group().ends_with(".k8s.io")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn catalog() -> Catalog {
+        let mut catalog = Catalog::default();
+        for (api_version, kind, short) in [
+            ("v1", "Pod", "po"),
+            ("a.example.com/v2", "Widget", "gadget"),
+            ("a.example.com/v1", "Widget", "gadget"),
+            ("a.example/v1", "Widget", "w"),
+            ("b.example.com/v1", "Gadget", "g"),
+            ("b.example.com/v1", "Pod", "p"),
+        ] {
+            let resource = Resource {
+                name: format!("{}s", kind.to_lowercase()),
+                kind: kind.into(),
+                short_names: vec![short.into()],
+                ..Resource::default()
+            };
+            catalog.add(api_version, vec![resource]);
+        }
+        catalog.add_unavailable("down.example.com/v1".into());
+        catalog
+    }
+
+    #[test]
+    fn the_closest_fit_wins_and_then_priority() {
+        let catalog = catalog();
+        for (name, api_version) in [
+            ("POD", "v1"),
+            ("pods.v1.", "v1"),
+            ("pods.b", "b.example.com/v1"),
+            ("widgets", "a.example.com/v2"),
+            ("Widget.v1.a.example.com", "a.example.com/v1"),
+            ("widgets.a.example", "a.example/v1"),
+            ("gadget", "b.example.com/v1"),
+        ] {
+            let found = catalog.find(&Name::parse(name).unwrap());
+            assert_eq!(found.map(ApiKind::api_version), Some(api_version), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_miss_says_why() {
+        let miss = |name| catalog().unknown(&Name::parse(name).unwrap());
+        assert!(miss("wigdets").to_string().contains("did you mean widgets.a.example.com, "));
+        assert!(miss("zebras").to_string().contains("not searched: down.example.com/v1"));
+        assert_eq!(miss("zebras").kind(), ErrorKind::UnknownKind);
+        assert_eq!(miss("zebras.down.example.com").code(), Some(503));
+    }
+}

@@ -1,0 +1,129 @@
+//! Turns the names that people type into kinds.
+
+mod catalog;
+mod wire;
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use http::Method;
+use serde::de::DeserializeOwned;
+
+use self::catalog::{Catalog, Name};
+use crate::{
+    ApiKind, Client, Error, ErrorKind, Result,
+    fluent::{Call, invalid, path},
+};
+
+const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
+                          application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList,\
+                          application/json";
+const CONCURRENT_GROUPS: usize = 32;
+/// How long a hanging aggregated API can hold up the search for another kind.
+const GROUP_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl Client {
+    /// Finds a kind by any name that kubectl takes: `pods`, `pod`, `po`, `Pod`, `deployments.apps`
+    /// or `deployments.v1.apps`.
+    ///
+    /// Where groups share a name, the server's order of priority decides, and the version is the
+    /// preferred one. Each call asks the server. A name that it does not know gives
+    /// [`ErrorKind::UnknownKind`], with near names in the message.
+    pub async fn resolve(&self, name: &str) -> Result<ApiKind> {
+        let name = Name::parse(name)?;
+        let catalog = self.discover(std::slice::from_ref(&name)).await?;
+        match catalog.find(&name) {
+            Some(kind) => Ok(kind.clone()),
+            None if catalog.category(&name).is_empty() => Err(catalog.unknown(&name)),
+            None => Err(invalid(format!("\"{name}\" names a category of kinds, not one kind"))),
+        }
+    }
+
+    /// Like [`resolve`](Self::resolve) for several names at the cost of one. Categories such as
+    /// `all` are expanded. The kinds come in the order of the names, each once.
+    pub async fn resolve_all(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<ApiKind>> {
+        let names: Vec<Name> =
+            names.into_iter().map(|name| Name::parse(name.as_ref())).collect::<Result<_>>()?;
+        let catalog = self.discover(&names).await?;
+        let mut kinds = Vec::new();
+        for name in &names {
+            let found =
+                catalog.find(name).map_or_else(|| catalog.category(name), |kind| vec![kind]);
+            if found.is_empty() {
+                return Err(catalog.unknown(name));
+            }
+            for kind in found {
+                if !kinds.contains(kind) {
+                    kinds.push(kind.clone());
+                }
+            }
+        }
+        Ok(kinds)
+    }
+
+    /// Reads, in order of priority, as much as it takes to settle these names.
+    async fn discover(&self, names: &[Name]) -> Result<Catalog> {
+        let settled = |catalog: &Catalog| names.iter().all(|name| catalog.settles(name));
+        let mut catalog = Catalog::default();
+        let core: wire::ResourceList = read(Call::new(self, Method::GET, "/api/v1")).await?;
+        catalog.add("v1", core.resources);
+        if settled(&catalog) {
+            return Ok(catalog);
+        }
+
+        let groups: wire::Groups =
+            read(Call::new(self, Method::GET, "/apis").accept(AGGREGATED)).await?;
+        let mut unread = Vec::new();
+        for (api_version, contents) in groups.versions() {
+            match contents {
+                wire::Contents::Known(resources) => catalog.add(&api_version, resources),
+                wire::Contents::Stale => catalog.add_unavailable(api_version),
+                wire::Contents::NotIncluded => unread.push(api_version),
+            }
+        }
+
+        // Servers before 1.27 describe one version of one group per request.
+        let mut answers = stream::iter(unread)
+            .map(|api_version| async { (self.resources_of(&api_version).await, api_version) })
+            .buffered(CONCURRENT_GROUPS);
+        while let Some((answer, api_version)) = answers.next().await {
+            match answer {
+                Ok(list) => catalog.add(&api_version, list.resources),
+                Err(error) if is_the_groups_fault(&error) => {
+                    tracing::debug!(%error, "skipping an API that is unavailable");
+                    catalog.add_unavailable(api_version);
+                }
+                Err(error) => return Err(error),
+            }
+            if settled(&catalog) {
+                break;
+            }
+        }
+        Ok(catalog)
+    }
+
+    async fn resources_of(&self, api_version: &str) -> Result<wire::ResourceList> {
+        let mut call = Call::new(self, Method::GET, path::api_version(api_version)?);
+        // A broken aggregated API answers 503, and will again.
+        call.repeatable = false;
+        call.timeout = GROUP_TIMEOUT;
+        read(call).await
+    }
+}
+
+/// As against our connection's or our credentials', which must not read as an unknown kind.
+fn is_the_groups_fault(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Api | ErrorKind::Timeout | ErrorKind::BadData)
+}
+
+async fn read<T: DeserializeOwned>(call: Call) -> Result<T> {
+    serde_json::from_slice(&call.bytes().await?).map_err(|_| {
+        call.blame(Error::new(
+            ErrorKind::BadData,
+            "the answer is not a Kubernetes discovery document",
+        ))
+    })
+}

@@ -1,0 +1,271 @@
+//! One request with its deadline and its retries. Every verb goes through here.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Method, header};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{
+    Client, Error, ErrorKind, Result,
+    connect::{Carrier, ResponseBody},
+    refusal,
+};
+
+/// The API server's own limit for a request.
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const JSON: &str = "application/json";
+pub(crate) const BODY_LIMIT: usize = 64 << 20;
+/// About two seconds in all: enough for a lost connection, and quick to report a dead server.
+const FAULT_RETRIES: u32 = 4;
+const THROTTLE_RETRIES: u32 = 10;
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    client: Client,
+    pub(super) method: Method,
+    /// The escaped path and query.
+    target: String,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Bytes,
+    /// Covers all attempts, the pauses between them, and reading the answer.
+    pub(crate) timeout: Duration,
+    /// Whether to send it again when the server may have acted on it.
+    pub(crate) repeatable: bool,
+}
+
+/// A successful answer whose body is still to be read.
+pub(crate) struct Reply {
+    pub(super) head: http::response::Parts,
+    body: ResponseBody,
+    carrier: Carrier,
+    /// Runs down only while we wait for the server, so a slow reader is no timeout.
+    time_left: Duration,
+    timeout: Duration,
+}
+
+impl Call {
+    pub(crate) fn new(client: &Client, method: Method, target: impl Into<String>) -> Self {
+        let call = Self {
+            client: client.clone(),
+            repeatable: method.is_safe(),
+            method,
+            target: target.into(),
+            headers: HeaderMap::new(),
+            body: Bytes::new(),
+            timeout: DEFAULT_TIMEOUT,
+        };
+        call.accept(JSON)
+    }
+
+    pub(crate) fn accept(mut self, media_types: &'static str) -> Self {
+        self.headers.insert(header::ACCEPT, HeaderValue::from_static(media_types));
+        self
+    }
+
+    pub(super) fn body(mut self, media_type: &'static str, body: impl Into<Bytes>) -> Self {
+        self.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
+        self.body = body.into();
+        self
+    }
+
+    /// Adds a query parameter, unless its value is empty.
+    pub(super) fn param(mut self, name: &str, value: &str) -> Self {
+        if !value.is_empty() {
+            let separator = if self.target.contains('?') { '&' } else { '?' };
+            self.target.push_str(&format!("{separator}{name}="));
+            self.target.extend(form_urlencoded::byte_serialize(value.as_bytes()));
+        }
+        self
+    }
+
+    /// The whole body of a successful answer.
+    pub(crate) async fn bytes(&self) -> Result<Vec<u8>> {
+        Ok(self.whole().await?.1)
+    }
+
+    pub(super) async fn whole(&self) -> Result<(http::response::Parts, Vec<u8>)> {
+        self.retrying(|mut reply| async move {
+            let mut body = Vec::new();
+            while let Some(chunk) = reply.chunk().await? {
+                if body.len() + chunk.len() > BODY_LIMIT {
+                    let message = "the answer is larger than the limit of 64 MiB";
+                    return Err(Error::new(ErrorKind::BadData, message));
+                }
+                body.extend_from_slice(&chunk);
+            }
+            Ok((reply.head, body))
+        })
+        .await
+    }
+
+    /// A successful answer, as soon as its head is in.
+    pub(super) async fn open(&self) -> Result<Reply> {
+        self.retrying(|reply| async { Ok(reply) }).await
+    }
+
+    /// Names the request in an error. The query is left out: a raw one could hold anything.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        let path = self.target.split('?').next().unwrap_or_default();
+        error.context(format_args!("{} {path}", self.method))
+    }
+
+    async fn retrying<T, F>(&self, read: impl Fn(Reply) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let started = Instant::now();
+        let time_left = || self.timeout.saturating_sub(started.elapsed());
+        let mut retries = 0;
+        loop {
+            let error = match async { read(self.attempt(time_left()).await?).await }.await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            match pause_before_retry(&error, self.repeatable, retries) {
+                Some(pause) if pause < time_left() => {
+                    tracing::debug!(%error, ?pause, "retrying a request");
+                    sleep(pause).await;
+                }
+                _ => return Err(self.blame(error)),
+            }
+            retries += 1;
+        }
+    }
+
+    async fn attempt(&self, time_left: Duration) -> Result<Reply> {
+        let started = Instant::now();
+        let carrier = Carrier::default();
+        let mut request = http::Request::builder()
+            .method(&self.method)
+            .uri(&self.target)
+            .extension(carrier.clone())
+            .body(self.body.clone())
+            .map_err(|error| Error::caused_by(ErrorKind::InvalidInput, "invalid path", &error))?;
+        *request.headers_mut() = self.headers.clone();
+
+        let response = timeout(time_left, self.client.send(request))
+            .await
+            .map_err(|_| timed_out(&carrier, self.timeout))??;
+        log_warnings(response.headers());
+        if !response.status().is_success() {
+            return Err(refusal::from_response(response).await);
+        }
+        let (head, body) = response.into_parts();
+        let time_left = time_left.saturating_sub(started.elapsed());
+        Ok(Reply { head, body, carrier, time_left, timeout: self.timeout })
+    }
+}
+
+impl Reply {
+    /// The next piece of the body, or `None` at its end.
+    pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            let started = Instant::now();
+            let frame = timeout(self.time_left, self.body.frame())
+                .await
+                .map_err(|_| timed_out(&self.carrier, self.timeout))?;
+            self.time_left = self.time_left.saturating_sub(started.elapsed());
+            let Some(frame) = frame.transpose()? else { return Ok(None) };
+            if let Ok(data) = frame.into_data() {
+                return Ok(Some(data));
+            }
+        }
+    }
+
+    /// For a body that is meant to go on for ever.
+    pub(super) fn lift_deadline(&mut self) {
+        self.time_left = Duration::MAX;
+    }
+}
+
+/// The connection may be dead, so the next request gets another.
+fn timed_out(carrier: &Carrier, limit: Duration) -> Error {
+    carrier.evict();
+    Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
+}
+
+/// `None` where another attempt is unsafe or pointless.
+fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<Duration> {
+    let status = error.status();
+    let asked = status.and_then(|status| status.retry_after);
+    let allowed = match error.code() {
+        // A disruption budget's refusal is an answer, not a sign of load.
+        Some(429) if status?.causes.iter().any(|cause| cause.reason == "DisruptionBudget") => 0,
+        // Throttling comes before the server acts, so any method may be sent again.
+        Some(429) => THROTTLE_RETRIES,
+        _ if !repeatable => 0,
+        Some(500..) if asked.is_some() => THROTTLE_RETRIES,
+        Some(502..=504) => FAULT_RETRIES,
+        None if error.kind() == ErrorKind::Network => FAULT_RETRIES,
+        _ => 0,
+    };
+    (retries < allowed).then(|| asked.unwrap_or_default().saturating_add(backoff(retries)))
+}
+
+/// From 0.1 s, doubling to 3.2 s, plus up to half as much again.
+pub(super) fn backoff(retries: u32) -> Duration {
+    Duration::from_millis(100 << retries.min(5)).mul_f64(1.0 + fastrand::f64() / 2.0)
+}
+
+/// Passes on deprecation notices and the like, which arrive as `Warning: 299 - "text"`.
+pub(crate) fn log_warnings(headers: &HeaderMap) {
+    for value in headers.get_all(header::WARNING) {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        let quoted = value.split_once('"').and_then(|(_, rest)| rest.rsplit_once('"'));
+        let text = quoted.map_or(&*value, |(text, _)| text).replace("\\\"", "\"");
+        tracing::warn!("the server warns: {}", text.replace(char::is_control, " "));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Status, StatusCause};
+
+    fn refused(code: u16, retry_after: Option<u64>) -> Error {
+        let retry_after = retry_after.map(Duration::from_secs);
+        Error::from_status(Status { code, retry_after, ..Status::default() })
+    }
+
+    fn retries(error: &Error, repeatable: bool) -> usize {
+        (0..100).map_while(|done| pause_before_retry(error, repeatable, done)).count()
+    }
+
+    #[test]
+    fn only_what_is_safe_is_repeated() {
+        for (error, as_read, as_write) in [
+            (refused(429, None), 10, 10),
+            (refused(503, Some(1)), 10, 0),
+            (refused(502, None), 4, 0),
+            (Error::new(ErrorKind::Network, "reset"), 4, 0),
+            (refused(500, None), 0, 0),
+            (refused(409, Some(1)), 0, 0),
+            (Error::new(ErrorKind::Certificate, "untrusted"), 0, 0),
+        ] {
+            assert_eq!(
+                (retries(&error, true), retries(&error, false)),
+                (as_read, as_write),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_disruption_budget_is_an_answer() {
+        let causes = vec![StatusCause { reason: "DisruptionBudget".into(), ..Default::default() }];
+        assert_eq!(
+            retries(&Error::from_status(Status { code: 429, causes, ..Status::default() }), true),
+            0
+        );
+    }
+
+    #[test]
+    fn the_pause_is_never_shorter_than_asked() {
+        for seconds in [7, u64::MAX] {
+            let pause = pause_before_retry(&refused(429, Some(seconds)), false, 0).unwrap();
+            assert!(pause >= Duration::from_secs(seconds));
+        }
+    }
+}
