@@ -1,1 +1,53 @@
+//! A real control plane and fault injectors for kube-vigil's tests.
+//!
+//! This crate is the oracle, so it shares no code with kube-vigil. Its helpers panic with the
+//! cause when something fails, unless they return a `Result`.
+//!
+//! ```no_run
+//! use testkit::{ControlPlane, Relay, configmap, path};
+//!
+//! # async fn example() {
+//! let plane = ControlPlane::shared().await;
+//! let admin = plane.admin();
+//! let namespace = admin.namespace().await;
+//! admin.create(&path("configmaps", &namespace), &configmap("one", "1")).await;
+//!
+//! let relay = Relay::start(plane.addr());
+//! let kubeconfig = plane.kubeconfig_for(relay.addr());
+//! // Start a client on `kubeconfig`, then break its link:
+//! relay.reset();
+//! # }
+//! ```
 
+mod admin;
+mod assets;
+mod background;
+mod etcd;
+mod eventually;
+mod net;
+mod objects;
+mod pki;
+mod plane;
+mod process;
+mod proxy;
+mod relay;
+mod replay;
+mod reply;
+mod writer;
+
+pub use admin::{Admin, Answer};
+pub use assets::{
+    Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, install_once,
+};
+pub use etcd::Backup;
+pub use eventually::{PATIENCE, eventually, soon};
+pub use net::free_addr;
+pub use objects::{configmap, path, pod};
+pub use pki::{Authority, Identity};
+pub use plane::{ControlPlane, Replica, User};
+pub use process::{Process, Scratch, isolate};
+pub use proxy::{Call, Proxy, Seen};
+pub use relay::Relay;
+pub use replay::{Replay, State};
+pub use reply::Reply;
+pub use writer::Writer;

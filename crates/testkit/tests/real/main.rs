@@ -1,0 +1,3 @@
+//! The other crates' tests trust these tools, so each fault is shown to really happen.
+
+mod plane;
