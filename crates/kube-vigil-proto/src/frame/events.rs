@@ -1,0 +1,115 @@
+//! The body of a watch: one JSON event per line.
+
+use super::{BadData, reject_html, release_excess};
+use crate::{
+    MAX_OBJECT_BYTES, Scanned,
+    scan::{self, syntax},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventType {
+    Added,
+    Modified,
+    Deleted,
+}
+
+pub enum WatchFrame<'a> {
+    Change(EventType, Scanned<'a>),
+    Bookmark(Scanned<'a>),
+    /// The JSON of a Status.
+    Error(&'a [u8]),
+}
+
+/// A line that lies within one chunk is scanned where it lies. After an error, drop the framer.
+#[derive(Default)]
+pub struct EventFramer {
+    pending: Vec<u8>,
+    line_at: usize,
+}
+
+impl EventFramer {
+    pub fn push(
+        &mut self,
+        mut chunk: &[u8],
+        mut emit: impl FnMut(WatchFrame<'_>),
+    ) -> Result<(), BadData> {
+        while let Some(newline) = memchr::memchr(b'\n', chunk) {
+            let line;
+            (line, chunk) = chunk.split_at(newline + 1);
+            if self.pending.is_empty() && line.trim_ascii() != b"{" {
+                read(line, &mut emit)?;
+                continue;
+            }
+            self.hold(line)?;
+            if self.awaits_more_lines() {
+                self.line_at = self.pending.len();
+            } else {
+                self.finish(&mut emit)?;
+            }
+        }
+        self.hold(chunk)
+    }
+
+    /// Call at a clean end of the body, whose last line may lack its newline.
+    pub fn finish(&mut self, mut emit: impl FnMut(WatchFrame<'_>)) -> Result<(), BadData> {
+        let result = read(&self.pending, &mut emit);
+        self.pending.clear();
+        self.line_at = 0;
+        release_excess(&mut self.pending);
+        result
+    }
+
+    fn hold(&mut self, bytes: &[u8]) -> Result<(), BadData> {
+        if self.pending.len() + bytes.len() > MAX_OBJECT_BYTES + 1 {
+            return Err(BadData::TooLarge);
+        }
+        self.pending.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Pretty-printed JSON runs from a lone `{` to a `}` in the first column.
+    fn awaits_more_lines(&self) -> bool {
+        let line = &self.pending[self.line_at..];
+        if self.line_at == 0 { line.trim_ascii() == b"{" } else { !line.starts_with(b"}") }
+    }
+}
+
+fn read(line: &[u8], emit: &mut impl FnMut(WatchFrame<'_>)) -> Result<(), BadData> {
+    if line.len() > MAX_OBJECT_BYTES + 1 {
+        return Err(BadData::TooLarge);
+    }
+    let line = line.trim_ascii();
+    if line.is_empty() {
+        return Ok(());
+    }
+    reject_html(line)?;
+
+    let (mut event_type, mut kind, mut object) = (&[][..], &[][..], None);
+    let end = syntax::members(line, 0, |key, at| {
+        if key == b"object" && line[at] == b'{' {
+            let (scanned, end) = scan::object(line, at)?;
+            object = Some(scanned);
+            return Ok(end);
+        }
+        let end = syntax::value(line, at)?;
+        match key {
+            b"type" => event_type = &line[at..end],
+            b"kind" => kind = &line[at..end],
+            b"object" => object = None,
+            _ => {}
+        }
+        Ok(end)
+    })?;
+    scan::nothing_after(line, end)?;
+
+    emit(match (&*scan::text(event_type), object) {
+        ("ADDED", Some(object)) => WatchFrame::Change(EventType::Added, object),
+        ("MODIFIED", Some(object)) => WatchFrame::Change(EventType::Modified, object),
+        ("DELETED", Some(object)) => WatchFrame::Change(EventType::Deleted, object),
+        ("BOOKMARK", Some(object)) => WatchFrame::Bookmark(object),
+        ("ERROR", Some(object)) => WatchFrame::Error(object.json),
+        _ if scan::text(kind) == "Status" => WatchFrame::Error(line),
+        _ => return Err(BadData::NotAnEvent),
+    });
+    Ok(())
+}

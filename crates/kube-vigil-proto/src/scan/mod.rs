@@ -1,0 +1,135 @@
+//! One pass over an object: checks that it is JSON, and finds its metadata.
+
+pub(crate) mod syntax;
+
+use std::borrow::Cow;
+
+pub use syntax::MAX_DEPTH;
+use syntax::{Step, Stop};
+
+use crate::{BadData, Identity};
+
+/// The limit for one event or list item.
+pub const MAX_OBJECT_BYTES: usize = 64 << 20;
+
+/// A valid JSON object, and its metadata. What is absent, or of another type, reads as empty.
+#[derive(Clone, Default)]
+pub struct Scanned<'a> {
+    pub json: &'a [u8],
+    pub has_kind: bool,
+    pub has_api_version: bool,
+    pub(crate) metadata: Metadata<'a>,
+}
+
+/// Each field is the JSON text of its value.
+#[derive(Clone, Default)]
+pub(crate) struct Metadata<'a> {
+    namespace: &'a [u8],
+    name: &'a [u8],
+    uid: &'a [u8],
+    pub(crate) version: &'a [u8],
+    labels: &'a [u8],
+    annotations: &'a [u8],
+    pub(crate) next_page: &'a [u8],
+    pub(crate) remaining: &'a [u8],
+}
+
+/// Scans a text that holds one object and nothing else.
+pub fn scan_object(json: &[u8]) -> Result<Scanned<'_>, BadData> {
+    let (scanned, end) = object(json, 0)?;
+    nothing_after(json, end)?;
+    Ok(scanned)
+}
+
+impl<'a> Scanned<'a> {
+    pub fn identity(&self) -> Identity {
+        let Metadata { namespace, name, uid, version, .. } = self.metadata;
+        Identity::new(&text(namespace), &text(name), &text(uid), &text(version))
+    }
+
+    pub fn version(&self) -> Cow<'a, str> {
+        text(self.metadata.version)
+    }
+
+    pub fn for_each_label(&self, label: impl FnMut(&str, &str)) {
+        for_each_pair(self.metadata.labels, label);
+    }
+
+    /// Whether this bookmark closes the initial events of a streaming list.
+    pub fn ends_initial_events(&self) -> bool {
+        let mut ends = false;
+        for_each_pair(self.metadata.annotations, |key, value| {
+            ends |= key == "k8s.io/initial-events-end" && value == "true";
+        });
+        ends
+    }
+}
+
+pub(crate) fn object(json: &[u8], at: usize) -> Step<(Scanned<'_>, usize)> {
+    let (_, start) = syntax::token(json, at)?;
+    let mut scanned = Scanned::default();
+    let end = syntax::members(json, start, |key, at| {
+        scanned.has_kind |= key == b"kind";
+        scanned.has_api_version |= key == b"apiVersion";
+        if key != b"metadata" {
+            return syntax::value(json, at);
+        }
+        let end;
+        (scanned.metadata, end) = metadata(json, at)?;
+        Ok(end)
+    })?;
+    scanned.json = &json[start..end];
+    if simdutf8::basic::from_utf8(scanned.json).is_err() {
+        let valid = str::from_utf8(scanned.json).map_or_else(|error| error.valid_up_to(), str::len);
+        return Err(Stop::Invalid { at: start + valid });
+    }
+    Ok((scanned, end))
+}
+
+pub(crate) fn metadata(json: &[u8], at: usize) -> Step<(Metadata<'_>, usize)> {
+    let mut found = Metadata::default();
+    if json[at] != b'{' {
+        return Ok((found, syntax::value(json, at)?));
+    }
+    let end = syntax::members(json, at, |key, at| {
+        let end = syntax::value(json, at)?;
+        let field = match key {
+            b"namespace" => &mut found.namespace,
+            b"name" => &mut found.name,
+            b"uid" => &mut found.uid,
+            b"resourceVersion" => &mut found.version,
+            b"labels" => &mut found.labels,
+            b"annotations" => &mut found.annotations,
+            b"continue" => &mut found.next_page,
+            b"remainingItemCount" => &mut found.remaining,
+            _ => return Ok(end),
+        };
+        *field = &json[at..end];
+        Ok(end)
+    })?;
+    Ok((found, end))
+}
+
+pub(crate) fn nothing_after(json: &[u8], at: usize) -> Step<()> {
+    syntax::token(json, at).map_or(Ok(()), |(_, at)| Err(Stop::Invalid { at }))
+}
+
+/// The contents of a JSON string.
+pub(crate) fn text(value: &[u8]) -> Cow<'_, str> {
+    match value {
+        [b'"', inside @ .., b'"'] if !inside.contains(&b'\\') => {
+            str::from_utf8(inside).unwrap_or_default().into()
+        }
+        [b'"', ..] => serde_json::from_slice::<String>(value).unwrap_or_default().into(),
+        _ => Cow::Borrowed(""),
+    }
+}
+
+fn for_each_pair(json: &[u8], mut pair: impl FnMut(&str, &str)) {
+    // The text was checked, so this fails only where it is no object, and then there are no pairs.
+    let _ = syntax::members(json, 0, |key, at| {
+        let end = syntax::value(json, at)?;
+        pair(str::from_utf8(key).unwrap_or_default(), &text(&json[at..end]));
+        Ok(end)
+    });
+}
