@@ -16,6 +16,9 @@ pub struct Page {
     /// The token for the next page, if there is one.
     pub next: Option<String>,
     pub remaining: Option<u64>,
+    /// The list's own kind and apiVersion, as far as they have been read.
+    pub kind: String,
+    pub api_version: String,
 }
 
 pub enum ListFrame<'a> {
@@ -145,11 +148,20 @@ impl Reader {
                     version: scan::text(metadata.version).into_owned(),
                     next: (!next.is_empty()).then(|| next.into_owned()),
                     remaining: serde_json::from_slice(metadata.remaining).ok(),
+                    ..std::mem::take(&mut self.page)
                 };
                 emit(ListFrame::Page(&self.page));
                 end
             }
-            _ => syntax::value(json, at)?,
+            (other, _) => {
+                let end = syntax::value(json, at)?;
+                match other {
+                    "kind" => self.page.kind = scan::text(&json[at..end]).into_owned(),
+                    "apiVersion" => self.page.api_version = scan::text(&json[at..end]).into_owned(),
+                    _ => {}
+                }
+                end
+            }
         };
         Ok((Place::Members { first: false }, end))
     }

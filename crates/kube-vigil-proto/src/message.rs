@@ -1,0 +1,205 @@
+//! What goes into the state machine, and what comes out.
+
+use std::time::Duration;
+
+use crate::{BadData, EventType, Identity, Page};
+
+/// Ties a response to its request. Input for a request that was cancelled is ignored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(crate) u64);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// One page. With neither `exact` nor `page_token` it is a consistent read.
+    List {
+        limit: Option<u32>,
+        exact: Option<String>,
+        page_token: Option<String>,
+        metadata_only: bool,
+    },
+    /// The cheapest consistent list there is: only its version matters.
+    Check,
+    /// Without a version this is a streaming list.
+    Watch { from: Option<String>, timeout_seconds: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+/// Part of the response to one request.
+#[derive(Clone, Debug)]
+pub enum Input<'a> {
+    /// Headers with a status of success.
+    Accepted(Protocol),
+    /// More bytes of a list.
+    Progress,
+    Item(Identity),
+    /// A page arrived whole.
+    PageEnded(&'a Page),
+    Change(EventType, Identity),
+    Bookmark {
+        version: &'a str,
+        ends_initial_events: bool,
+    },
+    /// A watch's body ended cleanly.
+    Closed,
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The connection could not be made, or it broke.
+    Network,
+    /// A balancer says that it cannot reach the server.
+    Gateway {
+        retry_after: Option<Duration>,
+    },
+    /// Our configuration or credentials, or the server's certificate, will not do.
+    Setup,
+    /// An error from the server, as an HTTP status or inside the stream.
+    Refused {
+        code: u16,
+        retry_after: Option<Duration>,
+    },
+    /// The version or the page token is older than the server's history.
+    Expired,
+    /// The version is one that the server has not reached.
+    TooNew,
+    BadData(BadData),
+    /// Found by the machine: a deadline passed after this much silence.
+    Stalled {
+        silent_for: Duration,
+    },
+    /// Found by the machine: a watch ended cleanly, just after it began.
+    ClosedAtOnce,
+}
+
+/// What a request was for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    List,
+    Check,
+    Watch,
+    Audit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Output {
+    Send(RequestId, Request),
+    /// Drop the request. With `evict`, no later request may use a connection that is open now.
+    Cancel {
+        id: RequestId,
+        evict: bool,
+    },
+    Event(Event),
+    Notice(Notice),
+    /// Nothing follows.
+    End(Ending),
+}
+
+/// The body of an added, modified or not inferred deleted object is that of the input just handled.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    Added(Identity),
+    Modified(Identity),
+    Deleted {
+        id: Identity,
+        inferred: bool,
+    },
+    /// Until `ListEnded`, the events so far add up to no state that the server ever had.
+    ListStarted,
+    ListEnded,
+    /// The initial state is complete. It comes once.
+    Synced,
+    /// Everything up to [`Machine::version`](crate::Machine::version) has been delivered.
+    Reached,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// A watch was accepted, at the start or after trouble.
+    Connected,
+    Listed {
+        objects: usize,
+    },
+    /// A paged list worked where a streaming one did not: worth remembering for this server.
+    StreamingListsUnsupported,
+    Failed(Step, Failure),
+    Bookmark,
+    ReconnectPending {
+        attempt: u32,
+        delay: Duration,
+    },
+    Reconnecting {
+        attempt: u32,
+    },
+    FailureCount(u32),
+    RolledBack {
+        ours: String,
+        server: String,
+    },
+    CacheMiss(Identity),
+    Audited {
+        misses: usize,
+    },
+    Stale,
+    Live,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// Before the first sync: retrying cannot mend this.
+    Fatal(Step, Failure),
+    /// The server cannot serve the version, and a relist was not wanted.
+    VersionGone,
+    RetryLimit {
+        failures: u32,
+    },
+    StaleTooLong,
+}
+
+impl Failure {
+    /// Whether only a person can mend it.
+    pub(crate) fn is_permanent(self) -> bool {
+        match self {
+            Self::Setup => true,
+            Self::Refused { code, .. } => {
+                (300..500).contains(&code) && !matches!(code, 408 | 409 | 425 | 429)
+            }
+            Self::BadData(bad) => bad.is_past_a_limit(),
+            _ => false,
+        }
+    }
+
+    /// Whether the request never got an answer from the server, so that trying again costs it nothing.
+    pub(crate) fn is_link_trouble(self) -> bool {
+        matches!(self, Self::Network | Self::Gateway { .. } | Self::Stalled { .. })
+    }
+
+    /// Whether the version that we resume from could be to blame, if this keeps happening.
+    pub(crate) fn may_stick_to_version(self) -> bool {
+        matches!(
+            self,
+            Self::BadData(_) | Self::ClosedAtOnce | Self::Refused { code: 400 | 422 | 500, .. }
+        )
+    }
+
+    /// Whether another connection could reach a better server.
+    pub(crate) fn spoils_connection(self) -> bool {
+        matches!(self, Self::Stalled { .. } | Self::TooNew | Self::Refused { code: 500 | 504, .. })
+    }
+
+    pub(crate) fn retry_after(self) -> Option<Duration> {
+        /// Real servers ask for 32 s at most. A wild value must not park a watch for good.
+        const LONGEST: Duration = Duration::from_secs(600);
+        match self {
+            Self::Refused { retry_after, .. } | Self::Gateway { retry_after } => {
+                retry_after.map(|wait| wait.min(LONGEST))
+            }
+            _ => None,
+        }
+    }
+}

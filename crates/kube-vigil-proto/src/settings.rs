@@ -1,0 +1,63 @@
+//! What the user chooses.
+
+use std::time::Duration;
+
+use crate::Identity;
+
+/// A watch lasts whole seconds, and needs a margin for its close to arrive.
+pub const MIN_STALENESS: Duration = Duration::from_secs(5);
+/// Longer than any process lives, and short enough that no sum of times overflows.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub start: Start,
+    /// Replaces both default silence limits.
+    pub max_staleness: Option<Duration>,
+    /// `None` leaves only audits on demand.
+    pub audit_interval: Option<Duration>,
+    pub retry_limit: Option<u32>,
+    pub retry_delay: Option<Duration>,
+    pub give_up_after: Option<Duration>,
+    pub streaming_lists: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Start {
+    /// Everything that exists is delivered as added.
+    #[default]
+    Fresh,
+    /// Only what changed after this version is delivered.
+    At { version: String, relist_if_expired: bool },
+    /// An earlier run delivered `known`, and all events up to `version`.
+    Restored { known: Vec<Identity>, version: Option<String> },
+    /// Events pass through to a client that keeps its own state and relists by itself.
+    Relay { version: Option<String> },
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            start: Start::Fresh,
+            max_staleness: None,
+            audit_interval: Some(Duration::from_secs(600)),
+            retry_limit: None,
+            retry_delay: None,
+            give_up_after: None,
+            streaming_lists: true,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn within_bounds(self) -> Self {
+        let bound = |value: Option<Duration>, least| value.map(|value| value.clamp(least, LONGEST));
+        Self {
+            max_staleness: bound(self.max_staleness, MIN_STALENESS),
+            audit_interval: bound(self.audit_interval, Duration::from_secs(1)),
+            retry_delay: bound(self.retry_delay, Duration::from_millis(10)),
+            give_up_after: bound(self.give_up_after, Duration::ZERO),
+            ..self
+        }
+    }
+}
