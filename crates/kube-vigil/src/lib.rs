@@ -18,7 +18,7 @@ mod refusal;
 
 mod watch;
 
-pub use connect::Client;
+pub use connect::{Client, ClientBuilder};
 
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 

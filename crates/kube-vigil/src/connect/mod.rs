@@ -1,22 +1,47 @@
 //! Configuration, credentials, TLS and the connection pool.
 
-use bytes::Bytes;
+mod body;
+mod builder;
+mod config;
+mod credentials;
+mod dial;
+mod endpoint;
+mod flight;
+mod pool;
+mod tls;
+mod tunnel;
 
-use crate::Result;
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, StatusCode, header, request::Parts};
+
+pub(crate) use self::{body::RequestBody, pool::Carrier};
+pub use self::{body::ResponseBody, builder::ClientBuilder};
+use self::{
+    credentials::{Credentials, Keeper},
+    endpoint::Endpoint,
+    pool::Pool,
+};
+use crate::{ErrorKind, Result};
 
 /// A connection to one cluster. Clones share connections and credentials.
 #[derive(Clone)]
-pub struct Client {}
+pub struct Client(Arc<Shared>);
 
-pub(crate) type ResponseBody = http_body_util::combinators::UnsyncBoxBody<Bytes, crate::Error>;
-
-/// Put one in a request's extensions to keep a hold on the connection that carries it.
-#[derive(Clone, Default)]
-pub(crate) struct Carrier {}
-
-impl Carrier {
-    /// Gives that connection no further request. Its other streams go on.
-    pub(crate) fn evict(&self) {}
+struct Shared {
+    server: Endpoint,
+    default_namespace: String,
+    /// The User-Agent and impersonation.
+    headers: HeaderMap,
+    request_timeout: Duration,
+    keeper: Arc<Keeper>,
+    pool: Arc<Pool>,
+    no_streaming_lists: AtomicBool,
 }
 
 /// Put this in a request's extensions to send it over HTTP/1.1.
@@ -24,21 +49,97 @@ impl Carrier {
 pub(crate) struct Http1Only;
 
 impl Client {
-    /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
-    pub(crate) async fn send(
-        &self,
-        _request: http::Request<Bytes>,
-    ) -> Result<http::Response<ResponseBody>> {
-        unimplemented!()
+    /// Finds the cluster as kubectl does: in the files that `KUBECONFIG` names, else in
+    /// `~/.kube/config`, else through the pod's service account.
+    ///
+    /// This runs the credential plugin, if there is one. The first request makes the connection.
+    pub async fn infer() -> Result<Self> {
+        Self::builder().build().await
     }
 
-    /// Set once streaming lists are known not to work on this server.
-    pub(crate) fn no_streaming_lists(&self) -> &std::sync::atomic::AtomicBool {
-        unimplemented!()
+    /// Like [`infer`](Self::infer), with settings that override what it finds.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
     }
 
     /// The server's address, without credentials.
     pub fn server(&self) -> &str {
-        unimplemented!()
+        self.0.server.as_str()
+    }
+
+    /// The namespace that kubectl would use: the context's, the pod's own, or `default`.
+    pub fn default_namespace(&self) -> &str {
+        &self.0.default_namespace
+    }
+
+    /// The deadline for a request that is not a stream.
+    pub(crate) fn request_timeout(&self) -> Duration {
+        self.0.request_timeout
+    }
+
+    /// Set once streaming lists are known not to work on this server.
+    pub(crate) fn no_streaming_lists(&self) -> &AtomicBool {
+        &self.0.no_streaming_lists
+    }
+
+    /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
+    ///
+    /// Only the dial has a deadline. A request is repeated only if the server did not act on it.
+    pub(crate) async fn send(&self, request: Request<Bytes>) -> Result<Response<ResponseBody>> {
+        self.send_body(request.map(RequestBody::Whole)).await
+    }
+
+    /// Like [`send`](Self::send), with a body that may be a stream. A stream is sent once at most.
+    pub(crate) async fn send_body(
+        &self,
+        request: Request<RequestBody>,
+    ) -> Result<Response<ResponseBody>> {
+        let Shared { keeper, pool, .. } = &*self.0;
+        let (head, body) = request.into_parts();
+        let spare = body.try_clone();
+
+        let used = keeper.current().await;
+        let outcome = pool.send(self.address(&head, &used)?, body, &used.tls).await;
+        let renewed = match &outcome {
+            Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
+                keeper.after_refusal(&used).await?
+            }
+            Err(error) if error.kind() == ErrorKind::Certificate => {
+                keeper.after_failed_handshake(&used).await
+            }
+            _ => None,
+        };
+        let (Some(renewed), Some(body)) = (renewed, spare) else { return outcome };
+        drop(outcome);
+        pool.send(self.address(&head, &renewed)?, body, &renewed.tls).await
+    }
+
+    /// Adds the server's address and our identity.
+    fn address(&self, head: &Parts, credentials: &Credentials) -> Result<Parts> {
+        let mut head = head.clone();
+        head.uri = self.0.server.join(&head.uri)?;
+        for name in self.0.headers.keys() {
+            // A caller may name itself, but cannot shed the configured impersonation.
+            if name == header::USER_AGENT && head.headers.contains_key(name) {
+                continue;
+            }
+            head.headers.remove(name);
+            for value in self.0.headers.get_all(name) {
+                head.headers.append(name, value.clone());
+            }
+        }
+        if let Some(authorization) = &credentials.authorization {
+            head.headers.insert(header::AUTHORIZATION, authorization.clone());
+        }
+        Ok(head)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("server", &self.server())
+            .field("default_namespace", &self.default_namespace())
+            .finish_non_exhaustive()
     }
 }

@@ -1,0 +1,214 @@
+//! Settings that override the kubeconfig, named after kubectl's flags.
+
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use http::{HeaderValue, header};
+
+use super::{
+    Client, Shared,
+    config::{Environment, Loader, Overrides, Profile, misconfigured},
+    credentials::Keeper,
+    dial::Dialer,
+    pool::Pool,
+    tunnel::Proxy,
+};
+use crate::Result;
+
+const USER_AGENT: &str = concat!("kube-vigil/", env!("CARGO_PKG_VERSION"));
+/// A little over the 60 s after which the server gives up, so that its own answer arrives.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+/// As good as for ever, yet safe to add to any instant.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// Builds a [`Client`]. Each setting acts like kubectl's flag of that name; empty means unset.
+///
+/// ```no_run
+/// # async fn connect() -> kube_vigil::Result<()> {
+/// let k8s = kube_vigil::Client::builder().context("staging").namespace("ci").build().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ClientBuilder {
+    overrides: Overrides,
+    environment: Option<Environment>,
+    http1_only: bool,
+    user_agent: Option<String>,
+    request_timeout: Option<Duration>,
+}
+
+impl ClientBuilder {
+    /// Reads this file alone, instead of `KUBECONFIG` or `~/.kube/config`.
+    pub fn kubeconfig(mut self, path: impl Into<PathBuf>) -> Self {
+        self.overrides.kubeconfig = file(path);
+        self
+    }
+
+    /// Uses this context instead of the current one.
+    pub fn context(mut self, name: impl Into<String>) -> Self {
+        self.overrides.context = text(name);
+        self
+    }
+
+    /// Uses this cluster entry instead of the context's.
+    pub fn cluster(mut self, name: impl Into<String>) -> Self {
+        self.overrides.cluster = text(name);
+        self
+    }
+
+    /// Uses this user entry instead of the context's.
+    pub fn user(mut self, name: impl Into<String>) -> Self {
+        self.overrides.user = text(name);
+        self
+    }
+
+    /// The server's address, such as `https://10.0.0.1:6443`.
+    pub fn server(mut self, url: impl Into<String>) -> Self {
+        self.overrides.server = text(url);
+        self
+    }
+
+    /// A bearer token.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.overrides.token = text(token);
+        self
+    }
+
+    /// Sets [`Client::default_namespace`].
+    pub fn namespace(mut self, name: impl Into<String>) -> Self {
+        self.overrides.namespace = text(name);
+        self
+    }
+
+    /// A PEM file with the certificates to trust.
+    pub fn certificate_authority(mut self, path: impl Into<PathBuf>) -> Self {
+        self.overrides.certificate_authority = file(path);
+        self
+    }
+
+    /// A PEM file with the client's certificate, followed by any intermediates.
+    pub fn client_certificate(mut self, path: impl Into<PathBuf>) -> Self {
+        self.overrides.client_certificate = file(path);
+        self
+    }
+
+    /// A PEM file with the client's private key.
+    pub fn client_key(mut self, path: impl Into<PathBuf>) -> Self {
+        self.overrides.client_key = file(path);
+        self
+    }
+
+    /// The name to ask for and to verify, where it differs from the server's address.
+    pub fn tls_server_name(mut self, name: impl Into<String>) -> Self {
+        self.overrides.tls_server_name = text(name);
+        self
+    }
+
+    /// With `true`, accepts any certificate: whoever is on the path can take the credentials.
+    pub fn insecure_skip_tls_verify(mut self, skip: bool) -> Self {
+        self.overrides.insecure = skip;
+        self
+    }
+
+    /// Acts as this user, like `--as`.
+    pub fn impersonate(mut self, user: impl Into<String>) -> Self {
+        self.overrides.impersonation.user = text(user);
+        self
+    }
+
+    /// Adds a group to the impersonated user, like `--as-group`.
+    pub fn impersonate_group(mut self, group: impl Into<String>) -> Self {
+        self.overrides.impersonation.groups.extend(text(group));
+        self
+    }
+
+    /// The impersonated user's UID, like `--as-uid`.
+    pub fn impersonate_uid(mut self, uid: impl Into<String>) -> Self {
+        self.overrides.impersonation.uid = text(uid);
+        self
+    }
+
+    /// Never uses HTTP/2. Each watch then has its own connection, and no PING guards it.
+    pub fn http1_only(mut self) -> Self {
+        self.http1_only = true;
+        self
+    }
+
+    /// Replaces the User-Agent, `kube-vigil/VERSION`.
+    pub fn user_agent(mut self, agent: impl Into<String>) -> Self {
+        self.user_agent = text(agent);
+        self
+    }
+
+    /// The deadline for each request that is not a stream. The default, and zero, mean 65 s.
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.request_timeout = (!timeout.is_zero()).then_some(timeout.min(LONGEST_TIMEOUT));
+        self
+    }
+
+    /// Reads the configuration and gets the credentials. The first request makes the connection.
+    pub async fn build(mut self) -> Result<Client> {
+        let environment = self.environment.take().unwrap_or_else(Environment::of_process);
+        let mut loader = Loader::new(self.overrides.clone(), environment.clone());
+        let profile = loader.load()?;
+        self.assemble(profile, Some(loader), environment).await
+    }
+
+    /// Builds from a configuration of `kube`'s. Settings that override a kubeconfig do not apply.
+    #[cfg(feature = "kube-5")]
+    pub(crate) async fn build_from_kube(self, config: kube::Config) -> Result<Client> {
+        self.assemble(Profile::from_kube(config)?, None, Environment::of_process()).await
+    }
+
+    /// Reads these variables and this service account instead of the process's own.
+    pub(crate) fn environment(mut self, variables: &[(&str, &str)], account: PathBuf) -> Self {
+        self.environment = Some(Environment::new(variables.iter().copied(), account));
+        self
+    }
+
+    async fn assemble(
+        self,
+        profile: Profile,
+        loader: Option<Loader>,
+        environment: Environment,
+    ) -> Result<Client> {
+        let mut headers = profile.headers.clone();
+        let agent = HeaderValue::from_str(self.user_agent.as_deref().unwrap_or(USER_AGENT))
+            .map_err(|_| misconfigured("the user agent holds a control character"))?;
+        headers.entry(header::USER_AGENT).or_insert(agent);
+
+        let server = profile.server.clone();
+        let proxy = Proxy::choose(&server, profile.cluster.proxy_url.as_deref(), &environment)
+            .map_err(|error| error.context(&profile.cluster.origin))?;
+        let dialer = Dialer::new(server.clone(), profile.cluster.tls_server_name.as_deref(), proxy)
+            .map_err(|error| error.context(&profile.cluster.origin))?;
+        Ok(Client(Arc::new(Shared {
+            server,
+            default_namespace: profile.namespace.clone(),
+            headers,
+            request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
+            keeper: Keeper::start(profile, loader, environment).await?,
+            pool: Pool::new(dialer, self.http1_only),
+            no_streaming_lists: false.into(),
+        })))
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientBuilder")
+            .field("kubeconfig", &self.overrides.kubeconfig)
+            .field("context", &self.overrides.context)
+            .finish_non_exhaustive()
+    }
+}
+
+fn text(value: impl Into<String>) -> Option<String> {
+    Some(value.into()).filter(|value| !value.is_empty())
+}
+
+/// Absolute, so that a reload finds the file after a change of directory.
+fn file(path: impl Into<PathBuf>) -> Option<PathBuf> {
+    let path = Some(path.into()).filter(|path| !path.as_os_str().is_empty())?;
+    Some(std::path::absolute(&path).unwrap_or(path))
+}

@@ -1,0 +1,131 @@
+//! One HTTP/1.1 connection, which carries one request at a time.
+
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
+use http_body::{Body, Frame};
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use tokio::time::{Instant, timeout};
+
+use super::{Failure, IDLE_LIMIT, Link, Task};
+use crate::{
+    Result,
+    connect::{
+        RequestBody, ResponseBody, body,
+        dial::{Dialer, Io},
+    },
+};
+
+pub(super) struct Connection {
+    pub(super) link: Arc<Link>,
+    sender: SendRequest<RequestBody>,
+    last_release: Instant,
+    driver: Task,
+}
+
+pub(in crate::connect) struct Incoming {
+    body: hyper::body::Incoming,
+    link: Arc<Link>,
+    /// Goes back to the pool when the body has been read to its end.
+    connection: Option<Connection>,
+}
+
+impl Connection {
+    pub(super) async fn open(io: Box<dyn Io>, link: Arc<Link>) -> Result<Self> {
+        let (sender, connection) =
+            http1::handshake(TokioIo::new(io)).await.map_err(|cause| link.broken(&cause))?;
+        let driver = Task::spawn({
+            let link = Arc::clone(&link);
+            async move {
+                let mut connection = pin!(connection.with_upgrades());
+                while timeout(IDLE_LIMIT / 4, &mut connection).await.is_err() {
+                    link.prune_pool();
+                }
+                link.retire();
+            }
+        });
+        Ok(Self { link, sender, last_release: Instant::now(), driver })
+    }
+
+    pub(super) fn idle_for(&self) -> Duration {
+        self.last_release.elapsed()
+    }
+
+    pub(super) async fn send(
+        mut self,
+        mut head: Parts,
+        body: RequestBody,
+        dialer: &Dialer,
+    ) -> Result<Response<ResponseBody>, Failure> {
+        if let Some(host) =
+            head.uri.authority().and_then(|it| HeaderValue::from_str(it.as_str()).ok())
+        {
+            head.headers.insert(header::HOST, host);
+        }
+        match dialer.proxy.as_ref().filter(|proxy| proxy.forwards(&dialer.server)) {
+            Some(proxy) => head
+                .headers
+                .extend(proxy.authorization().map(|it| (header::PROXY_AUTHORIZATION, it))),
+            None => {
+                head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default()
+            }
+        }
+        head.version = http::Version::HTTP_11;
+
+        if let Err(cause) = self.sender.ready().await {
+            return Err(Failure {
+                error: self.link.broken(&cause),
+                unprocessed: true,
+                unsent: Some(body),
+            });
+        }
+        let response = self.sender.try_send_request(Request::from_parts(head, body)).await;
+        let response = response.map_err(|mut failure| {
+            let unsent = failure.take_message().map(Request::into_body);
+            Failure {
+                error: self.link.broken(&failure.into_error()),
+                unprocessed: unsent.is_some(),
+                unsent,
+            }
+        })?;
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            // The driver ends by handing the socket to whoever awaits the upgrade.
+            self.driver.detach();
+            return Ok(response.map(|_| ResponseBody(body::Incoming::Ended)));
+        }
+        Ok(response.map(|body| {
+            let mut incoming =
+                Incoming { body, link: Arc::clone(&self.link), connection: Some(self) };
+            if incoming.body.is_end_stream() {
+                incoming.release();
+            }
+            ResponseBody(body::Incoming::Http1(incoming))
+        }))
+    }
+}
+
+impl Incoming {
+    pub(in crate::connect) fn poll_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if frame.is_none() || self.body.is_end_stream() {
+            self.release();
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(|cause| self.link.broken(&cause))))
+    }
+
+    fn release(&mut self) {
+        if let (Some(connection), Some(pool)) = (self.connection.take(), self.link.pool.upgrade()) {
+            pool.keep(Connection { last_release: Instant::now(), ..connection });
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Which connection carries a request.
+
+mod heartbeat;
+pub(super) mod http1;
+pub(super) mod http2;
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{Response, header, request::Parts};
+use parking_lot::Mutex;
+
+use super::{
+    Http1Only, RequestBody, ResponseBody,
+    dial::{Dialer, Transport},
+    flight::Flight,
+    tls::Tls,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// Below the server's own 90 s, so that a request seldom races its close.
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+const IDLE_HTTP1_KEPT: usize = 16;
+/// Each GOAWAY costs the requests in flight one of these.
+const RESENDS: usize = 8;
+
+pub(super) struct Pool {
+    dialer: Dialer,
+    http1_only: bool,
+    connections: Mutex<Connections>,
+    shared_dial: Flight<Result<()>>,
+}
+
+#[derive(Default)]
+struct Connections {
+    http2: Vec<Arc<http2::Connection>>,
+    idle_http1: Vec<http1::Connection>,
+    /// The server last declined HTTP/2, so there is no dial to share.
+    declines_http2: bool,
+    /// The newest TLS settings seen. Connections made with older ones take no new request.
+    tls_serial: u64,
+}
+
+/// The pool's hold on one connection.
+struct Link {
+    pool: Weak<Pool>,
+    address: SocketAddr,
+    tls_serial: u64,
+    retired: AtomicBool,
+}
+
+/// Put one in a request's extensions to keep a hold on the connection that carries it.
+#[derive(Clone, Default)]
+pub(crate) struct Carrier(Arc<Mutex<Option<Arc<Link>>>>);
+
+enum Lease {
+    Http1(http1::Connection),
+    Http2(http2::Lease),
+}
+
+enum Fresh {
+    Http1(http1::Connection),
+    Http2(Arc<http2::Connection>),
+}
+
+struct Failure {
+    error: Error,
+    /// The server is known not to have acted on the request.
+    unprocessed: bool,
+    /// The body, if none of it was read.
+    unsent: Option<RequestBody>,
+}
+
+impl Pool {
+    pub(super) fn new(dialer: Dialer, http1_only: bool) -> Arc<Self> {
+        Arc::new(Self {
+            dialer,
+            http1_only,
+            connections: Mutex::default(),
+            shared_dial: Flight::new(),
+        })
+    }
+
+    /// Sends a request whose URI is absolute.
+    pub(super) async fn send(
+        self: &Arc<Self>,
+        head: Parts,
+        mut body: RequestBody,
+        tls: &Arc<Tls>,
+    ) -> Result<Response<ResponseBody>> {
+        let http1_only = self.http1_only
+            || head.extensions.get::<Http1Only>().is_some()
+            || head.headers.contains_key(header::UPGRADE);
+        let mut resends = 0;
+        loop {
+            let lease = self.lease(tls, http1_only).await?;
+            if let Some(carrier) = head.extensions.get::<Carrier>() {
+                *carrier.0.lock() = Some(Arc::clone(match &lease {
+                    Lease::Http1(connection) => &connection.link,
+                    Lease::Http2(lease) => lease.link(),
+                }));
+            }
+            let spare = body.try_clone();
+            let outcome = match lease {
+                Lease::Http1(connection) => connection.send(head.clone(), body, &self.dialer).await,
+                Lease::Http2(lease) => lease.send(head.clone(), body).await,
+            };
+            let Failure { error, unprocessed, unsent } = match outcome {
+                Ok(response) => return Ok(response),
+                Err(failure) => failure,
+            };
+            match unsent.or(spare) {
+                Some(again) if unprocessed && resends < RESENDS => body = again,
+                _ => return Err(error),
+            }
+            resends += 1;
+        }
+    }
+
+    async fn lease(self: &Arc<Self>, tls: &Arc<Tls>, http1_only: bool) -> Result<Lease> {
+        let mut wasted_dials = 0;
+        loop {
+            let (dial_alone, had_connections) = {
+                let mut connections = self.connections.lock();
+                connections.tls_serial = connections.tls_serial.max(tls.serial);
+                connections.prune();
+                if let Some(lease) = connections.lease(http1_only) {
+                    return Ok(lease);
+                }
+                (http1_only || connections.declines_http2, !connections.http2.is_empty())
+            };
+            // Others may fill each new connection first. But if none even lasts, stop dialling.
+            wasted_dials = if had_connections { 0 } else { wasted_dials + 1 };
+            if dial_alone || wasted_dials > 2 {
+                return Ok(match self.dial(tls, !http1_only).await? {
+                    Fresh::Http1(connection) => Lease::Http1(connection),
+                    Fresh::Http2(connection) => {
+                        let lease = connection.lease();
+                        self.connections.lock().http2.push(connection);
+                        Lease::Http2(lease)
+                    }
+                });
+            }
+            let (pool, tls) = (Arc::clone(self), Arc::clone(tls));
+            let dial = async move {
+                match pool.dial(&tls, true).await? {
+                    Fresh::Http1(connection) => pool.keep(connection),
+                    Fresh::Http2(connection) => pool.connections.lock().http2.push(connection),
+                }
+                Ok(())
+            };
+            self.shared_dial.join(dial).await?;
+        }
+    }
+
+    async fn dial(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Fresh> {
+        let greet = |Transport { io, address, is_http2 }| {
+            let pool = Arc::downgrade(self);
+            let link =
+                Arc::new(Link { pool, address, tls_serial: tls.serial, retired: false.into() });
+            async move {
+                tracing::debug!(%address, is_http2, "connected");
+                match is_http2 {
+                    true => http2::Connection::open(io, link).await.map(Fresh::Http2),
+                    false => http1::Connection::open(io, link).await.map(Fresh::Http1),
+                }
+            }
+        };
+        // Boxed, so that the many callers that never dial do not carry its state.
+        let fresh = Box::pin(self.dialer.dial(tls, offer_http2, greet)).await?;
+        if offer_http2 {
+            self.connections.lock().declines_http2 = matches!(fresh, Fresh::Http1(_));
+        }
+        Ok(fresh)
+    }
+
+    fn keep(&self, connection: http1::Connection) {
+        let mut connections = self.connections.lock();
+        connections.idle_http1.push(connection);
+        connections.prune();
+    }
+}
+
+impl Connections {
+    fn lease(&mut self, http1_only: bool) -> Option<Lease> {
+        if !http1_only && let Some(connection) = self.http2.iter().find(|it| it.has_room()) {
+            return Some(Lease::Http2(connection.lease()));
+        }
+        // A caller that could have PINGs does not settle for a connection left by one that cannot.
+        (http1_only || self.declines_http2)
+            .then(|| self.idle_http1.pop())
+            .flatten()
+            .map(Lease::Http1)
+    }
+
+    /// A connection closes once neither the pool nor a response holds it.
+    fn prune(&mut self) {
+        let usable = |link: &Link, idle: Duration| {
+            !link.retired.load(Relaxed) && link.tls_serial >= self.tls_serial && idle < IDLE_LIMIT
+        };
+        self.http2.retain(|connection| usable(&connection.link, connection.idle_for()));
+        self.idle_http1.retain(|connection| usable(&connection.link, connection.idle_for()));
+        self.idle_http1.drain(..self.idle_http1.len().saturating_sub(IDLE_HTTP1_KEPT));
+    }
+}
+
+impl Link {
+    fn prune_pool(&self) {
+        if let Some(pool) = self.pool.upgrade() {
+            pool.connections.lock().prune();
+        }
+    }
+
+    /// Gives the connection no further request.
+    fn retire(&self) {
+        self.retired.store(true, Relaxed);
+        self.prune_pool();
+    }
+
+    /// Retires a connection that went silent, and distrusts what shares its path.
+    fn evict(&self) {
+        if let Some(pool) = self.pool.upgrade() {
+            pool.dialer.suspect(self.address);
+            // Nothing guards these, and each would cost a request its whole deadline.
+            pool.connections.lock().idle_http1.clear();
+        }
+        self.retire();
+    }
+
+    fn broken(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
+        super::tls::explain(cause).unwrap_or_else(|| {
+            Error::caused_by(
+                ErrorKind::Network,
+                format!("the connection to {} broke", self.address),
+                cause,
+            )
+        })
+    }
+}
+
+impl Carrier {
+    /// Gives that connection no further request. Its other streams go on.
+    pub(crate) fn evict(&self) {
+        let link = self.0.lock().take();
+        if let Some(link) = link {
+            link.evict();
+        }
+    }
+}
+
+/// Stops a task when dropped, unless detached.
+struct Task(Option<tokio::task::AbortHandle>);
+
+impl Task {
+    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(Some(tokio::spawn(work).abort_handle()))
+    }
+
+    fn detach(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if let Some(task) = &self.0 {
+            task.abort();
+        }
+    }
+}
