@@ -1,1 +1,48 @@
-fn main() {}
+//! The project's own commands: `cargo xtask --help`.
+
+mod install_check;
+mod peers;
+mod shell;
+mod suite;
+
+use anyhow::Result;
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Tests, demonstrates and measures kube-vigil, on servers that it starts on loopback.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run all tests, those on a real API server included
+    Test(suite::Options),
+    /// Run the real-server tests on old and new Kubernetes versions
+    Matrix(suite::MatrixOptions),
+    /// Install the command and use the library from outside the checkout
+    InstallCheck(install_check::Options),
+    /// Build the other clients that we compare with
+    Peers {
+        /// [default: all]
+        peers: Vec<peers::Peer>,
+    },
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    // Ctrl-C needs no handler: testkit's processes and directories end with this program.
+    match run(Task::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Test(options) => suite::test(&options),
+        Task::Matrix(options) => suite::matrix(&options),
+        Task::InstallCheck(options) => install_check::run(&options).await,
+        Task::Peers { peers } => peers::build_and_list(&peers),
+    }
+}

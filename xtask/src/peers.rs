@@ -1,0 +1,187 @@
+//! Builds the programs under `peers/` into the user's cache. `peers/README.md` says how to call them.
+
+use crate::shell::{self, executable};
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+use testkit::{ControlPlane, cache_dir, conda_environment, find_program, install_once};
+
+/// Another client library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Peer {
+    ClientGo,
+    KubeRs,
+    ClientNode,
+    FluentClient,
+    Python,
+}
+
+/// A built peer.
+#[derive(Clone, Debug)]
+pub struct Driver {
+    pub program: PathBuf,
+    /// The first argument, if `program` is an interpreter.
+    pub script: Option<PathBuf>,
+}
+
+impl Driver {
+    /// Watches `configmaps`, `pods` or `secrets`.
+    pub fn command(
+        &self,
+        plane: &ControlPlane,
+        kubeconfig: &Path,
+        resource: &str,
+        namespace: &str,
+    ) -> Command {
+        let mut command = plane.command(&self.program, kubeconfig);
+        command.args(&self.script).args([resource, namespace]);
+        command
+    }
+}
+
+impl Peer {
+    pub const ALL: [Self; 5] =
+        [Self::ClientGo, Self::KubeRs, Self::ClientNode, Self::FluentClient, Self::Python];
+
+    /// The library and its version, for tables.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::ClientGo => "client-go 0.36",
+            Self::KubeRs => "kube-rs 5.3",
+            Self::ClientNode => "client-node 2.0",
+            Self::FluentClient => "fluent-client 3.11",
+            Self::Python => "Python 37.0",
+        }
+    }
+
+    /// Builds the peer, unless the cache holds a build of the same sources.
+    pub fn build(self) -> Result<Driver> {
+        match self {
+            Self::ClientGo => build_go(),
+            Self::KubeRs => build_rust(),
+            Self::ClientNode => build_node("client-node.ts"),
+            Self::FluentClient => build_node("fluent-client.ts"),
+            Self::Python => build_python(),
+        }
+        .with_context(|| format!("cannot build {}", self.title()))
+    }
+}
+
+pub fn build_and_list(peers: &[Peer]) -> Result<()> {
+    for peer in if peers.is_empty() { &Peer::ALL } else { peers } {
+        let Driver { program, script } = peer.build()?;
+        println!(
+            "{}: {} {}",
+            peer.title(),
+            program.display(),
+            script.unwrap_or_default().display()
+        );
+    }
+    Ok(())
+}
+
+fn build_go() -> Result<Driver> {
+    let name = executable("driver");
+    let dir = cached_build("peers/client-go", |dir| {
+        shell::run(
+            Command::new("go").args(["build", "-buildvcs=false", "-o", &name]).current_dir(dir),
+        )
+    })?;
+    Ok(Driver { program: dir.join(name), script: None })
+}
+
+fn build_rust() -> Result<Driver> {
+    let name = executable("peer-kube-rs");
+    let dir = cached_build("peers/kube-rs", |dir| {
+        shell::run(
+            shell::cargo()
+                .args(["build", "--release", "--locked", "--target-dir", "target"])
+                .current_dir(dir),
+        )?;
+        fs::rename(dir.join("target/release").join(&name), dir.join(&name))?;
+        Ok(fs::remove_dir_all(dir.join("target"))?)
+    })?;
+    Ok(Driver { program: dir.join(name), script: None })
+}
+
+fn build_node(script: &str) -> Result<Driver> {
+    let node = match find_program("node").filter(|node| is_recent(node)) {
+        Some(node) => node,
+        None => conda_environment("nodejs", &["nodejs>=22.19"])
+            .context("no Node.js 22.19 or later")?
+            .join("node"),
+    };
+    let dir = cached_build("peers/node", |dir| {
+        // npm runs on the first `node` of PATH.
+        let path = env::var_os("PATH").unwrap_or_default();
+        let path = env::join_paths(
+            node.parent().map(PathBuf::from).into_iter().chain(env::split_paths(&path)),
+        )?;
+        let mut npm = Command::new(if cfg!(windows) { "npm.cmd" } else { "npm" });
+        npm.args(["install", "--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]);
+        shell::read(npm.env("PATH", path).current_dir(dir)).map(drop)
+    })?;
+    Ok(Driver { program: node, script: Some(dir.join(script)) })
+}
+
+fn is_recent(node: &Path) -> bool {
+    let version = shell::read(Command::new(node).arg("--version")).unwrap_or_default();
+    let numbers: Vec<u32> =
+        version.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).collect();
+    numbers >= vec![22, 19]
+}
+
+fn build_python() -> Result<Driver> {
+    let python = if cfg!(windows) { "venv/Scripts/python.exe" } else { "venv/bin/python" };
+    let dir = cached_build("peers/python", |dir| {
+        shell::run(Command::new("python3").args(["-m", "venv", "venv"]).current_dir(dir))?;
+        let install = [
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--disable-pip-version-check",
+            "-r",
+            "requirements.txt",
+        ];
+        shell::run(Command::new(dir.join(python)).args(install).current_dir(dir))
+    })?;
+    Ok(Driver { program: dir.join(python), script: Some(dir.join("driver.py")) })
+}
+
+/// Copies a directory of the checkout into the cache and runs `build` there, once for each
+/// version of its files.
+pub fn cached_build(source: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let files = sources(&shell::root().join(source), Path::new(""))?;
+    let mut hasher = DefaultHasher::new();
+    files.hash(&mut hasher);
+    let dir = cache_dir()?.join(format!("{source}-{:016x}", hasher.finish()));
+    install_once(&dir, || {
+        eprintln!("Building {source} in {}", dir.display());
+        for (name, contents) in &files {
+            let file = dir.join(name);
+            fs::create_dir_all(file.parent().unwrap_or(&dir))?;
+            fs::write(file, contents)?;
+        }
+        build(&dir)
+    })?;
+    Ok(dir)
+}
+
+fn sources(base: &Path, dir: &Path) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(base.join(dir))? {
+        let entry = entry?;
+        let name = dir.join(entry.file_name());
+        if entry.file_type()?.is_file() {
+            files.push((name, fs::read(entry.path())?));
+        } else if entry.file_name() == "src" {
+            files.extend(sources(base, &name)?);
+        }
+    }
+    files.sort();
+    Ok(files)
+}
