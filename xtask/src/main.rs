@@ -1,6 +1,9 @@
 //! The project's own commands: `cargo xtask --help`.
 
+mod demo;
+mod faults;
 mod install_check;
+mod observer;
 mod peers;
 mod shell;
 mod suite;
@@ -13,6 +16,10 @@ use std::process::ExitCode;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Watch pods on a real API server while the link breaks in several ways
+    Demo(demo::Options),
+    /// Compare how quickly kube-vigil and other clients recover from faults
+    Faults(faults::Options),
     /// Run all tests, those on a real API server included
     Test(suite::Options),
     /// Run the real-server tests on old and new Kubernetes versions
@@ -40,6 +47,8 @@ async fn main() -> ExitCode {
 
 async fn run(task: Task) -> Result<()> {
     match task {
+        Task::Demo(options) => demo::run(&options).await,
+        Task::Faults(options) => faults::run(&options).await,
         Task::Test(options) => suite::test(&options),
         Task::Matrix(options) => suite::matrix(&options),
         Task::InstallCheck(options) => install_check::run(&options).await,

@@ -1,0 +1,59 @@
+use crate::peers::Peer;
+use clap::ValueEnum;
+use std::fmt;
+use std::str::FromStr;
+
+/// A column of the table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Client {
+    Ours,
+    Peer(Peer),
+    /// A peer behind `kubectl-vigil proxy`.
+    Proxied(Peer),
+}
+
+impl Client {
+    pub fn all() -> Vec<Self> {
+        [Self::Ours]
+            .into_iter()
+            .chain(Peer::ALL.map(Self::Peer))
+            .chain(Peer::ALL.map(Self::Proxied))
+            .collect()
+    }
+
+    pub fn peer(self) -> Option<Peer> {
+        match self {
+            Self::Ours => None,
+            Self::Peer(peer) | Self::Proxied(peer) => Some(peer),
+        }
+    }
+
+    pub fn title(self) -> &'static str {
+        self.peer().map_or("kube-vigil", Peer::title)
+    }
+
+    pub fn is_proxied(self) -> bool {
+        matches!(self, Self::Proxied(_))
+    }
+}
+
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let peer = self.peer().and_then(|peer| peer.to_possible_value());
+        f.write_str(peer.as_ref().map_or("kube-vigil", |peer| peer.get_name()))?;
+        f.write_str(if self.is_proxied() { "+proxy" } else { "" })
+    }
+}
+
+impl FromStr for Client {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::all().into_iter().find(|client| client.to_string() == name).ok_or_else(|| {
+            format!(
+                "expected one of {}",
+                Self::all().iter().map(Self::to_string).collect::<Vec<_>>().join(", ")
+            )
+        })
+    }
+}

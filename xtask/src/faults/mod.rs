@@ -1,0 +1,107 @@
+//! `cargo xtask faults`: how long each client's view stays wrong after a fault.
+
+mod client;
+mod haproxy;
+mod scenario;
+mod table;
+mod trial;
+
+use crate::shell;
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use client::Client;
+use futures_util::future::join_all;
+use scenario::Scenario;
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+use testkit::{Assets, ControlPlane, Scratch};
+use tokio::sync::Mutex;
+
+#[derive(Args)]
+pub struct Options {
+    /// Only kube-vigil, with shortened limits; check the outcomes and not the timings
+    #[arg(long)]
+    quick: bool,
+    /// Run these clients only: kube-vigil, a peer (client-go, kube-rs, client-node, fluent-client,
+    /// python), or a peer behind `kubectl-vigil proxy`, as in client-go+proxy
+    #[arg(long, value_delimiter = ',')]
+    clients: Vec<Client>,
+    /// Run these scenarios only
+    #[arg(long, value_delimiter = ',')]
+    scenarios: Vec<Scenario>,
+    /// Stop waiting for a client after this many seconds [default: 660, or 60 with --quick]
+    #[arg(long, value_name = "SECONDS")]
+    cutoff: Option<u32>,
+    /// Use this kubectl-vigil instead of a debug build of the checkout
+    #[arg(long, value_name = "FILE")]
+    command: Option<PathBuf>,
+    /// Where the clients' standard error goes [default: target/faults]
+    #[arg(long, value_name = "DIR")]
+    logs: Option<PathBuf>,
+}
+
+/// What all scenarios share.
+struct Lab {
+    quick: bool,
+    cutoff: Duration,
+    clients: Vec<Client>,
+    command: PathBuf,
+    logs: PathBuf,
+    /// For the scenarios that leave the server alone.
+    plane: ControlPlane,
+    /// Scenarios wait side by side, but take turns with work that would disturb the others' timings.
+    turn: Mutex<()>,
+}
+
+pub async fn run(options: &Options) -> Result<()> {
+    let clients = match (&options.clients[..], options.quick) {
+        ([], true) => vec![Client::Ours],
+        ([], false) => Client::all(),
+        (chosen, _) => chosen.to_vec(),
+    };
+    let mut scenarios = Scenario::value_variants().to_vec();
+    scenarios
+        .retain(|scenario| options.scenarios.is_empty() || options.scenarios.contains(scenario));
+
+    // Whatever is missing should be said now, and not after ten minutes.
+    Assets::locate()?;
+    if scenarios.iter().any(|scenario| scenario.needs_haproxy()) {
+        haproxy::program()?;
+    }
+    for peer in clients.iter().filter_map(|client| client.peer()) {
+        peer.build()?;
+    }
+    // A copy, so that a build during the run changes nothing.
+    let scratch = Scratch::new()?;
+    let command = scratch.path().join(shell::executable("kubectl-vigil"));
+    let original = options.command.clone().map_or_else(|| shell::build_command(false), Ok)?;
+    ensure!(original.is_file(), "{} is not a file", original.display());
+    fs::copy(original, &command)?;
+    let logs = options.logs.clone().unwrap_or_else(|| shell::root().join("target/faults"));
+    fs::create_dir_all(&logs)?;
+
+    let cutoff =
+        Duration::from_secs(options.cutoff.unwrap_or(if options.quick { 60 } else { 660 }).into());
+    let plane = ControlPlane::private(&[]).await;
+    let lab =
+        Lab { quick: options.quick, cutoff, clients, command, logs, plane, turn: Mutex::new(()) };
+    let outcomes = join_all(scenarios.iter().map(|scenario| scenario.run(&lab))).await;
+
+    let (mut rows, mut failures) = (Vec::new(), Vec::new());
+    for (scenario, outcome) in scenarios.iter().zip(outcomes) {
+        match outcome {
+            Ok(measured) => rows.extend(measured),
+            Err(error) => failures.push(format!("{scenario}: {error:#}")),
+        }
+    }
+    print!("{}", table::render(&rows, &lab.clients));
+    failures.extend(rows.iter().flat_map(table::Row::misses));
+    ensure!(
+        failures.is_empty(),
+        "targets were missed (logs: {}):\n{}",
+        lab.logs.display(),
+        failures.join("\n")
+    );
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! The results, as Markdown and as a verdict.
+
+use super::client::Client;
+use std::fmt;
+use std::time::Duration;
+
+pub struct Row {
+    title: String,
+    cells: Vec<(Client, Cell)>,
+    ours: Target,
+    proxied: Target,
+}
+
+#[derive(Clone, Copy)]
+pub enum Cell {
+    Seconds(f64),
+    Count(usize),
+    Over(Duration),
+    Exited,
+    /// The client missed a change after the measurement.
+    Stuck,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Target {
+    None,
+    Recovers,
+    Seconds(u32),
+    Count(usize),
+}
+
+impl Row {
+    pub fn new(title: impl Into<String>, cells: Vec<(Client, Cell)>, ours: Target) -> Self {
+        Self { title: title.into(), cells, ours, proxied: Target::None }
+    }
+
+    pub fn for_proxy(self, proxied: Target) -> Self {
+        Self { proxied, ..self }
+    }
+
+    pub fn ignore_timing(&mut self) {
+        for target in [&mut self.ours, &mut self.proxied] {
+            if let Target::Seconds(_) = target {
+                *target = Target::Recovers;
+            }
+        }
+    }
+
+    pub fn misses(&self) -> impl Iterator<Item = String> {
+        let missed =
+            self.cells.iter().filter(|(client, cell)| !self.target(*client).is_met_by(*cell));
+        missed.map(|(client, cell)| {
+            format!("{}: {client}: {cell} (target: {})", self.title, self.target(*client))
+        })
+    }
+
+    fn target(&self, client: Client) -> Target {
+        match client {
+            Client::Ours => self.ours,
+            Client::Proxied(_) => self.proxied,
+            Client::Peer(_) => Target::None,
+        }
+    }
+
+    fn cell(&self, client: Client) -> Option<Cell> {
+        self.cells.iter().find(|(measured, _)| *measured == client).map(|(_, cell)| *cell)
+    }
+
+    fn is_count(&self) -> bool {
+        matches!(self.ours, Target::Count(_) | Target::None)
+    }
+}
+
+impl Target {
+    fn is_met_by(self, cell: Cell) -> bool {
+        match (self, cell) {
+            (Self::None, _) | (Self::Recovers, Cell::Seconds(_)) => true,
+            (Self::Seconds(limit), Cell::Seconds(seconds)) => seconds <= f64::from(limit),
+            (Self::Count(limit), Cell::Count(count)) => count <= limit,
+            _ => false,
+        }
+    }
+}
+
+/// One table for the clients on their own, and one for those behind the proxy.
+pub fn render(rows: &[Row], clients: &[Client]) -> String {
+    let mut rows: Vec<_> = rows.iter().collect();
+    rows.sort_by_key(|row| row.is_count());
+    let (proxied, direct): (Vec<Client>, Vec<Client>) =
+        clients.iter().partition(|client| client.is_proxied());
+    let mut text = String::new();
+    for (heading, columns) in
+        [("Time until the view is right again", direct), ("Behind `kubectl-vigil proxy`", proxied)]
+    {
+        let Some(first) = columns.first() else { continue };
+        let titles: Vec<_> = columns.iter().map(|client| client.title()).collect();
+        text += &format!(
+            "\n| {heading} | Target | {} |\n|---|---|{}\n",
+            titles.join(" | "),
+            "---:|".repeat(titles.len())
+        );
+        for row in
+            rows.iter().filter(|row| columns.iter().any(|client| row.cell(*client).is_some()))
+        {
+            let cells = columns
+                .iter()
+                .map(|client| row.cell(*client).map_or(String::new(), |cell| cell.to_string()));
+            let target = if first.is_proxied() { row.proxied } else { row.ours };
+            text += &format!(
+                "| {} | {target} | {} |\n",
+                row.title,
+                cells.collect::<Vec<_>>().join(" | ")
+            );
+        }
+    }
+    text
+}
+
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Seconds(seconds @ ..1.0) => write!(f, "{seconds:.2} s"),
+            Self::Seconds(seconds) => write!(f, "{seconds:.1} s"),
+            Self::Count(count) => write!(f, "{count}"),
+            Self::Over(cutoff) => write!(f, "over {} s", cutoff.as_secs()),
+            Self::Exited => f.write_str("exited"),
+            Self::Stuck => f.write_str("stuck"),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::None => Ok(()),
+            Self::Recovers => f.write_str("recovers"),
+            Self::Seconds(limit) => write!(f, "≤ {limit} s"),
+            Self::Count(0) => f.write_str("0"),
+            Self::Count(limit) => write!(f, "≤ {limit}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::peers::Peer;
+
+    fn row(ours: Cell) -> Row {
+        let cells = vec![(Client::Ours, ours), (Client::Peer(Peer::KubeRs), Cell::Seconds(292.0))];
+        Row::new("Drop", cells, Target::Seconds(12))
+    }
+
+    #[test]
+    fn only_our_own_misses_fail_the_run() {
+        assert_eq!(row(Cell::Seconds(12.0)).misses().count(), 0);
+        let misses: Vec<_> = row(Cell::Seconds(12.1)).misses().collect();
+        assert_eq!(misses, ["Drop: kube-vigil: 12.1 s (target: ≤ 12 s)"]);
+    }
+
+    #[test]
+    fn a_quick_run_forgives_slowness_but_no_failure_to_recover() {
+        for (cell, misses) in
+            [(Cell::Seconds(50.0), 0), (Cell::Over(Duration::from_secs(60)), 1), (Cell::Exited, 1)]
+        {
+            let mut row = row(cell);
+            row.ignore_timing();
+            assert_eq!(row.misses().count(), misses);
+        }
+    }
+}

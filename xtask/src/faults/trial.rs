@@ -1,0 +1,186 @@
+//! One scenario's cast: every client watches the same ten objects, each over a link of its own.
+
+use super::Lab;
+use super::client::Client;
+use super::haproxy::Haproxy;
+use super::scenario::{Route, Scenario};
+use super::table::Cell;
+use crate::observer::{Miss, Observer};
+use anyhow::{Result, anyhow};
+use futures_util::future::join_all;
+use serde_json::json;
+use std::fs::File;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use testkit::{Admin, ControlPlane, PATIENCE, Relay, State, User, path};
+use tokio::sync::MutexGuard;
+
+/// How long a scenario keeps the machine to itself after its fault, for the quick recoveries.
+const UNDISTURBED: Duration = Duration::from_secs(13);
+
+pub struct Trial<'a> {
+    lab: &'a Lab,
+    scenario: Scenario,
+    pub admin: Admin,
+    pub collection: String,
+    pub subjects: Vec<Subject>,
+}
+
+pub struct Subject {
+    pub client: Client,
+    pub user: User,
+    pub started: Instant,
+    pub observer: Observer,
+    pub relay: Relay,
+    _balancer: Option<Haproxy>,
+}
+
+impl<'a> Trial<'a> {
+    /// Starts the clients, and waits until each has listed and has then seen a live event.
+    pub async fn start(lab: &'a Lab, plane: &ControlPlane, scenario: Scenario) -> Result<Self> {
+        let admin = plane.admin();
+        let namespace = admin.namespace().await;
+        let collection = path(scenario.resource(), &namespace);
+        let mut trial = Self { lab, scenario, admin, collection, subjects: Vec::new() };
+        for number in 0..10 {
+            trial.create(&format!("object-{number}")).await;
+        }
+        let clients: Vec<_> =
+            lab.clients.iter().copied().filter(|client| scenario.includes(*client)).collect();
+        for batch in clients.chunks(4) {
+            for client in batch {
+                trial.subjects.push(trial.launch(plane, *client, &namespace).await?);
+            }
+            trial.settle().await?;
+        }
+        // A write would make the server send bookmarks to the watches that began before it.
+        if scenario != Scenario::IdleQuiet {
+            trial.admin.touch(&trial.collection, "object-0").await;
+            trial.settle().await?;
+        }
+        Ok(trial)
+    }
+
+    async fn launch(
+        &self,
+        plane: &ControlPlane,
+        client: Client,
+        namespace: &str,
+    ) -> Result<Subject> {
+        let (entrance, relay, balancer) = match self.scenario.route() {
+            Route::Direct => {
+                let relay = Relay::start(plane.addr());
+                (relay.addr(), relay, None)
+            }
+            Route::BeforeHttp1Balancer => {
+                let balancer = Haproxy::start(plane, plane.addr(), "http/1.1").await?;
+                let relay = Relay::start(balancer.addr);
+                (relay.addr(), relay, Some(balancer))
+            }
+            Route::BehindHttp2Balancer => {
+                let relay = Relay::start(plane.addr());
+                let balancer = Haproxy::start(plane, relay.addr(), "h2,http/1.1").await?;
+                (balancer.addr, relay, Some(balancer))
+            }
+        };
+        let user = plane.superuser();
+        let mut command =
+            self.command(plane, client, &plane.kubeconfig_as(entrance, &user), namespace)?;
+        command
+            .stderr(File::create(self.lab.logs.join(format!("{}-{client}.log", self.scenario)))?);
+        let observer = Observer::start(&mut command, self.scenario == Scenario::Restore, |_| {})?;
+        Ok(Subject { client, user, started: Instant::now(), observer, relay, _balancer: balancer })
+    }
+
+    fn command(
+        &self,
+        plane: &ControlPlane,
+        client: Client,
+        kubeconfig: &Path,
+        namespace: &str,
+    ) -> Result<Command> {
+        let resource = self.scenario.resource();
+        let mut ours = plane.command(&self.lab.command, kubeconfig);
+        match client {
+            Client::Peer(peer) => {
+                return Ok(peer.build()?.command(plane, kubeconfig, resource, namespace));
+            }
+            Client::Proxied(peer) => {
+                let driver = peer.build()?;
+                ours.args(["proxy", "--"])
+                    .arg(driver.program)
+                    .args(driver.script)
+                    .args([resource, namespace]);
+            }
+            Client::Ours => {
+                ours.args(["watch", resource, "-n", namespace, "-o", "json"]);
+                ours.args(
+                    self.scenario
+                        .max_staleness(self.lab.quick)
+                        .map(|limit| format!("--max-staleness={limit}s")),
+                );
+            }
+        }
+        Ok(ours)
+    }
+
+    async fn create(&self, name: &str) {
+        self.admin.create(&self.collection, &json!({"metadata": {"name": name}})).await;
+    }
+
+    /// Waits until every client is right, as it must be before the fault.
+    pub async fn settle(&self) -> Result<()> {
+        let (state, deadline) =
+            (self.admin.state(&self.collection).await, Instant::now() + PATIENCE);
+        for Subject { client, observer, .. } in &self.subjects {
+            observer
+                .reaches(&state, deadline)
+                .await
+                .map_err(|miss| anyhow!("{client} did not get ready: {miss:?}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn each_relay(&self, fault: impl Fn(&Relay)) {
+        self.subjects.iter().for_each(|subject| fault(&subject.relay));
+    }
+
+    /// Updates one object, deletes one, re-creates one and adds one. Seven stay as they are.
+    pub async fn change(&self) -> State {
+        self.admin.touch(&self.collection, "object-1").await;
+        self.admin.delete(&self.collection, "object-2").await;
+        self.admin.delete(&self.collection, "object-3").await;
+        self.create("object-3").await;
+        self.create("new").await;
+        self.admin.state(&self.collection).await
+    }
+
+    /// The seconds from `since` until each client's view equals `state`.
+    pub async fn recoveries(
+        &self,
+        state: &State,
+        since: Instant,
+        turn: MutexGuard<'_, ()>,
+    ) -> Vec<(Client, Cell)> {
+        let recovery = async |subject: &Subject| {
+            let cell = match subject.observer.reaches(state, since + self.lab.cutoff).await {
+                Ok(at) => Cell::Seconds((at - since).as_secs_f64()),
+                Err(Miss::TimedOut) => Cell::Over(self.lab.cutoff),
+                Err(Miss::Exited) => Cell::Exited,
+            };
+            eprintln!("{}: {}: {cell}", self.scenario, subject.client);
+            (subject.client, cell)
+        };
+        let mut all = std::pin::pin!(join_all(self.subjects.iter().map(recovery)));
+        if let Ok(cells) = tokio::time::timeout(UNDISTURBED, &mut all).await {
+            return cells;
+        }
+        drop(turn);
+        all.await
+    }
+
+    pub fn count(&self, count: impl Fn(&Subject) -> usize) -> Vec<(Client, Cell)> {
+        self.subjects.iter().map(|subject| (subject.client, Cell::Count(count(subject)))).collect()
+    }
+}

@@ -1,0 +1,78 @@
+//! Runs a program that prints watch events as JSON lines, and keeps the view that they add up to.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+use testkit::{Process, Replay, State};
+use tokio::sync::watch;
+
+pub struct Observer {
+    view: watch::Receiver<View>,
+    _process: Process,
+}
+
+struct View {
+    replay: Replay,
+    changed_at: Instant,
+    /// What was wrong with each event that was not exact.
+    inexact: Vec<String>,
+}
+
+/// Why a view did not become right.
+#[derive(Clone, Copy, Debug)]
+pub enum Miss {
+    Exited,
+    TimedOut,
+}
+
+impl Observer {
+    /// `show` sees each event. Versions may go backwards only if `rollback` is set.
+    pub fn start(command: &mut Command, rollback: bool, show: fn(&Value)) -> Result<Self> {
+        let mut process = Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()))?;
+        let stdout = process.child.stdout.take().context("the output is piped")?;
+        let mut replay = Replay::new();
+        if rollback {
+            replay.allow_rollback();
+        }
+        let (sender, view) =
+            watch::channel(View { replay, changed_at: Instant::now(), inexact: Vec::new() });
+        std::thread::spawn(move || {
+            for line in BufReader::new(stdout).lines().map_while(Result::ok) {
+                let event = serde_json::from_str(&line).unwrap_or_default();
+                show(&event);
+                sender.send_modify(|view| {
+                    view.changed_at = Instant::now();
+                    view.inexact.extend(
+                        view.replay.try_apply_json(&event).err().map(|error| error.to_string()),
+                    );
+                });
+            }
+        });
+        Ok(Self { view, _process: process })
+    }
+
+    /// Waits until the view equals `state`, and returns when the event came that made it so.
+    pub async fn reaches(&self, state: &State, deadline: Instant) -> Result<Instant, Miss> {
+        let mut view = self.view.clone();
+        match tokio::time::timeout_at(
+            deadline.into(),
+            view.wait_for(|view| view.replay.state() == state),
+        )
+        .await
+        {
+            Ok(Ok(view)) => Ok(view.changed_at),
+            Ok(Err(_)) => Err(Miss::Exited),
+            Err(_) => Err(Miss::TimedOut),
+        }
+    }
+
+    pub fn events(&self) -> usize {
+        self.view.borrow().replay.events()
+    }
+
+    pub fn inexact(&self) -> Vec<String> {
+        self.view.borrow().inexact.clone()
+    }
+}
