@@ -5,6 +5,8 @@ mod connect;
 
 mod discovery;
 
+mod duration;
+
 mod error;
 
 mod fluent;
@@ -12,7 +14,15 @@ mod fluent;
 #[cfg(feature = "kube-5")]
 mod interop;
 
+#[doc(hidden)]
+pub mod internal;
+
 mod kind;
+
+#[cfg(feature = "metrics")]
+pub mod metrics;
+
+mod object;
 
 mod refusal;
 
@@ -20,8 +30,14 @@ mod watch;
 
 pub use connect::{Client, ClientBuilder};
 
+pub use duration::DurationExt;
+
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 
 pub use fluent::Query;
 
 pub use kind::{ApiKind, Kind};
+
+pub use object::{Object, ObjectId};
+
+pub use watch::{Confirmation, Counters, Event, Health, Monitor, Notice, Notices, State, Watch};

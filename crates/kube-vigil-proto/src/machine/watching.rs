@@ -142,8 +142,8 @@ impl Machine {
             }
             Input::Bookmark { version, .. } => {
                 (stream.has_bookmark, stream.has_data) = (true, true);
-                self.notify(Notice::Bookmark);
                 self.advance_if_later(version);
+                self.notify(Notice::Bookmark);
                 self.confirm(Proof::Bookmark, now, now);
                 self.mark_synced();
                 self.judge_audit(now);

@@ -1,0 +1,38 @@
+//! Durations that read well in a chain.
+
+use std::time::Duration;
+
+/// Lets you write `30.seconds()`.
+pub trait DurationExt: sealed::Sealed {
+    /// This many milliseconds.
+    fn milliseconds(self) -> Duration;
+    /// This many seconds.
+    fn seconds(self) -> Duration;
+    /// This many minutes.
+    fn minutes(self) -> Duration;
+    /// This many hours.
+    fn hours(self) -> Duration;
+}
+
+impl DurationExt for u64 {
+    fn milliseconds(self) -> Duration {
+        Duration::from_millis(self)
+    }
+
+    fn seconds(self) -> Duration {
+        Duration::from_secs(self)
+    }
+
+    fn minutes(self) -> Duration {
+        self.saturating_mul(60).seconds()
+    }
+
+    fn hours(self) -> Duration {
+        self.saturating_mul(60).minutes()
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for u64 {}
+}

@@ -1,0 +1,155 @@
+//! Prometheus metrics for watches.
+
+use std::{fmt, sync::Arc};
+
+use parking_lot::Mutex;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, text},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+use crate::{Counters, Health, Monitor, State};
+
+type Gauge = (&'static str, &'static str, fn(&Health) -> Option<f64>);
+type Counter = (&'static str, &'static str, fn(&Counters) -> u64);
+
+const GAUGES: [Gauge; 8] = [
+    ("synced", "Whether the initial state is complete.", |h| Some(h.synced.into())),
+    ("stale", "Whether the view has gone unconfirmed past its silence limit.", |h| {
+        Some((h.state == State::Stale).into())
+    }),
+    ("confirmed_age_seconds", "Time since the view was last confirmed.", |h| {
+        h.confirmed_ago.map(|ago| ago.as_secs_f64())
+    }),
+    ("silence_limit_seconds", "How long the view may go unconfirmed.", |h| {
+        Some(h.silence_limit.as_secs_f64())
+    }),
+    ("consumer_lag_seconds", "How long the oldest event not taken has waited.", |h| {
+        Some(h.consumer_lag.as_secs_f64())
+    }),
+    ("audit_interval_seconds", "The audit interval in force.", |h| {
+        h.audit_interval.map(|every| every.as_secs_f64())
+    }),
+    ("objects", "Objects in the view.", |h| Some(h.objects as f64)),
+    ("failures_in_a_row", "Failures since the watch was last healthy.", |h| {
+        Some(h.failures_in_a_row.into())
+    }),
+];
+
+const COUNTERS: [Counter; 9] = [
+    ("events", "Objects added, modified or deleted.", |c| c.events),
+    ("requests", "API requests.", |c| c.requests),
+    ("lists", "Whole lists, the first included.", |c| c.lists),
+    ("bookmarks", "Bookmarks received.", |c| c.bookmarks),
+    ("errors", "Faults.", |c| c.errors),
+    ("reconnects", "Retries after a fault.", |c| c.reconnects),
+    ("audits", "Audits that finished.", |c| c.audits),
+    ("cache_misses", "Objects that an audit had to repair.", |c| c.cache_misses),
+    ("rollbacks", "Times that the server's version went backwards.", |c| c.rollbacks),
+];
+
+/// A set of watches to report on. Clones share the set. The values are read when it is rendered,
+/// so the watches pay nothing for it.
+#[derive(Clone, Debug, Default)]
+pub struct Metrics(Arc<Mutex<Vec<Monitor>>>);
+
+impl Metrics {
+    /// The media type of what [`render`](Self::render) gives.
+    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+    /// An empty set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reports on this watch until it is closed. One that gave up stays, so that alerts see it.
+    pub fn add(&self, monitor: &Monitor) {
+        self.current().push(monitor.clone());
+    }
+
+    /// The metrics as text for Prometheus. Their names start with `kube_vigil_`.
+    pub fn render(&self) -> String {
+        let mut registry = Registry::default();
+        registry.register_collector(Box::new(Sample::of(&self.current())));
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = text::encode(&mut text, &registry);
+        text
+    }
+
+    fn current(&self) -> parking_lot::MutexGuard<'_, Vec<Monitor>> {
+        let mut monitors = self.0.lock();
+        monitors.retain(|monitor| !monitor.is_closing());
+        monitors
+    }
+}
+
+#[derive(Debug)]
+struct Sample(Vec<(Vec<(&'static str, String)>, Health)>);
+
+impl Sample {
+    fn of(monitors: &[Monitor]) -> Self {
+        let mut copies = std::collections::HashMap::new();
+        let rows = monitors.iter().map(|monitor| {
+            // Watches of one query share an id, and their series must differ.
+            let copy = copies.entry(monitor.id()).and_modify(|copy| *copy += 1).or_insert(1);
+            let id = if *copy == 1 {
+                monitor.id().to_owned()
+            } else {
+                format!("{}-{copy}", monitor.id())
+            };
+            let (resource, namespace) = monitor.subject();
+            let plain = |text: &str| {
+                text.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_")
+            };
+            let labels = vec![
+                ("watch", id),
+                ("resource", plain(resource)),
+                ("watched_namespace", plain(namespace.unwrap_or_default())),
+            ];
+            (labels, monitor.health())
+        });
+        Self(rows.collect())
+    }
+}
+
+impl Collector for Sample {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let help = "1 for the state that the watch is in.";
+        let mut family =
+            encoder.encode_descriptor("kube_vigil_state", help, None, MetricType::Gauge)?;
+        for (labels, health) in &self.0 {
+            for state in
+                [State::Syncing, State::Live, State::Reconnecting, State::Stale, State::Ended]
+            {
+                let labels = [&labels[..], &[("state", state.to_string())]].concat();
+                family.encode_family(&labels)?.encode_gauge(&i64::from(health.state == state))?;
+            }
+        }
+        for (name, help, read) in GAUGES {
+            let name = format!("kube_vigil_{name}");
+            let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Gauge)?;
+            for (labels, health) in &self.0 {
+                match read(health) {
+                    Some(value) if value.fract() == 0.0 => {
+                        family.encode_family(labels)?.encode_gauge(&(value as i64))?
+                    }
+                    Some(value) => family.encode_family(labels)?.encode_gauge(&value)?,
+                    None => {}
+                }
+            }
+        }
+        for (name, help, read) in COUNTERS {
+            let name = format!("kube_vigil_{name}");
+            let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Counter)?;
+            for (labels, health) in &self.0 {
+                family
+                    .encode_family(labels)?
+                    .encode_counter::<[(&str, &str); 0], _, u64>(&read(&health.counters), None)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! Names one state of one object.
+
+use std::fmt;
+
+use kube_vigil_proto::Identity;
+
+/// Namespace, name, UID and resourceVersion. It displays as `namespace/name`.
+///
+/// Two ids are equal only if all four parts are: key a map of objects by [`uid`](Self::uid), or by
+/// namespace and name.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct ObjectId(pub(crate) Identity);
+
+impl ObjectId {
+    /// The object's name.
+    pub fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    /// Its namespace, unless its kind is cluster-scoped.
+    pub fn namespace(&self) -> Option<&str> {
+        Some(self.0.namespace()).filter(|namespace| !namespace.is_empty())
+    }
+
+    /// What tells it from an earlier object of the same name.
+    pub fn uid(&self) -> &str {
+        self.0.uid()
+    }
+
+    /// The version of this state.
+    pub fn resource_version(&self) -> &str {
+        self.0.version()
+    }
+}
+
+impl fmt::Display for ObjectId {
+    /// Some kinds allow control characters in names, and this text ends up in terminals.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(namespace) = self.namespace() {
+            write!(f, "{}/", namespace.escape_debug())?;
+        }
+        write!(f, "{}", self.name().escape_debug())
+    }
+}
+
+impl fmt::Debug for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,156 @@
+//! Objects that stay bytes until someone asks for more than their metadata.
+
+mod body;
+mod decode;
+mod id;
+mod packing;
+
+use std::{
+    any::Any,
+    borrow::Cow,
+    fmt,
+    marker::PhantomData,
+    sync::{Arc, OnceLock},
+};
+
+use serde::de::DeserializeOwned;
+
+use self::body::Body;
+pub use self::id::ObjectId;
+pub(crate) use self::{
+    body::{Incoming, TypeFields},
+    decode::decode_json,
+    packing::Packer,
+};
+use crate::Result;
+
+/// One state of one object. Clones are cheap, and reading its name, version or labels decodes nothing.
+pub struct Object<K> {
+    stored: Arc<Stored>,
+    kind: PhantomData<fn() -> K>,
+}
+
+struct Stored {
+    id: ObjectId,
+    /// Keys and values in turn, each ended by a NUL.
+    labels: Box<str>,
+    body: Body,
+    /// Present in a cache that keeps objects decoded.
+    decoded: Option<Box<OnceLock<Arc<dyn Any + Send + Sync>>>>,
+}
+
+impl<K> Object<K> {
+    /// Which object this is, and which state of it.
+    pub fn id(&self) -> &ObjectId {
+        &self.stored.id
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        self.id().name()
+    }
+
+    /// Its namespace, unless its kind is cluster-scoped.
+    pub fn namespace(&self) -> Option<&str> {
+        self.id().namespace()
+    }
+
+    /// What tells it from an earlier object of the same name.
+    pub fn uid(&self) -> &str {
+        self.id().uid()
+    }
+
+    /// The version of this state.
+    pub fn resource_version(&self) -> &str {
+        self.id().resource_version()
+    }
+
+    /// Its labels, as keys and values.
+    pub fn labels(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut parts = self.stored.labels.split_terminator('\0');
+        std::iter::from_fn(move || parts.next().zip(parts.next()))
+    }
+
+    /// The value of one label.
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.labels().find_map(|(name, value)| (name == key).then_some(value))
+    }
+
+    /// Decodes the whole object. If it does not fit `K`, the error names the object and the field.
+    pub fn decode(&self) -> Result<K>
+    where
+        K: DeserializeOwned,
+    {
+        self.view()
+    }
+
+    /// Like [`decode`](Self::decode), but a cache that [keeps objects
+    /// decoded](crate::CacheBuilder::keep_decoded) does the work once for each state.
+    pub fn decode_shared(&self) -> Result<Arc<K>>
+    where
+        K: DeserializeOwned + Send + Sync + 'static,
+    {
+        let memo = self.stored.decoded.as_deref();
+        if let Some(Ok(decoded)) = memo.and_then(OnceLock::get).map(|any| any.clone().downcast()) {
+            return Ok(decoded);
+        }
+        let decoded = Arc::new(self.decode()?);
+        if let Some(memo) = memo {
+            memo.get_or_init(|| decoded.clone());
+        }
+        Ok(decoded)
+    }
+
+    /// Decodes only the fields that `T` has, which is far cheaper than decoding them all.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::Pod;
+    /// #[derive(serde::Deserialize)]
+    /// struct Placement { spec: Spec }
+    /// #[derive(serde::Deserialize)]
+    /// #[serde(rename_all = "camelCase")]
+    /// struct Spec { node_name: Option<String> }
+    ///
+    /// fn node(pod: &kube_vigil::Object<Pod>) -> kube_vigil::Result<Option<String>> {
+    ///     Ok(pod.view::<Placement>()?.spec.node_name)
+    /// }
+    /// ```
+    pub fn view<T: DeserializeOwned>(&self) -> Result<T> {
+        decode_json(&self.json())
+            .map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
+    }
+
+    /// Valid JSON on one line.
+    pub(crate) fn json(&self) -> Cow<'_, [u8]> {
+        self.stored.body.json()
+    }
+
+    /// The bytes that the body takes up.
+    pub(crate) fn size(&self) -> usize {
+        self.stored.body.size()
+    }
+
+    /// `json` must be a valid object on one line.
+    pub(crate) fn from_json(id: ObjectId, json: Vec<u8>) -> Self {
+        let labels = kube_vigil_proto::scan_object(&json).map(|scanned| body::labels(&scanned));
+        Self::new(id, labels.unwrap_or_default(), Body::Plain(json.into()), false)
+    }
+
+    fn new(id: ObjectId, labels: Box<str>, body: Body, keep_decoded: bool) -> Self {
+        let stored = Stored { id, labels, body, decoded: keep_decoded.then(Box::default) };
+        Self { stored: Arc::new(stored), kind: PhantomData }
+    }
+}
+
+impl<K> Clone for Object<K> {
+    fn clone(&self) -> Self {
+        Self { stored: self.stored.clone(), kind: PhantomData }
+    }
+}
+
+/// Leaves out the body, which could hold a secret.
+impl<K> fmt::Debug for Object<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Object").field(self.id()).finish()
+    }
+}

@@ -1,0 +1,201 @@
+//! One request and its response, turned into input for the state machine.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http_body::Body;
+use kube_vigil_proto::{
+    BadData, EventFramer, Failure, Input, ListFrame, ListFramer, Page, Protocol, Request, Scanned,
+    WatchFrame,
+};
+
+use crate::{
+    Client, Error, ErrorKind, Result,
+    connect::{Carrier, ResponseBody},
+    refusal,
+};
+
+/// Takes what an exchange reads.
+pub(super) trait Listener {
+    /// `object` is the one that the input is about.
+    fn input(&mut self, input: Input<'_>, object: Option<&Scanned<'_>>);
+    /// A page's metadata, which may come before its items.
+    fn page(&mut self, page: &Page);
+    fn failed(&mut self, failure: Failure, error: Error);
+}
+
+pub(super) struct Exchange {
+    pub(super) request: Request,
+    pub(super) carrier: Carrier,
+    state: State,
+}
+
+enum State {
+    Sending(BoxFuture<'static, Result<http::Response<ResponseBody>>>),
+    Answered(Box<Result<http::Response<ResponseBody>>>),
+    List(ResponseBody, Box<ListFramer>),
+    Watch(ResponseBody, EventFramer),
+    Done,
+}
+
+impl Exchange {
+    pub(super) fn start(
+        client: &Client,
+        request: Request,
+        http: Result<http::Request<Bytes>>,
+    ) -> Self {
+        let carrier = Carrier::default();
+        let (client, on_request) = (client.clone(), carrier.clone());
+        let send = async move {
+            let mut http = http?;
+            http.extensions_mut().insert(on_request);
+            let response = client.send(http).await?;
+            if response.status().is_success() {
+                Ok(response)
+            } else {
+                Err(refusal::from_response(response).await)
+            }
+        };
+        Self { request, carrier, state: State::Sending(send.boxed()) }
+    }
+
+    /// Moves the request along, and reads none of the body.
+    pub(super) fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let State::Sending(send) = &mut self.state {
+            self.state = State::Answered(Box::new(ready!(send.poll_unpin(cx))));
+        }
+        Poll::Ready(())
+    }
+
+    /// Reads the headers or one chunk. After the end it stays pending.
+    pub(super) fn poll_step(
+        &mut self,
+        cx: &mut Context<'_>,
+        listener: &mut impl Listener,
+    ) -> Poll<()> {
+        ready!(self.poll_answer(cx));
+        let outcome = match &mut self.state {
+            State::Sending(_) | State::Done => return Poll::Pending,
+            State::Answered(_) => self.accept(listener),
+            State::List(body, framer) => {
+                ready!(poll_chunk(body, cx)).map(|chunk| read_list(framer, chunk, listener))
+            }
+            State::Watch(body, framer) => {
+                ready!(poll_chunk(body, cx)).map(|chunk| read_watch(framer, chunk, listener))
+            }
+        };
+        match outcome {
+            Ok(Ok(Flow::More)) => return Poll::Ready(()),
+            Ok(Ok(Flow::Ended)) => {}
+            Ok(Err(bad)) => listener.failed(Failure::BadData(bad), bad_data(bad)),
+            Err(error) => listener.failed(classify(&error), error),
+        }
+        self.state = State::Done;
+        Poll::Ready(())
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    fn accept(&mut self, listener: &mut impl Listener) -> Result<Result<Flow, BadData>> {
+        if let State::Answered(answer) = std::mem::replace(&mut self.state, State::Done) {
+            let response = (*answer)?;
+            let is_http2 = response.version() == http::Version::HTTP_2;
+            listener.input(
+                Input::Accepted(if is_http2 { Protocol::Http2 } else { Protocol::Http1 }),
+                None,
+            );
+            self.state = match self.request {
+                Request::Watch { .. } => State::Watch(response.into_body(), EventFramer::default()),
+                _ => State::List(response.into_body(), Box::default()),
+            };
+        }
+        Ok(Ok(Flow::More))
+    }
+}
+
+enum Flow {
+    More,
+    Ended,
+}
+
+/// There is no chunk at a clean end.
+fn poll_chunk(body: &mut ResponseBody, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
+    let frame = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
+    Poll::Ready(Ok(frame.map(|frame| frame.into_data().unwrap_or_default())))
+}
+
+fn read_list(
+    framer: &mut ListFramer,
+    chunk: Option<Bytes>,
+    listener: &mut impl Listener,
+) -> Result<Flow, BadData> {
+    listener.input(Input::Progress, None);
+    let emit = |frame: ListFrame<'_>| match frame {
+        ListFrame::Page(page) => listener.page(page),
+        ListFrame::Item(item) => listener.input(Input::Item(item.identity()), Some(&item)),
+    };
+    if let Some(chunk) = chunk {
+        return framer.push(&chunk, emit).map(|()| Flow::More);
+    }
+    let page = framer.finish(emit)?;
+    listener.input(Input::PageEnded(&page), None);
+    Ok(Flow::Ended)
+}
+
+fn read_watch(
+    framer: &mut EventFramer,
+    chunk: Option<Bytes>,
+    listener: &mut impl Listener,
+) -> Result<Flow, BadData> {
+    let emit = |frame: WatchFrame<'_>| match frame {
+        WatchFrame::Change(event_type, object) => {
+            listener.input(Input::Change(event_type, object.identity()), Some(&object));
+        }
+        WatchFrame::Bookmark(object) => {
+            let ends_initial_events = object.ends_initial_events();
+            listener.input(
+                Input::Bookmark { version: &object.version(), ends_initial_events },
+                Some(&object),
+            );
+        }
+        WatchFrame::Error(json) => match refusal::parse_status(json).map(Error::from_status) {
+            Some(error) => listener.failed(classify(&error), error),
+            None => listener
+                .failed(Failure::BadData(BadData::NotAnEvent), bad_data(BadData::NotAnEvent)),
+        },
+    };
+    if let Some(chunk) = chunk {
+        return framer.push(&chunk, emit).map(|()| Flow::More);
+    }
+    framer.finish(emit)?;
+    listener.input(Input::Closed, None);
+    Ok(Flow::Ended)
+}
+
+pub(super) fn bad_data(bad: BadData) -> Error {
+    Error::new(ErrorKind::BadData, bad.to_string())
+}
+
+fn classify(error: &Error) -> Failure {
+    let Some(status) = error.status() else {
+        let is_link =
+            matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout | ErrorKind::BadData);
+        return if is_link { Failure::Network } else { Failure::Setup };
+    };
+    // The watch cache says the first, and etcd the second.
+    let is_too_new = status.causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge")
+        || status.message.contains("future revision");
+    let retry_after = status.retry_after;
+    match status.code {
+        410 => Failure::Expired,
+        _ if is_too_new => Failure::TooNew,
+        502..=504 if status.reason.is_empty() => Failure::Gateway { retry_after },
+        code => Failure::Refused { code, retry_after },
+    }
+}

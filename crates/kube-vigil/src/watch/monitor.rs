@@ -1,0 +1,221 @@
+//! A handle on a running watch, for any task that wants to know how it is.
+
+use std::{
+    fmt,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::Context,
+    time::Duration,
+};
+
+use futures_util::task::AtomicWaker;
+use kube_vigil_proto::{Snapshot, Time};
+use parking_lot::{Mutex, RwLock};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
+
+use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
+use crate::{Error, ErrorKind, Result};
+
+const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
+
+/// Reads a watch's health and notices, and can close it. Holding one does not keep the watch alive.
+#[derive(Clone)]
+pub struct Monitor(Arc<Shared>);
+
+struct Shared {
+    id: String,
+    resource: String,
+    namespace: Option<String>,
+    origin: Instant,
+    published: RwLock<Published>,
+    on_publish: Notify,
+    backlog_since: Mutex<Option<Time>>,
+    audience: Mutex<Audience>,
+    close: AtomicBool,
+    audit: AtomicBool,
+    task: AtomicWaker,
+}
+
+pub(super) struct Orders {
+    pub(super) close: bool,
+    pub(super) audit: bool,
+}
+
+impl Monitor {
+    /// Twelve hex digits that follow from the watch's path and selectors, in every run and release.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The health right now.
+    pub fn health(&self) -> Health {
+        let backlog_since = *self.0.backlog_since.lock();
+        self.0.published.read().health(self.now(), backlog_since)
+    }
+
+    /// Waits until `is_met` holds, and gives the health that met it. It fails if the watch ends first.
+    ///
+    /// ```
+    /// # async fn example(monitor: kube_vigil::Monitor) -> kube_vigil::Result<()> {
+    /// monitor.until(|health| health.state == kube_vigil::State::Live).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn until(&self, mut is_met: impl FnMut(&Health) -> bool) -> Result<Health> {
+        loop {
+            let published = pin!(self.0.on_publish.notified());
+            let health = self.health();
+            if is_met(&health) {
+                return Ok(health);
+            }
+            if health.state == State::Ended {
+                return Err(self.why_ended());
+            }
+            // Ages grow without anything being published.
+            let _ = timeout(Duration::from_secs(1), published).await;
+        }
+    }
+
+    /// Waits until the [`State`] is no longer `from`. It fails if that is [`State::Ended`].
+    pub async fn changed(&self, from: State) -> Result<Health> {
+        self.until(|health| health.state != from).await
+    }
+
+    /// Listens to the notices from now on. A listener that joins before or just as the watch
+    /// connects also gets those so far.
+    pub fn notices(&self) -> Notices {
+        self.0.audience.lock().join()
+    }
+
+    /// Starts an audit as soon as the watch is connected. [`Notice::Audited`] gives the result.
+    pub fn audit_now(&self) {
+        self.0.audit.store(true, Ordering::Relaxed);
+        self.0.task.wake();
+    }
+
+    /// Whether the watch's own task still runs when asked, whatever the server or the consumer
+    /// does. This is what a liveness probe should look at. A watch that has ended is not wedged.
+    pub async fn is_responsive(&self) -> bool {
+        let turns = self.0.published.read().turns;
+        self.0.task.wake();
+        let answered = self
+            .until(|health| health.state == State::Ended || self.0.published.read().turns != turns);
+        timeout(RESPONSE_DEADLINE, answered).await.is_ok()
+    }
+
+    /// Stops the watch: its dial, read or backoff is cancelled, and nothing reconnects.
+    pub fn close(&self) {
+        self.0.close.store(true, Ordering::Relaxed);
+        self.0.task.wake();
+    }
+
+    pub(super) fn new(id: String, resource: String, namespace: Option<String>) -> Self {
+        Self(Arc::new(Shared {
+            id,
+            resource,
+            namespace,
+            origin: Instant::now(),
+            published: RwLock::default(),
+            on_publish: Notify::new(),
+            backlog_since: Mutex::default(),
+            audience: Mutex::default(),
+            close: AtomicBool::new(false),
+            audit: AtomicBool::new(false),
+            task: AtomicWaker::new(),
+        }))
+    }
+
+    /// The monitor of a watch that could not start.
+    pub(crate) fn failed(error: Error) -> Self {
+        let monitor = Self::new(String::new(), String::new(), None);
+        monitor.finish(Counters::default(), Some(error));
+        monitor
+    }
+
+    /// The resource, such as `deployments.apps`, and the namespace.
+    pub(crate) fn subject(&self) -> (&str, Option<&str>) {
+        (&self.0.resource, self.0.namespace.as_deref())
+    }
+
+    /// Cheaper than the whole health.
+    pub(crate) fn state(&self) -> State {
+        self.0.published.read().state(self.now())
+    }
+
+    /// A sink with a queue says when its oldest entry came, by [`Self::now`].
+    pub(crate) fn set_backlog_since(&self, since: Option<Time>) {
+        *self.0.backlog_since.lock() = since;
+    }
+
+    pub(crate) fn now(&self) -> Time {
+        self.0.origin.elapsed()
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.0.close.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn why_ended(&self) -> Error {
+        let error = self.0.published.read().last_error.clone();
+        error.unwrap_or_else(|| Error::new(ErrorKind::Closed, "the watch was closed"))
+    }
+
+    pub(super) fn instant(&self, time: Time) -> Instant {
+        self.0.origin + time
+    }
+
+    pub(super) fn take_orders(&self, cx: &Context<'_>) -> Orders {
+        self.0.task.register(cx.waker());
+        Orders { close: self.is_closing(), audit: self.0.audit.swap(false, Ordering::Relaxed) }
+    }
+
+    pub(super) fn has_listeners(&self) -> bool {
+        !self.0.audience.lock().is_empty()
+    }
+
+    pub(super) fn announce(&self, notice: Notice) {
+        notice.trace(&self.0.id, &self.0.resource);
+        self.0.audience.lock().tell(notice);
+    }
+
+    pub(super) fn publish(
+        &self,
+        snapshot: Snapshot,
+        counters: Counters,
+        last_error: Option<&Error>,
+    ) {
+        let mut published = self.0.published.write();
+        let turns = published.turns + 1;
+        *published =
+            Published { snapshot, counters, last_error: last_error.cloned(), ended: false, turns };
+        drop(published);
+        self.0.on_publish.notify_waiters();
+    }
+
+    pub(super) fn finish(&self, counters: Counters, error: Option<Error>) {
+        let mut published = self.0.published.write();
+        (published.counters, published.last_error, published.ended) =
+            (counters, error.clone(), true);
+        published.snapshot.paused_at = None;
+        drop(published);
+        self.0.task.take();
+        self.0.on_publish.notify_waiters();
+        self.announce(error.map_or(Notice::Closed, |error| Notice::GaveUp { error }));
+    }
+}
+
+impl fmt::Debug for Monitor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Shared { id, resource, .. } = &*self.0;
+        f.debug_struct("Monitor")
+            .field("id", id)
+            .field("resource", resource)
+            .field("state", &self.state())
+            .finish()
+    }
+}

@@ -1,0 +1,245 @@
+//! News of a watch's life, beside its data.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    pin::Pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use futures_core::Stream;
+use parking_lot::Mutex;
+
+use crate::{Error, ObjectId};
+
+const UNREAD_LIMIT: usize = 1024;
+/// A watch starts before its first listener can ask, so this many of its first notices are kept.
+const OPENING_LIMIT: usize = 16;
+
+/// Something that happened to a watch. Each fault gives one of the notices that carry an error.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's text covers its fields")]
+pub enum Notice {
+    /// The server accepted the watch, at the start or after trouble. Routine renewals are silent.
+    #[non_exhaustive]
+    Connected,
+    /// A whole list was read: it held this many objects at this version.
+    #[non_exhaustive]
+    Listed { objects: usize, version: String },
+    /// The server refused a list, an audit or a version check.
+    #[non_exhaustive]
+    ListFailed { error: Error },
+    /// A connection could not be made, broke or fell silent.
+    #[non_exhaustive]
+    NetworkError { error: Error },
+    /// The server refused the watch, or ended it with an error.
+    #[non_exhaustive]
+    WatchRefused { error: Error },
+    /// A response was malformed, cut off or past a limit. No event is lost: it is asked for again.
+    #[non_exhaustive]
+    BadData { error: Error },
+    /// The server sent a bookmark, and the watch is now at this version.
+    #[non_exhaustive]
+    Bookmark { version: String },
+    /// The watch would now resume from this version. Of several unread in a row, the last is kept.
+    #[non_exhaustive]
+    VersionAdvanced { version: String },
+    /// The server has forgotten the history that was asked for.
+    #[non_exhaustive]
+    VersionTooOld { error: Error },
+    /// The server is at an earlier version than ours, as after an etcd restore. A relist follows.
+    #[non_exhaustive]
+    RolledBack { ours: String, server: String },
+    /// This attempt will start after this delay.
+    #[non_exhaustive]
+    ReconnectPending { attempt: u32, delay: Duration },
+    /// This attempt starts.
+    #[non_exhaustive]
+    Reconnecting { attempt: u32 },
+    /// The count of failures in a row went up, or back to zero.
+    #[non_exhaustive]
+    FailureCountChanged { count: u32 },
+    /// The audit found that the stream missed a change to this object. Ordinary events repair it.
+    #[non_exhaustive]
+    CacheMiss { id: ObjectId },
+    /// An audit finished with this many misses.
+    #[non_exhaustive]
+    Audited { misses: usize },
+    /// The view has gone unconfirmed for longer than its silence limit.
+    #[non_exhaustive]
+    Stale,
+    /// A stale view is confirmed again.
+    #[non_exhaustive]
+    Live,
+    /// This many notices were dropped here, because 1,024 were unread.
+    #[non_exhaustive]
+    Skipped { count: u64 },
+    /// The watch ended with this error. Nothing follows.
+    #[non_exhaustive]
+    GaveUp { error: Error },
+    /// The watch was closed, dropped or cancelled. Nothing follows.
+    #[non_exhaustive]
+    Closed,
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Connected => write!(f, "connected"),
+            Self::Listed { objects, version } => {
+                write!(f, "listed {objects} objects at version {}", version.escape_debug())
+            }
+            Self::ListFailed { error } => write!(f, "list failed: {error}"),
+            Self::NetworkError { error } => write!(f, "network error: {error}"),
+            Self::WatchRefused { error } => write!(f, "watch refused: {error}"),
+            Self::BadData { error } => write!(f, "bad data: {error}"),
+            Self::Bookmark { version } => {
+                write!(f, "bookmark at version {}", version.escape_debug())
+            }
+            Self::VersionAdvanced { version } => write!(f, "at version {}", version.escape_debug()),
+            Self::VersionTooOld { error } => write!(f, "version too old: {error}"),
+            Self::RolledBack { ours, server } => {
+                write!(
+                    f,
+                    "the server went back from version {ours} to {server}, as after an etcd restore"
+                )
+            }
+            Self::ReconnectPending { attempt, delay } => {
+                write!(f, "retry {attempt} in {:.1} s", delay.as_secs_f64())
+            }
+            Self::Reconnecting { attempt } => write!(f, "reconnecting (retry {attempt})"),
+            Self::FailureCountChanged { count } => write!(f, "failures in a row: {count}"),
+            Self::CacheMiss { id } => write!(f, "the audit found a missed change to {id}"),
+            Self::Audited { misses } => write!(f, "the audit found {misses} missed changes"),
+            Self::Stale => write!(f, "stale: unconfirmed for longer than the silence limit"),
+            Self::Live => write!(f, "confirmed current again"),
+            Self::Skipped { count } => write!(f, "{count} unread notices were dropped"),
+            Self::GaveUp { error } => write!(f, "{error}"),
+            Self::Closed => write!(f, "closed"),
+        }
+    }
+}
+
+impl Notice {
+    pub(super) fn trace(&self, watch: &str, resource: &str) {
+        match self {
+            Self::GaveUp { .. } => tracing::error!(watch, resource, "{self}"),
+            Self::ListFailed { .. }
+            | Self::NetworkError { .. }
+            | Self::WatchRefused { .. }
+            | Self::BadData { .. }
+            | Self::RolledBack { .. }
+            | Self::CacheMiss { .. }
+            | Self::Stale => tracing::warn!(watch, resource, "{self}"),
+            Self::Connected | Self::Listed { .. } | Self::VersionTooOld { .. } | Self::Live => {
+                tracing::info!(watch, resource, "{self}");
+            }
+            Self::VersionAdvanced { .. } => tracing::trace!(watch, resource, "{self}"),
+            _ => tracing::debug!(watch, resource, "{self}"),
+        }
+    }
+}
+
+/// The notices of one watch. It ends after [`Notice::GaveUp`] or [`Notice::Closed`], and never
+/// holds the watch up.
+pub struct Notices(Arc<Mutex<Inbox>>);
+
+#[derive(Default)]
+struct Inbox {
+    unread: VecDeque<Notice>,
+    skipped: u64,
+    ended: bool,
+    reader: Option<Waker>,
+}
+
+impl Notices {
+    /// The next notice, or `None` after the last.
+    pub async fn next(&mut self) -> Option<Notice> {
+        futures_util::StreamExt::next(self).await
+    }
+}
+
+impl Stream for Notices {
+    type Item = Notice;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Notice>> {
+        let mut inbox = self.0.lock();
+        if inbox.skipped > 0 {
+            return Poll::Ready(Some(Notice::Skipped {
+                count: std::mem::take(&mut inbox.skipped),
+            }));
+        }
+        match inbox.unread.pop_front() {
+            None if !inbox.ended => {
+                inbox.reader = Some(cx.waker().clone());
+                Poll::Pending
+            }
+            notice => Poll::Ready(notice),
+        }
+    }
+}
+
+impl fmt::Debug for Notices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Notices").finish_non_exhaustive()
+    }
+}
+
+impl Inbox {
+    fn push(&mut self, notice: Notice) {
+        if matches!(notice, Notice::VersionAdvanced { .. }) {
+            self.unread.pop_back_if(|last| matches!(last, Notice::VersionAdvanced { .. }));
+        }
+        if self.unread.len() == UNREAD_LIMIT {
+            self.unread.pop_front();
+            self.skipped += 1;
+        }
+        self.ended |= matches!(notice, Notice::GaveUp { .. } | Notice::Closed);
+        self.unread.push_back(notice);
+        if let Some(reader) = self.reader.take() {
+            reader.wake();
+        }
+    }
+}
+
+/// Hands each notice to every listener.
+#[derive(Default)]
+pub(super) struct Audience {
+    listeners: Vec<Weak<Mutex<Inbox>>>,
+    /// What a new listener gets: the notices up to the first connection, and the last of all.
+    replay: Vec<Notice>,
+    is_past_opening: bool,
+}
+
+impl Audience {
+    pub(super) fn join(&mut self) -> Notices {
+        let mut inbox = Inbox::default();
+        self.replay.iter().for_each(|notice| inbox.push(notice.clone()));
+        let inbox = Arc::new(Mutex::new(inbox));
+        self.listeners.retain(|listener| listener.strong_count() > 0);
+        self.listeners.push(Arc::downgrade(&inbox));
+        Notices(inbox)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.listeners.is_empty()
+    }
+
+    pub(super) fn tell(&mut self, notice: Notice) {
+        self.listeners.retain(|inbox| {
+            inbox.upgrade().map(|inbox| inbox.lock().push(notice.clone())).is_some()
+        });
+        if self.is_past_opening || self.replay.len() == OPENING_LIMIT {
+            self.is_past_opening = true;
+            self.replay.clear();
+            self.replay
+                .extend(matches!(notice, Notice::GaveUp { .. } | Notice::Closed).then_some(notice));
+        } else {
+            self.is_past_opening = matches!(notice, Notice::Connected);
+            self.replay.push(notice);
+        }
+    }
+}

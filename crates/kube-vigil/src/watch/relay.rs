@@ -1,0 +1,127 @@
+//! Runs the engine for a client that keeps its own state: events pass through as they are.
+
+use std::{future::poll_fn, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, header::ACCEPT};
+use kube_vigil_proto::{Settings, Start};
+
+use super::{Delivery, Engine, Monitor, Queue, target::Target};
+use crate::{Client, Result};
+
+/// A client's watch request.
+#[derive(Clone, Debug, Default)]
+pub struct RelayRequest {
+    /// The collection's path, escaped.
+    pub path: String,
+    /// Not URL-encoded. Empty for none.
+    pub label_selector: String,
+    /// Likewise.
+    pub field_selector: String,
+    /// Other parameters to pass on, such as `includeObject`. Not those of a watch or a list.
+    pub parameters: Vec<(String, String)>,
+    /// Headers to pass on. Accept must ask for JSON, and may ask for a Table only with a version.
+    pub headers: HeaderMap,
+    /// Without one, a list comes first.
+    pub version: Option<String>,
+    /// For logs and metrics.
+    pub resource: String,
+    /// Likewise.
+    pub namespace: Option<String>,
+    /// Replaces the silence limits.
+    pub max_staleness: Option<Duration>,
+    /// Ends the relay with `ErrorKind::GaveUp` after this long stale.
+    pub give_up_after: Option<Duration>,
+}
+
+/// What a relay yields.
+#[derive(Debug)]
+pub enum Relayed {
+    /// An ADDED, MODIFIED or DELETED event, with its newline.
+    Event(Bytes),
+    /// A BOOKMARK event, with its newline.
+    Bookmark(Bytes),
+    /// Comes once: after the list, with its version, or when the server accepts the given version.
+    Synced(String),
+    /// The list broke, and an object that was sent has gone since. There is no body for its
+    /// DELETED event, so the client must be told to list again.
+    Lost,
+}
+
+/// Ends with `ErrorKind::VersionExpired` where it cannot resume. Dropping it closes it.
+pub struct Relay(Queue<Relayed>);
+
+/// Starts a relay.
+pub fn relay(client: &Client, request: RelayRequest) -> Relay {
+    let RelayRequest {
+        path,
+        label_selector,
+        field_selector,
+        parameters,
+        headers,
+        resource,
+        namespace,
+        ..
+    } = request;
+    let accept = headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let metadata_only = accept.contains("as=PartialObjectMetadata");
+    let target = Target {
+        path,
+        label_selector,
+        field_selector,
+        parameters,
+        headers,
+        metadata_only,
+        types: None,
+        resource,
+        namespace,
+    };
+    let mut reached = request.version.clone().unwrap_or_default();
+    let settings = Settings {
+        start: Start::Relay { version: request.version },
+        max_staleness: request.max_staleness,
+        give_up_after: request.give_up_after,
+        ..Settings::default()
+    };
+    Relay(Queue::start(Ok(Engine::new(client.clone(), target, settings, None)), move |delivery| {
+        let line = |event_type: &str, object: &[u8]| -> Bytes {
+            [b"{\"type\":\"", event_type.as_bytes(), b"\",\"object\":", object, b"}\n"]
+                .concat()
+                .into()
+        };
+        let event = match delivery {
+            Delivery::Added(incoming) => line("ADDED", &incoming.json()),
+            Delivery::Modified(incoming) => line("MODIFIED", &incoming.json()),
+            Delivery::Deleted { last: Some(incoming), .. } => line("DELETED", &incoming.json()),
+            Delivery::Deleted { last: None, .. } => return Some((Relayed::Lost, 0)),
+            Delivery::Bookmark(object) => {
+                return Some((Relayed::Bookmark(line("BOOKMARK", object)), object.len()));
+            }
+            Delivery::Synced => return Some((Relayed::Synced(std::mem::take(&mut reached)), 0)),
+            Delivery::Reached(version) => {
+                version.clone_into(&mut reached);
+                return None;
+            }
+            Delivery::ListStarted | Delivery::ListEnded => return None,
+        };
+        let size = event.len();
+        Some((Relayed::Event(event), size))
+    }))
+}
+
+impl Relay {
+    /// The next item, or `None` after the end. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Relayed>> {
+        poll_fn(|cx| self.0.poll_next(cx)).await
+    }
+
+    /// The next item, if one is waiting.
+    pub fn next_ready(&mut self) -> Option<Result<Relayed>> {
+        self.0.next_ready()
+    }
+
+    /// The relay's health and notices.
+    pub fn monitor(&self) -> &Monitor {
+        self.0.monitor()
+    }
+}

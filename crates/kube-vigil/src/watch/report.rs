@@ -1,0 +1,135 @@
+//! Turns what the state machine says into notices, errors and counters.
+
+use kube_vigil_proto::{self as proto, Ending, Failure, Snapshot, Step};
+
+use super::{Counters, Monitor, Notice, exchange::bad_data};
+use crate::{Error, ErrorKind, ObjectId};
+
+pub(super) struct Reporter {
+    pub(super) monitor: Monitor,
+    pub(super) counters: Counters,
+    /// The error behind the failure that the machine is handling.
+    pub(super) cause: Option<Error>,
+    last_error: Option<Error>,
+    /// Such as `pods in namespace ci`.
+    subject: String,
+}
+
+impl Reporter {
+    pub(super) fn new(monitor: Monitor, subject: String) -> Self {
+        Self { monitor, counters: Counters::default(), cause: None, last_error: None, subject }
+    }
+
+    pub(super) fn publish(&self, snapshot: Snapshot) {
+        self.monitor.publish(snapshot, self.counters, self.last_error.as_ref());
+    }
+
+    /// This happens with every event, so the notice is not even made unless someone listens.
+    pub(super) fn advanced(&self, version: &str) {
+        if self.monitor.has_listeners() || tracing::enabled!(tracing::Level::TRACE) {
+            self.monitor.announce(Notice::VersionAdvanced { version: version.into() });
+        }
+    }
+
+    pub(super) fn report(&mut self, notice: proto::Notice, version: Option<&str>) {
+        let version = || version.unwrap_or_default().to_owned();
+        let counters = &mut self.counters;
+        let notice = match notice {
+            proto::Notice::Connected => Notice::Connected,
+            proto::Notice::Listed { objects } => {
+                counters.lists += 1;
+                Notice::Listed { objects, version: version() }
+            }
+            proto::Notice::StreamingListsUnsupported => return,
+            proto::Notice::Failed(step, failure) => self.failure(step, failure),
+            proto::Notice::Bookmark => {
+                counters.bookmarks += 1;
+                Notice::Bookmark { version: version() }
+            }
+            proto::Notice::ReconnectPending { attempt, delay } => {
+                Notice::ReconnectPending { attempt, delay }
+            }
+            proto::Notice::Reconnecting { attempt } => {
+                counters.reconnects += 1;
+                Notice::Reconnecting { attempt }
+            }
+            proto::Notice::FailureCount(count) => Notice::FailureCountChanged { count },
+            proto::Notice::RolledBack { ours, server } => {
+                counters.rollbacks += 1;
+                let error = format!("the server went back from version {ours} to {server}");
+                self.last_error = Some(Error::new(ErrorKind::VersionExpired, error));
+                Notice::RolledBack { ours, server }
+            }
+            proto::Notice::CacheMiss(id) => {
+                counters.cache_misses += 1;
+                Notice::CacheMiss { id: ObjectId(id) }
+            }
+            proto::Notice::Audited { misses } => {
+                counters.audits += 1;
+                Notice::Audited { misses }
+            }
+            proto::Notice::Stale => Notice::Stale,
+            proto::Notice::Live => Notice::Live,
+        };
+        self.monitor.announce(notice);
+    }
+
+    fn failure(&mut self, step: Step, failure: Failure) -> Notice {
+        let error = self.error_for(failure);
+        self.counters.errors += 1;
+        self.last_error = Some(error.clone());
+        match (step, failure) {
+            (_, Failure::Expired) => Notice::VersionTooOld { error },
+            (_, Failure::BadData(_)) => Notice::BadData { error },
+            _ if error.status().is_none() => Notice::NetworkError { error },
+            (Step::Watch, _) => Notice::WatchRefused { error },
+            (Step::List | Step::Check | Step::Audit, _) => Notice::ListFailed { error },
+        }
+    }
+
+    fn error_for(&self, failure: Failure) -> Error {
+        self.cause.clone().unwrap_or_else(|| match failure {
+            Failure::BadData(bad) => bad_data(bad),
+            Failure::Stalled { silent_for } => {
+                let message =
+                    format!("the server has sent nothing for {:.0} s", silent_for.as_secs_f64());
+                Error::new(ErrorKind::Timeout, message)
+            }
+            _ => Error::new(ErrorKind::Network, "the server ended the watch as soon as it began"),
+        })
+    }
+
+    pub(super) fn explain(&self, ending: Ending) -> Error {
+        let subject = &self.subject;
+        let with_last_error = |kind, what: String| match self.last_error.clone() {
+            Some(error) => error.context(what).with_kind(kind),
+            None => Error::new(kind, what),
+        };
+        match ending {
+            Ending::Fatal(step, failure) => {
+                let verb = if step == Step::Watch { "watch" } else { "list" };
+                self.error_for(failure).context(format_args!("cannot {verb} {subject}"))
+            }
+            Ending::VersionGone => with_last_error(
+                ErrorKind::VersionExpired,
+                format!("cannot watch {subject} from that resourceVersion"),
+            ),
+            Ending::RetryLimit { failures } => {
+                let attempts = if failures == 1 {
+                    "1 failure".into()
+                } else {
+                    format!("{failures} failures in a row")
+                };
+                with_last_error(ErrorKind::GaveUp, format!("gave up on {subject} after {attempts}"))
+            }
+            Ending::StaleTooLong => with_last_error(
+                ErrorKind::GaveUp,
+                format!("gave up on {subject}, stale for too long"),
+            ),
+        }
+    }
+
+    pub(super) fn end(&self, error: Option<&Error>) {
+        self.monitor.finish(self.counters, error.cloned());
+    }
+}

@@ -1,0 +1,95 @@
+//! How a consumer stands on the engine.
+
+use std::task::{Context, Poll};
+
+use kube_vigil_proto::{Identity, Settings, Start};
+
+use super::{Monitor, driver, options::Cancellation, target::Target};
+use crate::{Client, Error, Query, Result, object::Incoming};
+
+/// What the engine hands to a sink, in order.
+pub(crate) enum Delivery<'a> {
+    Added(Incoming<'a>),
+    Modified(Incoming<'a>),
+    /// Without `last` the deletion is inferred, and `id` is the last state that was delivered.
+    Deleted {
+        id: &'a Identity,
+        last: Option<Incoming<'a>>,
+    },
+    /// Until `ListEnded`, the events so far add up to no state that the server ever had. It comes
+    /// again if the list has to start over.
+    ListStarted,
+    ListEnded,
+    /// The initial state is complete. It comes once.
+    Synced,
+    /// Everything up to this version has been delivered, and a watch could resume from it.
+    Reached(&'a str),
+    /// The JSON of a bookmark's object.
+    Bookmark(&'a [u8]),
+}
+
+/// Its methods run on the engine's task, and must not block.
+pub(crate) trait Sink: Send + 'static {
+    fn deliver(&mut self, delivery: Delivery<'_>);
+
+    /// Nothing more is waiting to be delivered right now.
+    fn flush(&mut self) {}
+
+    /// While this is pending the engine reads nothing, and counts the time as consumer lag. It is
+    /// asked between chunks, so a full sink still gets the rest of one.
+    fn poll_ready(&mut self, _cx: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    /// Called once, last. There is no error if the watch was closed.
+    fn end(&mut self, error: Option<Error>);
+}
+
+/// A watch that is ready to start.
+pub(crate) struct Engine {
+    pub(super) client: Client,
+    pub(super) target: Target,
+    pub(super) settings: Settings,
+    pub(super) cancellation: Option<Cancellation>,
+    pub(super) monitor: Monitor,
+}
+
+impl<K> Query<K> {
+    pub(crate) fn engine(&self) -> Result<Engine> {
+        let options = &self.watch_options;
+        let target = Target::of(self.collection()?, options.metadata_only);
+        Ok(Engine::new(
+            self.client.clone(),
+            target,
+            options.to_settings()?,
+            options.cancellation.clone(),
+        ))
+    }
+}
+
+impl Engine {
+    pub(super) fn new(
+        client: Client,
+        target: Target,
+        settings: Settings,
+        cancellation: Option<Cancellation>,
+    ) -> Self {
+        let monitor = Monitor::new(target.id(), target.resource.clone(), target.namespace.clone());
+        Self { client, target, settings, cancellation, monitor }
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
+    /// Carries on from an earlier run, which delivered `known` and all events up to `version`.
+    /// Without a version, or if it has expired, a list finds the differences.
+    pub(crate) fn restore(&mut self, known: Vec<Identity>, version: Option<String>) {
+        self.settings.start = Start::Restored { known, version };
+    }
+
+    /// Runs until it fails, [`Monitor::close`] is called, or the query's cancellation fires.
+    pub(crate) fn start(self, sink: impl Sink) {
+        driver::spawn(self, Box::new(sink));
+    }
+}

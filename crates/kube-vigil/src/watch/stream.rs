@@ -1,0 +1,207 @@
+//! A watch as a stream of events.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use futures_core::Stream;
+
+use super::{Delivery, Health, Monitor, Notices, Queue};
+use crate::{Object, ObjectId, Query, Result};
+
+/// A change to the view. Per object, events come in order and none comes twice.
+#[non_exhaustive]
+pub enum Event<K> {
+    /// The object is new to the view.
+    #[non_exhaustive]
+    Added {
+        /// Its state.
+        object: Object<K>,
+    },
+    /// The object changed. Changes made while history was unavailable arrive merged into one.
+    #[non_exhaustive]
+    Modified {
+        /// Its new state.
+        object: Object<K>,
+        /// Its previous state. Only a cache's subscribers get it: a plain watch keeps no bodies.
+        old: Option<Object<K>>,
+    },
+    /// The object left the view: it was deleted, or it no longer matches the selectors.
+    #[non_exhaustive]
+    Deleted {
+        /// Which object.
+        id: ObjectId,
+        /// Its last state, if one is known.
+        last: Option<Object<K>>,
+        /// The server sent no such event. A list showed that the object is gone, or was replaced.
+        inferred: bool,
+    },
+    /// The initial state is complete. It comes once.
+    Synced,
+    /// Nothing changed: a cache's subscriber asked to [see each object
+    /// again](crate::Subscription::resync_every) from time to time.
+    #[non_exhaustive]
+    Resynced {
+        /// Its state.
+        object: Object<K>,
+    },
+}
+
+/// A running watch. It yields events until it is closed or gives up, and an error is always its
+/// last item. A consumer that does not keep up slows the watch down and loses nothing. Dropping it
+/// closes it.
+#[must_use = "dropping a watch closes it"]
+pub struct Watch<K>(Queue<Event<K>>);
+
+impl<K: 'static> Query<K> {
+    /// Starts to watch, on the current tokio runtime.
+    ///
+    /// It recovers from every fault by itself, with one exception: before the first sync, an error
+    /// that retrying cannot mend ends it. Such are a bad selector, an unknown kind, 401, 403 and an
+    /// untrusted certificate.
+    ///
+    /// ```no_run
+    /// use k8s_openapi::api::core::v1::Pod;
+    /// use kube_vigil::{Client, Event};
+    ///
+    /// # async fn example() -> kube_vigil::Result<()> {
+    /// let mut watch = Client::infer().await?.kind::<Pod>().in_namespace("ci").watch();
+    /// while let Some(event) = watch.next().await {
+    ///     match event? {
+    ///         Event::Added { object, .. } | Event::Modified { object, .. } => {
+    ///             println!("{}: {:?}", object.name(), object.decode()?.status);
+    ///         }
+    ///         Event::Deleted { id, .. } => println!("{id} is gone"),
+    ///         _ => {}
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn watch(&self) -> Watch<K> {
+        Watch(Queue::start(self.engine(), |delivery| {
+            let event = Event::from_delivery(delivery)?;
+            let size = event.object().map_or(0, Object::size);
+            Some((event, size))
+        }))
+    }
+}
+
+impl<K> Watch<K> {
+    /// The next event, or `None` after the end. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Event<K>>> {
+        futures_util::StreamExt::next(self).await
+    }
+
+    /// The next event if one is waiting, which lets a consumer work in batches.
+    pub fn next_ready(&mut self) -> Option<Result<Event<K>>> {
+        self.0.next_ready()
+    }
+
+    /// A handle on this watch for other tasks.
+    pub fn monitor(&self) -> Monitor {
+        self.0.monitor().clone()
+    }
+
+    /// See [`Monitor::id`].
+    pub fn id(&self) -> &str {
+        self.0.monitor().id()
+    }
+
+    /// See [`Monitor::health`].
+    pub fn health(&self) -> Health {
+        self.0.monitor().health()
+    }
+
+    /// See [`Monitor::notices`].
+    pub fn notices(&self) -> Notices {
+        self.0.monitor().notices()
+    }
+
+    /// Stops the watch, and drops the events that have not been taken.
+    pub fn close(&self) {
+        self.0.monitor().close();
+    }
+}
+
+impl<K> Stream for Watch<K> {
+    type Item = Result<Event<K>>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next(cx)
+    }
+}
+
+impl<K> fmt::Debug for Watch<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Watch").field(self.0.monitor()).finish()
+    }
+}
+
+impl<K> Event<K> {
+    /// Which object the event is about.
+    pub fn id(&self) -> Option<&ObjectId> {
+        match self {
+            Self::Deleted { id, .. } => Some(id),
+            _ => self.object().map(Object::id),
+        }
+    }
+
+    /// The object's newest known state, also after a deletion.
+    pub fn object(&self) -> Option<&Object<K>> {
+        match self {
+            Self::Added { object } | Self::Modified { object, .. } | Self::Resynced { object } => {
+                Some(object)
+            }
+            Self::Deleted { last, .. } => last.as_ref(),
+            Self::Synced => None,
+        }
+    }
+
+    pub(crate) fn from_delivery(delivery: Delivery<'_>) -> Option<Self> {
+        Some(match delivery {
+            Delivery::Added(incoming) => Self::Added { object: incoming.to_object() },
+            Delivery::Modified(incoming) => {
+                Self::Modified { object: incoming.to_object(), old: None }
+            }
+            Delivery::Deleted { id, last } => Self::Deleted {
+                id: ObjectId(id.clone()),
+                last: last.map(|incoming| incoming.to_object()),
+                inferred: last.is_none(),
+            },
+            Delivery::Synced => Self::Synced,
+            _ => return None,
+        })
+    }
+}
+
+impl<K> Clone for Event<K> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Added { object } => Self::Added { object: object.clone() },
+            Self::Modified { object, old } => {
+                Self::Modified { object: object.clone(), old: old.clone() }
+            }
+            Self::Deleted { id, last, inferred } => {
+                Self::Deleted { id: id.clone(), last: last.clone(), inferred: *inferred }
+            }
+            Self::Synced => Self::Synced,
+            Self::Resynced { object } => Self::Resynced { object: object.clone() },
+        }
+    }
+}
+
+impl<K> fmt::Debug for Event<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut event = f.debug_tuple(match self {
+            Self::Added { .. } => "Added",
+            Self::Modified { .. } => "Modified",
+            Self::Deleted { inferred: false, .. } => "Deleted",
+            Self::Deleted { .. } => "Deleted (inferred)",
+            Self::Synced => "Synced",
+            Self::Resynced { .. } => "Resynced",
+        });
+        self.id().iter().fold(&mut event, |event, id| event.field(id)).finish()
+    }
+}
