@@ -2,10 +2,17 @@
 
 use std::borrow::Cow;
 
-use crate::Object;
+use crate::{Object, Query, wait::Wait};
 pub use crate::watch::relay::{Relay, RelayRequest, Relayed, relay};
 
 /// An object as valid JSON on one line.
 pub fn json<K>(object: &Object<K>) -> Cow<'_, [u8]> {
     object.json()
+}
+
+/// Judges the objects of `others` with the wait's own, and counts its timeout from `started`.
+pub fn widen_wait<K>(mut wait: Wait<K>, others: Vec<Query<K>>, started: tokio::time::Instant) -> Wait<K> {
+    wait.queries.extend(others);
+    wait.started = Some(started);
+    wait
 }

@@ -26,6 +26,8 @@ mod object;
 
 mod refusal;
 
+pub mod wait;
+
 mod watch;
 
 pub use connect::{Client, ClientBuilder};
@@ -34,7 +36,7 @@ pub use duration::DurationExt;
 
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 
-pub use fluent::Query;
+pub use fluent::{Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query, RawRequest, RawResponse};
 
 pub use kind::{ApiKind, Kind};
 

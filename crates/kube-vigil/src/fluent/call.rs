@@ -13,8 +13,6 @@ use crate::{
     refusal,
 };
 
-/// The API server's own limit for a request.
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
 /// About two seconds in all: enough for a lost connection, and quick to report a dead server.
@@ -54,7 +52,7 @@ impl Call {
             target: target.into(),
             headers: HeaderMap::new(),
             body: Bytes::new(),
-            timeout: DEFAULT_TIMEOUT,
+            timeout: client.request_timeout(),
         };
         call.accept(JSON)
     }
@@ -150,7 +148,7 @@ impl Call {
             .map_err(|_| timed_out(&carrier, self.timeout))??;
         log_warnings(response.headers());
         if !response.status().is_success() {
-            return Err(refusal::from_response(response).await);
+            return Err(without_quoted_object(refusal::from_response(response).await));
         }
         let (head, body) = response.into_parts();
         let time_left = time_left.saturating_sub(started.elapsed());
@@ -181,9 +179,27 @@ impl Reply {
 }
 
 /// The connection may be dead, so the next request gets another.
-fn timed_out(carrier: &Carrier, limit: Duration) -> Error {
+pub(crate) fn timed_out(carrier: &Carrier, limit: Duration) -> Error {
     carrier.evict();
     Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
+}
+
+/// A server that cannot decode a patched object quotes all of it, a Secret's data included.
+fn without_quoted_object(error: Error) -> Error {
+    let Some(mut status) = error.status().cloned() else { return error };
+    for cause in status.causes.iter_mut().filter(|cause| cause.field == "patch") {
+        let Some(rest) = cause.message.strip_prefix("Invalid value: \"") else { continue };
+        let mut escaped = false;
+        let end = rest.find(|c| {
+            let ends = c == '"' && !escaped;
+            escaped = c == '\\' && !escaped;
+            ends
+        });
+        let reason = format!("Invalid value{}", end.map_or("", |end| &rest[end + 1..]));
+        status.message = status.message.replace(&cause.message, &reason);
+        cause.message = reason;
+    }
+    Error::from_status(status)
 }
 
 /// `None` where another attempt is unsafe or pointless.

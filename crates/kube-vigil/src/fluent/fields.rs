@@ -42,6 +42,10 @@ impl FieldSelector {
             .map_err(|error| error.context(format_args!("invalid field selector {text:?}")))
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     fn add_term(&mut self, term: &str) -> Result<()> {
         let Some((field, value)) = term.split_once('=') else {
             return Err(invalid(format!("expected = or != in {term:?}")));

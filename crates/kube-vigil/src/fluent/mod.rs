@@ -1,13 +1,23 @@
 //! The chainable API.
 
 mod call;
+mod delete;
 mod fields;
 mod labels;
+mod logs;
 pub(crate) mod path;
+mod raw;
+mod read;
+mod target;
+mod update;
+mod write;
 
 use std::{fmt, marker::PhantomData};
 
 pub(crate) use self::call::Call;
+#[cfg(feature = "kube-5")]
+pub(crate) use self::call::{log_warnings, timed_out};
+pub use self::{delete::{Delete, Deletion, Propagation}, logs::{LogLine, LogLines, Logs}, raw::{RawRequest, RawResponse}, read::{List, ListStream}, write::{Apply, Patch}};
 use self::fields::FieldSelector;
 pub(crate) use self::labels::LabelSelector;
 use self::labels::Test;
@@ -22,6 +32,7 @@ pub struct Query<K> {
     pub(crate) client: Client,
     pub(crate) watch_options: crate::watch::Options,
     filters: Filters,
+    settings: target::Settings,
     kind: PhantomData<fn() -> K>,
 }
 
@@ -34,6 +45,8 @@ struct Filters {
     fields: FieldSelector,
     misuse: Option<Error>,
 }
+
+pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 
 /// One collection on the server, validated and ready for a URL.
 #[derive(Clone, Debug)]
@@ -71,7 +84,8 @@ impl<K> Query<K> {
             fields: FieldSelector::default(),
             misuse: None,
         };
-        Self { client, watch_options: Default::default(), filters, kind: PhantomData }
+        let settings = target::Settings::new(&client);
+        Self { client, watch_options: Default::default(), filters, settings, kind: PhantomData }
     }
 
     /// The kind that this query is about.
@@ -188,8 +202,8 @@ impl<K> Query<K> {
 
     /// The same query, decoded as another type.
     pub(crate) fn cast<T>(self) -> Query<T> {
-        let Self { client, watch_options, filters, kind: _ } = self;
-        Query { client, watch_options, filters, kind: PhantomData }
+        let Self { client, watch_options, filters, settings, kind: _ } = self;
+        Query { client, watch_options, filters, settings, kind: PhantomData }
     }
 
     fn filter(mut self, change: impl FnOnce(&mut Filters) -> Result<()>) -> Self {
@@ -206,6 +220,7 @@ impl<K> Clone for Query<K> {
             client: self.client.clone(),
             watch_options: self.watch_options.clone(),
             filters: self.filters.clone(),
+            settings: self.settings.clone(),
             kind: PhantomData,
         }
     }

@@ -2,9 +2,10 @@
 
 use std::any::TypeId;
 
-use kube::{Resource, core::ClusterResourceScope};
+use http::{Request, Response, header};
+use kube::{Resource, client::Body, core::ClusterResourceScope};
 
-use crate::{ApiKind, Kind};
+use crate::{ApiKind, Client, ClientBuilder, Error, ErrorKind, Kind, Result, connect::{Carrier, Http1Only, ResponseBody}, fluent::{log_warnings, timed_out}};
 
 /// Covers every k8s-openapi kind and every `#[derive(CustomResource)]`.
 impl<K: Resource<DynamicType = (), Scope: 'static>> Kind for K {
@@ -16,4 +17,44 @@ impl<K: Resource<DynamicType = (), Scope: 'static>> Kind for K {
             ApiKind::namespaced(&api_version, &kind, &plural)
         }
     }
+}
+
+impl Client {
+    /// A `kube::Client` on this client's connections and credentials, for `kube::Api` code.
+    ///
+    /// Its requests are not retried, and the deadline covers the wait for the head of an answer.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime, as `kube::Client::new` does.
+    pub fn to_kube(&self) -> kube::Client {
+        let client = self.clone();
+        let service = tower::service_fn(move |request| forward(client.clone(), request));
+        kube::Client::new(service, self.default_namespace())
+    }
+}
+
+impl ClientBuilder {
+    /// Builds from a configuration of `kube`'s. Settings that override a kubeconfig do not apply.
+    pub async fn build_with_kube_config(self, config: kube::Config) -> Result<Client> {
+        self.build_from_kube(config).await
+    }
+}
+
+async fn forward(client: Client, request: Request<Body>) -> Result<Response<ResponseBody>> {
+    let (mut head, body) = request.into_parts();
+    let body = body.collect_bytes().await.map_err(|error| {
+        Error::caused_by(ErrorKind::InvalidInput, "cannot read the request's body", &error)
+    })?;
+    // exec, attach and port-forward turn their connection into a WebSocket.
+    if head.headers.contains_key(header::UPGRADE) {
+        head.extensions.insert(Http1Only);
+    }
+    let (carrier, limit) = (Carrier::default(), client.request_timeout());
+    head.extensions.insert(carrier.clone());
+    let response = tokio::time::timeout(limit, client.send(Request::from_parts(head, body)))
+        .await
+        .map_err(|_| timed_out(&carrier, limit))??;
+    log_warnings(response.headers());
+    Ok(response)
 }

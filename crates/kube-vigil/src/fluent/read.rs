@@ -1,0 +1,213 @@
+//! `get` and `list`.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    ops::Deref,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use futures_core::Stream;
+use futures_util::{StreamExt, stream};
+use http::Method;
+use kube_vigil_proto::{BadData, ListFrame, ListFramer};
+use serde::de::DeserializeOwned;
+
+use super::{
+    Call, Query,
+    call::{Reply, backoff},
+    target::unless_missing,
+};
+use crate::{Error, ErrorKind, Object, Result, object::{Incoming, TypeFields, decode_json}};
+
+const LIST_RESTARTS: u32 = 2;
+
+impl<K: DeserializeOwned> Query<K> {
+    /// Reads the named object.
+    pub async fn get(&self) -> Result<K> {
+        let call = self.call(Method::GET, self.object_path("get")?);
+        decode_json(&call.bytes().await?).map_err(|error| call.blame(error))
+    }
+
+    /// Reads the named object, or `None` if there is none.
+    pub async fn get_optional(&self) -> Result<Option<K>> {
+        unless_missing(self.get().await)
+    }
+}
+
+impl<K: 'static> Query<K> {
+    /// Reads all matching objects, page by page, as of one moment.
+    ///
+    /// A list that breaks off, or whose snapshot expires, starts again, at most twice.
+    pub async fn list(&self) -> Result<List<K>> {
+        let mut restarts = 0;
+        loop {
+            let mut pages = self.pages()?;
+            let mut objects = Vec::new();
+            let error = loop {
+                match pages.next().await {
+                    Ok(Some(object)) => objects.push(object),
+                    Ok(None) => return Ok(List { objects, resource_version: pages.version }),
+                    Err(error) => break error,
+                }
+            };
+            let broke_off = pages.page.is_some() && error.kind() == ErrorKind::Network;
+            if restarts == LIST_RESTARTS || !(broke_off || error.code() == Some(410)) {
+                return Err(error);
+            }
+            tokio::time::sleep(backoff(restarts)).await;
+            restarts += 1;
+        }
+    }
+
+    /// Yields the objects of [`list`](Self::list) as they arrive, in constant memory.
+    ///
+    /// An `Err` is the last item, and means that the list is incomplete. Servers keep a snapshot
+    /// for about five minutes, and a page open for one.
+    pub fn list_stream(&self) -> ListStream<K> {
+        let objects = stream::try_unfold(self.pages(), |pages| async {
+            let mut pages = pages?;
+            Ok(pages.next().await?.map(|object| (object, Ok(pages))))
+        });
+        ListStream(objects.fuse().boxed())
+    }
+
+    fn pages(&self) -> Result<Pages<K>> {
+        let collection = self.collection()?;
+        let first = self
+            .call(Method::GET, collection.path)
+            .param("limit", &self.settings.page_size.to_string())
+            .param("labelSelector", &collection.label_selector)
+            .param("fieldSelector", &collection.field_selector);
+        Ok(Pages {
+            first,
+            types: TypeFields::new(collection.kind.api_version(), collection.kind.kind()),
+            token: Some(String::new()),
+            page: None,
+            ready: VecDeque::new(),
+            version: String::new(),
+        })
+    }
+}
+
+/// The objects of a list. Each is decoded on its own, so one that does not fit `K` blocks nothing.
+pub struct List<K> {
+    objects: Vec<Object<K>>,
+    resource_version: String,
+}
+
+impl<K> List<K> {
+    /// The moment that the list shows. A watch can start from it.
+    pub fn resource_version(&self) -> &str {
+        &self.resource_version
+    }
+
+    /// Decodes every object, and fails at the first that does not fit `K`.
+    pub fn decode(&self) -> Result<Vec<K>>
+    where
+        K: DeserializeOwned,
+    {
+        self.objects.iter().map(Object::decode).collect()
+    }
+}
+
+impl<K> Deref for List<K> {
+    type Target = [Object<K>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.objects
+    }
+}
+
+impl<K> IntoIterator for List<K> {
+    type Item = Object<K>;
+    type IntoIter = std::vec::IntoIter<Object<K>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.objects.into_iter()
+    }
+}
+
+impl<'a, K> IntoIterator for &'a List<K> {
+    type Item = &'a Object<K>;
+    type IntoIter = std::slice::Iter<'a, Object<K>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.objects.iter()
+    }
+}
+
+impl<K> fmt::Debug for List<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(&self.objects).finish()
+    }
+}
+
+/// The objects of [`Query::list_stream`].
+#[must_use = "a stream does nothing until it is read"]
+pub struct ListStream<K>(stream::BoxStream<'static, Result<Object<K>>>);
+
+impl<K> ListStream<K> {
+    /// The next object, or `None` after the last.
+    pub async fn next(&mut self) -> Option<Result<Object<K>>> {
+        self.0.next().await
+    }
+}
+
+impl<K> Stream for ListStream<K> {
+    type Item = Result<Object<K>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(cx)
+    }
+}
+
+impl<K> fmt::Debug for ListStream<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ListStream").finish_non_exhaustive()
+    }
+}
+
+struct Pages<K> {
+    first: Call,
+    types: TypeFields,
+    /// Of the page being read, or else the next. Empty for the first, `None` after the last.
+    token: Option<String>,
+    page: Option<(Reply, ListFramer)>,
+    ready: VecDeque<Object<K>>,
+    version: String,
+}
+
+impl<K> Pages<K> {
+    async fn next(&mut self) -> Result<Option<Object<K>>> {
+        while let (true, Some(token)) = (self.ready.is_empty(), &self.token) {
+            if self.page.is_none() {
+                let reply = self.first.clone().param("continue", token).open().await?;
+                self.page = Some((reply, ListFramer::default()));
+            }
+            self.read_some().await.map_err(|error| self.first.blame(error))?;
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    async fn read_some(&mut self) -> Result<()> {
+        let Some((reply, framer)) = &mut self.page else { return Ok(()) };
+        let bad = |cause: BadData| Error::new(ErrorKind::BadData, cause.to_string());
+        let chunk = reply.chunk().await?;
+        let emit = |frame: ListFrame<'_>| {
+            let ListFrame::Item(scanned) = &frame else { return };
+            let id = &scanned.identity();
+            self.ready.push_back(Incoming { id, scanned, types: &self.types }.to_object());
+        };
+        if let Some(chunk) = chunk {
+            return framer.push(&chunk, emit).map_err(bad);
+        }
+        let page = framer.finish(emit).map_err(bad)?;
+        if page.next == self.token {
+            return Err(bad(BadData::PageRepeats));
+        }
+        (self.page, self.token, self.version) = (None, page.next, page.version);
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! What all verbs share: their settings, and the way from a query to one object's URL.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use http::Method;
+use serde_json::Value;
+
+use super::{Call, Collection, Query, invalid, path};
+use crate::{Client, Error, Result};
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub(super) timeout: Duration,
+    pub(super) page_size: NonZeroU32,
+    pub(super) dry_run: bool,
+    pub(super) field_manager: String,
+}
+
+impl Settings {
+    pub(super) fn new(client: &Client) -> Self {
+        Self {
+            timeout: client.request_timeout(),
+            page_size: const { NonZeroU32::new(500).unwrap() },
+            dry_run: false,
+            field_manager: "kube-vigil".into(),
+        }
+    }
+}
+
+/// Settings for the verbs. Watches have their own.
+impl<K> Query<K> {
+    /// The deadline for each request, its retries included. The default is the client's.
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// How many objects [`list`](Self::list) asks for at a time. The default is 500.
+    pub fn page_size(mut self, objects: u32) -> Self {
+        let Some(objects) = NonZeroU32::new(objects) else {
+            return self.misused("the page size must be at least 1");
+        };
+        self.settings.page_size = objects;
+        self
+    }
+
+    /// Has the server check and answer every write, but store nothing.
+    pub fn dry_run(mut self) -> Self {
+        self.settings.dry_run = true;
+        self
+    }
+
+    /// Who owns the fields that writes set. The default is `kube-vigil`.
+    pub fn field_manager(mut self, name: impl Into<String>) -> Self {
+        self.settings.field_manager = name.into();
+        match self.settings.field_manager.len() {
+            1..=128 => self,
+            _ => self.misused("the name of a field manager must be 1 to 128 bytes long"),
+        }
+    }
+
+    pub(super) fn call(&self, method: Method, path: String) -> Call {
+        let mut call = Call::new(&self.client, method, path);
+        call.timeout = self.settings.timeout;
+        call
+    }
+
+    pub(super) fn write_call(&self, method: Method, path: String) -> Call {
+        self.call(method, path)
+            .param("fieldManager", &self.settings.field_manager)
+            .param("dryRun", if self.settings.dry_run { "All" } else { "" })
+    }
+
+    /// The one object that the query names.
+    pub(super) fn target(&self, verb: &str) -> Result<Target> {
+        let Collection { kind, namespace, name, path, .. } = self.collection()?;
+        // The server would ignore a selector here, and act on an object that does not match.
+        if !self.filters.labels.is_empty() || !self.filters.fields.is_empty() {
+            return Err(invalid(format!("{verb} acts on one object and takes no selector")));
+        }
+        if kind.is_namespaced() && namespace.is_none() {
+            let kind = kind.kind();
+            return Err(invalid(format!("{verb} needs the {kind}'s namespace: call in_namespace")));
+        }
+        Ok(Target { collection: path, name })
+    }
+
+    /// The path of that object.
+    pub(super) fn object_path(&self, verb: &str) -> Result<String> {
+        self.target(verb)?.object_path(verb)
+    }
+
+    /// Completes the query and the object from each other. They must not disagree.
+    pub(super) fn target_of(&self, verb: &str, object: &mut Value) -> Result<Target> {
+        let Collection { kind, namespace, name, .. } = self.collection()?;
+        let mut query = self.clone();
+        settle(object, "apiVersion", Some(kind.api_version()))?;
+        settle(object, "kind", Some(kind.kind()))?;
+        if object["metadata"].is_null() {
+            object["metadata"] = Value::Object(Default::default());
+        }
+        let metadata = &mut object["metadata"];
+        if let Some(namespace) = settle(metadata, "namespace", namespace.as_deref())? {
+            query = query.in_namespace(namespace);
+        }
+        if let Some(name) = settle(metadata, "name", name.as_deref())? {
+            query = query.named(name);
+        }
+        query.target(verb)
+    }
+}
+
+pub(super) struct Target {
+    pub(super) collection: String,
+    pub(super) name: Option<String>,
+}
+
+impl Target {
+    pub(super) fn object_path(&self, verb: &str) -> Result<String> {
+        let name = self.name.as_deref();
+        let name = name.ok_or_else(|| invalid(format!("{verb} needs a name: call named")))?;
+        Ok(format!("{}/{}", self.collection, path::segment("name", name)?))
+    }
+}
+
+/// Fills in `field` where it is unset, and returns what it then holds.
+fn settle(object: &mut Value, field: &str, ours: Option<&str>) -> Result<Option<String>> {
+    let Value::Object(object) = object else {
+        return Err(invalid("an object and its metadata must each be a JSON object"));
+    };
+    let theirs = match object.get(field) {
+        None | Some(Value::Null) => None,
+        Some(Value::String(text)) => Some(text.clone()).filter(|text| !text.is_empty()),
+        Some(_) => return Err(invalid(format!("the object's {field} must be a string"))),
+    };
+    match (theirs, ours) {
+        (Some(theirs), Some(ours)) if theirs != ours => {
+            Err(invalid(format!("the object's {field} is {theirs:?}, but the query's is {ours:?}")))
+        }
+        (None, Some(ours)) => {
+            object.insert(field.into(), ours.into());
+            Ok(Some(ours.into()))
+        }
+        (theirs, _) => Ok(theirs),
+    }
+}
+
+/// `None` if the object is not there. A 404 for the whole kind, or from a proxy, stays an error.
+pub(super) fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
+    let names_the_object = |error: &Error| {
+        error.status().is_some_and(|status| {
+            status.reason == "NotFound" && !status.message.contains("find the requested resource")
+        })
+    };
+    match result {
+        Err(error) if names_the_object(&error) => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,339 @@
+//! What can be waited for, and how one object measures up to it.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{jsonpath::JsonPath, status};
+use crate::{Error, Result, fluent::invalid, object::decode_json};
+
+/// A test on one object.
+///
+/// It parses from kubectl's `--for` forms, `condition=TYPE[=STATUS]`, `jsonpath=PATH[=VALUE]`,
+/// `create` and `delete`, and from `phase=PHASE`.
+#[derive(Clone)]
+pub struct Condition(Rule);
+
+#[derive(Clone)]
+enum Rule {
+    Exists,
+    Deleted,
+    Condition { kind: String, status: String },
+    Phase(String),
+    JsonPath { text: String, path: Result<JsonPath>, value: Option<String> },
+    Closure(Arc<JsonTest>),
+}
+
+type JsonTest = dyn Fn(&[u8]) -> Result<bool> + Send + Sync;
+
+/// The entry of `status.conditions` with this type is `True`. Case does not matter.
+pub fn condition(kind: impl Into<String>) -> Condition {
+    condition_is(kind, "True")
+}
+
+/// The entry of `status.conditions` with this type has this status, such as `False`.
+pub fn condition_is(kind: impl Into<String>, status: impl Into<String>) -> Condition {
+    Condition(Rule::Condition { kind: kind.into(), status: status.into() })
+}
+
+/// `status.phase` is this. Case does not matter.
+pub fn phase(phase: impl Into<String>) -> Condition {
+    Condition(Rule::Phase(phase.into()))
+}
+
+/// A path in kubectl's JSONPath, such as `{.status.loadBalancer.ingress}`, finds something.
+pub fn jsonpath(path: &str) -> Condition {
+    Condition(Rule::JsonPath { text: path.into(), path: JsonPath::parse(path), value: None })
+}
+
+/// A path in kubectl's JSONPath finds this string, number or boolean. If it finds several values,
+/// a list or a map, the wait ends with an error.
+pub fn jsonpath_is(path: &str, value: impl fmt::Display) -> Condition {
+    let value = Some(value.to_string());
+    Condition(Rule::JsonPath { text: path.into(), path: JsonPath::parse(path), value })
+}
+
+/// The object exists.
+pub fn exists() -> Condition {
+    Condition(Rule::Exists)
+}
+
+/// The object is gone, or was not there when the wait began. A new one of the same name does not
+/// bring it back. For `fail_on`: an object that was seen goes away.
+pub fn deleted() -> Condition {
+    Condition(Rule::Deleted)
+}
+
+/// A [`Condition`], or a closure `|object: &K| -> bool`.
+pub trait IntoCondition<K>: sealed::Sealed<K> {}
+
+impl<K, T: sealed::Sealed<K>> IntoCondition<K> for T {}
+
+pub(super) mod sealed {
+    pub trait Sealed<K> {
+        fn into_condition(self) -> super::Condition;
+    }
+}
+
+impl<K> sealed::Sealed<K> for Condition {
+    fn into_condition(self) -> Condition {
+        self
+    }
+}
+
+impl<K: DeserializeOwned, F: Fn(&K) -> bool + Send + Sync + 'static> sealed::Sealed<K> for F {
+    fn into_condition(self) -> Condition {
+        Condition(Rule::Closure(Arc::new(move |json| Ok(self(&decode_json(json)?)))))
+    }
+}
+
+/// Whether a condition holds for an object.
+pub(super) enum Finding {
+    Holds,
+    /// With the reason in words.
+    Unmet(String),
+}
+
+impl Condition {
+    pub(super) fn is_deleted(&self) -> bool {
+        matches!(self.0, Rule::Deleted)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match &self.0 {
+            Rule::JsonPath { path: Err(error), .. } => Err(error.clone()),
+            Rule::Condition { kind, status } if kind.is_empty() || status.is_empty() => {
+                Err(invalid("a condition's type and status may not be empty"))
+            }
+            Rule::Phase(phase) if phase.is_empty() => Err(invalid("the phase may not be empty")),
+            _ => Ok(()),
+        }
+    }
+
+    /// `json` and `object` are the same object. An `Err` is a mistake in the condition.
+    pub(super) fn judge(&self, json: &[u8], object: &Value, check_generation: bool) -> Result<Finding> {
+        let finding = self.find(json, object)?;
+        let reads_status = match &self.0 {
+            Rule::Exists | Rule::Deleted => false,
+            Rule::JsonPath { path, .. } => path.as_ref().is_ok_and(JsonPath::is_in_status),
+            Rule::Condition { .. } | Rule::Phase(_) | Rule::Closure(_) => true,
+        };
+        if let Finding::Holds = finding
+            && check_generation
+            && reads_status
+            && let Some((observed, generation)) = status::lag(object, self.entry(object))
+        {
+            return Ok(Finding::Unmet(format!(
+                "{self} holds, but in a status for generation {observed}, \
+                 and the object is at generation {generation}"
+            )));
+        }
+        Ok(finding)
+    }
+
+    /// The entry of `status.conditions` that this is about.
+    pub(super) fn entry<'a>(&self, object: &'a Value) -> Option<&'a Value> {
+        let Rule::Condition { kind, .. } = &self.0 else { return None };
+        status::conditions(object).find(|entry| is(&entry["type"], kind))
+    }
+
+    fn find(&self, json: &[u8], object: &Value) -> Result<Finding> {
+        let unmet = match &self.0 {
+            Rule::Exists => return Ok(Finding::Holds),
+            Rule::Deleted => match object["metadata"]["finalizers"].as_array() {
+                Some(finalizers) if object["metadata"]["deletionTimestamp"].is_string() => {
+                    let names: Vec<_> = finalizers.iter().filter_map(Value::as_str).collect();
+                    format!("still there, held by the finalizers {}", names.join(", "))
+                }
+                _ => "still there".into(),
+            },
+            Rule::Condition { kind, status } => match self.entry(object) {
+                Some(entry) if is(&entry["status"], status) => return Ok(Finding::Holds),
+                Some(entry) => {
+                    let found = scalar(&entry["status"]).unwrap_or_else(|| "unset".into());
+                    let why = status::words(entry).map(|why| format!(" ({why})"));
+                    format!("{kind} is {found}{}", why.unwrap_or_default())
+                }
+                None => format!("no {kind} condition yet"),
+            },
+            Rule::Phase(phase) => match &object["status"]["phase"] {
+                found if is(found, phase) => return Ok(Finding::Holds),
+                found => scalar(found).map_or("no phase yet".into(), |found| format!("phase is {found}")),
+            },
+            Rule::JsonPath { text, path, value } => {
+                let path = path.as_ref().map_err(Error::clone)?;
+                match (&path.find(object)[..], value) {
+                    ([], _) => format!("{text} finds nothing"),
+                    (_, None) => return Ok(Finding::Holds),
+                    ([found], Some(value)) => match scalar(found) {
+                        Some(found) if found.trim() == value.trim() => return Ok(Finding::Holds),
+                        Some(found) if path.is_in_status() => format!("{text} is {found:.100}"),
+                        // Elsewhere it could be a Secret's data.
+                        Some(_) => format!("{text} has another value"),
+                        None => return Err(invalid(format!("{text} finds a list or a map, which cannot equal a value"))),
+                    },
+                    (all, Some(_)) => {
+                        return Err(invalid(format!("{text} finds {} values, but must find one to compare", all.len())));
+                    }
+                }
+            }
+            Rule::Closure(holds) => match holds(json) {
+                Ok(true) => return Ok(Finding::Holds),
+                Ok(false) => "the closure returns false".into(),
+                Err(error) => error.to_string(),
+            },
+        };
+        Ok(Finding::Unmet(unmet))
+    }
+}
+
+impl FromStr for Condition {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (form, argument) = split(text.split_once('='), text);
+        let parsed = match (form.to_ascii_lowercase().as_str(), argument) {
+            ("create", None) => exists(),
+            ("delete", None) => deleted(),
+            ("phase", Some(name)) => phase(name),
+            ("condition", Some(argument)) => {
+                let (kind, status) = split(argument.split_once('='), argument);
+                condition_is(kind, status.unwrap_or("True"))
+            }
+            ("jsonpath", Some(argument)) => match split(split_at_value(argument), argument) {
+                (path, None) => jsonpath(unquoted(path)),
+                (_, Some("")) => return Err(invalid(format!("{text:?} lacks a value after \"=\""))),
+                (_, Some(value)) if value.starts_with('=') => {
+                    return Err(invalid(format!("{text:?} must have one \"=\" before the value")));
+                }
+                (path, Some(value)) => jsonpath_is(unquoted(path), unquoted(value)),
+            },
+            _ => {
+                return Err(invalid(format!(
+                    "unknown condition {text:?}: expected condition=TYPE[=STATUS], phase=PHASE, \
+                     jsonpath={{PATH}}[=VALUE], create or delete"
+                )));
+            }
+        };
+        parsed.check().map(|()| parsed)
+    }
+}
+
+/// In the form that it parses from.
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Rule::Exists => write!(f, "create"),
+            Rule::Deleted => write!(f, "delete"),
+            Rule::Condition { kind, status } if status == "True" => write!(f, "condition={kind}"),
+            Rule::Condition { kind, status } => write!(f, "condition={kind}={status}"),
+            Rule::Phase(phase) => write!(f, "phase={phase}"),
+            Rule::JsonPath { text, value: None, .. } => write!(f, "jsonpath={text}"),
+            Rule::JsonPath { text, value: Some(value), .. } => write!(f, "jsonpath={text}={value}"),
+            Rule::Closure(_) => write!(f, "the closure"),
+        }
+    }
+}
+
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Condition({self})")
+    }
+}
+
+fn split<'a>(halves: Option<(&'a str, &'a str)>, whole: &'a str) -> (&'a str, Option<&'a str>) {
+    halves.map_or((whole, None), |(before, after)| (before, Some(after)))
+}
+
+/// At the first `=` that is not part of the path.
+fn split_at_value(text: &str) -> Option<(&str, &str)> {
+    let (mut depth, mut quote, mut escaped) = (0usize, None, false);
+    text.split_once(|c| {
+        match c {
+            _ if escaped => escaped = false,
+            '\\' => escaped = true,
+            _ if quote.is_some() => quote = quote.filter(|quote| *quote != c),
+            '"' | '\'' if depth > 0 => quote = Some(c),
+            '[' | '{' => depth += 1,
+            ']' | '}' => depth = depth.saturating_sub(1),
+            '=' => return depth == 0,
+            _ => {}
+        }
+        false
+    })
+}
+
+/// Quotes meant for a shell reach us where there is none, as in a pod's `args`.
+fn unquoted(text: &str) -> &str {
+    text.trim_matches(['\'', '"'])
+}
+
+fn is(found: &Value, expected: &str) -> bool {
+    scalar(found).is_some_and(|found| found.eq_ignore_ascii_case(expected))
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The reason why it is unmet, or nothing.
+    fn unmet(condition: &str, object: &Value) -> Result<String> {
+        Ok(match condition.parse::<Condition>()?.judge(b"", object, true)? {
+            Finding::Holds => String::new(),
+            Finding::Unmet(reason) => reason,
+        })
+    }
+
+    #[test]
+    fn kubectls_forms() {
+        let object = json!({"data": {"key": "aHVudGVyMg=="}, "status": {"phase": "Running", "n": 2,
+            "conditions": [{"type": "Ready", "status": "False", "reason": "Slow"}, {"type": "Up", "status": "True"}]}});
+        for (condition, reason) in [
+            ("condition=up", ""),
+            ("condition=Ready=false", ""),
+            ("condition=Ready", "Ready is False (Slow)"),
+            ("condition=Done=False", "no Done condition yet"),
+            ("phase=running", ""),
+            ("jsonpath='{.status.n}'='2'", ""),
+            ("jsonpath=status.n=3", "status.n is 2"),
+            ("jsonpath={.status.conditions}", ""),
+            (r#"jsonpath=.status.conditions[?(@.type!="Up")].status=False"#, ""),
+            ("jsonpath={.data.key}=aHVudGVyMg==", ""),
+            ("jsonpath={.data.key}=x", "{.data.key} has another value"),
+        ] {
+            assert_eq!(unmet(condition, &object).unwrap(), reason, "{condition}");
+        }
+        for condition in [
+            "", "ready", "delete=x", "condition=", "condition=A=", "phase=", "jsonpath=", "jsonpath={.a}=",
+            "jsonpath={.a}==1", "jsonpath={.status}=x", "jsonpath={.status.conditions[*].type}=Up",
+        ] {
+            assert!(unmet(condition, &object).is_err(), "{condition}");
+        }
+    }
+
+    #[test]
+    fn only_what_reads_the_status_minds_its_age() {
+        let mut object = json!({"metadata": {"generation": 3}, "spec": {"a": 1}, "status": {
+            "observedGeneration": 2, "phase": "Up", "conditions": [
+                {"type": "Old", "status": "True"}, {"type": "New", "status": "True", "observedGeneration": 3}]}});
+        for condition in ["condition=Old", "phase=Up", "jsonpath=status.phase"] {
+            assert!(unmet(condition, &object).unwrap().contains("for generation 2"), "{condition}");
+        }
+        for condition in ["condition=New", "create", "jsonpath=spec.a=1"] {
+            assert_eq!(unmet(condition, &object).unwrap(), "", "{condition}");
+        }
+        object["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
+        assert_eq!(unmet("phase=Up", &object).unwrap(), "");
+    }
+}

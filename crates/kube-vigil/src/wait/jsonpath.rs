@@ -1,0 +1,339 @@
+//! kubectl's dialect of JSONPath, which is not RFC 9535: `\.` escapes a dot, and `$` is optional.
+
+use std::cmp::Ordering;
+
+use serde_json::Value;
+
+use crate::{Result, fluent::invalid};
+
+const MAX_FILTER_DEPTH: usize = 8;
+
+#[derive(Clone, Debug)]
+pub(super) struct JsonPath(Vec<Step>);
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// Everything that any of these picks.
+    Pick(Vec<Pick>),
+    /// The value and all that it holds, at any depth.
+    Descend,
+    Filter(JsonPath, Option<(Comparison, Operand)>),
+}
+
+#[derive(Clone, Debug)]
+enum Pick {
+    Field(String),
+    All,
+    Index(i64),
+    Slice { start: Option<i64>, end: Option<i64>, stride: usize },
+}
+
+type Comparison = fn(Option<Ordering>) -> bool;
+
+#[derive(Clone, Debug)]
+enum Operand {
+    Literal(Value),
+    Path(JsonPath),
+}
+
+impl JsonPath {
+    /// Takes `{.a.b}`, `{a.b}`, `.a.b` and `a.b`.
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let bare = text.trim();
+        let bare = bare.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(bare).trim();
+        let bare = bare.strip_prefix(['$', '@']).unwrap_or(bare);
+        let dotted = if bare.starts_with(['.', '[']) { bare.into() } else { format!(".{bare}") };
+        let mut parser = Parser { rest: &dotted, depth: 0 };
+        let path = parser.path().and_then(|path| match parser.rest {
+            "" => Ok(path),
+            _ => Err("\".\" or \"[\""),
+        });
+        path.map_err(|expected| {
+            let place = match parser.rest {
+                "" => "the end".into(),
+                rest => format!("{rest:?}"),
+            };
+            invalid(format!("invalid jsonpath {text:?}: expected {expected} at {place}"))
+        })
+    }
+
+    /// Whether all that it can find lies in `status`.
+    pub(super) fn is_in_status(&self) -> bool {
+        matches!(self.0.first(), Some(Step::Pick(picks))
+            if matches!(&picks[..], [Pick::Field(name)] if name == "status"))
+    }
+
+    /// What is missing, null or out of range is not found, and is no error: it may yet appear.
+    pub(super) fn find<'a>(&self, root: &'a Value) -> Vec<&'a Value> {
+        let mut found = vec![root];
+        for step in &self.0 {
+            found = found.into_iter().flat_map(|value| step.apply(value)).collect();
+            // Overlapping picks and descents would otherwise multiply at every step.
+            let mut seen = std::collections::HashSet::new();
+            found.retain(|value| !value.is_null() && seen.insert(std::ptr::from_ref(*value)));
+        }
+        found
+    }
+}
+
+impl Step {
+    fn apply<'a>(&self, value: &'a Value) -> Vec<&'a Value> {
+        match self {
+            Self::Pick(picks) => picks.iter().flat_map(|pick| pick.apply(value)).collect(),
+            Self::Descend => {
+                let mut all = vec![value];
+                let mut next = 0;
+                while let Some(&value) = all.get(next) {
+                    all.extend(Pick::All.apply(value));
+                    next += 1;
+                }
+                all
+            }
+            Self::Filter(path, test) => {
+                let passes = |item: &&Value| {
+                    let Some(&left) = path.find(item).first() else { return false };
+                    let Some((holds, operand)) = test else { return true };
+                    let right = match operand {
+                        Operand::Literal(literal) => Some(literal),
+                        Operand::Path(path) => path.find(item).first().copied(),
+                    };
+                    right.is_some_and(|right| holds(compare(left, right)))
+                };
+                value.as_array().into_iter().flatten().filter(passes).collect()
+            }
+        }
+    }
+}
+
+impl Pick {
+    fn apply<'a>(&self, value: &'a Value) -> Vec<&'a Value> {
+        match (self, value) {
+            (Self::Field(name), Value::Object(map)) => Vec::from_iter(map.get(name)),
+            (Self::All, Value::Object(map)) => map.values().collect(),
+            (Self::All, Value::Array(items)) => items.iter().collect(),
+            (Self::Index(index), Value::Array(items)) => {
+                Vec::from_iter(position(*index, items).and_then(|at| items.get(at)))
+            }
+            (Self::Slice { start, end, stride }, Value::Array(items)) => {
+                let bound = |index| position(index, items).unwrap_or(0);
+                let items = items.iter().take(end.map_or(items.len(), bound));
+                items.skip(start.map_or(0, bound)).step_by(*stride).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// A negative index counts from the end.
+fn position(index: i64, items: &[Value]) -> Option<usize> {
+    let distance = usize::try_from(index.unsigned_abs()).ok()?;
+    if index < 0 { items.len().checked_sub(distance) } else { Some(distance) }
+}
+
+fn compare(left: &Value, right: &Value) -> Option<Ordering> {
+    match (left, right) {
+        (Value::Number(a), Value::Number(b)) => match (a.as_i64(), b.as_i64()) {
+            (Some(a), Some(b)) => Some(a.cmp(&b)),
+            _ => a.as_f64().partial_cmp(&b.as_f64()),
+        },
+        (Value::String(a), Value::String(b)) => Some(a.cmp(b)),
+        _ => (left == right).then_some(Ordering::Equal),
+    }
+}
+
+/// An error says what was expected.
+type Parsed<T> = Result<T, &'static str>;
+
+struct Parser<'a> {
+    rest: &'a str,
+    depth: usize,
+}
+
+impl Parser<'_> {
+    fn path(&mut self) -> Parsed<JsonPath> {
+        let mut steps = Vec::new();
+        loop {
+            if self.eat("..") {
+                steps.push(Step::Descend);
+                if !self.rest.starts_with('[') {
+                    steps.push(self.field()?);
+                }
+            } else if self.eat("[?(") || self.eat(".[?(") {
+                steps.push(self.filter()?);
+            } else if self.eat("[") || self.eat(".[") {
+                steps.push(self.picks()?);
+            } else if self.eat(".") {
+                steps.push(self.field()?);
+            } else {
+                return Ok(JsonPath(steps));
+            }
+        }
+    }
+
+    fn field(&mut self) -> Parsed<Step> {
+        let ends = if self.depth == 0 { ".,[]{}" } else { ".,[]{})=!<>" };
+        match self.until(|c| c.is_whitespace() || ends.contains(c)) {
+            name if name.is_empty() => Err("the name of a field"),
+            name if name == "*" => Ok(Step::Pick(vec![Pick::All])),
+            name => Ok(Step::Pick(vec![Pick::Field(name)])),
+        }
+    }
+
+    fn picks(&mut self) -> Parsed<Step> {
+        let mut picks = vec![self.pick()?];
+        while self.eat(",") {
+            picks.push(self.pick()?);
+        }
+        self.eat("]").then_some(Step::Pick(picks)).ok_or("\"]\"")
+    }
+
+    fn pick(&mut self) -> Parsed<Pick> {
+        if let Some(name) = self.quoted()? {
+            return Ok(Pick::Field(name));
+        }
+        if self.eat("*") {
+            return Ok(Pick::All);
+        }
+        let start = self.integer()?;
+        if !self.eat(":") {
+            return start.map(Pick::Index).ok_or("an index, a quoted name, \"*\" or \"?(\"");
+        }
+        let end = self.integer()?;
+        let stride = if self.eat(":") { self.integer()? } else { None };
+        let stride = usize::try_from(stride.unwrap_or(1)).ok().filter(|stride| *stride > 0);
+        Ok(Pick::Slice { start, end, stride: stride.ok_or("a step above zero")? })
+    }
+
+    fn filter(&mut self) -> Parsed<Step> {
+        const OPERATORS: [(&str, Comparison); 6] = [
+            ("==", |order| order == Some(Ordering::Equal)),
+            ("!=", |order| order != Some(Ordering::Equal)),
+            ("<=", |order| order.is_some_and(Ordering::is_le)),
+            (">=", |order| order.is_some_and(Ordering::is_ge)),
+            ("<", |order| order == Some(Ordering::Less)),
+            (">", |order| order == Some(Ordering::Greater)),
+        ];
+        self.depth += 1;
+        if self.depth > MAX_FILTER_DEPTH {
+            return Err("fewer filters within filters");
+        }
+        if !self.eat("@") && !self.rest.starts_with('.') {
+            return Err("\"@\"");
+        }
+        let path = self.path()?;
+        let test = match OPERATORS.into_iter().find(|(symbol, _)| self.eat(symbol)) {
+            Some((_, comparison)) => Some((comparison, self.operand()?)),
+            None => None,
+        };
+        self.depth -= 1;
+        let expected = if test.is_some() { "\")]\"" } else { "==, !=, <, <=, >, >= or \")]\"" };
+        self.eat(")]").then_some(Step::Filter(path, test)).ok_or(expected)
+    }
+
+    fn operand(&mut self) -> Parsed<Operand> {
+        if let Some(text) = self.quoted()? {
+            return Ok(Operand::Literal(text.into()));
+        }
+        if self.eat("@") {
+            return self.path().map(Operand::Path);
+        }
+        let (word, rest) = self.rest.split_at(self.rest.find(')').unwrap_or(self.rest.len()));
+        let literal = serde_json::from_str(word)
+            .map_err(|_| "a number, true, false or quoted text (did the shell take the quotes?)")?;
+        self.rest = rest;
+        Ok(Operand::Literal(literal))
+    }
+
+    fn quoted(&mut self) -> Parsed<Option<String>> {
+        let Some(quote) = ["\"", "'"].into_iter().find(|quote| self.eat(quote)) else {
+            return Ok(None);
+        };
+        let text = self.until(|c| quote.starts_with(c));
+        self.eat(quote).then_some(Some(text)).ok_or("a closing quote")
+    }
+
+    fn integer(&mut self) -> Parsed<Option<i64>> {
+        self.rest = self.rest.trim_start();
+        let digits = self.until(|c| !c.is_ascii_digit() && c != '-');
+        (!digits.is_empty()).then(|| digits.parse().map_err(|_| "a whole number")).transpose()
+    }
+
+    /// The text up to an unescaped end, without its backslashes.
+    fn until(&mut self, ends: impl Fn(char) -> bool) -> String {
+        let mut text = String::new();
+        let mut chars = self.rest.chars();
+        while let Some(c) = chars.next().filter(|c| !ends(*c)) {
+            text.extend(if c == '\\' { chars.next() } else { Some(c) });
+            self.rest = chars.as_str();
+        }
+        text
+    }
+
+    fn eat(&mut self, token: &str) -> bool {
+        self.rest = self.rest.trim_start();
+        self.rest.strip_prefix(token).map(|rest| self.rest = rest).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use serde_json::json;
+
+    use super::*;
+
+    fn object() -> Value {
+        json!({"a": {"x.io/y": 1, "nil": null}, "list": [
+            {"k": "p", "n": 1, "on": true}, {"k": "q=)]", "n": 2, "m": 2}, {"k": "r", "n": 3.5}]})
+    }
+
+    #[test]
+    fn finds_what_kubectl_finds() {
+        for (path, expected) in [
+            (r"{.a.x\.io/y}", json!([1])),
+            (r"a['x\.io/y']", json!([1])),
+            (r#"{ $.a["x.io/y"] }"#, json!([1])),
+            ("{a.*}", json!([1])),
+            (".list[-1].k", json!(["r"])),
+            (".list[0,2].k", json!(["p", "r"])),
+            (".list[:2].n", json!([1, 2])),
+            (".list[-9::2].k", json!(["p", "r"])),
+            (".list[*].m", json!([2])),
+            ("{..m}", json!([2])),
+            (r#"{.list[?(@.k=="q=)]")].n}"#, json!([2])),
+            (".list[?( @.k != 'p' )].n", json!([2, 3.5])),
+            (".list[?(@.n>=2)].n", json!([2, 3.5])),
+            (".list[?(@.n<1.5)].k", json!(["p"])),
+            (".list[?(@.on==true)].k", json!(["p"])),
+            (".list[?(@.m)].n", json!([2])),
+            (".list[?(@.m==@.n)].n", json!([2])),
+            (".list[3]", json!([])),
+            (".a.nil", json!([])),
+            (".a.b.c[0]", json!([])),
+        ] {
+            assert_eq!(json!(JsonPath::parse(path).unwrap().find(&object())), expected, "{path}");
+        }
+    }
+
+    #[test]
+    fn malformed_paths_are_refused() {
+        let nested = ".a[?(@".repeat(100_000);
+        for path in
+            ["", "{}", "{.a", ".a.", ".a[", ".a[x]", ".a[::0]", "{.a}{.b}", ".a[?(@.k=1)]", ".a[?(@.k==p)]", &nested]
+        {
+            assert!(JsonPath::parse(path).is_err(), "{path:.20}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn no_path_panics(path in r#"(\.list|\.\.|\[\?\(@|\)\]|==|-9223372036854775808|[.\[\]{}*:,'"\\é k1-]){0,10}"#) {
+            match JsonPath::parse(&path) {
+                Ok(path) => prop_assert!(path.find(&object()).len() < 20),
+                Err(error) => prop_assert!(error.to_string().contains("expected")),
+            }
+        }
+    }
+}

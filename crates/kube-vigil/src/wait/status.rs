@@ -1,0 +1,63 @@
+//! Reads the conventions of `status` that most kinds share.
+
+use serde_json::Value;
+
+const MESSAGE_CHARS: usize = 500;
+
+pub(super) fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
+    items(&object["status"]["conditions"])
+}
+
+/// The observed and the current generation, if the status is older than the object.
+/// A condition's own `observedGeneration` comes before that of the whole status.
+pub(super) fn lag(object: &Value, condition: Option<&Value>) -> Option<(i64, i64)> {
+    let observed = |holder: &Value| {
+        let observed = &holder["observedGeneration"];
+        observed.as_i64().or_else(|| observed.as_str()?.parse().ok())
+    };
+    let observed = condition.and_then(observed).or_else(|| observed(&object["status"]))?;
+    let generation = object["metadata"]["generation"].as_i64()?;
+    // Marking an object for deletion adds a generation without changing its spec.
+    let marked = i64::from(object["metadata"]["deletionTimestamp"].is_string());
+    (observed.saturating_add(marked) < generation).then_some((observed, generation))
+}
+
+/// The `reason` and `message` of a condition, a status or a container's state.
+pub(super) fn words(holder: &Value) -> Option<String> {
+    let text = |field| holder[field].as_str().map(str::trim).filter(|text| !text.is_empty());
+    match (text("reason"), text("message")) {
+        (Some(reason), Some(message)) => Some(format!("{reason:.100}: {message:.MESSAGE_CHARS$}")),
+        (reason, message) => reason.or(message).map(|text| format!("{text:.MESSAGE_CHARS$}")),
+    }
+}
+
+/// The object's own account of what went wrong, from the most specific place that has one.
+pub(super) fn explanation(object: &Value, condition: Option<&Value>) -> Option<String> {
+    let status = &object["status"];
+    let troubled = |entry: &&Value| (entry["status"] == "True") == (entry["type"] == "Failed");
+    condition
+        .and_then(words)
+        .or_else(|| words(status))
+        .or_else(|| container_trouble(status))
+        .or_else(|| conditions(object).filter(troubled).find_map(words))
+}
+
+/// A failed pod mostly has no reason of its own.
+fn container_trouble(status: &Value) -> Option<String> {
+    let mut containers = items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
+    containers.find_map(|container| {
+        let (name, state) = (container["name"].as_str()?, &container["state"]);
+        match state["terminated"]["exitCode"].as_i64() {
+            Some(0) => None,
+            Some(code) => {
+                let why = words(&state["terminated"]).map(|why| format!(" ({why})"));
+                Some(format!("container {name} exited with {code}{}", why.unwrap_or_default()))
+            }
+            None => Some(format!("container {name}: {}", words(&state["waiting"])?)),
+        }
+    })
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}

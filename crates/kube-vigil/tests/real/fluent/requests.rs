@@ -1,0 +1,178 @@
+//! Deadlines, retries, paging faults, warnings and raw requests.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube_vigil::{ErrorKind, Patch};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use testkit::{PATIENCE, Relay, Reply, configmap, eventually, soon};
+use tracing::{instrument::WithSubscriber, span};
+
+use super::{Bench, assert_fails, connect};
+
+/// Answers the next request with `reply`, and passes on the rest.
+fn answer_once(bench: &Bench, reply: fn() -> Reply) {
+    let seen = AtomicUsize::new(0);
+    bench.proxy.script(move |call| {
+        let first = seen.fetch_add(1, Ordering::Relaxed) == 0;
+        async move { if first { reply() } else { call.forward().await } }
+    });
+}
+
+#[tokio::test]
+async fn only_what_is_safe_is_retried() {
+    let bench = Bench::new().await;
+    let a = bench.configmaps().named("a");
+
+    answer_once(&bench, || Reply::status(503, "ServiceUnavailable"));
+    assert_fails(a.create(&ConfigMap::default()).await, ErrorKind::Api, "503");
+
+    answer_once(&bench, || Reply::status(429, "TooManyRequests").with_header("retry-after", "1"));
+    a.create(&ConfigMap::default()).await.unwrap();
+    let seen = bench.proxy.requests();
+    assert!(seen.len() == 3 && seen[2].at - seen[1].at >= Duration::from_secs(1));
+
+    for fault in [|| Reply::text(502, "<html>Bad</html>"), || Reply::new(200, "{").then_abort()] {
+        answer_once(&bench, fault);
+        a.get().await.unwrap();
+    }
+
+    answer_once(&bench, || Reply::status(429, "TooManyRequests").with_header("retry-after", "3600"));
+    let error = soon("the refusal", a.get()).await.unwrap_err();
+    assert_eq!(error.status().unwrap().retry_after, Some(Duration::from_secs(3600)));
+}
+
+#[tokio::test]
+async fn every_request_has_a_deadline() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    let a = bench.configmaps().named("a");
+    a.clone().request_timeout(Duration::MAX).update(|map| map.data = None).await.unwrap();
+
+    let hasty = a.request_timeout(Duration::from_millis(200));
+    bench.proxy.script(|_| std::future::pending());
+    assert_fails(soon("no head", hasty.delete()).await, ErrorKind::Timeout, "200ms");
+    bench.proxy.script(|_| async { Reply::new(200, "{").then_stall() });
+    assert_fails(soon("half an object", hasty.get()).await, ErrorKind::Timeout, "200ms");
+    assert_fails(soon("half a list", hasty.list()).await, ErrorKind::Timeout, "200ms");
+}
+
+#[tokio::test]
+async fn a_list_is_whole_or_an_error() {
+    let bench = Bench::new().await;
+    for name in ["a", "b", "c"] {
+        bench.add_configmap(name).await;
+    }
+    let paged = bench.configmaps().page_size(1);
+    for fault in [|| Reply::status(410, "Expired"), || Reply::new(200, "{\"items\":[").then_abort()] {
+        let fail_second_page = || {
+            let second = bench.proxy.lists().len() + 1;
+            bench.proxy.script(move |call| async move {
+                if call.earlier_lists == second { fault() } else { call.forward().await.rechunk(7) }
+            });
+        };
+        fail_second_page();
+        let list = paged.list().await.unwrap();
+        assert_eq!(String::from_iter(list.iter().map(|object| object.name())), "abc");
+    }
+    bench.proxy.script(|call| async move {
+        if call.param("continue").is_some() { Reply::status(410, "Expired") } else { call.forward().await }
+    });
+    assert_fails(paged.list().await, ErrorKind::Api, "410");
+    let mut stream = paged.list_stream();
+    assert_eq!(stream.next().await.unwrap().unwrap().name(), "a");
+    assert_fails(stream.next().await.unwrap(), ErrorKind::Api, "410");
+    assert!(stream.next().await.is_none());
+}
+
+#[tokio::test]
+async fn a_list_streams_before_its_page_ends() {
+    let bench = Bench::new().await;
+    let items = format!("{},", configmap("a", "1")).repeat(5000);
+    bench.proxy.script(move |_| std::future::ready(Reply::new(200, format!("{{\"items\":[{items}")).then_stall()));
+    let first = soon("an item", bench.configmaps().list_stream().next()).await;
+    assert_eq!(first.unwrap().unwrap().name(), "a");
+}
+
+#[tokio::test]
+async fn refusals_keep_the_servers_status() {
+    let bench = Bench::new().await;
+    let error = bench.configmaps().named("Not_Valid").create(&ConfigMap::default()).await.unwrap_err();
+    let status = error.status().unwrap();
+    assert_eq!((status.code, &*status.reason, &*status.causes[0].field), (422, "Invalid", "metadata.name"));
+
+    let nobody = connect(&bench.plane.kubeconfig_as(bench.plane.addr(), &bench.plane.user())).await;
+    assert!(nobody.kind::<ConfigMap>().list().await.unwrap_err().is_forbidden());
+}
+
+#[tokio::test]
+async fn warnings_reach_tracing() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    // With only one subscriber, tracing would let another test's thread switch the event off.
+    let _second = tracing::Dispatch::new(Warnings::default());
+    let (a, warnings) = (bench.configmaps().named("a"), Warnings::default());
+    a.patch(Patch::merge(json!({"typo": 1}))).with_subscriber(warnings.clone()).await.unwrap();
+    assert_eq!(*warnings.0.lock(), ["the server warns: unknown field \"typo\""]);
+}
+
+#[tokio::test]
+async fn raw_requests() {
+    let bench = Bench::new().await;
+    let path = bench.path("configmaps");
+    let created = bench.client.raw(&path).method("POST").json(&configmap("a", "1")).await.unwrap();
+    assert_eq!((created.status(), created.header("content-type")), (201, Some("application/json")));
+    let list: Value = bench.client.raw(&format!("{path}?limit=1")).await.unwrap().json().unwrap();
+    assert_eq!(list["items"][0]["data"]["value"], "1");
+    assert_eq!(bench.client.raw("/livez").await.unwrap().text(), "ok");
+    assert!(bench.client.raw("/nowhere").await.unwrap_err().is_not_found());
+}
+
+#[tokio::test]
+async fn waiting_for_the_server() {
+    let Bench { plane, .. } = Bench::new().await;
+    let relay = Relay::start(plane.addr());
+    relay.refuse();
+    let client = connect(&plane.kubeconfig_for(relay.addr())).await;
+    assert_fails(client.wait_until_reachable(Duration::from_millis(300)).await, ErrorKind::Timeout, "not reachable");
+
+    let earlier = relay.total_connections();
+    let (reached, ()) = tokio::join!(client.wait_until_reachable(PATIENCE), async {
+        eventually("two attempts", async || relay.total_connections() >= earlier + 2).await;
+        relay.heal();
+    });
+    reached.unwrap();
+
+    let stranger = connect(&plane.write_kubeconfig(&plane.kubeconfig_json(plane.addr(), "wrong"))).await;
+    let refusal = soon("the refusal", stranger.wait_until_reachable(Duration::MAX)).await;
+    assert!(refusal.unwrap_err().is_unauthorized());
+}
+
+#[derive(Clone, Default)]
+struct Warnings(Arc<Mutex<Vec<String>>>);
+
+impl tracing::Subscriber for Warnings {
+    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
+        *metadata.level() == tracing::Level::WARN
+    }
+    fn event(&self, event: &tracing::Event<'_>) {
+        event.record(&mut |_: &tracing::field::Field, value: &dyn fmt::Debug| {
+            self.0.lock().push(format!("{value:?}"));
+        });
+    }
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
