@@ -4,7 +4,10 @@
 use std::process::ExitCode;
 
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
-use kube_vigil::{Client, DurationExt, wait::{deleted, phase}};
+use kube_vigil::{
+    Client, DurationExt,
+    wait::{deleted, phase},
+};
 use serde_json::json;
 
 #[tokio::main]

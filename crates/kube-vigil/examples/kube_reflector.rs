@@ -24,7 +24,8 @@ async fn main() -> anyhow::Result<()> {
     let mut events = pin!(reflector(writer, events.map(Ok)));
     while let Some(event) = events.try_next().await? {
         if !matches!(event, watcher::Event::Init | watcher::Event::InitApply(_)) {
-            let mut names: Vec<_> = store.state().iter().filter_map(|map| map.metadata.name.clone()).collect();
+            let mut names: Vec<_> =
+                store.state().iter().filter_map(|map| map.metadata.name.clone()).collect();
             names.sort();
             println!("store: {}", names.join(" "));
         }
@@ -34,8 +35,13 @@ async fn main() -> anyhow::Result<()> {
 
 /// Gathers the `initial` state by UID, as kube's has no deletions. After that a relist arrives as
 /// plain differences, so the store is initialised only once.
-fn translate(event: Event<ConfigMap>, initial: &mut Option<HashMap<String, ConfigMap>>) -> Vec<watcher::Event<ConfigMap>> {
-    let object = event.object().and_then(|object| object.decode().inspect_err(|error| eprintln!("{error}")).ok());
+fn translate(
+    event: Event<ConfigMap>,
+    initial: &mut Option<HashMap<String, ConfigMap>>,
+) -> Vec<watcher::Event<ConfigMap>> {
+    let object = event
+        .object()
+        .and_then(|object| object.decode().inspect_err(|error| eprintln!("{error}")).ok());
     match (event, initial.as_mut()) {
         (Event::Synced, _) => {
             let objects = initial.take().into_iter().flat_map(HashMap::into_values);
@@ -51,7 +57,9 @@ fn translate(event: Event<ConfigMap>, initial: &mut Option<HashMap<String, Confi
             initial.extend(event.id().map(|id| id.uid().to_owned()).zip(object));
             Vec::new()
         }
-        (Event::Deleted { id, .. }, None) => vec![watcher::Event::Delete(object.unwrap_or_else(|| tombstone(&id)))],
+        (Event::Deleted { id, .. }, None) => {
+            vec![watcher::Event::Delete(object.unwrap_or_else(|| tombstone(&id)))]
+        }
         (_, None) => Vec::from_iter(object.map(watcher::Event::Apply)),
     }
 }

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::{Object, Query, wait::Wait};
 pub use crate::watch::relay::{Relay, RelayRequest, Relayed, relay};
+use crate::{Object, Query, wait::Wait};
 
 /// An object as valid JSON on one line.
 pub fn json<K>(object: &Object<K>) -> Cow<'_, [u8]> {
@@ -11,7 +11,11 @@ pub fn json<K>(object: &Object<K>) -> Cow<'_, [u8]> {
 }
 
 /// Judges the objects of `others` with the wait's own, and counts its timeout from `started`.
-pub fn widen_wait<K>(mut wait: Wait<K>, others: Vec<Query<K>>, started: tokio::time::Instant) -> Wait<K> {
+pub fn widen_wait<K>(
+    mut wait: Wait<K>,
+    others: Vec<Query<K>>,
+    started: tokio::time::Instant,
+) -> Wait<K> {
     wait.queries.extend(others);
     wait.started = Some(started);
     wait

@@ -36,7 +36,10 @@ pub use duration::DurationExt;
 
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 
-pub use fluent::{Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query, RawRequest, RawResponse};
+pub use fluent::{
+    Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query,
+    RawRequest, RawResponse,
+};
 
 pub use kind::{ApiKind, Kind};
 

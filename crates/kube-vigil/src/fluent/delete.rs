@@ -113,8 +113,12 @@ impl<T> Delete<T> {
         let repeatable = options["preconditions"]["uid"].is_string();
         let collection = query.collection()?;
         let mut call = match scope {
-            Scope::Object => query.call(Method::DELETE, query.object_path("delete")?).body(JSON, options.to_string()),
-            Scope::Collection if collection.kind.is_namespaced() && collection.namespace.is_none() => {
+            Scope::Object => query
+                .call(Method::DELETE, query.object_path("delete")?)
+                .body(JSON, options.to_string()),
+            Scope::Collection
+                if collection.kind.is_namespaced() && collection.namespace.is_none() =>
+            {
                 return Err(invalid("delete_collection needs a namespace: call in_namespace"));
             }
             Scope::Collection => query
@@ -122,8 +126,13 @@ impl<T> Delete<T> {
                 .param("labelSelector", &collection.label_selector)
                 .param("fieldSelector", &collection.field_selector)
                 .body(JSON, options.to_string()),
-            Scope::Eviction if (collection.kind.group(), collection.kind.plural()) != ("", "pods") => {
-                return Err(invalid(format!("only pods can be evicted, not {}", collection.kind.plural())));
+            Scope::Eviction
+                if (collection.kind.group(), collection.kind.plural()) != ("", "pods") =>
+            {
+                return Err(invalid(format!(
+                    "only pods can be evicted, not {}",
+                    collection.kind.plural()
+                )));
             }
             Scope::Eviction => {
                 let eviction = json!({

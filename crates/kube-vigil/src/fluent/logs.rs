@@ -62,7 +62,10 @@ impl Logs {
 
     /// Leaves out lines older than this.
     pub fn since(self, age: Duration) -> Self {
-        self.param("sinceSeconds", age.as_nanos().div_ceil(1_000_000_000).clamp(1, i32::MAX as u128))
+        self.param(
+            "sinceSeconds",
+            age.as_nanos().div_ceil(1_000_000_000).clamp(1, i32::MAX as u128),
+        )
     }
 
     /// Reads the container's run before its last restart.
@@ -85,10 +88,13 @@ impl Logs {
         for pod in self.pods().await? {
             sources.push(self.source(pod)?);
         }
-        if sources.len() == 1 && let Some(only) = sources.pop() {
+        if sources.len() == 1
+            && let Some(only) = sources.pop()
+        {
             return Ok(LogLines(only.open().await?.fuse().boxed()));
         }
-        let logs = sources.into_iter().map(|source| stream::once(source.open()).try_flatten().boxed());
+        let logs =
+            sources.into_iter().map(|source| stream::once(source.open()).try_flatten().boxed());
         Ok(LogLines(match self.follow {
             true => stream::select_all(logs).boxed(),
             false => stream::iter(Vec::from_iter(logs)).flatten().boxed(),
@@ -126,7 +132,11 @@ impl Logs {
         let call = call.accept("application/json, */*").param("container", &container);
         Ok(Source {
             call: self.params.iter().fold(call, |call, (name, value)| call.param(name, value)),
-            origin: Arc::new(Origin { namespace: metadata.namespace, pod: metadata.name, container }),
+            origin: Arc::new(Origin {
+                namespace: metadata.namespace,
+                pod: metadata.name,
+                container,
+            }),
             follow: self.follow,
         })
     }
@@ -285,12 +295,16 @@ fn pod_kind() -> ApiKind {
 fn selected_pods(mut pods: Query<Value>, workload: &Value) -> Result<Query<Value>> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let selector = &workload["spec"]["selector"];
-    let labels = Some(&selector["matchLabels"]).filter(|labels| labels.is_object()).unwrap_or(selector);
-    for (key, value) in labels.as_object().into_iter().flatten().filter(|(_, value)| value.is_string()) {
+    let labels =
+        Some(&selector["matchLabels"]).filter(|labels| labels.is_object()).unwrap_or(selector);
+    for (key, value) in
+        labels.as_object().into_iter().flatten().filter(|(_, value)| value.is_string())
+    {
         pods = pods.with_label(key, text(value));
     }
     for term in selector["matchExpressions"].as_array().into_iter().flatten() {
-        let (key, values) = (text(&term["key"]), term["values"].as_array().into_iter().flatten().map(text));
+        let (key, values) =
+            (text(&term["key"]), term["values"].as_array().into_iter().flatten().map(text));
         pods = match text(&term["operator"]).as_str() {
             "In" => pods.with_label_in(key, values),
             "NotIn" => pods.with_label_not_in(key, values),

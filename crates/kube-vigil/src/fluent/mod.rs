@@ -17,10 +17,16 @@ use std::{fmt, marker::PhantomData};
 pub(crate) use self::call::Call;
 #[cfg(feature = "kube-5")]
 pub(crate) use self::call::{log_warnings, timed_out};
-pub use self::{delete::{Delete, Deletion, Propagation}, logs::{LogLine, LogLines, Logs}, raw::{RawRequest, RawResponse}, read::{List, ListStream}, write::{Apply, Patch}};
 use self::fields::FieldSelector;
 pub(crate) use self::labels::LabelSelector;
 use self::labels::Test;
+pub use self::{
+    delete::{Delete, Deletion, Propagation},
+    logs::{LogLine, LogLines, Logs},
+    raw::{RawRequest, RawResponse},
+    read::{List, ListStream},
+    write::{Apply, Patch},
+};
 use crate::{ApiKind, Client, Error, ErrorKind, Kind, Result};
 
 /// A kind and filters. Verbs and watches start here.

@@ -84,7 +84,8 @@ impl<K> Query<K> {
     fn proxy_request(&self, port: Option<&str>, path: &str) -> RawRequest {
         let call = self.proxy_root(port).and_then(|root| {
             check_path(path)?;
-            let decoded = percent_decode_str(path.split('?').next().unwrap_or(path)).decode_utf8_lossy();
+            let decoded =
+                percent_decode_str(path.split('?').next().unwrap_or(path)).decode_utf8_lossy();
             if decoded.split('/').any(|segment| segment == "..") {
                 return Err(invalid("the path of a proxy request may not contain \"..\""));
             }
@@ -97,7 +98,10 @@ impl<K> Query<K> {
         let mut target = self.target("proxy")?;
         let kind = self.api_kind();
         if !kind.group().is_empty() || !matches!(kind.plural(), "pods" | "services" | "nodes") {
-            return Err(invalid(format!("proxy needs a pod, service or node, not {}", kind.plural())));
+            return Err(invalid(format!(
+                "proxy needs a pod, service or node, not {}",
+                kind.plural()
+            )));
         }
         if let Some(name) = &mut target.name {
             if name.contains(':') {
@@ -109,7 +113,9 @@ impl<K> Query<K> {
                 Some((scheme @ ("http" | "https"), port)) if path::is_dns_label(port) => {
                     *name = format!("{scheme}:{name}:{port}");
                 }
-                Some(_) => return Err(invalid(format!("invalid port {:?}", port.unwrap_or_default()))),
+                Some(_) => {
+                    return Err(invalid(format!("invalid port {:?}", port.unwrap_or_default())));
+                }
             }
         }
         target.object_path("proxy")
@@ -182,7 +188,10 @@ impl IntoFuture for RawRequest {
         Box::pin(async move {
             let call = self.call?;
             if self.read_only && !call.method.is_safe() {
-                return Err(invalid(format!("a {} through proxy cannot be a dry run", call.method)));
+                return Err(invalid(format!(
+                    "a {} through proxy cannot be a dry run",
+                    call.method
+                )));
             }
             let (head, body) = call.whole().await?;
             Ok(RawResponse { head, body })

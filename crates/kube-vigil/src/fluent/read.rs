@@ -19,7 +19,10 @@ use super::{
     call::{Reply, backoff},
     target::unless_missing,
 };
-use crate::{Error, ErrorKind, Object, Result, object::{Incoming, TypeFields, decode_json}};
+use crate::{
+    Error, ErrorKind, Object, Result,
+    object::{Incoming, TypeFields, decode_json},
+};
 
 const LIST_RESTARTS: u32 = 2;
 

@@ -42,10 +42,11 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
                 body["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
                 body.to_string()
             };
-            let error = match written(self.write_call(Method::PUT, path.clone()).body(JSON, body)).await {
-                Ok(object) => return Ok(object),
-                Err(error) => error,
-            };
+            let error =
+                match written(self.write_call(Method::PUT, path.clone()).body(JSON, body)).await {
+                    Ok(object) => return Ok(object),
+                    Err(error) => error,
+                };
             contention.pause_after(error).await?;
         }
     }
@@ -80,7 +81,8 @@ impl<K> Query<K> {
         }
         let mut contention = Contention::new(self.settings.timeout);
         loop {
-            let Stored { metadata } = decode_json(&self.call(Method::GET, path.clone()).bytes().await?)?;
+            let Stored { metadata } =
+                decode_json(&self.call(Method::GET, path.clone()).bytes().await?)?;
             let mut finalizers = metadata.finalizers.unwrap_or_default();
             match (finalizers.iter().any(|known| known == finalizer), present) {
                 (false, true) => finalizers.push(finalizer.into()),
@@ -141,7 +143,9 @@ fn carry_over(stored: &Value, before: &Value, after: Value) -> Value {
             }));
             Value::Object(merged)
         }
-        (Value::Array(stored), Value::Array(before), Value::Array(after)) if stored.len() == before.len() => {
+        (Value::Array(stored), Value::Array(before), Value::Array(after))
+            if stored.len() == before.len() =>
+        {
             let items = after.into_iter().enumerate().map(|(index, item)| {
                 match origin(before, index, &item) {
                     Some(origin) => carry_over(&stored[origin], &before[origin], item),
@@ -162,7 +166,8 @@ fn origin(before: &[Value], index: usize, item: &Value) -> Option<usize> {
         .then_some(index)
         .or_else(|| before.iter().position(|old| old == item))
         .or_else(|| {
-            let mut same = (0..before.len()).filter(|&at| name.is_some() && before[at].get("name") == name);
+            let mut same =
+                (0..before.len()).filter(|&at| name.is_some() && before[at].get("name") == name);
             same.next().filter(|_| same.next().is_none())
         })
 }
@@ -175,8 +180,10 @@ mod tests {
     fn an_edit_keeps_what_the_type_does_not_know() {
         let stored = json!({"new": 1, "a": 1, "b": 1, "list": [
             {"name": "x", "new": 2}, {"name": "y", "v": 1, "new": 3}, {"v": 5, "new": 4}]});
-        let before = json!({"a": 1, "b": 1, "list": [{"name": "x"}, {"name": "y", "v": 1}, {"v": 5}]});
-        let after = json!({"a": 2, "c": 1, "list": [{"name": "z"}, {"v": 5}, {"name": "y", "v": 2}]});
+        let before =
+            json!({"a": 1, "b": 1, "list": [{"name": "x"}, {"name": "y", "v": 1}, {"v": 5}]});
+        let after =
+            json!({"a": 2, "c": 1, "list": [{"name": "z"}, {"v": 5}, {"name": "y", "v": 2}]});
         let expected = json!({"new": 1, "a": 2, "c": 1, "list": [
             {"name": "z"}, {"v": 5, "new": 4}, {"name": "y", "v": 2, "new": 3}]});
         assert_eq!(carry_over(&stored, &before, after), expected);

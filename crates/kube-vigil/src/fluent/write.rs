@@ -48,7 +48,13 @@ impl<K: DeserializeOwned> Query<K> {
             }
             Ok((path, to_yaml(&object)))
         });
-        Apply { query: self.clone().cast(), prepared, force: false, status: false, kind: PhantomData }
+        Apply {
+            query: self.clone().cast(),
+            prepared,
+            force: false,
+            status: false,
+            kind: PhantomData,
+        }
     }
 
     /// Patches the named object.
@@ -85,7 +91,8 @@ pub struct Patch {
 impl Patch {
     /// A JSON Patch (RFC 6902): a list of operations, applied in order, all or none.
     pub fn json(operations: impl Serialize) -> Self {
-        let shape = (Value::is_array as fn(&Value) -> bool, "a JSON patch must be a list of operations");
+        let shape =
+            (Value::is_array as fn(&Value) -> bool, "a JSON patch must be a list of operations");
         Self::new("application/json-patch+json", operations, shape)
     }
 
@@ -101,8 +108,13 @@ impl Patch {
         Self::new(media_type, fields, (Value::is_object, "a strategic patch must be a JSON object"))
     }
 
-    fn new(media_type: &'static str, body: impl Serialize, (fits, rule): (fn(&Value) -> bool, &str)) -> Self {
-        let body = to_json(&body).and_then(|body| Some(body).filter(fits).ok_or_else(|| invalid(rule)));
+    fn new(
+        media_type: &'static str,
+        body: impl Serialize,
+        (fits, rule): (fn(&Value) -> bool, &str),
+    ) -> Self {
+        let body =
+            to_json(&body).and_then(|body| Some(body).filter(fits).ok_or_else(|| invalid(rule)));
         Self { media_type, body }
     }
 }
@@ -160,15 +172,18 @@ impl<K> fmt::Debug for Apply<K> {
 }
 
 pub(super) async fn written<K: DeserializeOwned>(call: Call) -> Result<K> {
-    decode_json(&call.bytes().await?)
-        .map_err(|error| call.blame(error.context("the write succeeded, but its answer is unreadable")))
+    decode_json(&call.bytes().await?).map_err(|error| {
+        call.blame(error.context("the write succeeded, but its answer is unreadable"))
+    })
 }
 
 /// JSON is YAML, once the characters that YAML forbids or reads as line breaks are escaped.
 fn to_yaml(object: &Value) -> String {
     let mut yaml = String::new();
     for c in object.to_string().chars() {
-        if c.is_control() || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}') {
+        if c.is_control()
+            || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+        {
             yaml.push_str(&format!("\\u{:04x}", u32::from(c)));
         } else {
             yaml.push(c);

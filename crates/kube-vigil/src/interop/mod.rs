@@ -5,7 +5,11 @@ use std::any::TypeId;
 use http::{Request, Response, header};
 use kube::{Resource, client::Body, core::ClusterResourceScope};
 
-use crate::{ApiKind, Client, ClientBuilder, Error, ErrorKind, Kind, Result, connect::{Carrier, Http1Only, ResponseBody}, fluent::{log_warnings, timed_out}};
+use crate::{
+    ApiKind, Client, ClientBuilder, Error, ErrorKind, Kind, Result,
+    connect::{Carrier, Http1Only, ResponseBody},
+    fluent::{log_warnings, timed_out},
+};
 
 /// Covers every k8s-openapi kind and every `#[derive(CustomResource)]`.
 impl<K: Resource<DynamicType = (), Scope: 'static>> Kind for K {

@@ -112,7 +112,12 @@ impl Condition {
     }
 
     /// `json` and `object` are the same object. An `Err` is a mistake in the condition.
-    pub(super) fn judge(&self, json: &[u8], object: &Value, check_generation: bool) -> Result<Finding> {
+    pub(super) fn judge(
+        &self,
+        json: &[u8],
+        object: &Value,
+        check_generation: bool,
+    ) -> Result<Finding> {
         let finding = self.find(json, object)?;
         let reads_status = match &self.0 {
             Rule::Exists | Rule::Deleted => false,
@@ -159,7 +164,9 @@ impl Condition {
             },
             Rule::Phase(phase) => match &object["status"]["phase"] {
                 found if is(found, phase) => return Ok(Finding::Holds),
-                found => scalar(found).map_or("no phase yet".into(), |found| format!("phase is {found}")),
+                found => {
+                    scalar(found).map_or("no phase yet".into(), |found| format!("phase is {found}"))
+                }
             },
             Rule::JsonPath { text, path, value } => {
                 let path = path.as_ref().map_err(Error::clone)?;
@@ -171,10 +178,17 @@ impl Condition {
                         Some(found) if path.is_in_status() => format!("{text} is {found:.100}"),
                         // Elsewhere it could be a Secret's data.
                         Some(_) => format!("{text} has another value"),
-                        None => return Err(invalid(format!("{text} finds a list or a map, which cannot equal a value"))),
+                        None => {
+                            return Err(invalid(format!(
+                                "{text} finds a list or a map, which cannot equal a value"
+                            )));
+                        }
                     },
                     (all, Some(_)) => {
-                        return Err(invalid(format!("{text} finds {} values, but must find one to compare", all.len())));
+                        return Err(invalid(format!(
+                            "{text} finds {} values, but must find one to compare",
+                            all.len()
+                        )));
                     }
                 }
             }
@@ -203,7 +217,9 @@ impl FromStr for Condition {
             }
             ("jsonpath", Some(argument)) => match split(split_at_value(argument), argument) {
                 (path, None) => jsonpath(unquoted(path)),
-                (_, Some("")) => return Err(invalid(format!("{text:?} lacks a value after \"=\""))),
+                (_, Some("")) => {
+                    return Err(invalid(format!("{text:?} lacks a value after \"=\"")));
+                }
                 (_, Some(value)) if value.starts_with('=') => {
                     return Err(invalid(format!("{text:?} must have one \"=\" before the value")));
                 }
@@ -315,8 +331,17 @@ mod tests {
             assert_eq!(unmet(condition, &object).unwrap(), reason, "{condition}");
         }
         for condition in [
-            "", "ready", "delete=x", "condition=", "condition=A=", "phase=", "jsonpath=", "jsonpath={.a}=",
-            "jsonpath={.a}==1", "jsonpath={.status}=x", "jsonpath={.status.conditions[*].type}=Up",
+            "",
+            "ready",
+            "delete=x",
+            "condition=",
+            "condition=A=",
+            "phase=",
+            "jsonpath=",
+            "jsonpath={.a}=",
+            "jsonpath={.a}==1",
+            "jsonpath={.status}=x",
+            "jsonpath={.status.conditions[*].type}=Up",
         ] {
             assert!(unmet(condition, &object).is_err(), "{condition}");
         }

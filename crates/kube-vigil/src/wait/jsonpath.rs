@@ -40,7 +40,8 @@ impl JsonPath {
     /// Takes `{.a.b}`, `{a.b}`, `.a.b` and `a.b`.
     pub(super) fn parse(text: &str) -> Result<Self> {
         let bare = text.trim();
-        let bare = bare.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(bare).trim();
+        let bare =
+            bare.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(bare).trim();
         let bare = bare.strip_prefix(['$', '@']).unwrap_or(bare);
         let dotted = if bare.starts_with(['.', '[']) { bare.into() } else { format!(".{bare}") };
         let mut parser = Parser { rest: &dotted, depth: 0 };
@@ -318,9 +319,19 @@ mod tests {
     #[test]
     fn malformed_paths_are_refused() {
         let nested = ".a[?(@".repeat(100_000);
-        for path in
-            ["", "{}", "{.a", ".a.", ".a[", ".a[x]", ".a[::0]", "{.a}{.b}", ".a[?(@.k=1)]", ".a[?(@.k==p)]", &nested]
-        {
+        for path in [
+            "",
+            "{}",
+            "{.a",
+            ".a.",
+            ".a[",
+            ".a[x]",
+            ".a[::0]",
+            "{.a}{.b}",
+            ".a[?(@.k=1)]",
+            ".a[?(@.k==p)]",
+            &nested,
+        ] {
             assert!(JsonPath::parse(path).is_err(), "{path:.20}");
         }
     }

@@ -51,16 +51,25 @@ impl<K> Judge<K> {
         if goal.is_deletion() && !goal.all_of.iter().all(Condition::is_deleted) {
             return Err(invalid("an object cannot both be deleted and meet another condition"));
         }
-        let is_single = |c: &Collection| c.name.is_some() && c.namespace.is_some() == c.kind.is_namespaced();
+        let is_single =
+            |c: &Collection| c.name.is_some() && c.namespace.is_some() == c.kind.is_namespaced();
         match goal.at_least {
             Some(0) => return Err(invalid("the least number of objects must be 1 or more")),
             Some(least) if least > collections.len() && collections.iter().all(is_single) => {
                 let named = collections.len();
-                return Err(invalid(format!("{least} objects must meet the condition, but only {named} named")));
+                return Err(invalid(format!(
+                    "{least} objects must meet the condition, but only {named} named"
+                )));
             }
             _ => {}
         }
-        let view = |collection| View { collection, whole: false, synced: false, met: BTreeMap::new(), unmet: BTreeMap::new() };
+        let view = |collection| View {
+            collection,
+            whole: false,
+            synced: false,
+            met: BTreeMap::new(),
+            unmet: BTreeMap::new(),
+        };
         Ok(Self { goal, views: collections.into_iter().map(view).collect() })
     }
 
@@ -82,7 +91,8 @@ impl<K> Judge<K> {
         }
         let json = object.json();
         let value: Value = decode_json(&json)?;
-        let judge = |condition: &Condition| condition.judge(&json, &value, self.goal.check_generation);
+        let judge =
+            |condition: &Condition| condition.judge(&json, &value, self.goal.check_generation);
 
         let mut unmet = None;
         for condition in &self.goal.fail_on {
@@ -144,10 +154,13 @@ impl<K> Judge<K> {
     pub(super) fn progress(&self, most: usize) -> Progress {
         let (met, unmet) = self.counts();
         let awaited = self.absent().filter(|_| !self.goal.is_deletion());
-        let absent: Vec<_> = awaited.map(|view| format!("{} does not exist yet", view.subject())).collect();
+        let absent: Vec<_> =
+            awaited.map(|view| format!("{} does not exist yet", view.subject())).collect();
         let total = met + unmet + absent.len();
         let blockers = self.views.iter().flat_map(|view| {
-            view.unmet.values().map(|(object, reason)| format!("{}: {reason}", view.label(object.id())))
+            view.unmet
+                .values()
+                .map(|(object, reason)| format!("{}: {reason}", view.label(object.id())))
         });
 
         let mut parts = Vec::new();
@@ -168,7 +181,9 @@ impl<K> Judge<K> {
     }
 
     fn counts(&self) -> (usize, usize) {
-        self.views.iter().fold((0, 0), |(met, unmet), view| (met + view.met.len(), unmet + view.unmet.len()))
+        self.views
+            .iter()
+            .fold((0, 0), |(met, unmet), view| (met + view.met.len(), unmet + view.unmet.len()))
     }
 
     /// Named objects that have not been seen.
@@ -185,7 +200,8 @@ impl<K> View<K> {
 
     /// Such as `Pod matching app=web in namespace shop`.
     fn subject(&self) -> String {
-        let Collection { kind, namespace, name, label_selector, field_selector, .. } = &self.collection;
+        let Collection { kind, namespace, name, label_selector, field_selector, .. } =
+            &self.collection;
         let selectors = format!("{label_selector},{field_selector}");
         let which = match (name, selectors.trim_matches(',')) {
             (Some(name), _) => format!(" {name}"),

@@ -11,8 +11,8 @@
 //! ```
 
 mod condition;
-mod judge;
 mod jsonpath;
+mod judge;
 mod run;
 mod status;
 
@@ -21,7 +21,8 @@ use std::{fmt, time::Duration};
 use tokio::time::Instant;
 
 pub use self::condition::{
-    Condition, IntoCondition, condition, condition_is, deleted, exists, jsonpath, jsonpath_is, phase,
+    Condition, IntoCondition, condition, condition_is, deleted, exists, jsonpath, jsonpath_is,
+    phase,
 };
 use self::judge::Goal;
 use crate::{Object, Query, Result, fluent::BoxFuture};
@@ -118,7 +119,11 @@ impl<K: 'static> IntoFuture for Wait<K> {
 impl<K> fmt::Debug for Wait<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { queries, goal, timeout, .. } = self;
-        f.debug_struct("Wait").field("queries", queries).field("goal", goal).field("timeout", timeout).finish()
+        f.debug_struct("Wait")
+            .field("queries", queries)
+            .field("goal", goal)
+            .field("timeout", timeout)
+            .finish()
     }
 }
 

@@ -24,7 +24,8 @@ enum Step<K> {
 
 pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     let Wait { queries, goal, timeout, started, mut on_progress } = wait;
-    let mut judge = Judge::new(goal, queries.iter().map(Query::collection).collect::<Result<_>>()?)?;
+    let mut judge =
+        Judge::new(goal, queries.iter().map(Query::collection).collect::<Result<_>>()?)?;
     if queries.iter().any(|query| query.watch_options.from_version.is_some()) {
         return Err(invalid("a wait judges the current state, and cannot start from a version"));
     }
@@ -32,7 +33,8 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     let mut steps = stream::select_all(watches);
 
     let once = timeout == Some(Duration::ZERO);
-    let limit = if once { queries.first().map(|query| query.client.request_timeout()) } else { timeout };
+    let limit =
+        if once { queries.first().map(|query| query.client.request_timeout()) } else { timeout };
     let spent = started.as_ref().map_or(Duration::ZERO, Instant::elapsed);
     let mut deadline = std::pin::pin!(sleep(limit.unwrap_or_default().saturating_sub(spent)));
     let mut ticks = interval(TICK);
@@ -41,7 +43,9 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
 
     // The view that has just delivered is current by that very fact. Another might not be.
     let is_met = |judge: &Judge<K>, heard: Option<usize>| {
-        let is_current = |(view, monitor): (usize, &Monitor)| Some(view) == heard || monitor.state() != State::Stale;
+        let is_current = |(view, monitor): (usize, &Monitor)| {
+            Some(view) == heard || monitor.state() != State::Stale
+        };
         judge.is_met() && monitors.iter().enumerate().all(is_current)
     };
     loop {
@@ -86,7 +90,10 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
         Some(health) => format!("; the view was {health}"),
         None => String::new(),
     };
-    Err(Error::new(ErrorKind::Timeout, format!("timed out after {:?}: {unmet}{view}", timeout.unwrap_or_default())))
+    Err(Error::new(
+        ErrorKind::Timeout,
+        format!("timed out after {:?}: {unmet}{view}", timeout.unwrap_or_default()),
+    ))
 }
 
 /// Starts one watch. Its end is an error, so that no other view goes on without it.
@@ -104,7 +111,9 @@ fn watch<K: 'static>(
     });
     let monitor = queue.monitor().clone();
     let steps = stream::poll_fn(move |cx| {
-        queue.poll_next(cx).map(|step| Some(step.unwrap_or_else(|| Err(closed())).map(|step| (view, step))))
+        queue
+            .poll_next(cx)
+            .map(|step| Some(step.unwrap_or_else(|| Err(closed())).map(|step| (view, step))))
     });
     (monitor, steps)
 }

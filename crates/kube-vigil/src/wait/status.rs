@@ -44,7 +44,8 @@ pub(super) fn explanation(object: &Value, condition: Option<&Value>) -> Option<S
 
 /// A failed pod mostly has no reason of its own.
 fn container_trouble(status: &Value) -> Option<String> {
-    let mut containers = items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
+    let mut containers =
+        items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
     containers.find_map(|container| {
         let (name, state) = (container["name"].as_str()?, &container["state"]);
         match state["terminated"]["exitCode"].as_i64() {

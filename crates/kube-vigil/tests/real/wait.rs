@@ -22,7 +22,8 @@ struct Waiting<K> {
 impl<K: 'static> Waiting<K> {
     fn start(wait: Wait<K>) -> Self {
         let (report, progress) = watch::channel(String::new());
-        let wait = wait.on_progress(move |progress| drop(report.send_replace(progress.to_string())));
+        let wait =
+            wait.on_progress(move |progress| drop(report.send_replace(progress.to_string())));
         Self { task: tokio::spawn(wait.into_future()), progress }
     }
 
@@ -72,7 +73,8 @@ impl Bench {
 async fn what_is_not_there_yet_is_waited_for() {
     let bench = Bench::new().await;
     let pods = bench.waited_pods();
-    let mut named = Waiting::start(pods.clone().named("b").wait_until(exists()).timeout(Duration::MAX));
+    let mut named =
+        Waiting::start(pods.clone().named("b").wait_until(exists()).timeout(Duration::MAX));
     let mut all = Waiting::start(pods.wait_until(phase("Running")));
     let mut any = Waiting::start(pods.wait_until(phase("Running")).any());
     let mut two = Waiting::start(pods.wait_until(phase("Running")).at_least(2));
@@ -98,30 +100,57 @@ async fn what_is_not_there_yet_is_waited_for() {
 async fn a_failure_ends_the_wait_with_its_reason() {
     let bench = Bench::new().await;
     let jobs = format!("/apis/batch/v1/namespaces/{}/jobs", bench.namespace);
-    let template = json!({"spec": {"restartPolicy": "Never", "containers": pod("a")["spec"]["containers"]}});
-    bench.admin.create(&jobs, &json!({"metadata": {"name": "build"}, "spec": {"template": template}})).await;
+    let template =
+        json!({"spec": {"restartPolicy": "Never", "containers": pod("a")["spec"]["containers"]}});
+    bench
+        .admin
+        .create(&jobs, &json!({"metadata": {"name": "build"}, "spec": {"template": template}}))
+        .await;
     let build = bench.client.kind::<Job>().in_namespace(&bench.namespace).named("build");
-    let mut waiting = Waiting::start(build.wait_until(condition("Complete")).fail_on(condition("Failed")));
+    let mut waiting =
+        Waiting::start(build.wait_until(condition("Complete")).fail_on(condition("Failed")));
     waiting.says("no Complete condition yet").await;
 
     let conditions = ["FailureTarget", "Failed"]
         .map(|kind| json!({"type": kind, "status": "True", "reason": "BackoffLimitExceeded", "message": "Too\nmany"}));
-    bench.admin.set_status(&jobs, "build", &json!({"startTime": "2026-01-01T00:00:00Z", "conditions": conditions})).await;
-    assert_fails(waiting.end().await, ErrorKind::WaitFailed, "(condition=Failed): BackoffLimitExceeded: Too many");
-    assert_fails(build.wait_until(exists()).fail_on(condition("Failed")).await, ErrorKind::WaitFailed, "Backoff");
+    bench
+        .admin
+        .set_status(
+            &jobs,
+            "build",
+            &json!({"startTime": "2026-01-01T00:00:00Z", "conditions": conditions}),
+        )
+        .await;
+    assert_fails(
+        waiting.end().await,
+        ErrorKind::WaitFailed,
+        "(condition=Failed): BackoffLimitExceeded: Too many",
+    );
+    assert_fails(
+        build.wait_until(exists()).fail_on(condition("Failed")).await,
+        ErrorKind::WaitFailed,
+        "Backoff",
+    );
 }
 
 #[tokio::test]
 async fn conditions_hold_on_one_version_however_briefly() {
     let bench = Bench::new().await;
     bench.add_waited_pod("a").await;
-    let has_message = |pod: &Pod| pod.status.as_ref().is_some_and(|status| status.message.is_some());
-    let mut waiting = Waiting::start(bench.waited_pods().wait_until(phase("Running")).and(has_message));
+    let has_message =
+        |pod: &Pod| pod.status.as_ref().is_some_and(|status| status.message.is_some());
+    let mut waiting =
+        Waiting::start(bench.waited_pods().wait_until(phase("Running")).and(has_message));
     waiting.says("phase is Pending").await;
 
     bench.cut_off();
-    for (phase, message) in [("Pending", Some("1")), ("Running", None), ("Running", Some("3")), ("Running", None)] {
-        bench.admin.set_status(&bench.path("pods"), "a", &json!({"phase": phase, "message": message})).await;
+    for (phase, message) in
+        [("Pending", Some("1")), ("Running", None), ("Running", Some("3")), ("Running", None)]
+    {
+        bench
+            .admin
+            .set_status(&bench.path("pods"), "a", &json!({"phase": phase, "message": message}))
+            .await;
     }
     bench.proxy.pass();
     assert_eq!(waiting.end().await.unwrap()[0].view::<Value>().unwrap()["status"]["message"], "3");
@@ -132,11 +161,15 @@ async fn an_old_status_does_not_count_and_is_named() {
     let bench = Bench::new().await;
     bench.admin.install_kind("wait.example.com", "Rollout").await;
     let path = format!("/apis/wait.example.com/v1/namespaces/{}/rollouts", bench.namespace);
-    let rollout = bench.client.dynamic(ApiKind::namespaced("wait.example.com/v1", "Rollout", "rollouts"));
+    let rollout =
+        bench.client.dynamic(ApiKind::namespaced("wait.example.com/v1", "Rollout", "rollouts"));
     let rollout = rollout.in_namespace(&bench.namespace).named("r");
     rollout.create(&json!({"spec": {"image": 1}})).await.unwrap();
     let conditions = ["Ready", "Broken"].map(|kind| json!({"type": kind, "status": "True"}));
-    bench.admin.set_status(&path, "r", &json!({"observedGeneration": 1, "conditions": conditions})).await;
+    bench
+        .admin
+        .set_status(&path, "r", &json!({"observedGeneration": 1, "conditions": conditions}))
+        .await;
     bench.admin.patch(&path, "r", &json!({"spec": {"image": 2}})).await;
 
     let ready = || rollout.wait_until(condition("Ready"));
@@ -145,7 +178,10 @@ async fn an_old_status_does_not_count_and_is_named() {
     ready().ignore_generation().timeout(Duration::ZERO).await.unwrap();
     let mut waiting = Waiting::start(ready().fail_on(condition("Broken")));
     waiting.says(blocker).await;
-    bench.admin.set_status(&path, "r", &json!({"observedGeneration": 2, "conditions": [conditions[0]]})).await;
+    bench
+        .admin
+        .set_status(&path, "r", &json!({"observedGeneration": 2, "conditions": [conditions[0]]}))
+        .await;
     waiting.end().await.unwrap();
 }
 
@@ -157,7 +193,11 @@ async fn deletion_is_judged_on_a_whole_list_and_by_uid() {
 
     bench.add_waited_pod("a").await;
     bench.proxy.script(|call| async { call.forward().await.stall() });
-    assert_fails(a.wait_until(deleted()).timeout(1.seconds()).await, ErrorKind::Timeout, "first list is not complete");
+    assert_fails(
+        a.wait_until(deleted()).timeout(1.seconds()).await,
+        ErrorKind::Timeout,
+        "first list is not complete",
+    );
     bench.proxy.pass();
 
     let mut waiting = Waiting::start(a.wait_until(deleted()));
@@ -174,14 +214,23 @@ async fn a_named_object_that_vanishes_fails_the_wait() {
     for relist in [false, true] {
         let bench = Bench::new().await;
         bench.add_waited_pod("a").await;
-        let mut waiting = Waiting::start(bench.waited_pods().named("a").wait_until(phase("Running")));
+        let mut waiting =
+            Waiting::start(bench.waited_pods().named("a").wait_until(phase("Running")));
         waiting.says("phase is Pending").await;
         bench.cut_off();
         bench.admin.delete(&bench.path("pods"), "a").await;
         bench.add_waited_pod("a").await;
         bench.set_phase("a", "Running").await;
-        if relist { bench.force_relist() } else { bench.proxy.pass() }
-        assert_fails(waiting.end().await, ErrorKind::WaitFailed, "was deleted first (phase is Pending)");
+        if relist {
+            bench.force_relist()
+        } else {
+            bench.proxy.pass()
+        }
+        assert_fails(
+            waiting.end().await,
+            ErrorKind::WaitFailed,
+            "was deleted first (phase is Pending)",
+        );
     }
 }
 
@@ -198,7 +247,10 @@ async fn the_last_state_is_judged_first() {
     let mut fearing = Waiting::start(a.wait_until(deleted()).fail_on(phase("Failed")));
     hoping.says("phase is Pending").await;
     fearing.says("still there").await;
-    bench.admin.set_status(&bench.path("pods"), "a", &json!({"phase": "Failed", "reason": "Evicted"})).await;
+    bench
+        .admin
+        .set_status(&bench.path("pods"), "a", &json!({"phase": "Failed", "reason": "Evicted"}))
+        .await;
     bench.admin.delete(&bench.path("pods"), "a").await;
     hoping.end().await.unwrap();
     assert_fails(fearing.end().await, ErrorKind::WaitFailed, "Evicted");
@@ -225,9 +277,13 @@ async fn one_timeout_for_all_names_what_is_unmet() {
     for number in 0..10 {
         bench.add_waited_pod(&format!("p{number}")).await;
     }
-    let mut waiting = Waiting::start(bench.waited_pods().wait_until(condition("Ready")).timeout(60.minutes()));
+    let mut waiting =
+        Waiting::start(bench.waited_pods().wait_until(condition("Ready")).timeout(60.minutes()));
     waiting.says("0 of 10 met").await;
-    eventually("the watch", async || bench.proxy.watches().iter().any(|seen| !seen.is_streaming_list())).await;
+    eventually("the watch", async || {
+        bench.proxy.watches().iter().any(|seen| !seen.is_streaming_list())
+    })
+    .await;
     assert!(bench.proxy.requests().iter().all(|seen| seen.param("fieldSelector").is_none()));
 
     // An hour passes without a word from the server.
@@ -238,7 +294,10 @@ async fn one_timeout_for_all_names_what_is_unmet() {
     tokio::time::resume();
     let error = waiting.end().await.unwrap_err();
     let text = error.to_string();
-    assert_eq!((error.kind(), text.matches("no Ready condition yet").count()), (ErrorKind::Timeout, 10));
+    assert_eq!(
+        (error.kind(), text.matches("no Ready condition yet").count()),
+        (ErrorKind::Timeout, 10)
+    );
     assert!(text.contains("the view was stale"), "{text}");
 }
 
@@ -260,6 +319,13 @@ async fn a_wait_that_cannot_succeed_says_so() {
     let cancelled = a().cancel_on(async {}).wait_until(deleted());
     assert_fails(soon("the cancellation", cancelled).await, ErrorKind::Closed, "cancelled");
 
-    let nobody = crate::fluent::connect(&bench.plane.kubeconfig_as(bench.plane.addr(), &bench.plane.user())).await;
-    assert!(soon("the refusal", nobody.kind::<Pod>().wait_until(deleted())).await.unwrap_err().is_forbidden());
+    let nobody =
+        crate::fluent::connect(&bench.plane.kubeconfig_as(bench.plane.addr(), &bench.plane.user()))
+            .await;
+    assert!(
+        soon("the refusal", nobody.kind::<Pod>().wait_until(deleted()))
+            .await
+            .unwrap_err()
+            .is_forbidden()
+    );
 }

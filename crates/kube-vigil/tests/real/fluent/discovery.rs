@@ -16,17 +16,45 @@ async fn every_form_of_a_name() {
         ("events ev", ApiKind::namespaced("v1", "Event", "events")),
         ("events.events.k8s.io", ApiKind::namespaced("events.k8s.io/v1", "Event", "events")),
         ("deploy deploy.apps deployments.v1.apps Deployment.apps", deployment),
-        ("hpa", ApiKind::namespaced("autoscaling/v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers")),
-        ("hpa.v1.autoscaling", ApiKind::namespaced("autoscaling/v1", "HorizontalPodAutoscaler", "horizontalpodautoscalers")),
-        ("sc storageclass.storage", ApiKind::cluster_scoped("storage.k8s.io/v1", "StorageClass", "storageclasses")),
-        ("sprocket sprockets.v1.names.example.com", ApiKind::namespaced("names.example.com/v1", "Sprocket", "sprockets")),
+        (
+            "hpa",
+            ApiKind::namespaced(
+                "autoscaling/v2",
+                "HorizontalPodAutoscaler",
+                "horizontalpodautoscalers",
+            ),
+        ),
+        (
+            "hpa.v1.autoscaling",
+            ApiKind::namespaced(
+                "autoscaling/v1",
+                "HorizontalPodAutoscaler",
+                "horizontalpodautoscalers",
+            ),
+        ),
+        (
+            "sc storageclass.storage",
+            ApiKind::cluster_scoped("storage.k8s.io/v1", "StorageClass", "storageclasses"),
+        ),
+        (
+            "sprocket sprockets.v1.names.example.com",
+            ApiKind::namespaced("names.example.com/v1", "Sprocket", "sprockets"),
+        ),
     ] {
         for name in names.split(' ') {
             assert_eq!(bench.client.resolve(name).await.unwrap(), expected, "{name}");
         }
     }
-    assert_fails(bench.client.resolve("deploymnets").await, ErrorKind::UnknownKind, "deployments.apps?");
-    assert_fails(bench.client.resolve("pods.apps").await, ErrorKind::UnknownKind, "did you mean pods?");
+    assert_fails(
+        bench.client.resolve("deploymnets").await,
+        ErrorKind::UnknownKind,
+        "deployments.apps?",
+    );
+    assert_fails(
+        bench.client.resolve("pods.apps").await,
+        ErrorKind::UnknownKind,
+        "did you mean pods?",
+    );
     assert_fails(bench.client.resolve("all").await, ErrorKind::InvalidInput, "category");
 }
 
@@ -71,7 +99,11 @@ async fn a_broken_aggregated_api_blocks_no_other_kind() {
         })
         .await;
         assert_eq!(client.resolve_all(["cog", "deploy"]).await.unwrap().len(), 2);
-        assert_fails(client.resolve("things").await, ErrorKind::UnknownKind, "broken.example.com/v1");
+        assert_fails(
+            client.resolve("things").await,
+            ErrorKind::UnknownKind,
+            "broken.example.com/v1",
+        );
     }
 }
 

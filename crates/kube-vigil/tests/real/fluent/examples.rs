@@ -21,7 +21,11 @@ impl Example {
     fn start(bench: &Bench, name: &str, arguments: &[&str]) -> Self {
         let plane = bench.plane;
         let tests = std::env::current_exe().unwrap();
-        let program = tests.parent().and_then(Path::parent).unwrap().join(format!("examples/{name}{EXE_SUFFIX}"));
+        let program = tests
+            .parent()
+            .and_then(Path::parent)
+            .unwrap()
+            .join(format!("examples/{name}{EXE_SUFFIX}"));
         assert!(program.exists(), "build the examples first: cargo build --examples");
         let (relay, log) = (Relay::start(plane.addr()), plane.scratch().fresh("example.log"));
         let mut config = plane.kubeconfig_json(relay.addr(), plane.token());
@@ -67,7 +71,8 @@ async fn ci_job_learns_the_outcome_through_a_silent_drop() {
         example.says("no Pod matching").await;
 
         // There is no Job controller and no kubelet, so the test plays both.
-        let jobs = bench.admin.list(&format!("/apis/batch/v1/namespaces/{}/jobs", bench.namespace)).await;
+        let jobs =
+            bench.admin.list(&format!("/apis/batch/v1/namespaces/{}/jobs", bench.namespace)).await;
         let mut pod = pod("run");
         pod["metadata"]["labels"] = json!({"job-name": jobs[0]["metadata"]["name"]});
         bench.admin.create(&bench.path("pods"), &pod).await;
@@ -76,9 +81,19 @@ async fn ci_job_learns_the_outcome_through_a_silent_drop() {
         example.relay.freeze();
         let state = json!({"terminated": {"exitCode": exit_code, "reason": "Done"}});
         let container = json!({"name": "app", "image": "a", "imageID": "a", "ready": false, "restartCount": 0, "state": state});
-        bench.admin.set_status(&bench.path("pods"), "run", &json!({"phase": phase, "containerStatuses": [container]})).await;
+        bench
+            .admin
+            .set_status(
+                &bench.path("pods"),
+                "run",
+                &json!({"phase": phase, "containerStatuses": [container]}),
+            )
+            .await;
         example.says(words).await;
         assert_eq!(example.succeeds().await, exit_code == 0);
     };
-    tokio::join!(run("Succeeded", 0, "succeeded"), run("Failed", 7, "container app exited with 7 (Done)"));
+    tokio::join!(
+        run("Succeeded", 0, "succeeded"),
+        run("Failed", 7, "container app exited with 7 (Done)")
+    );
 }

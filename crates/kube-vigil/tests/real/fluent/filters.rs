@@ -12,9 +12,12 @@ use super::{Bench, assert_fails};
 #[tokio::test]
 async fn labels_and_fields_select_on_the_server() {
     let bench = Bench::new().await;
-    for (name, labels) in
-        [("a", json!({"x.io/k": "1"})), ("b", json!({"x.io/k": "2"})), ("c", json!({"x.io/k": ""})), ("d", json!({}))]
-    {
+    for (name, labels) in [
+        ("a", json!({"x.io/k": "1"})),
+        ("b", json!({"x.io/k": "2"})),
+        ("c", json!({"x.io/k": ""})),
+        ("d", json!({})),
+    ] {
         let object = json!({"metadata": {"name": name, "labels": labels}});
         bench.admin.create(&bench.path("configmaps"), &object).await;
     }
@@ -36,7 +39,8 @@ async fn labels_and_fields_select_on_the_server() {
         (all().named("a").with_label(key, "2"), ""),
         (bench.client.kind().with_field("metadata.namespace", &bench.namespace), "abcd"),
     ] {
-        let names: String = query.list().await.unwrap().iter().map(|object| object.name()).collect();
+        let names: String =
+            query.list().await.unwrap().iter().map(|object| object.name()).collect();
         assert_eq!(names, expected, "{query:?}");
     }
 }

@@ -13,7 +13,10 @@ async fn kubes_api_shares_our_connection() {
     let bench = Bench::new().await;
     let api = Api::<ConfigMap>::namespaced(bench.client.to_kube(), &bench.namespace);
     let mut events = watcher(api.clone(), Default::default()).boxed();
-    while !matches!(soon("the list", events.try_next()).await.unwrap(), Some(watcher::Event::InitDone)) {}
+    while !matches!(
+        soon("the list", events.try_next()).await.unwrap(),
+        Some(watcher::Event::InitDone)
+    ) {}
 
     let object = serde_json::from_value(configmap("a", "1")).unwrap();
     let created = api.create(&Default::default(), &object).await.unwrap();
@@ -29,8 +32,12 @@ async fn kubes_config_makes_a_client() {
     let bench = Bench::new().await;
     bench.add_configmap("a").await;
     let kubeconfig = Kubeconfig::read_from(bench.plane.kubeconfig()).unwrap();
-    let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
+    let mut config =
+        kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
     config.proxy_url = None;
     let client = Client::builder().build_with_kube_config(config).await.unwrap();
-    assert_eq!(client.kind::<ConfigMap>().in_namespace(&bench.namespace).list().await.unwrap().len(), 1);
+    assert_eq!(
+        client.kind::<ConfigMap>().in_namespace(&bench.namespace).list().await.unwrap().len(),
+        1
+    );
 }

@@ -25,7 +25,10 @@ async fn kubelet(bench: &Bench) -> Proxy {
         "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.addr().port()}},
     });
-    bench.admin.create("/api/v1/nodes", &json!({"metadata": {"name": bench.namespace}, "status": status})).await;
+    bench
+        .admin
+        .create("/api/v1/nodes", &json!({"metadata": {"name": bench.namespace}, "status": status}))
+        .await;
     for (name, default) in [("a", "gone"), ("b", "side"), ("c", "main")] {
         let pod = json!({
             "metadata": {"name": name, "labels": {"app": "web", "id": name},
@@ -51,15 +54,27 @@ async fn logs_of_a_pod() {
     kubelet.script(|_| async { Reply::text(200, &b"caf\xc3\xa9\r\n\n\xffend"[..]).rechunk(1) });
     assert_eq!(read(a.logs()).await, ["a/main café", "a/main ", "a/main \u{fffd}end"]);
 
-    read(a.logs().container("side").tail(0).since(Duration::from_millis(1500)).previous().timestamps()).await;
+    read(
+        a.logs()
+            .container("side")
+            .tail(0)
+            .since(Duration::from_millis(1500))
+            .previous()
+            .timestamps(),
+    )
+    .await;
     let seen = kubelet.requests().pop().unwrap();
     assert_eq!(seen.path, format!("/containerLogs/{}/a/side", bench.namespace));
-    let params = ["tailLines", "sinceSeconds", "previous", "timestamps"].map(|name| seen.param(name));
+    let params =
+        ["tailLines", "sinceSeconds", "previous", "timestamps"].map(|name| seen.param(name));
     assert_eq!(params, ["0", "2", "true", "true"].map(Some));
 
     kubelet.script(|_| async { Reply::text(200, "語".repeat(1 << 20)) });
     let pieces: Vec<_> = a.logs().await.unwrap().try_collect().await.unwrap();
-    assert!(pieces.len() > 1 && String::from_iter(pieces.iter().map(LogLine::text)) == "語".repeat(1 << 20));
+    assert!(
+        pieces.len() > 1
+            && String::from_iter(pieces.iter().map(LogLine::text)) == "語".repeat(1 << 20)
+    );
 
     assert_fails(a.logs().container("nope").await, ErrorKind::Api, "nope");
     assert!(pods(&bench).named("z").logs().await.unwrap_err().is_not_found());
@@ -85,7 +100,10 @@ async fn logs_of_a_workload() {
     let service = service.in_namespace(&bench.namespace).named("web");
     service.apply(&json!({"spec": {"ports": [{"port": 80}]}})).await.unwrap();
     assert_fails(service.logs().await, ErrorKind::InvalidInput, "selects no pods");
-    service.apply(&json!({"spec": {"ports": [{"port": 80}], "selector": {"app": "web"}}})).await.unwrap();
+    service
+        .apply(&json!({"spec": {"ports": [{"port": 80}], "selector": {"app": "web"}}}))
+        .await
+        .unwrap();
 
     kubelet.script(|call| async move {
         match call.path.contains("/a/") {
@@ -94,7 +112,8 @@ async fn logs_of_a_workload() {
         }
     });
     let followed = service.logs().follow().await.unwrap();
-    let items = followed.take(3).map(|line| line.map_or("error".into(), |line| line.text().to_owned()));
+    let items =
+        followed.take(3).map(|line| line.map_or("error".into(), |line| line.text().to_owned()));
     let mut items: Vec<String> = soon("a line or an error from each pod", items.collect()).await;
     items.sort();
     assert_eq!(items, ["Some(\"true\")", "Some(\"true\")", "error"]);
@@ -118,7 +137,12 @@ async fn eviction_respects_a_budget() {
     let ready = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
     admin.set_status(&bench.path("pods"), "a", &ready).await;
     let budgets = format!("/apis/policy/v1/namespaces/{}/poddisruptionbudgets", bench.namespace);
-    admin.create(&budgets, &json!({"metadata": {"name": "b"}, "spec": {"minAvailable": 1, "selector": {}}})).await;
+    admin
+        .create(
+            &budgets,
+            &json!({"metadata": {"name": "b"}, "spec": {"minAvailable": 1, "selector": {}}}),
+        )
+        .await;
     admin.set_status(&budgets, "b", &json!({"observedGeneration": 1})).await;
 
     assert_fails(a.evict().await, ErrorKind::Api, "disruption budget");
@@ -142,12 +166,21 @@ async fn proxy_reaches_only_the_named_object() {
     // It refuses to proxy to loopback, so a stand-in takes its place.
     bench.proxy.script(|call| async move {
         let target = call.path.splitn(6, '/').last().unwrap();
-        Reply::text(200, format!("{} {target} {:?} {}", call.method, call.param("q"), call.body.len()))
+        Reply::text(
+            200,
+            format!("{} {target} {:?} {}", call.method, call.param("q"), call.body.len()),
+        )
     });
     for (request, expected) in [
         (web.proxy("/"), "GET services/web/proxy/ None 0"),
-        (web.proxy_to("https:tls", "/a/b?q=../1"), "GET services/https:web:tls/proxy/a/b Some(\"../1\") 0"),
-        (pods(&bench).named("a").proxy_to(80, "/x").method("put").body("text/plain", "abc"), "PUT pods/a:80/proxy/x None 3"),
+        (
+            web.proxy_to("https:tls", "/a/b?q=../1"),
+            "GET services/https:web:tls/proxy/a/b Some(\"../1\") 0",
+        ),
+        (
+            pods(&bench).named("a").proxy_to(80, "/x").method("put").body("text/plain", "abc"),
+            "PUT pods/a:80/proxy/x None 3",
+        ),
     ] {
         assert_eq!(request.await.unwrap().text(), expected);
     }

@@ -45,7 +45,9 @@ async fn only_what_is_safe_is_retried() {
         a.get().await.unwrap();
     }
 
-    answer_once(&bench, || Reply::status(429, "TooManyRequests").with_header("retry-after", "3600"));
+    answer_once(&bench, || {
+        Reply::status(429, "TooManyRequests").with_header("retry-after", "3600")
+    });
     let error = soon("the refusal", a.get()).await.unwrap_err();
     assert_eq!(error.status().unwrap().retry_after, Some(Duration::from_secs(3600)));
 }
@@ -72,7 +74,8 @@ async fn a_list_is_whole_or_an_error() {
         bench.add_configmap(name).await;
     }
     let paged = bench.configmaps().page_size(1);
-    for fault in [|| Reply::status(410, "Expired"), || Reply::new(200, "{\"items\":[").then_abort()] {
+    for fault in [|| Reply::status(410, "Expired"), || Reply::new(200, "{\"items\":[").then_abort()]
+    {
         let fail_second_page = || {
             let second = bench.proxy.lists().len() + 1;
             bench.proxy.script(move |call| async move {
@@ -84,7 +87,11 @@ async fn a_list_is_whole_or_an_error() {
         assert_eq!(String::from_iter(list.iter().map(|object| object.name())), "abc");
     }
     bench.proxy.script(|call| async move {
-        if call.param("continue").is_some() { Reply::status(410, "Expired") } else { call.forward().await }
+        if call.param("continue").is_some() {
+            Reply::status(410, "Expired")
+        } else {
+            call.forward().await
+        }
     });
     assert_fails(paged.list().await, ErrorKind::Api, "410");
     let mut stream = paged.list_stream();
@@ -97,7 +104,9 @@ async fn a_list_is_whole_or_an_error() {
 async fn a_list_streams_before_its_page_ends() {
     let bench = Bench::new().await;
     let items = format!("{},", configmap("a", "1")).repeat(5000);
-    bench.proxy.script(move |_| std::future::ready(Reply::new(200, format!("{{\"items\":[{items}")).then_stall()));
+    bench.proxy.script(move |_| {
+        std::future::ready(Reply::new(200, format!("{{\"items\":[{items}")).then_stall())
+    });
     let first = soon("an item", bench.configmaps().list_stream().next()).await;
     assert_eq!(first.unwrap().unwrap().name(), "a");
 }
@@ -105,9 +114,13 @@ async fn a_list_streams_before_its_page_ends() {
 #[tokio::test]
 async fn refusals_keep_the_servers_status() {
     let bench = Bench::new().await;
-    let error = bench.configmaps().named("Not_Valid").create(&ConfigMap::default()).await.unwrap_err();
+    let error =
+        bench.configmaps().named("Not_Valid").create(&ConfigMap::default()).await.unwrap_err();
     let status = error.status().unwrap();
-    assert_eq!((status.code, &*status.reason, &*status.causes[0].field), (422, "Invalid", "metadata.name"));
+    assert_eq!(
+        (status.code, &*status.reason, &*status.causes[0].field),
+        (422, "Invalid", "metadata.name")
+    );
 
     let nobody = connect(&bench.plane.kubeconfig_as(bench.plane.addr(), &bench.plane.user())).await;
     assert!(nobody.kind::<ConfigMap>().list().await.unwrap_err().is_forbidden());
@@ -142,7 +155,11 @@ async fn waiting_for_the_server() {
     let relay = Relay::start(plane.addr());
     relay.refuse();
     let client = connect(&plane.kubeconfig_for(relay.addr())).await;
-    assert_fails(client.wait_until_reachable(Duration::from_millis(300)).await, ErrorKind::Timeout, "not reachable");
+    assert_fails(
+        client.wait_until_reachable(Duration::from_millis(300)).await,
+        ErrorKind::Timeout,
+        "not reachable",
+    );
 
     let earlier = relay.total_connections();
     let (reached, ()) = tokio::join!(client.wait_until_reachable(PATIENCE), async {
@@ -151,7 +168,8 @@ async fn waiting_for_the_server() {
     });
     reached.unwrap();
 
-    let stranger = connect(&plane.write_kubeconfig(&plane.kubeconfig_json(plane.addr(), "wrong"))).await;
+    let stranger =
+        connect(&plane.write_kubeconfig(&plane.kubeconfig_json(plane.addr(), "wrong"))).await;
     let refusal = soon("the refusal", stranger.wait_until_reachable(Duration::MAX)).await;
     assert!(refusal.unwrap_err().is_unauthorized());
 }

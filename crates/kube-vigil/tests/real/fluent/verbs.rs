@@ -16,7 +16,13 @@ use serde_json::{Value, json};
 use super::{Bench, assert_fails};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[kube(group = "verbs.example.com", version = "v1", kind = "Pool", namespaced, status = "PoolStatus")]
+#[kube(
+    group = "verbs.example.com",
+    version = "v1",
+    kind = "Pool",
+    namespaced,
+    status = "PoolStatus"
+)]
 #[kube(scale(spec_replicas_path = ".spec.replicas", status_replicas_path = ".status.replicas"))]
 struct PoolSpec {
     replicas: i32,
@@ -34,7 +40,8 @@ async fn typed_kind() {
     every_verb(&bench, deployments.clone(), deployment_spec()).await;
 
     deployments.create(&object("s", &deployment_spec())).await.unwrap();
-    let sidecar = json!({"spec": {"template": {"spec": {"containers": [{"name": "b", "image": "b"}]}}}});
+    let sidecar =
+        json!({"spec": {"template": {"spec": {"containers": [{"name": "b", "image": "b"}]}}}});
     let patched = deployments.named("s").patch(Patch::strategic(sidecar)).await.unwrap();
     assert_eq!(json!(patched)["spec"]["template"]["spec"]["containers"][1]["name"], "a");
 }
@@ -43,14 +50,24 @@ async fn typed_kind() {
 async fn custom_kind() {
     let bench = Bench::new().await;
     bench.admin.install_crd(&json!(Pool::crd())).await;
-    every_verb(&bench, bench.client.kind::<Pool>().in_namespace(&bench.namespace), json!({"replicas": 1})).await;
+    every_verb(
+        &bench,
+        bench.client.kind::<Pool>().in_namespace(&bench.namespace),
+        json!({"replicas": 1}),
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn run_time_kind() {
     let bench = Bench::new().await;
     let kind = bench.client.resolve("rs").await.unwrap();
-    every_verb(&bench, bench.client.dynamic(kind).in_namespace(&bench.namespace), deployment_spec()).await;
+    every_verb(
+        &bench,
+        bench.client.dynamic(kind).in_namespace(&bench.namespace),
+        deployment_spec(),
+    )
+    .await;
 }
 
 async fn every_verb<K>(bench: &Bench, all: Query<K>, spec: Value)
@@ -70,7 +87,8 @@ where
     assert!(all.create(&object("a", &spec)).await.unwrap_err().is_already_exists());
     assert_eq!(json!(a.get().await.unwrap())["metadata"]["uid"], stored("/metadata/uid").await);
 
-    let replaced = a.replace(&edited(&created, |o| o["spec"]["replicas"] = json!(2))).await.unwrap();
+    let replaced =
+        a.replace(&edited(&created, |o| o["spec"]["replicas"] = json!(2))).await.unwrap();
     assert_eq!(stored("/spec/replicas").await, 2);
     assert!(a.replace(&created).await.unwrap_err().is_conflict());
 
@@ -90,12 +108,17 @@ where
     assert!(other.apply(&six).await.unwrap_err().is_conflict());
     other.apply(&six).force().await.unwrap();
     other.apply(&json!({"status": {"replicas": 6}})).to_status().force().await.unwrap();
-    assert_eq!((stored("/spec/replicas").await, stored("/status/replicas").await), (json!(6), json!(6)));
+    assert_eq!(
+        (stored("/spec/replicas").await, stored("/status/replicas").await),
+        (json!(6), json!(6))
+    );
     let b = all.apply(&object::<K>("b", &spec)).await.unwrap();
     assert_eq!(json!(all.apply(&b).await.unwrap())["metadata"]["uid"], json!(b)["metadata"]["uid"]);
 
     let grow = |object: &mut K| {
-        *object = edited(object, |o| o["spec"]["replicas"] = json!(o["spec"]["replicas"].as_i64().unwrap() + 1));
+        *object = edited(object, |o| {
+            o["spec"]["replicas"] = json!(o["spec"]["replicas"].as_i64().unwrap() + 1)
+        });
     };
     let finalizers = ["example.com/x", "example.com/y", "example.com/z"];
     tokio::try_join!(
@@ -111,7 +134,9 @@ where
     let (dry, dry_a) = (all.clone().dry_run(), a.clone().dry_run());
     dry.create(&object("dry", &spec)).await.unwrap();
     dry.apply(&object::<K>("dry", &spec)).await.unwrap();
-    dry.replace(&edited(&a.get().await.unwrap(), |o| o["spec"]["replicas"] = json!(0))).await.unwrap();
+    dry.replace(&edited(&a.get().await.unwrap(), |o| o["spec"]["replicas"] = json!(0)))
+        .await
+        .unwrap();
     assert_eq!(json!(dry_a.update(grow).await.unwrap())["spec"]["replicas"], 12);
     dry_a.patch(Patch::merge(&six)).await.unwrap();
     dry_a.patch_status(Patch::merge(json!({"status": {"replicas": 9}}))).await.unwrap();
@@ -127,7 +152,10 @@ where
     for objects in [&list[..], &streamed[..]] {
         assert_eq!(Vec::from_iter(objects.iter().map(|object| object.name())), ["a", "b"]);
         let raw: Value = objects[1].view().unwrap();
-        assert_eq!((&raw["kind"], &raw["apiVersion"]), (&json!(kind.kind()), &json!(kind.api_version())));
+        assert_eq!(
+            (&raw["kind"], &raw["apiVersion"]),
+            (&json!(kind.kind()), &json!(kind.api_version()))
+        );
     }
     assert_eq!(json!(list.decode().unwrap())[0]["spec"]["replicas"], 11);
 
@@ -180,12 +208,21 @@ impl Kind for Narrow {
 async fn a_narrow_type_loses_no_field_and_a_misfit_blocks_nothing() {
     let bench = Bench::new().await;
     let path = bench.path("configmaps");
-    bench.admin.create(&path, &json!({"metadata": {"name": "a"}, "data": {"other": "hunter2"}})).await;
-    bench.admin.create(&path, &json!({"metadata": {"name": "b"}, "data": {"value": "1", "other": "kept"}})).await;
+    bench
+        .admin
+        .create(&path, &json!({"metadata": {"name": "a"}, "data": {"other": "hunter2"}}))
+        .await;
+    bench
+        .admin
+        .create(&path, &json!({"metadata": {"name": "b"}, "data": {"value": "1", "other": "kept"}}))
+        .await;
     let narrow = bench.client.kind::<Narrow>().in_namespace(&bench.namespace);
 
     narrow.clone().named("b").update(|map| map.data.value = "2".into()).await.unwrap();
-    assert_eq!(bench.admin.get(&format!("{path}/b")).await["data"], json!({"value": "2", "other": "kept"}));
+    assert_eq!(
+        bench.admin.get(&format!("{path}/b")).await["data"],
+        json!({"value": "2", "other": "kept"})
+    );
     narrow.clone().named("b").update(|_| {}).await.unwrap();
     assert_eq!(bench.proxy.requests().iter().filter(|seen| seen.method == "PUT").count(), 1);
 
@@ -229,7 +266,10 @@ fn deployment_spec() -> Value {
 }
 
 fn object<K: DeserializeOwned>(name: &str, spec: &Value) -> K {
-    serde_json::from_value(json!({"metadata": {"name": name, "labels": {"name": name}}, "spec": spec})).unwrap()
+    serde_json::from_value(
+        json!({"metadata": {"name": name, "labels": {"name": name}}, "spec": spec}),
+    )
+    .unwrap()
 }
 
 fn edited<K: Serialize + DeserializeOwned>(object: &K, edit: impl FnOnce(&mut Value)) -> K {
