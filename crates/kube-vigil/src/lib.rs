@@ -1,6 +1,8 @@
 //! A Kubernetes watch that is either current or says that it is not.
 #![warn(missing_docs)]
 
+mod cache;
+
 mod connect;
 
 mod discovery;
@@ -29,6 +31,8 @@ mod refusal;
 pub mod wait;
 
 mod watch;
+
+pub use cache::{Cache, CacheBuilder, Subscription};
 
 pub use connect::{Client, ClientBuilder};
 

@@ -55,6 +55,30 @@ impl<'a> Scanned<'a> {
         for_each_pair(self.metadata.labels, label);
     }
 
+    /// The object's text less `metadata.managedFields`, if it has them.
+    pub fn without_managed_fields(&self) -> Option<Vec<u8>> {
+        let mut cut = None;
+        syntax::members(self.json, 0, |key, at| {
+            if key != b"metadata" || self.json[at] != b'{' {
+                return syntax::value(self.json, at);
+            }
+            let (first_at, mut member_at) = (at + 1, at + 1);
+            syntax::members(self.json, at, |key, at| {
+                let end = syntax::value(self.json, at)?;
+                if key == b"managedFields" {
+                    // A member goes with the comma before it, and the first with the one after.
+                    let comma =
+                        syntax::expect(self.json, end, b',').ok().filter(|_| member_at == first_at);
+                    cut = Some(member_at..comma.unwrap_or(end));
+                }
+                member_at = end;
+                Ok(end)
+            })
+        })
+        .ok()?;
+        cut.map(|cut| [&self.json[..cut.start], &self.json[cut.end..]].concat())
+    }
+
     /// Whether this bookmark closes the initial events of a streaming list.
     pub fn ends_initial_events(&self) -> bool {
         let mut ends = false;

@@ -16,6 +16,7 @@ const SAMPLE_BYTES: usize = 16 * 1024;
 const WORTH_STARTING: usize = 256 * 1024;
 /// Objects between two looks at how well the dictionary fits.
 const WINDOW: usize = 256;
+const OBJECTS_PER_DICTIONARY: usize = 1000;
 
 thread_local! {
     static UNPACKER: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
@@ -49,6 +50,7 @@ impl Packed {
 pub(crate) struct Packer {
     keep_decoded: bool,
     codec: Option<Codec>,
+    earlier: Vec<Arc<[u8]>>,
     /// The starts of recent objects that the dictionary knew least about.
     samples: VecDeque<Box<[u8]>>,
     window: Tally,
@@ -79,8 +81,16 @@ impl Tally {
 
 impl Packer {
     pub(crate) fn new(keep_decoded: bool) -> Self {
-        let (samples, window) = Default::default();
-        Self { keep_decoded, codec: None, samples, window, at_its_best: None, windows_seen: 0 }
+        let (earlier, samples, window) = Default::default();
+        Self {
+            keep_decoded,
+            codec: None,
+            earlier,
+            samples,
+            window,
+            at_its_best: None,
+            windows_seen: 0,
+        }
     }
 
     pub(crate) fn pack<K>(&mut self, incoming: Incoming<'_>) -> Object<K> {
@@ -93,25 +103,35 @@ impl Packer {
         )
     }
 
-    /// The same object under the current dictionary, if it holds an older one alive.
-    pub(crate) fn repack<K>(&mut self, object: &Object<K>) -> Option<Object<K>> {
+    /// A few old objects can each keep a dictionary alive. If there are too many of those for a
+    /// cache of this size, this gives up the least used: [`Self::repack`] its objects.
+    pub(crate) fn retire_dictionary(&mut self, objects: usize) -> Option<Arc<[u8]>> {
+        if self.earlier.len() <= 4 + objects / OBJECTS_PER_DICTIONARY {
+            return None;
+        }
+        let least_used =
+            (0..self.earlier.len()).min_by_key(|at| Arc::strong_count(&self.earlier[*at]))?;
+        Some(self.earlier.swap_remove(least_used))
+            .filter(|dictionary| Arc::strong_count(dictionary) > 1)
+    }
+
+    /// The same object under the current dictionary, if it uses `retired`.
+    pub(crate) fn repack<K>(
+        &mut self,
+        object: &Object<K>,
+        retired: &Arc<[u8]>,
+    ) -> Option<Object<K>> {
         let (Body::Packed(packed), Some(codec)) = (&object.stored.body, &mut self.codec) else {
             return None;
         };
-        if Arc::ptr_eq(&packed.dictionary, &codec.dictionary) {
-            return None;
-        }
-        let body = codec.pack(&packed.unpack());
+        let body =
+            Arc::ptr_eq(&packed.dictionary, retired).then(|| codec.pack(&packed.unpack()))?;
         Some(Object::new(
             object.id().clone(),
             object.stored.labels.clone(),
             body,
             self.keep_decoded,
         ))
-    }
-
-    pub(crate) fn dictionary(&self) -> Option<&Arc<[u8]>> {
-        self.codec.as_ref().map(|codec| &codec.dictionary)
     }
 
     fn body(&mut self, json: &[u8]) -> Body {
@@ -153,6 +173,8 @@ impl Packer {
             // It starts with `{`, so zstd never takes it for its own dictionary format.
             let dictionary: Arc<[u8]> = self.samples.iter().flatten().copied().collect();
             let prepared = CDict::create(&dictionary, LEVEL);
+            self.earlier.extend(self.codec.take().map(|codec| codec.dictionary));
+            self.earlier.retain(|dictionary| Arc::strong_count(dictionary) > 1);
             self.codec =
                 Some(Codec { context: CCtx::create(), prepared, dictionary, output: Vec::new() });
             self.at_its_best = None;

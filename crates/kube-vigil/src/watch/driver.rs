@@ -39,6 +39,7 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
         reporter: Reporter::new(monitor, target.describe()),
         types: target.types.clone().unwrap_or_default(),
         commands: VecDeque::new(),
+        last_list_version: String::new(),
         end: None,
         client,
         target,
@@ -74,6 +75,7 @@ struct Core {
     sink: Box<dyn Sink>,
     reporter: Reporter,
     commands: VecDeque<Command>,
+    last_list_version: String,
     /// Set once it is over. A close has no error.
     end: Option<Option<Error>>,
 }
@@ -140,7 +142,8 @@ impl Driver {
         }
         let mut has_read = false;
         for (id, exchange) in &mut self.exchanges {
-            let mut listener = Answer { core: &mut self.core, id: *id, now };
+            let is_check = exchange.request == Request::Check;
+            let mut listener = Answer { core: &mut self.core, id: *id, is_check, now };
             has_read |= exchange.poll_step(cx, &mut listener).is_ready();
         }
         has_read
@@ -245,6 +248,9 @@ impl Core {
                     if let (Notice::Bookmark, Some(object)) = (&notice, object) {
                         self.sink.deliver(Delivery::Bookmark(object.json));
                     }
+                    if notice == (Notice::Audited { misses: 0 }) {
+                        self.sink.audited(&self.last_list_version);
+                    }
                     self.reporter.report(notice, self.machine.version());
                 }
                 Output::End(ending) => self.end = Some(Some(self.reporter.explain(ending))),
@@ -285,6 +291,7 @@ impl Core {
 struct Answer<'a> {
     core: &'a mut Core,
     id: RequestId,
+    is_check: bool,
     now: Time,
 }
 
@@ -295,10 +302,12 @@ impl Listener for Answer<'_> {
     }
 
     fn page(&mut self, page: &Page) {
+        if self.is_check {
+            return;
+        }
         let core = &mut *self.core;
-        if let (None, Some(kind)) = (&core.target.types, page.kind.strip_suffix("List"))
-            && core.machine.version().is_none()
-        {
+        core.last_list_version.clone_from(&page.version);
+        if let (None, Some(kind)) = (&core.target.types, page.kind.strip_suffix("List")) {
             core.types = TypeFields::new(&page.api_version, kind);
         }
         core.commands

@@ -32,6 +32,9 @@ pub(crate) enum Delivery<'a> {
 pub(crate) trait Sink: Send + 'static {
     fn deliver(&mut self, delivery: Delivery<'_>);
 
+    /// An audit found every object delivered as of this version, or of a later one.
+    fn audited(&mut self, _version: &str) {}
+
     /// Nothing more is waiting to be delivered right now.
     fn flush(&mut self) {}
 

@@ -1,0 +1,184 @@
+//! Sets a cache up and waits for its first sync.
+
+use std::{collections::BTreeSet, fmt, pin::Pin, sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::timeout;
+
+use super::{
+    Cache, Running, Store,
+    ingest::{Ingest, Recipe},
+};
+use crate::{Error, ErrorKind, Monitor, Object, Query, Result, object::decode_json};
+
+const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A [`Cache`] being set up. Await it to start the watch and get the cache once it has synced.
+#[must_use = "a cache starts when this is awaited"]
+pub struct CacheBuilder<K> {
+    query: Query<K>,
+    namespaces: Option<BTreeSet<String>>,
+    index_names: Vec<String>,
+    recipe: Recipe<K>,
+    sync_timeout: Duration,
+}
+
+impl<K> Query<K> {
+    /// Keeps the matching objects in memory, compressed.
+    pub fn cache(&self) -> CacheBuilder<K> {
+        CacheBuilder {
+            query: self.clone(),
+            namespaces: None,
+            index_names: Vec::new(),
+            recipe: Recipe::default(),
+            sync_timeout: SYNC_TIMEOUT,
+        }
+    }
+}
+
+impl<K: 'static> CacheBuilder<K> {
+    /// Spans these namespaces with one watch each, which needs no cluster-wide rights.
+    pub fn across_namespaces(
+        mut self,
+        namespaces: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.namespaces.get_or_insert_default().extend(namespaces.into_iter().map(Into::into));
+        self
+    }
+
+    /// Files each object under the keys that `keys_of` gives, for [`Cache::by_index`]. It runs on
+    /// the watch's task, after any transform, and must not block.
+    pub fn index<I>(
+        mut self,
+        name: impl Into<String>,
+        keys_of: impl Fn(&Object<K>) -> I + Send + Sync + 'static,
+    ) -> Self
+    where
+        I: IntoIterator<Item: Into<String>>,
+    {
+        self.index_names.push(name.into());
+        self.recipe
+            .indexers
+            .push(Box::new(move |object| keys_of(object).into_iter().map(Into::into).collect()));
+        self
+    }
+
+    /// Leaves out `metadata.managedFields`, without decoding anything.
+    pub fn drop_managed_fields(mut self) -> Self {
+        self.recipe.drop_managed_fields = true;
+        self
+    }
+
+    /// Edits each object before it is stored. It runs on the watch's task and must not block.
+    ///
+    /// An object that does not fit `K` is stored as it came. The name, namespace, UID and version
+    /// that the cache goes by are always the server's.
+    pub fn transform(mut self, edit: impl Fn(&mut K) + Send + Sync + 'static) -> Self
+    where
+        K: Serialize + DeserializeOwned,
+    {
+        self.recipe.transforms.push(Box::new(move |json| {
+            let mut object = decode_json(json)?;
+            edit(&mut object);
+            serde_json::to_vec(&object).map_err(|_| {
+                Error::new(ErrorKind::Decode, "the edited object cannot be written as JSON")
+            })
+        }));
+        self
+    }
+
+    /// Keeps what [`Object::decode_shared`] decodes, so that each state is decoded once. This
+    /// trades memory for the speed of repeated reads.
+    pub fn keep_decoded(mut self) -> Self {
+        self.recipe.keep_decoded = true;
+        self
+    }
+
+    /// How long the first sync may fail without progress before awaiting it fails with the cause.
+    /// The default is 30 s. An error that retrying cannot mend fails it at once.
+    pub fn sync_timeout(mut self, patience: Duration) -> Self {
+        self.sync_timeout = patience;
+        self
+    }
+
+    async fn start(self) -> Result<Cache<K>> {
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        if self.index_names.iter().collect::<BTreeSet<_>>().len() < self.index_names.len() {
+            return invalid(format!("two indexes have the same name: {:?}", self.index_names));
+        }
+        let engines = match &self.namespaces {
+            None => vec![self.query.engine()?],
+            Some(namespaces) if namespaces.is_empty() => {
+                return invalid("no namespace was given".into());
+            }
+            Some(namespaces) => {
+                let each = namespaces
+                    .iter()
+                    .map(|namespace| self.query.clone().in_namespace(namespace).engine());
+                each.collect::<Result<_>>()?
+            }
+        };
+        if self.query.watch_options.from_version.is_some() {
+            return invalid(
+                "a cache needs the whole state, so it cannot start from a version".into(),
+            );
+        }
+        let monitors = engines.iter().map(|engine| engine.monitor().clone()).collect();
+        let store = Arc::new(Store::new(monitors, self.index_names));
+        let cache = Cache(Arc::new(Running(store.clone())));
+        let ingest = Ingest::new(store, self.recipe);
+        for (feed, engine) in engines.into_iter().enumerate() {
+            engine.start(ingest.feed(feed));
+        }
+        let synced = try_join_all(
+            cache.monitors().iter().map(|monitor| first_sync(monitor, self.sync_timeout)),
+        );
+        match synced.await {
+            Ok(_) => Ok(cache),
+            // One namespace's failure closes the others, and theirs is not the cause.
+            Err(error) if error.kind() == ErrorKind::Closed => Err(cache.store().why_ended()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+async fn first_sync(monitor: &Monitor, patience: Duration) -> Result<()> {
+    let mut objects = 0;
+    loop {
+        let progress =
+            monitor.until(|health| health.synced || health.objects > objects + objects / 8);
+        let health = match timeout(patience, progress).await {
+            Ok(health) => health?,
+            Err(_) => monitor.health(),
+        };
+        if health.synced {
+            return Ok(());
+        }
+        if health.objects <= objects {
+            let what = format!("the cache of {} did not sync in {patience:?}", monitor.subject().0);
+            return Err(match health.last_error {
+                Some(cause) => cause.context(what),
+                None => {
+                    Error::new(ErrorKind::Timeout, format!("{what}: the server does not answer"))
+                }
+            });
+        }
+        objects = health.objects;
+    }
+}
+
+impl<K: 'static> IntoFuture for CacheBuilder<K> {
+    type Output = Result<Cache<K>>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.start())
+    }
+}
+
+impl<K> fmt::Debug for CacheBuilder<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CacheBuilder").field("query", &self.query).finish_non_exhaustive()
+    }
+}

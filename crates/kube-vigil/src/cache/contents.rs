@@ -1,0 +1,123 @@
+//! The objects, their indexes, and how far each watch has come.
+
+use std::{collections::VecDeque, hash::BuildHasher};
+
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use kube_vigil_proto::version::has_reached;
+
+use crate::{Object, ObjectId};
+
+const RECENT_CHANGES: usize = 128;
+
+pub(super) type Key<'a> = (&'a str, &'a str);
+
+pub(super) struct Contents<K> {
+    entries: HashTable<Entry<K>>,
+    indexes: Vec<HashMap<String, HashTable<Object<K>>>>,
+    hasher: DefaultHashBuilder,
+    pub(super) positions: Vec<Position>,
+    recent: VecDeque<ObjectId>,
+}
+
+pub(super) struct Entry<K> {
+    pub(super) object: Object<K>,
+    /// Each index's position, with a key in it. Kept so that removal runs none of the user's code.
+    pub(super) filed_under: Box<[(usize, String)]>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Position {
+    pub(super) streamed: String,
+    pub(super) audited: String,
+}
+
+pub(super) fn key<K>(object: &Object<K>) -> Key<'_> {
+    object.id().0.key()
+}
+
+impl<K> Contents<K> {
+    pub(super) fn new(feeds: usize, indexes: usize) -> Self {
+        Self {
+            entries: HashTable::new(),
+            indexes: (0..indexes).map(|_| HashMap::new()).collect(),
+            hasher: DefaultHashBuilder::default(),
+            positions: vec![Position::default(); feeds],
+            recent: VecDeque::new(),
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn get(&self, wanted: Key<'_>) -> Option<&Object<K>> {
+        let entry =
+            self.entries.find(self.hasher.hash_one(wanted), |entry| key(&entry.object) == wanted);
+        entry.map(|entry| &entry.object)
+    }
+
+    pub(super) fn objects(&self) -> impl Iterator<Item = &Object<K>> {
+        self.entries.iter().map(|entry| &entry.object)
+    }
+
+    pub(super) fn indexed(&self, index: usize, key: &str) -> impl Iterator<Item = &Object<K>> {
+        self.indexes[index].get(key).into_iter().flatten()
+    }
+
+    /// Gives the entry that it replaces.
+    pub(super) fn put(&mut self, entry: Entry<K>) -> Option<Entry<K>> {
+        let old = self.take(key(&entry.object));
+        let hash_of = |object: &Object<K>| self.hasher.hash_one(key(object));
+        let hash = hash_of(&entry.object);
+        for (index, index_key) in &entry.filed_under {
+            let filed = self.indexes[*index].entry_ref(index_key).or_default();
+            filed.insert_unique(hash, entry.object.clone(), hash_of);
+        }
+        self.entries.insert_unique(hash, entry, |entry| hash_of(&entry.object));
+        old
+    }
+
+    pub(super) fn remove(&mut self, wanted: Key<'_>) -> Option<Entry<K>> {
+        let old = self.take(wanted);
+        if self.entries.capacity() > 64.max(8 * self.len()) {
+            self.entries
+                .shrink_to(2 * self.len(), |entry| self.hasher.hash_one(key(&entry.object)));
+            self.indexes.iter_mut().for_each(HashMap::shrink_to_fit);
+        }
+        old
+    }
+
+    fn take(&mut self, wanted: Key<'_>) -> Option<Entry<K>> {
+        let hash = self.hasher.hash_one(wanted);
+        let (entry, _) =
+            self.entries.find_entry(hash, |entry| key(&entry.object) == wanted).ok()?.remove();
+        for (index, index_key) in &entry.filed_under {
+            let index = &mut self.indexes[*index];
+            let Some(filed) = index.get_mut(index_key) else { continue };
+            if let Ok(found) = filed.find_entry(hash, |object| key(object) == wanted) {
+                found.remove();
+            }
+            if filed.is_empty() {
+                index.remove(index_key);
+            }
+        }
+        Some(entry)
+    }
+
+    pub(super) fn note_change(&mut self, id: &ObjectId) {
+        if self.recent.len() == RECENT_CHANGES {
+            self.recent.pop_front();
+        }
+        self.recent.push_back(id.clone());
+    }
+
+    /// Whether a change of just this version was stored lately.
+    pub(super) fn has_seen(&self, version: &str) -> bool {
+        self.recent.iter().any(|id| id.resource_version() == version)
+    }
+
+    pub(super) fn has_reached(&self, feed: usize, version: &str) -> bool {
+        let Position { streamed, audited } = &self.positions[feed];
+        has_reached(streamed, version) || has_reached(audited, version)
+    }
+}

@@ -1,0 +1,193 @@
+//! A store of objects that knows its age.
+
+mod backlog;
+mod builder;
+mod contents;
+mod ingest;
+mod store;
+mod subscription;
+
+use std::{fmt, pin::pin, sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
+use tokio::time::timeout;
+
+use self::store::Store;
+pub use self::{builder::CacheBuilder, subscription::Subscription};
+use crate::{Error, ErrorKind, Health, Monitor, Object, Result, State, fluent::LabelSelector};
+
+/// The objects that match a query, kept current by a watch. Clones share it, and the watch stops
+/// when the last clone and the last subscription are dropped.
+///
+/// Reads give what is there, however old: go through [`fresh`](Self::fresh) to be sure. They never
+/// see half a relist.
+///
+/// ```no_run
+/// use k8s_openapi::api::core::v1::Secret;
+/// use kube_vigil::{Client, DurationExt};
+///
+/// # async fn example(k8s: Client) -> kube_vigil::Result<()> {
+/// let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
+/// let token = tokens.fresh()?.get("auth", "token");
+/// # Ok(()) }
+/// ```
+pub struct Cache<K>(Arc<Running<K>>);
+
+/// The watches' tasks hold the store, and only users hold this.
+struct Running<K>(Arc<Store<K>>);
+
+impl<K> Cache<K> {
+    /// One object. For a cluster-scoped kind the namespace is `""`.
+    pub fn get(&self, namespace: &str, name: &str) -> Option<Object<K>> {
+        self.store().contents.read().get((namespace, name)).cloned()
+    }
+
+    /// All objects, in no particular order.
+    pub fn list(&self) -> Vec<Object<K>> {
+        self.store().contents.read().objects().cloned().collect()
+    }
+
+    /// The objects that match a label selector, such as `app=web,tier in (a,b)`.
+    pub fn select(&self, label_selector: &str) -> Result<Vec<Object<K>>> {
+        let selector = LabelSelector::parse(label_selector)?;
+        let mut objects = self.list();
+        objects.retain(|object| selector.matches(|key| object.label(key)));
+        Ok(objects)
+    }
+
+    /// The objects that an [index](CacheBuilder::index) files under `key`.
+    pub fn by_index(&self, index: &str, key: &str) -> Result<Vec<Object<K>>> {
+        let names = &self.store().index_names;
+        let position = names.iter().position(|name| name == index).ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("the cache has no index {index:?}: it has {names:?}"),
+            )
+        })?;
+        Ok(self.store().contents.read().indexed(position, key).cloned().collect())
+    }
+
+    /// How many objects there are.
+    pub fn len(&self) -> usize {
+        self.store().contents.read().len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The cache, if its view was confirmed within the silence limit. Otherwise the error is
+    /// [`ErrorKind::Stale`], or the one that ended the watch. Call it for each read.
+    pub fn fresh(&self) -> Result<&Self> {
+        for monitor in self.monitors() {
+            match monitor.state() {
+                State::Live | State::Reconnecting if !monitor.is_closing() => {}
+                State::Stale | State::Syncing => {
+                    let message =
+                        format!("the cache of {} is {}", monitor.subject().0, monitor.health());
+                    return Err(Error::new(ErrorKind::Stale, message));
+                }
+                _ => return Err(self.store().why_ended()),
+            }
+        }
+        Ok(self)
+    }
+
+    /// Waits until the cache reflects the write that returned this resourceVersion.
+    ///
+    /// A write outside the cache's filter sends it no event. If none comes soon, an audit proves
+    /// that the cache is current all the same, at the cost of a metadata-only list.
+    pub async fn reach(&self, resource_version: &str, deadline: Duration) -> Result<()> {
+        if resource_version.is_empty() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the resourceVersion to reach is empty",
+            ));
+        }
+        // The dearer the audit, the longer the event is given.
+        let grace = Duration::from_millis(self.len().max(200) as u64).min(deadline / 2);
+        let feeds = self.monitors().iter().enumerate().map(|(feed, monitor)| async move {
+            let has_reached = || self.store().contents.read().has_reached(feed, resource_version);
+            let mut reached = pin!(monitor.until(|_| has_reached()));
+            if let Ok(outcome) = timeout(grace, &mut reached).await {
+                return outcome;
+            }
+            monitor.audit_now();
+            reached.await
+        });
+        // The write's own event, in one namespace, ends the wait in all.
+        let seen = self.monitors().iter().map(|monitor| {
+            Box::pin(monitor.until(|_| self.store().contents.read().has_seen(resource_version)))
+        });
+        let either = async {
+            tokio::select! {
+                all = try_join_all(feeds) => all.map(drop),
+                (one, ..) = futures_util::future::select_all(seen) => one.map(drop),
+            }
+        };
+        timeout(deadline, either).await.unwrap_or_else(|_| {
+            let message = format!(
+                "the cache did not reach version {resource_version} in {deadline:?}: it is {}",
+                self.health()
+            );
+            Err(Error::new(ErrorKind::Timeout, message))
+        })
+    }
+
+    /// The current objects as [`Added`](crate::Event::Added), then [`Synced`](crate::Event::Synced),
+    /// then every change, with no gap. It costs the server nothing.
+    pub fn subscribe(&self) -> Subscription<K> {
+        Subscription::new(self.clone())
+    }
+
+    /// The health of the watch. Across several namespaces, that of the one in the worst state.
+    pub fn health(&self) -> Health {
+        let severity = |health: &Health| match health.state {
+            State::Live => 0,
+            State::Reconnecting => 1,
+            State::Syncing => 2,
+            State::Stale => 3,
+            State::Ended => 4,
+        };
+        let all = self.monitors().iter().map(Monitor::health);
+        // The builder refuses an empty set of namespaces.
+        all.max_by_key(|health| (severity(health), health.confirmed_ago))
+            .expect("a cache has a watch")
+    }
+
+    /// The watch, or one for each namespace.
+    pub fn monitors(&self) -> &[Monitor] {
+        &self.store().monitors
+    }
+
+    /// Stops watching, for all clones. The objects stay readable, and [`fresh`](Self::fresh) fails.
+    pub fn close(&self) {
+        self.store().close();
+    }
+
+    fn store(&self) -> &Store<K> {
+        &self.0.0
+    }
+}
+
+impl<K> Drop for Running<K> {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl<K> Clone for Cache<K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K> fmt::Debug for Cache<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache")
+            .field("len", &self.len())
+            .field("monitors", &self.monitors())
+            .finish()
+    }
+}

@@ -1,0 +1,116 @@
+//! What a cache's watches write, and its readers and subscribers share.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::{
+    backlog::Backlog,
+    contents::{Contents, Entry},
+};
+use crate::{Error, ErrorKind, Event, Monitor, Object, ObjectId};
+
+/// `contents` is locked before `subscribers`, and that before a backlog.
+pub(super) struct Store<K> {
+    pub(super) contents: RwLock<Contents<K>>,
+    pub(super) index_names: Vec<String>,
+    pub(super) monitors: Vec<Monitor>,
+    subscribers: Mutex<Vec<Weak<Mutex<Backlog<K>>>>>,
+    /// How the first watch to end did so. A close has no error.
+    pub(super) end: OnceLock<Option<Error>>,
+}
+
+pub(super) enum Change<K> {
+    Put(Entry<K>),
+    /// Without `last` the deletion is inferred.
+    Remove {
+        id: ObjectId,
+        last: Option<Object<K>>,
+    },
+}
+
+impl<K> Store<K> {
+    pub(super) fn new(monitors: Vec<Monitor>, index_names: Vec<String>) -> Self {
+        let contents = RwLock::new(Contents::new(monitors.len(), index_names.len()));
+        Self {
+            contents,
+            index_names,
+            monitors,
+            subscribers: Mutex::default(),
+            end: OnceLock::new(),
+        }
+    }
+
+    /// Readers see all of the changes or none. Subscribers get them under the same lock, so that
+    /// a new one's first state and its first change meet with no gap.
+    pub(super) fn apply(&self, changes: impl IntoIterator<Item = Change<K>>) {
+        let mut contents = self.contents.write();
+        let subscribers = self.subscribers.lock();
+        for change in changes {
+            let event = match change {
+                Change::Put(entry) => {
+                    let object = entry.object.clone();
+                    contents.note_change(object.id());
+                    match contents.put(entry) {
+                        Some(old) => Event::Modified { object, old: Some(old.object) },
+                        None => Event::Added { object },
+                    }
+                }
+                Change::Remove { id, last } => {
+                    contents.note_change(&id);
+                    let Some(old) = contents.remove(id.0.key()) else { continue };
+                    Event::Deleted { id, inferred: last.is_none(), last: last.or(Some(old.object)) }
+                }
+            };
+            subscribers
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|backlog| backlog.lock().push(event.clone()));
+        }
+    }
+
+    /// The objects as they are, and a backlog that gets every change to them.
+    pub(super) fn subscribe(&self) -> (Vec<Object<K>>, Arc<Mutex<Backlog<K>>>) {
+        let contents = self.contents.read();
+        let backlog = Arc::default();
+        let mut subscribers = self.subscribers.lock();
+        subscribers.retain(|backlog| backlog.strong_count() > 0);
+        subscribers.push(Arc::downgrade(&backlog));
+        (contents.objects().cloned().collect(), backlog)
+    }
+
+    pub(super) fn wake_subscribers(&self) {
+        self.subscribers
+            .lock()
+            .retain(|backlog| backlog.upgrade().map(|backlog| backlog.lock().wake()).is_some());
+    }
+
+    pub(super) fn close(&self) {
+        self.finish(None);
+    }
+
+    /// A cache that lacks one of its namespaces is of no use, so one end ends all.
+    pub(super) fn finish(&self, error: Option<Error>) {
+        if self.end.set(error).is_ok() {
+            self.monitors
+                .iter()
+                .filter(|monitor| monitor.state() != crate::State::Ended)
+                .for_each(Monitor::close);
+            self.wake_subscribers();
+        }
+    }
+
+    pub(super) fn why_ended(&self) -> Error {
+        let first = self.end.get().cloned().flatten();
+        // A watch shows its end a moment before its sink hears of it.
+        let shown = || {
+            self.monitors
+                .iter()
+                .map(Monitor::health)
+                .find(|health| health.state == crate::State::Ended)
+        };
+        first
+            .or_else(|| shown()?.last_error)
+            .unwrap_or_else(|| Error::new(ErrorKind::Closed, "the cache was closed"))
+    }
+}

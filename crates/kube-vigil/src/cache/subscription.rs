@@ -1,0 +1,126 @@
+//! One reader of a cache's changes.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_core::Stream;
+use parking_lot::Mutex;
+use tokio::time::Sleep;
+
+use super::{Cache, backlog::Backlog, contents::key};
+use crate::{Event, Object, Result};
+
+/// The state of a [`Cache`], then its changes. An error, which ended the cache, is the last item.
+///
+/// A subscriber holds up neither the cache nor other subscribers. Once it is a second or 4 MiB
+/// behind, its waiting events are merged per object: a re-created object is still deleted and then
+/// added, and one that came and went unseen is left out.
+#[must_use = "a subscription does nothing unless it is read"]
+pub struct Subscription<K> {
+    cache: Cache<K>,
+    /// The first state, or a resync. It goes before the backlog.
+    snapshot: std::vec::IntoIter<Object<K>>,
+    synced: bool,
+    backlog: Arc<Mutex<Backlog<K>>>,
+    resync_period: Option<Duration>,
+    next_resync: Option<Pin<Box<Sleep>>>,
+    ended: bool,
+}
+
+impl<K> Subscription<K> {
+    pub(super) fn new(cache: Cache<K>) -> Self {
+        let (objects, backlog) = cache.store().subscribe();
+        let snapshot = objects.into_iter();
+        Self {
+            cache,
+            snapshot,
+            synced: false,
+            backlog,
+            resync_period: None,
+            next_resync: None,
+            ended: false,
+        }
+    }
+
+    /// Also yields each unchanged object as [`Event::Resynced`] at this interval, from memory.
+    pub fn resync_every(mut self, period: Duration) -> Self {
+        self.resync_period = Some(period.max(Duration::from_millis(1)));
+        self
+    }
+
+    /// The next event, or `None` after the cache has ended. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Result<Event<K>>> {
+        futures_util::StreamExt::next(self).await
+    }
+
+    /// How long the oldest change that this subscriber has not taken has waited.
+    pub fn lag(&self) -> Duration {
+        self.backlog.lock().lag()
+    }
+
+    /// The period counts from the end of the last resync, so resyncs cannot crowd out changes.
+    fn is_resync_due(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(period) = self.resync_period else { return false };
+        let timer = self.next_resync.get_or_insert_with(|| Box::pin(tokio::time::sleep(period)));
+        let is_due = timer.as_mut().poll(cx).is_ready();
+        self.next_resync.take_if(|_| is_due).is_some()
+    }
+
+    /// An object with an event waiting is left out: the subscriber does not have that state yet.
+    fn start_resync(&mut self) {
+        let contents = self.cache.store().contents.read();
+        let backlog = self.backlog.lock();
+        let waiting = backlog.waiting();
+        let unchanged = contents.objects().filter(|object| !waiting.contains(&key(object)));
+        self.snapshot = unchanged.cloned().collect::<Vec<_>>().into_iter();
+    }
+}
+
+impl<K> Stream for Subscription<K> {
+    type Item = Result<Event<K>>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = &mut *self;
+        if this.ended || matches!(this.cache.store().end.get(), Some(None)) {
+            return Poll::Ready(None);
+        }
+        while this.synced && this.snapshot.len() == 0 && this.is_resync_due(cx) {
+            this.start_resync();
+        }
+        if let Some(object) = this.snapshot.next() {
+            return Poll::Ready(Some(Ok(if this.synced {
+                Event::Resynced { object }
+            } else {
+                Event::Added { object }
+            })));
+        }
+        this.snapshot = Default::default();
+        if !std::mem::replace(&mut this.synced, true) {
+            return Poll::Ready(Some(Ok(Event::Synced)));
+        }
+        let mut backlog = this.backlog.lock();
+        if let Some(event) = backlog.pop() {
+            return Poll::Ready(Some(Ok(event)));
+        }
+        let Some(end) = this.cache.store().end.get() else {
+            backlog.reader = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        this.ended = true;
+        Poll::Ready(end.clone().map(Err))
+    }
+}
+
+impl<K> fmt::Debug for Subscription<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription")
+            .field("cache", &self.cache)
+            .field("lag", &self.lag())
+            .finish()
+    }
+}
