@@ -1,5 +1,9 @@
 //! For `kubectl-vigil` alone, which is released together with this crate. It promises no stability.
 
+pub use crate::connect::{
+    ResponseBody,
+    internal::{send, send_streaming, with_environment},
+};
 use std::borrow::Cow;
 
 pub use crate::watch::relay::{Relay, RelayRequest, Relayed, relay};

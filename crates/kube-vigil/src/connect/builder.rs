@@ -173,8 +173,9 @@ impl ClientBuilder {
         environment: Environment,
     ) -> Result<Client> {
         let mut headers = profile.headers.clone();
-        let agent = HeaderValue::from_str(self.user_agent.as_deref().unwrap_or(USER_AGENT))
-            .map_err(|_| misconfigured("the user agent holds a control character"))?;
+        let agent =
+            HeaderValue::from_bytes(self.user_agent.as_deref().unwrap_or(USER_AGENT).as_bytes())
+                .map_err(|_| misconfigured("the user agent holds a control character"))?;
         headers.entry(header::USER_AGENT).or_insert(agent);
 
         let server = profile.server.clone();

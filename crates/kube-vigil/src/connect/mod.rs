@@ -7,6 +7,7 @@ mod credentials;
 mod dial;
 mod endpoint;
 mod flight;
+pub(crate) mod internal;
 mod pool;
 mod tls;
 mod tunnel;

@@ -3,3 +3,5 @@
 mod fluent;
 
 mod wait;
+
+mod connect;

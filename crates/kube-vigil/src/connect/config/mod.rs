@@ -145,8 +145,8 @@ impl Impersonation {
             let name =
                 HeaderName::try_from(format!("impersonate-{field}")).map_err(|_| invalid())?;
             for value in values {
-                let value =
-                    HeaderValue::from_str(value.trim_matches(' ')).map_err(|_| invalid())?;
+                let value = HeaderValue::from_bytes(value.trim_matches(' ').as_bytes())
+                    .map_err(|_| invalid())?;
                 headers.try_append(&name, value).map_err(|_| invalid())?;
             }
         }

@@ -80,7 +80,7 @@ impl Keeper {
         environment: Environment,
     ) -> Result<Arc<Self>> {
         let files = Files::read(profile, loader)?;
-        let issued = issue(&files, None, false, &environment).await?;
+        let issued = issue(&files, None, None, &environment).await?;
         let current = combine(&files, issued.as_ref(), None)?;
         let state = State { files, issued, current, next_check: Instant::now() + RECHECK };
         Ok(Arc::new(Self { environment, state: Mutex::new(state), refresh: Flight::new() }))
@@ -161,7 +161,8 @@ impl Keeper {
 
         let refused = reason == Reason::Refusal;
         if refused || state.issued.as_ref().is_none_or(Issued::is_due) {
-            match issue(&state.files, state.issued.as_ref(), refused, &self.environment).await {
+            let spent = state.current.authorization.as_ref().filter(|_| refused);
+            match issue(&state.files, state.issued.as_ref(), spent, &self.environment).await {
                 Ok(issued) => state.issued = issued,
                 Err(error) => problem = Some(error),
             }
@@ -197,7 +198,7 @@ fn renewal_time(expiry: SystemTime, now: SystemTime) -> SystemTime {
 async fn issue(
     files: &Files,
     last: Option<&Issued>,
-    refused: bool,
+    refused: Option<&HeaderValue>,
     environment: &Environment,
 ) -> Result<Option<Issued>> {
     let user = &files.profile.user;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use http::{Request, StatusCode, header};
+use http::{HeaderValue, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 
@@ -35,7 +35,7 @@ const ANSWER_LIMIT: usize = 1 << 20;
 pub(super) async fn token(
     provider: &Oidc,
     last: Option<&Issued>,
-    refused: bool,
+    refused: Option<&HeaderValue>,
     environment: &Environment,
 ) -> Result<Issued> {
     let refresh_token =
@@ -43,8 +43,7 @@ pub(super) async fn token(
     if let Some(token) = &provider.id_token {
         let is_current = expiry(token).is_some_and(|at| at > SystemTime::now() + EXPIRY_MARGIN);
         let saved = issued(token, refresh_token.clone())?;
-        let is_spent =
-            refused && last.is_some_and(|last| last.authorization == saved.authorization);
+        let is_spent = refused == saved.authorization.as_ref();
         if (is_current && !is_spent) || refresh_token.is_none() {
             return Ok(saved);
         }

@@ -73,22 +73,31 @@ impl Verifier {
         }
         // rustls takes any root at its word. Go wants it current, and allowed to sign.
         let roots = roots.iter().filter_map(|der| Some((der, parse(der)?)));
-        let roots = roots.filter(|(_, root)| check_dates(root, now).is_ok() && may_sign(root));
+        let roots =
+            roots.filter(|(_, root)| check_for_serving(root, now).is_ok() && may_sign(root));
         let (ders, roots): (Vec<_>, Vec<_>) = roots.unzip();
         if parsed.is_ca() {
             check_for_serving(&parsed, now)?;
             return self.climb(parsed, intermediates, &roots, now);
         }
-        let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(ders.into_iter().cloned());
         let leaf = ParsedCertificate::try_from(leaf)?;
-        verify_server_cert_signed_by_trust_anchor(
-            &leaf,
-            &store,
-            intermediates,
-            now,
-            self.algorithms.all,
-        )
+        let verify = |store: &RootCertStore, above| {
+            verify_server_cert_signed_by_trust_anchor(&leaf, store, above, now, self.algorithms.all)
+        };
+        let mut store = RootCertStore::empty();
+        for (der, root) in ders.into_iter().zip(&roots) {
+            // Nor does rustls heed a root's path length, so such a root gets a shortened chain.
+            if let Some(limit) = path_length(root).filter(|limit| *limit < intermediates.len()) {
+                let mut alone = RootCertStore::empty();
+                if alone.add(der.clone()).is_ok() && verify(&alone, &intermediates[..limit]).is_ok()
+                {
+                    return Ok(());
+                }
+                continue;
+            }
+            store.add_parsable_certificates([der.clone()]);
+        }
+        verify(&store, intermediates)
     }
 
     /// Follows the chain in the order sent. An issuer with name constraints is not accepted here.
@@ -102,15 +111,10 @@ impl Verifier {
         let mut above = intermediates.iter().take(MOST_INTERMEDIATES);
         for depth in 0.. {
             let issued = |issuer: &X509Certificate<'_>| {
-                let limit = issuer
-                    .basic_constraints()
-                    .ok()
-                    .flatten()
-                    .and_then(|it| it.value.path_len_constraint);
                 let (key, signed) =
                     (&issuer.public_key().subject_public_key.data, child.tbs_certificate.as_ref());
                 issuer.subject().as_raw() == child.issuer().as_raw()
-                    && limit.is_none_or(|limit| depth <= limit)
+                    && path_length(issuer).is_none_or(|limit| depth <= limit)
                     && matches!(issuer.name_constraints(), Ok(None))
                     && check_for_serving(issuer, now).is_ok()
                     && (self.algorithms.all.iter()).any(|it| {
@@ -191,7 +195,11 @@ fn may_sign(certificate: &X509Certificate<'_>) -> bool {
             .is_ok_and(|usage| usage.is_none_or(|it| it.value.key_cert_sign()))
 }
 
-fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Verdict {
+fn path_length(certificate: &X509Certificate<'_>) -> Option<usize> {
+    certificate.basic_constraints().ok()??.value.path_len_constraint?.try_into().ok()
+}
+
+fn check_for_serving(certificate: &X509Certificate<'_>, now: UnixTime) -> Verdict {
     let (now, validity) =
         (i64::try_from(now.as_secs()).unwrap_or(i64::MAX), certificate.validity());
     if now < validity.not_before.timestamp() {
@@ -200,11 +208,7 @@ fn check_dates(certificate: &X509Certificate<'_>, now: UnixTime) -> Verdict {
     if now > validity.not_after.timestamp() {
         return Err(CertificateError::Expired.into());
     }
-    Ok(())
-}
 
-fn check_for_serving(certificate: &X509Certificate<'_>, now: UnixTime) -> Verdict {
-    check_dates(certificate, now)?;
     match certificate.extended_key_usage() {
         Ok(None) => Ok(()),
         Ok(Some(usage)) if usage.value.server_auth || usage.value.any => Ok(()),

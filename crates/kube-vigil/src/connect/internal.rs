@@ -1,0 +1,43 @@
+//! What the proxy and the tests need of the connection.
+
+use std::path::Path;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
+use http_body_util::BodyExt;
+
+use super::{Client, ClientBuilder, RequestBody, ResponseBody};
+use crate::{Error, ErrorKind, Result};
+
+/// Sends one request, whose URI is a path and a query. Any status is `Ok`.
+///
+/// With an `Upgrade` header it goes over HTTP/1.1, and `hyper::upgrade::on` takes the response.
+pub async fn send(client: &Client, request: Request<Bytes>) -> Result<Response<ResponseBody>> {
+    client.send(request).await
+}
+
+/// Like [`send`], with a body that is passed on as it arrives, and so cannot be sent again.
+pub async fn send_streaming<B>(
+    client: &Client,
+    request: Request<B>,
+) -> Result<Response<ResponseBody>>
+where
+    B: Body<Data = Bytes, Error: std::error::Error + 'static> + Send + 'static,
+{
+    let broke = |cause: B::Error| {
+        Error::caused_by(ErrorKind::Network, "the request's body broke off", &cause)
+    };
+    client
+        .send_body(request.map(|body| RequestBody::Stream(body.map_err(broke).boxed_unsync())))
+        .await
+}
+
+/// Has the builder read these variables and this service account instead of the process's own.
+pub fn with_environment(
+    builder: ClientBuilder,
+    variables: &[(&str, &str)],
+    account: &Path,
+) -> ClientBuilder {
+    builder.environment(variables, account.to_owned())
+}
