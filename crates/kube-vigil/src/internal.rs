@@ -24,3 +24,8 @@ pub fn widen_wait<K>(
     wait.started = Some(started);
     wait
 }
+
+/// A query's path and selectors, as checkpoints hold them.
+pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
+    crate::checkpoint::describe(query)
+}

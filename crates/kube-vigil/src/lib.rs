@@ -3,6 +3,8 @@
 
 mod cache;
 
+mod checkpoint;
+
 mod connect;
 
 mod discovery;
@@ -12,6 +14,8 @@ mod duration;
 mod error;
 
 mod fluent;
+
+mod handler;
 
 #[cfg(feature = "kube-5")]
 mod interop;
@@ -34,6 +38,8 @@ mod watch;
 
 pub use cache::{Cache, CacheBuilder, Subscription};
 
+pub use checkpoint::{Checkpoint, FileCheckpoint};
+
 pub use connect::{Client, ClientBuilder};
 
 pub use duration::DurationExt;
@@ -44,6 +50,8 @@ pub use fluent::{
     Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query,
     RawRequest, RawResponse,
 };
+
+pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 
 pub use kind::{ApiKind, Kind};
 

@@ -1,1 +1,94 @@
-fn main() {}
+//! `kubectl vigil`: watch, wait for and proxy Kubernetes resources, never silently stale.
+
+mod admin;
+mod args;
+mod exit;
+mod logging;
+mod output;
+mod signals;
+mod terminal;
+mod watch;
+
+use std::{io::Write, process::ExitCode};
+
+use clap::{CommandFactory, Parser};
+
+use crate::{
+    args::ConnectionArgs,
+    exit::{Failure, Outcome},
+    signals::Signals,
+};
+
+const AFTER_HELP: &str = "\
+Examples:
+  kubectl vigil watch pods -A
+  kubectl vigil wait job/build --for condition=Complete --fail-on condition=Failed
+  kubectl vigil proxy -- kubectl get pods -w
+
+Exit codes:
+  0 done, 1 error or gave up, 2 usage, 3 what was waited for failed, 4 timeout,
+  130 SIGINT, 143 SIGTERM";
+
+/// A Kubernetes watch that is either current or says that it is not
+#[derive(Parser)]
+#[command(name = "kubectl-vigil", version, after_help = AFTER_HELP, max_term_width = 110)]
+#[command(args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Log to stderr: 1 for each step of a watch, 2 for everything
+    #[arg(short = 'v', long = "v", value_name = "LEVEL", global = true, display_order = 900)]
+    verbosity: Option<u8>,
+
+    #[command(flatten)]
+    connection: ConnectionArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    Watch(Box<watch::WatchArgs>),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(kubectl-vigil completion bash)")]
+    Completion {
+        shell: clap_complete::Shell,
+    },
+}
+
+fn main() -> ExitCode {
+    let code = run(Cli::parse()).unwrap_or_else(Failure::report);
+    terminal::finish();
+    ExitCode::from(code)
+}
+
+fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
+    logging::start(verbosity.unwrap_or(0));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::error(format!("cannot start: {error}")))?;
+    let outcome = runtime.block_on(async {
+        let mut signals = Signals::listen()?;
+        match command {
+            Command::Watch(args) => watch::run(*args, &connection, &mut signals).await,
+            Command::Completion { shell } => print_completion(shell),
+        }
+    });
+    // Drops every task, which ends its child processes. A name lookup must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn print_completion(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kubectl-vigil", &mut script);
+    output::stdout::outcome(std::io::stdout().write_all(&script).map(|()| Ok(exit::DONE)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_are_consistent() {
+        Cli::command().debug_assert();
+    }
+}

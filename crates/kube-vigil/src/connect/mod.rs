@@ -78,6 +78,11 @@ impl Client {
         self.0.request_timeout
     }
 
+    /// Names the configured certificate authorities. Empty if there are none.
+    pub(crate) async fn authority_fingerprints(&self) -> Vec<String> {
+        self.0.keeper.current().await.tls.settings.trust.fingerprints()
+    }
+
     /// Set once streaming lists are known not to work on this server.
     pub(crate) fn no_streaming_lists(&self) -> &AtomicBool {
         &self.0.no_streaming_lists

@@ -41,6 +41,18 @@ impl Trust {
         }
         Ok(Self::Only(roots.into()))
     }
+
+    /// The SHA-256 of each root's public key, which survives a renewal. Checkpoints store these.
+    pub(in crate::connect) fn fingerprints(&self) -> Vec<String> {
+        let suite = crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256.tls13();
+        let (Self::Only(roots), Some(suite)) = (self, suite) else { return Vec::new() };
+        let hashes = roots.iter().filter_map(|root| {
+            Some(suite.common.hash_provider.hash(parse(root)?.public_key().raw))
+        });
+        hashes
+            .map(|hash| hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+            .collect()
+    }
 }
 
 #[derive(Debug)]

@@ -1,0 +1,169 @@
+//! A checkpoint in one redb file.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+
+use super::{
+    Changes, Checkpoint, failure,
+    storage::{Cause, Storage},
+};
+use crate::{Error, Result};
+
+const FORMAT: u64 = 1;
+/// Holds `format` and `owner`. Each watch has a table of its own beside it.
+const ABOUT: TableDefinition<&str, &str> = TableDefinition::new("kube-vigil");
+
+/// A [`Checkpoint`] in a local file, private to its user and locked while any clone lives.
+///
+/// A file that is damaged, newer than this release, locked, or from another cluster or query is
+/// refused, and not a byte of it changes. If a save fails, as on a full disk, the one before stands.
+#[derive(Clone)]
+pub struct FileCheckpoint {
+    path: Arc<Path>,
+    shared: Arc<Mutex<Shared>>,
+}
+
+struct Shared {
+    storage: Storage,
+    /// Whose file this is. The first to ask gets a new one.
+    owner: Option<String>,
+    /// Whether the owner is a purpose that several watches serve, and not one watch.
+    several: bool,
+}
+
+impl FileCheckpoint {
+    /// Opens or creates the file for one watch.
+    pub async fn open(path: impl Into<PathBuf>) -> Result<Self> {
+        Self::open_as(path.into(), None).await
+    }
+
+    /// Opens or creates a file for several watches, each of which gets a clone. `purpose` stands
+    /// for the whole set: a file made for another purpose is refused.
+    pub async fn open_shared(path: impl Into<PathBuf>, purpose: &str) -> Result<Self> {
+        Self::open_as(path.into(), Some(purpose.into())).await
+    }
+
+    async fn open_as(path: PathBuf, purpose: Option<String>) -> Result<Self> {
+        let path: Arc<Path> = path.into();
+        let location = path.clone();
+        let shared = blocking("use", &path, move || {
+            let storage = Storage::open(&location)?;
+            let owner = storage.database().map(read_owner).transpose()?;
+            let mut shared = Shared { storage, owner, several: purpose.is_some() };
+            purpose.map_or(Ok(()), |purpose| shared.claim(&purpose)).map(|()| shared)
+        });
+        Ok(Self { shared: Arc::new(Mutex::new(shared.await?)), path })
+    }
+}
+
+impl Checkpoint for FileCheckpoint {
+    type Error = Error;
+
+    async fn load(&self, watch: &str) -> Result<Vec<(String, String)>> {
+        let (shared, watch) = (self.shared.clone(), watch.to_owned());
+        blocking("use", &self.path, move || shared.lock().load(&watch)).await
+    }
+
+    async fn save(&self, watch: &str, changes: Vec<(String, Option<String>)>) -> Result<()> {
+        let (shared, watch) = (self.shared.clone(), watch.to_owned());
+        blocking("save", &self.path, move || shared.lock().save(&watch, &changes)).await
+    }
+}
+
+impl fmt::Debug for FileCheckpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("FileCheckpoint").field(&self.path).finish()
+    }
+}
+
+impl Shared {
+    fn claim(&mut self, claimant: &str) -> Result<(), Cause> {
+        match self.owner.get_or_insert_with(|| claimant.into()) {
+            owner if owner == claimant => Ok(()),
+            owner => Err(format!("it is for another query: {owner}, not {claimant}").into()),
+        }
+    }
+
+    /// The name of the watch's table, if it may use this file.
+    fn admit(&mut self, watch: &str) -> Result<String, Cause> {
+        let table = format!("watch {watch}");
+        if !self.several {
+            self.claim(&table)?;
+        }
+        Ok(table)
+    }
+
+    fn load(&mut self, watch: &str) -> Result<Vec<(String, String)>, Cause> {
+        let name = self.admit(watch)?;
+        let Some(database) = self.storage.database() else { return Ok(Vec::new()) };
+        let table =
+            match database.begin_read()?.open_table(TableDefinition::<&str, &str>::new(&name)) {
+                Err(redb::TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
+                table => table?,
+            };
+        let mut pairs = Vec::new();
+        for pair in table.iter()? {
+            let (key, value) = pair?;
+            pairs.push((key.value().into(), value.value().into()));
+        }
+        Ok(pairs)
+    }
+
+    fn save(&mut self, watch: &str, changes: &Changes) -> Result<(), Cause> {
+        let name = self.admit(watch)?;
+        let owner = self.storage.database().is_none().then_some(self.owner.as_deref()).flatten();
+        self.storage.write(|database| {
+            let mut transaction = database.begin_write()?;
+            // Otherwise redb takes damage to the last commit for a crash, and quietly drops it.
+            transaction.set_two_phase_commit(true);
+            if let Some(owner) = owner {
+                let mut about = transaction.open_table(ABOUT)?;
+                about.insert("format", &*FORMAT.to_string())?;
+                about.insert("owner", owner)?;
+            }
+            let mut table = transaction.open_table(TableDefinition::<&str, &str>::new(&name))?;
+            for (key, value) in changes {
+                match value {
+                    Some(value) => table.insert(&**key, &**value)?,
+                    None => table.remove(&**key)?,
+                };
+            }
+            drop(table);
+            Ok(transaction.commit()?)
+        })
+    }
+}
+
+fn read_owner(database: &Database) -> Result<String, Cause> {
+    const FOREIGN: &str = "it is a database, but not a checkpoint";
+    let about = database.begin_read()?.open_table(ABOUT).map_err(|_| FOREIGN)?;
+    let format: u64 = about.get("format")?.ok_or(FOREIGN)?.value().parse().map_err(|_| FOREIGN)?;
+    if format > FORMAT {
+        let cause =
+            format!("it has format {format}, from a newer release; this one reads {FORMAT}");
+        return Err(cause.into());
+    }
+    Ok(about.get("owner")?.ok_or(FOREIGN)?.value().into())
+}
+
+async fn blocking<T: Send + 'static>(
+    verb: &str,
+    path: &Path,
+    work: impl FnOnce() -> Result<T, Cause> + Send + 'static,
+) -> Result<T> {
+    let outcome = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| {
+        Err(if error.is_panic() { "it is damaged" } else { "the runtime is shutting down" }.into())
+    });
+    outcome.map_err(|cause| {
+        failure(format!("cannot {verb} the checkpoint {}: {cause}", path.display()))
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,76 @@
+//! One watch's use of a checkpoint.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use super::{Cluster, Header, Progress, Record, Saved, Store, failure};
+use crate::{Client, Query, Result, fluent::Collection};
+
+const LONGEST_DELAY: Duration = Duration::from_secs(30);
+
+pub(crate) struct Journal {
+    store: Box<dyn Store>,
+    client: Client,
+    watch: String,
+    query: String,
+    /// As saved, until it has been checked.
+    cluster: Option<Cluster>,
+}
+
+impl Journal {
+    pub(crate) async fn load<K>(
+        store: Box<dyn Store>,
+        query: &Query<K>,
+        watch: &str,
+    ) -> Result<(Self, Saved)> {
+        let (client, query) = (query.client.clone(), describe(query)?);
+        let saved = Saved::decode(store.load(watch).await?, &query)?;
+        let cluster = saved.header.as_ref().map(|header| header.cluster.clone());
+        Ok((Self { store, client, watch: watch.into(), query, cluster }, saved))
+    }
+
+    /// Must pass before anything is handled or saved.
+    pub(crate) async fn check_cluster(&mut self) -> Result<()> {
+        let mut delay = Duration::from_millis(250);
+        let found = loop {
+            let error = match Cluster::identify(&self.client).await {
+                Ok(found) => break found,
+                Err(error) => error,
+            };
+            tracing::warn!(watch = self.watch, "cannot tell yet which cluster this is: {error}");
+            let asked = error.status().and_then(|status| status.retry_after).unwrap_or_default();
+            let wait = delay.mul_f64(0.5 + fastrand::f64() / 2.0).max(asked);
+            tokio::time::sleep(wait.min(LONGEST_DELAY)).await;
+            delay = (delay * 2).min(LONGEST_DELAY);
+        };
+        self.cluster = Some(match &self.cluster {
+            Some(saved) => found.merge(saved).map_err(failure)?,
+            None => found,
+        });
+        Ok(())
+    }
+
+    /// A record of `None` is removed.
+    pub(crate) async fn save(
+        &self,
+        progress: Progress,
+        records: HashMap<Arc<str>, Option<Record>>,
+    ) -> Result<()> {
+        let header =
+            Header::new(self.query.clone(), self.cluster.clone().unwrap_or_default(), progress);
+        let encode = |(key, record): (Arc<str>, Option<Record>)| {
+            (key.to_string(), record.map(|it| it.encode()))
+        };
+        let changes = records.into_iter().map(encode).chain([header.encode()]).collect();
+        self.store.save(&self.watch, changes).await
+    }
+}
+
+/// The path and selectors, for people. Checkpoints hold this text, so it must never change.
+pub(crate) fn describe<K>(query: &Query<K>) -> Result<String> {
+    let Collection { path, label_selector, field_selector, .. } = query.collection()?;
+    let part = |word: &str, selector: String| match selector.is_empty() {
+        true => selector,
+        false => format!(" with {word} {selector}"),
+    };
+    Ok(path + &part("labels", label_selector) + &part("fields", field_selector))
+}

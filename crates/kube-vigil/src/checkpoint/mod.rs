@@ -1,0 +1,61 @@
+//! Where handlers keep their progress between runs.
+
+mod cluster;
+mod file;
+mod journal;
+mod records;
+mod storage;
+
+pub(crate) use cluster::Cluster;
+pub use file::FileCheckpoint;
+use futures_util::{FutureExt, future::BoxFuture};
+pub(crate) use journal::{Journal, describe};
+pub(crate) use records::{Header, Progress, Record, Saved};
+
+use crate::{Error, ErrorKind, Result};
+
+/// A durable map of strings for each watch. [`FileCheckpoint`] is one; a database table or a
+/// Redis hash would do as well.
+///
+/// Keys and values are opaque and short. They hold names, UIDs and versions, never a body. An
+/// error from either method ends the handling with [`ErrorKind::Checkpoint`].
+pub trait Checkpoint: Send + Sync + 'static {
+    /// Why a call failed.
+    type Error: std::fmt::Display;
+
+    /// Every key and value saved under this watch's id, in any order. Empty on the first run.
+    fn load(
+        &self,
+        watch: &str,
+    ) -> impl Future<Output = Result<Vec<(String, String)>, Self::Error>> + Send;
+
+    /// Sets each key, or removes it where the value is `None`. It must apply all of the changes or
+    /// none, and return only once they would survive a crash. Calls for one watch never overlap.
+    fn save(
+        &self,
+        watch: &str,
+        changes: Vec<(String, Option<String>)>,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send;
+}
+
+pub(crate) type Changes = Vec<(String, Option<String>)>;
+
+/// [`Checkpoint`] as a trait object.
+pub(crate) trait Store: Send + Sync {
+    fn load<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Vec<(String, String)>>>;
+    fn save<'a>(&'a self, watch: &'a str, changes: Changes) -> BoxFuture<'a, Result<()>>;
+}
+
+impl<C: Checkpoint> Store for C {
+    fn load<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Vec<(String, String)>>> {
+        Checkpoint::load(self, watch).map(|loaded| loaded.map_err(failure)).boxed()
+    }
+
+    fn save<'a>(&'a self, watch: &'a str, changes: Changes) -> BoxFuture<'a, Result<()>> {
+        Checkpoint::save(self, watch, changes).map(|saved| saved.map_err(failure)).boxed()
+    }
+}
+
+pub(crate) fn failure(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Checkpoint, cause.to_string())
+}

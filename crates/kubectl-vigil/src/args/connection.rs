@@ -1,0 +1,129 @@
+//! kubectl's connection flags. They may stand before or after the subcommand.
+
+use std::{path::PathBuf, time::Duration};
+
+use kube_vigil::{Client, ClientBuilder};
+
+use super::duration;
+use crate::exit::Failure;
+
+// No `Debug`: it holds a token.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct ConnectionArgs {
+    /// The namespace, instead of the context's
+    #[arg(short, long, global = true, value_name = "NAME")]
+    namespace: Option<String>,
+
+    /// The kubeconfig, instead of KUBECONFIG or ~/.kube/config
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig's context, instead of the current one
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+
+    /// The kubeconfig's cluster, instead of the context's
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster: Option<String>,
+
+    /// The kubeconfig's user, instead of the context's
+    #[arg(long, global = true, value_name = "NAME")]
+    user: Option<String>,
+
+    /// The API server's address
+    #[arg(short, long, global = true, value_name = "URL")]
+    server: Option<String>,
+
+    /// A bearer token
+    #[arg(long, global = true, allow_hyphen_values = true)]
+    token: Option<String>,
+
+    /// The certificates to trust
+    #[arg(long, global = true, value_name = "FILE")]
+    certificate_authority: Option<PathBuf>,
+
+    /// The client's certificate
+    #[arg(long, global = true, value_name = "FILE")]
+    client_certificate: Option<PathBuf>,
+
+    /// The client's private key
+    #[arg(long, global = true, value_name = "FILE")]
+    client_key: Option<PathBuf>,
+
+    /// The name to verify, where it differs from the server's address
+    #[arg(long, global = true, value_name = "NAME")]
+    tls_server_name: Option<String>,
+
+    /// Accept any certificate. Whoever is on the path can then take the credentials
+    #[arg(long, global = true, value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    insecure_skip_tls_verify: Option<bool>,
+
+    /// Act as this user
+    #[arg(long = "as", global = true, value_name = "USER")]
+    as_user: Option<String>,
+
+    /// Act as a member of this group; may be repeated
+    #[arg(long, global = true, value_name = "GROUP")]
+    as_group: Vec<String>,
+
+    /// Act with this UID
+    #[arg(long, global = true, value_name = "UID")]
+    as_uid: Option<String>,
+
+    /// The deadline for a request that is not a watch or a list
+    #[arg(long, global = true, value_name = "D", value_parser = request_timeout)]
+    request_timeout: Option<Duration>,
+
+    /// Never use HTTP/2
+    #[arg(long, global = true)]
+    http1: bool,
+
+    /// Instead of kube-vigil/VERSION
+    #[arg(long, global = true, value_name = "TEXT")]
+    user_agent: Option<String>,
+
+    /// Taken for kubectl's sake: nothing is cached.
+    #[arg(long, global = true, hide = true)]
+    cache_dir: Option<PathBuf>,
+}
+
+impl ConnectionArgs {
+    /// Reads the configuration and gets the credentials. It dials nothing.
+    pub async fn connect(&self) -> Result<Client, Failure> {
+        Ok(self.builder().build().await?)
+    }
+
+    fn builder(&self) -> ClientBuilder {
+        // The builder takes empty for unset.
+        let text = |value: &Option<String>| value.clone().unwrap_or_default();
+        let file = |value: &Option<PathBuf>| value.clone().unwrap_or_default();
+        let builder = Client::builder()
+            .namespace(text(&self.namespace))
+            .kubeconfig(file(&self.kubeconfig))
+            .context(text(&self.context))
+            .cluster(text(&self.cluster))
+            .user(text(&self.user))
+            .server(text(&self.server))
+            .token(text(&self.token))
+            .certificate_authority(file(&self.certificate_authority))
+            .client_certificate(file(&self.client_certificate))
+            .client_key(file(&self.client_key))
+            .tls_server_name(text(&self.tls_server_name))
+            .insecure_skip_tls_verify(self.insecure_skip_tls_verify.unwrap_or(false))
+            .impersonate(text(&self.as_user))
+            .impersonate_uid(text(&self.as_uid))
+            .user_agent(text(&self.user_agent))
+            .request_timeout(self.request_timeout.unwrap_or_default());
+        let builder = self.as_group.iter().fold(builder, ClientBuilder::impersonate_group);
+        if self.http1 { builder.http1_only() } else { builder }
+    }
+}
+
+/// For this one flag, kubectl takes a bare number of seconds.
+fn request_timeout(text: &str) -> Result<Duration, String> {
+    text.parse::<u32>()
+        .map(|seconds| Duration::from_secs(seconds.into()))
+        .or_else(|_| duration::parse(text))
+}

@@ -1,0 +1,197 @@
+//! kubectl's ways to name what is watched.
+
+use std::time::Duration;
+
+use kube_vigil::{ApiKind, Client, Error, ErrorKind, Query};
+use tokio::time::{sleep, timeout};
+
+use super::{Untyped, duration};
+use crate::{exit::Failure, output::resource_name, terminal};
+
+#[derive(clap::Args, Debug)]
+pub struct TargetArgs {
+    /// pods, po, Pod, deployments.apps, pods,services, pod NAME or pod/NAME
+    #[arg(value_name = "RESOURCE", required = true)]
+    words: Vec<String>,
+
+    /// Every namespace, not only the current one
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+
+    /// A label selector, such as 'app=web,tier in (a,b)'
+    #[arg(short = 'l', long, value_name = "SELECTOR")]
+    selector: Vec<String>,
+
+    /// A field selector, such as status.phase=Running
+    #[arg(long, value_name = "SELECTOR")]
+    field_selector: Vec<String>,
+}
+
+/// One thing to watch.
+pub struct Target {
+    pub query: Query<Untyped>,
+    pub name: Option<String>,
+    /// None for all namespaces, or a cluster-scoped kind.
+    pub namespace: Option<String>,
+}
+
+impl Target {
+    /// Such as `pods` or `deployments.apps/web`.
+    pub fn label(&self) -> String {
+        let resource = resource_name(self.query.api_kind());
+        self.name.as_ref().map_or(resource.clone(), |name| format!("{resource}/{name}"))
+    }
+}
+
+/// How long to keep asking a server that cannot be reached. The default is for good.
+#[derive(Clone, Copy, Default)]
+pub struct Patience {
+    pub retry_max: Option<u32>,
+    pub retry_delay: Option<Duration>,
+    pub give_up_after: Option<Duration>,
+}
+
+impl TargetArgs {
+    /// Finds the mistakes that need no server.
+    pub fn check(&self) -> Result<(), Failure> {
+        split(&self.words).map(drop).map_err(Failure::usage)
+    }
+
+    /// Asks the server what the words mean. Each target comes once, in the order given.
+    pub async fn resolve(
+        &self,
+        client: &Client,
+        patience: Patience,
+    ) -> Result<Vec<Target>, Failure> {
+        let mut targets: Vec<Target> = Vec::new();
+        for Group { resources, names } in split(&self.words).map_err(Failure::usage)? {
+            for kind in resolve_patiently(client, &resources, patience).await? {
+                for &name in &names {
+                    let is_repeat = |target: &Target| {
+                        *target.query.api_kind() == kind && target.name.as_deref() == name
+                    };
+                    if !targets.iter().any(is_repeat) {
+                        targets.push(self.target(client, kind.clone(), name));
+                    }
+                }
+            }
+        }
+        Ok(targets)
+    }
+
+    fn target(&self, client: &Client, kind: ApiKind, name: Option<&str>) -> Target {
+        let scoped = kind.is_namespaced() && !self.all_namespaces;
+        let namespace = scoped.then(|| client.default_namespace().to_owned());
+        let mut query = client.dynamic(kind);
+        query = namespace.iter().fold(query, Query::in_namespace);
+        query = name.iter().fold(query, Query::named);
+        query = self.selector.iter().fold(query, Query::with_label_selector);
+        query = self.field_selector.iter().fold(query, Query::with_field_selector);
+        Target { query, name: name.map(Into::into), namespace }
+    }
+}
+
+/// Each of the names in each of the resources. `None` stands for every object.
+#[derive(Debug)]
+struct Group<'a> {
+    resources: Vec<&'a str>,
+    names: Vec<Option<&'a str>>,
+}
+
+fn split(words: &[String]) -> Result<Vec<Group<'_>>, String> {
+    let mut groups: Vec<Group> = Vec::new();
+    if words.iter().any(|word| word.contains('/')) {
+        for word in words {
+            let mixed =
+                || format!("{word:?}: write all as RESOURCE/NAME, or RESOURCE NAME NAME...");
+            let (resource, name) = word.split_once('/').ok_or_else(mixed)?;
+            if resource.contains(',') || name.contains('/') {
+                return Err(format!("{word:?}: RESOURCE/NAME takes one resource and one name"));
+            }
+            match groups.iter_mut().find(|group| group.resources == [resource]) {
+                Some(group) => group.names.push(Some(name)),
+                None => groups.push(Group { resources: vec![resource], names: vec![Some(name)] }),
+            }
+        }
+    } else if let Some((resources, names)) = words.split_first() {
+        let mut names: Vec<_> = names.iter().map(|name| Some(name.as_str())).collect();
+        names.extend(names.is_empty().then_some(None));
+        groups.push(Group { resources: resources.split(',').collect(), names });
+    }
+    match groups
+        .iter()
+        .any(|group| group.resources.contains(&"") || group.names.contains(&Some("")))
+    {
+        true => Err(format!("{:?} has an empty resource or name", words.join(" "))),
+        false => Ok(groups),
+    }
+}
+
+async fn resolve_patiently(
+    client: &Client,
+    resources: &[&str],
+    patience: Patience,
+) -> Result<Vec<ApiKind>, Failure> {
+    let mut last_error = None;
+    let attempts = async {
+        let mut failures = 0u32;
+        loop {
+            let error = match client.resolve_all(resources).await {
+                Ok(kinds) => return Ok(kinds),
+                Err(error) if may_pass(&error) => error,
+                Err(error) => return Err(Failure::from(error)),
+            };
+            if patience.retry_max.is_some_and(|limit| failures >= limit) {
+                return Err(Failure::error(format!("gave up after {failures} retries: {error}")));
+            }
+            let text = error.to_string();
+            if last_error.replace(text.clone()) != Some(text) {
+                terminal::say(format_args!("{error}; retrying"));
+            }
+            let first = patience.retry_delay.unwrap_or(Duration::from_millis(500));
+            let delay = (first * 2u32.pow(failures.min(8))).min(first.max(Duration::from_secs(10)));
+            let asked = error.status().and_then(|status| status.retry_after).unwrap_or_default();
+            sleep(delay.mul_f64(0.5 + fastrand::f64() / 2.0).max(asked.min(LONGEST_WAIT))).await;
+            failures = failures.saturating_add(1);
+        }
+    };
+    let Some(limit) = patience.give_up_after else { return attempts.await };
+    let outcome = timeout(limit, attempts).await;
+    outcome.unwrap_or_else(|_| {
+        let cause = last_error.unwrap_or_else(|| format!("no answer from {}", client.server()));
+        Err(Failure::error(format!("gave up after {}: {cause}", duration::show(limit))))
+    })
+}
+
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
+
+fn may_pass(error: &Error) -> bool {
+    match error.status() {
+        Some(status) if error.kind() == ErrorKind::Api => matches!(status.code, 408 | 429 | 500..),
+        _ => matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout | ErrorKind::BadData),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn groups(line: &str) -> Result<String, String> {
+        let words: Vec<String> = line.split(' ').map(Into::into).collect();
+        let shown = |group: &Group| {
+            let names: Vec<_> = group.names.iter().map(|name| name.unwrap_or("*")).collect();
+            format!("{}:{}", group.resources.join("+"), names.join("+"))
+        };
+        Ok(split(&words)?.iter().map(shown).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn reads_kubectls_forms() {
+        assert_eq!(groups("pods,svc").unwrap(), "pods+svc:*");
+        assert_eq!(groups("pods,svc a b").unwrap(), "pods+svc:a+b");
+        assert_eq!(groups("pod/a deploy.apps/b pod/c").unwrap(), "pod:a+c deploy.apps:b");
+        for wrong in ["pod/a b", "pod pod/a", "pods,", "pod/", "/a", "pod/a/b", "pod,svc/a", ""] {
+            assert!(groups(wrong).is_err(), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! How the program ends: exit codes, and errors with a cause and a remedy.
+
+use std::fmt::Display;
+
+use kube_vigil::{Error, ErrorKind};
+
+use crate::terminal;
+
+pub const DONE: u8 = 0;
+pub const ERROR: u8 = 1;
+pub const USAGE: u8 = 2;
+pub const WAIT_FAILED: u8 = 3;
+
+/// What a subcommand returns: an exit code with nothing more to say, or a failure to report.
+pub type Outcome = Result<u8, Failure>;
+
+#[derive(Debug)]
+pub struct Failure {
+    code: u8,
+    cause: String,
+    remedy: Option<String>,
+}
+
+impl Failure {
+    pub fn new(code: u8, cause: impl Display) -> Self {
+        Self { code, cause: cause.to_string(), remedy: None }
+    }
+
+    pub fn error(cause: impl Display) -> Self {
+        Self::new(ERROR, cause)
+    }
+
+    pub fn usage(cause: impl Display) -> Self {
+        Self::new(USAGE, cause)
+    }
+
+    pub fn remedy(self, remedy: impl Display) -> Self {
+        Self { remedy: Some(remedy.to_string()), ..self }
+    }
+
+    /// Tells the user, and gives the exit code.
+    pub fn report(self) -> u8 {
+        terminal::say_last("error", &self.cause);
+        if let Some(remedy) = self.remedy {
+            terminal::say_last("hint", &remedy);
+        }
+        self.code
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::InvalidInput => USAGE,
+            ErrorKind::WaitFailed => WAIT_FAILED,
+            _ => ERROR,
+        };
+        Self { code, cause: error.to_string(), remedy: remedy(&error).map(Into::into) }
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        let remedy = error.downcast_ref().and_then(remedy).map(Into::into);
+        Self { code: ERROR, cause: format!("{error:#}"), remedy }
+    }
+}
+
+fn remedy(error: &Error) -> Option<&'static str> {
+    Some(match (error.kind(), error.status().map(|status| status.code)) {
+        (ErrorKind::Config, _) => {
+            "check the kubeconfig, or choose one with --kubeconfig and --context"
+        }
+        (ErrorKind::Credentials, _) | (_, Some(401)) => {
+            "log in to the cluster again, or check --token and the kubeconfig's user"
+        }
+        (ErrorKind::Certificate, _) => {
+            "check the kubeconfig's certificates, or give --certificate-authority or --tls-server-name"
+        }
+        (ErrorKind::Checkpoint, _) => {
+            "mend the cause and start again, or give --state a new file to start over"
+        }
+        (ErrorKind::UnknownKind, _) => "`kubectl api-resources` lists what this server has",
+        (ErrorKind::VersionExpired, _) => {
+            "leave out --resource-version, or add --relist-if-expired to start from the current state"
+        }
+        (_, Some(403)) => {
+            "watching needs the verbs list and watch; `kubectl auth can-i --list` shows yours"
+        }
+        (_, Some(400 | 422)) => "check --selector, --field-selector and --resource-version",
+        (_, Some(405)) => "`kubectl api-resources --verbs=list,watch` lists what can be watched",
+        _ => return None,
+    })
+}

@@ -1,0 +1,139 @@
+//! What there is to print.
+
+use std::{borrow::Cow, sync::Arc};
+
+use anstyle::AnsiColor;
+use kube_vigil::{ApiKind, Event, Object, ObjectId};
+use serde_json::{Value, json};
+
+use crate::args::Untyped;
+
+/// An event about one object.
+pub struct Change {
+    pub kind: Arc<ApiKind>,
+    pub verb: Verb,
+    subject: Subject,
+}
+
+enum Subject {
+    Whole(Object<Untyped>),
+    /// Deleted unseen: nobody has its last body.
+    Known(ObjectId),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Added,
+    Modified,
+    Deleted { inferred: bool },
+}
+
+impl Change {
+    /// None for events that are about no object.
+    pub fn new(kind: &Arc<ApiKind>, event: Event<Untyped>) -> Option<Self> {
+        let (verb, subject) = match event {
+            Event::Added { object, .. } => (Verb::Added, Subject::Whole(object)),
+            Event::Modified { object, .. } => (Verb::Modified, Subject::Whole(object)),
+            Event::Deleted { id, last, inferred, .. } => {
+                (Verb::Deleted { inferred }, last.map_or(Subject::Known(id), Subject::Whole))
+            }
+            _ => return None,
+        };
+        Some(Self { kind: kind.clone(), verb, subject })
+    }
+
+    pub fn id(&self) -> &ObjectId {
+        match &self.subject {
+            Subject::Whole(object) => object.id(),
+            Subject::Known(id) => id,
+        }
+    }
+
+    pub fn json(&self) -> Cow<'_, [u8]> {
+        let id = match &self.subject {
+            Subject::Whole(object) => return kube_vigil::internal::json(object),
+            Subject::Known(id) => id,
+        };
+        let mut metadata =
+            json!({ "name": id.name(), "uid": id.uid(), "resourceVersion": id.resource_version() });
+        if let Some(namespace) = id.namespace() {
+            metadata["namespace"] = namespace.into();
+        }
+        let (api_version, kind) = (self.kind.api_version(), self.kind.kind());
+        let object = json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata });
+        object.to_string().into_bytes().into()
+    }
+}
+
+impl Verb {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Added => "ADDED",
+            Self::Modified => "MODIFIED",
+            Self::Deleted { .. } => "DELETED",
+        }
+    }
+
+    pub fn colour(self) -> AnsiColor {
+        match self {
+            Self::Added => AnsiColor::Green,
+            Self::Modified => AnsiColor::Yellow,
+            Self::Deleted { .. } => AnsiColor::Red,
+        }
+    }
+}
+
+/// An event about a whole watch, for `--status-events`.
+pub struct Status {
+    pub kind: StatusKind,
+    pub resource: String,
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StatusKind {
+    Synced,
+    Stale,
+    Live,
+}
+
+impl Status {
+    pub fn json(&self) -> String {
+        let (word, resource) = (self.kind.word(), Value::from(&*self.resource));
+        let reason =
+            self.reason.as_deref().map(|text| format!(r#","reason":{}"#, Value::from(text)));
+        format!(r#"{{"type":"{word}","resource":{resource}{}}}"#, reason.unwrap_or_default())
+    }
+}
+
+impl StatusKind {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Synced => "SYNCED",
+            Self::Stale => "STALE",
+            Self::Live => "LIVE",
+        }
+    }
+
+    pub fn colour(self) -> AnsiColor {
+        if self == Self::Stale { AnsiColor::BrightRed } else { AnsiColor::Cyan }
+    }
+}
+
+/// Such as `pods` or `deployments.apps`.
+pub fn resource_name(kind: &ApiKind) -> String {
+    with_group(kind.plural(), kind)
+}
+
+/// As `kubectl -o name` has it, such as `deployment.apps/web`.
+pub fn object_name(change: &Change) -> String {
+    let kind = with_group(&change.kind.kind().to_lowercase(), &change.kind);
+    format!("{kind}/{}", change.id().name())
+}
+
+fn with_group(name: &str, kind: &ApiKind) -> String {
+    match kind.group() {
+        "" => name.into(),
+        group => format!("{name}.{group}"),
+    }
+}

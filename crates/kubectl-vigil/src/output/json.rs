@@ -1,0 +1,62 @@
+//! One line per event, as the API writes it.
+
+use std::io::Write;
+
+use super::{Change, Verb};
+
+pub fn change(out: &mut Vec<u8>, change: &Change) {
+    out.extend_from_slice(b"{\"type\":\"");
+    out.extend_from_slice(change.verb.word().as_bytes());
+    out.extend_from_slice(b"\",\"object\":");
+    copy(out, &change.json());
+    if change.verb == (Verb::Deleted { inferred: true }) {
+        out.extend_from_slice(b",\"inferred\":true");
+    }
+    out.extend_from_slice(b"}\n");
+}
+
+/// JSON allows DEL and the C1 controls in strings, and CR between values. Terminals obey them.
+pub fn copy(out: &mut Vec<u8>, mut json: &[u8]) {
+    while let Some(at) = memchr::memchr3(0x7f, 0xc2, b'\r', json) {
+        out.extend_from_slice(&json[..at]);
+        json = match &json[at..] {
+            [control @ 0x7f, rest @ ..] | [0xc2, control @ 0x80..=0x9f, rest @ ..] => {
+                let _ = write!(out, "\\u{control:04x}");
+                rest
+            }
+            [b'\r', rest @ ..] => rest,
+            _ => {
+                out.push(json[at]);
+                &json[at + 1..]
+            }
+        };
+    }
+    out.extend_from_slice(json);
+}
+
+/// The same JSON value with nothing in it that a terminal or a YAML parser would act on.
+pub fn printable(out: &mut String, json: &str) {
+    for c in json.chars() {
+        match c {
+            '\t' | '\n' | '\r' => {}
+            c if is_unprintable(c) => out.push_str(&format!("\\u{:04x}", u32::from(c))),
+            c => out.push(c),
+        }
+    }
+}
+
+pub fn is_unprintable(c: char) -> bool {
+    crate::terminal::is_unsafe(c) || matches!(c, '\u{feff}' | '\u{fffe}' | '\u{ffff}')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn controls_become_escapes_of_the_same_value() {
+        let mut out = Vec::new();
+        copy(&mut out, "[\r\"a\x7f\u{80}\u{9f}\u{a0}£語\"]".as_bytes());
+        assert_eq!(String::from_utf8(out).unwrap(), "[\"a\\u007f\\u0080\\u009f\u{a0}£語\"]");
+    }
+}

@@ -1,0 +1,138 @@
+//! Writes on a thread of its own. While stdout blocks, that thread takes no events, which is
+//! backpressure on the watches, and everything else goes on.
+
+use std::io::{self, IsTerminal, Write};
+
+use futures_util::{FutureExt, Stream, StreamExt};
+use tokio::{runtime::Handle, sync::oneshot};
+
+use super::{Change, Formatter, Status};
+use crate::{
+    exit::{self, Failure, Outcome},
+    terminal,
+};
+
+/// A pipe's capacity on Linux.
+const BATCH_BYTES: usize = 64 * 1024;
+
+pub enum Item {
+    Change(Change),
+    /// Part of the state that `--watch-only` leaves out.
+    Baseline(Change),
+    Status(Status),
+    /// Answered once all that came before is written and flushed.
+    Receipt(oneshot::Sender<()>),
+    End(Outcome),
+}
+
+/// Prints until the items end or stdout closes.
+pub fn print(
+    items: impl Stream<Item = Item> + Send + Unpin + 'static,
+    formatter: Formatter,
+) -> impl Future<Output = Outcome> {
+    let (finish, finished) = oneshot::channel();
+    let runtime = Handle::current();
+    std::thread::spawn(move || {
+        let _ = finish.send(outcome(pump(items, formatter, &runtime)));
+    });
+    finished.map(|outcome| outcome.unwrap_or_else(|_| Err(Failure::error("printing failed"))))
+}
+
+/// A reader that has had enough is no error.
+pub fn outcome(printed: io::Result<Outcome>) -> Outcome {
+    printed.unwrap_or_else(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Ok(exit::DONE),
+        _ => Err(Failure::error(format!("cannot write to stdout: {error}"))),
+    })
+}
+
+fn pump(
+    mut items: impl Stream<Item = Item> + Unpin,
+    mut formatter: Formatter,
+    runtime: &Handle,
+) -> io::Result<Outcome> {
+    let _context = runtime.enter();
+    let mut batch = Batch::new();
+    loop {
+        let item = match items.next().now_or_never() {
+            Some(item) => item,
+            None => {
+                batch.flush()?;
+                runtime.block_on(items.next())
+            }
+        };
+        match item.unwrap_or(Item::End(Ok(exit::DONE))) {
+            Item::Change(change) => formatter.change(&mut batch.text, &change),
+            Item::Baseline(change) => drop(formatter.remember(&change)),
+            Item::Status(status) => formatter.status(&mut batch.text, &status),
+            Item::Receipt(receipt) => batch.receipts.push(receipt),
+            Item::End(outcome) => return batch.flush().map(|()| outcome),
+        }
+        if batch.text.len() >= BATCH_BYTES {
+            batch.flush()?;
+        }
+    }
+}
+
+struct Batch {
+    text: Vec<u8>,
+    receipts: Vec<oneshot::Sender<()>>,
+    is_terminal: bool,
+}
+
+impl Batch {
+    fn new() -> Self {
+        Self { text: Vec::new(), receipts: Vec::new(), is_terminal: io::stdout().is_terminal() }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self.text.is_empty() {
+            true => {}
+            false if self.is_terminal => terminal::above_progress(|| write_out(&self.text))?,
+            false => write_out(&self.text)?,
+        }
+        self.text.clear();
+        self.text.shrink_to(2 * BATCH_BYTES);
+        self.receipts.drain(..).for_each(|receipt| _ = receipt.send(()));
+        Ok(())
+    }
+}
+
+/// Some parents, Node among them, may hand down a non-blocking stdout.
+fn write_out(mut text: &[u8]) -> io::Result<()> {
+    let mut stdout = io::stdout().lock();
+    loop {
+        let step = match text {
+            [] => stdout.flush().map(|()| None),
+            _ => stdout.write(text).map(Some),
+        };
+        match step {
+            Ok(None) => return Ok(()),
+            Ok(Some(0)) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(Some(written)) => text = &text[written..],
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Completes when the reader of a piped stdout has gone, so that `| head -1` ends on a quiet watch.
+pub async fn closed() {
+    #[cfg(target_os = "linux")]
+    {
+        use std::os::fd::AsFd;
+
+        use tokio::{io::Interest, net::unix::pipe::Sender};
+        // Unchecked, because the checked form would make stdout non-blocking.
+        if let Ok(stdout) = io::stdout().as_fd().try_clone_to_owned()
+            && let Ok(stdout) = Sender::from_owned_fd_unchecked(stdout)
+            && stdout.ready(Interest::ERROR).await.is_ok()
+        {
+            return;
+        }
+    }
+    std::future::pending().await
+}

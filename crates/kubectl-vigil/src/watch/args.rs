@@ -1,0 +1,132 @@
+//! The flags of `watch`.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::builder::NonEmptyStringValueParser;
+use kube_vigil::Query;
+
+use crate::{
+    admin::AdminArgs,
+    args::{Patience, TargetArgs, Untyped, duration},
+    output::Format,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  # Follow pods and deployments in every namespace
+  kubectl vigil watch pods,deployments -A
+
+  # See which fields of one object change
+  kubectl vigil watch deployment/web -o diff
+
+  # Feed a script, and exit 1 after five minutes without a current view
+  kubectl vigil watch pods -l app=web -o json --status-events --give-up-after 5m
+
+  # Run a program for each change, and catch up after a restart
+  kubectl vigil watch configmaps --state configmaps.state -- ./reload.sh";
+
+/// Print every change to resources, through disconnects
+#[derive(clap::Args, Debug)]
+#[command(after_help = EXAMPLES)]
+pub struct WatchArgs {
+    #[command(flatten)]
+    pub targets: TargetArgs,
+
+    /// How to print events
+    #[arg(short, long, value_name = "FORMAT", default_value = "table", conflicts_with = "handler")]
+    pub output: Format,
+
+    /// Leave out the objects that exist at the start
+    #[arg(long)]
+    pub watch_only: bool,
+
+    /// Fetch only each object's metadata
+    #[arg(long)]
+    metadata_only: bool,
+
+    /// Print only what changed after this version
+    #[arg(long, value_name = "V", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(conflicts_with_all = ["state", "watch_only"])]
+    resource_version: Option<String>,
+
+    /// If that version has expired, start from the current state instead of failing
+    #[arg(long, requires = "resource_version")]
+    relist_if_expired: bool,
+
+    /// Also print SYNCED, STALE and LIVE events
+    #[arg(long)]
+    pub status_events: bool,
+
+    /// Notice any silent break within this time (5s or more), at about one request per interval
+    #[arg(long, value_name = "D", value_parser = staleness, help_heading = "Recovery")]
+    max_staleness: Option<Duration>,
+
+    /// Compare the view with the server this often; 0 for never [default: 10m]
+    #[arg(long, value_name = "D", value_parser = duration::parse, help_heading = "Recovery")]
+    audit_interval: Option<Duration>,
+
+    /// Exit 1 after this many retries in a row have failed
+    #[arg(long, value_name = "N", help_heading = "Recovery")]
+    retry_max: Option<u32>,
+
+    /// Wait at least this long before each retry
+    #[arg(long, value_name = "D", value_parser = duration::positive, help_heading = "Recovery")]
+    retry_delay: Option<Duration>,
+
+    /// Exit 1 once the view has been stale for this long
+    #[arg(long, value_name = "D", value_parser = duration::positive, help_heading = "Recovery")]
+    give_up_after: Option<Duration>,
+
+    #[command(flatten)]
+    pub admin: AdminArgs,
+
+    /// Keep progress in this file, and after a restart deliver only what was missed
+    #[arg(long, value_name = "FILE", help_heading = "Handlers")]
+    pub state: Option<PathBuf>,
+
+    /// Run this many handlers at once, each for another object
+    #[arg(long, value_name = "N", default_value = "1", help_heading = "Handlers")]
+    #[arg(requires = "handler", value_parser = clap::value_parser!(u16).range(1..))]
+    pub concurrency: u16,
+
+    /// Kill a handler after this long, and run it again later
+    #[arg(long, value_name = "D", default_value = "5m", help_heading = "Handlers")]
+    #[arg(requires = "handler", value_parser = duration::positive)]
+    pub handler_timeout: Duration,
+
+    /// A program to run for each event, with the event on stdin and VIGIL_TYPE, VIGIL_NAMESPACE and
+    /// VIGIL_NAME set. It runs again until it exits 0
+    #[arg(last = true, value_name = "HANDLER", help_heading = "Handlers")]
+    pub handler: Vec<OsString>,
+}
+
+impl WatchArgs {
+    pub fn patience(&self) -> Patience {
+        let Self { retry_max, retry_delay, give_up_after, .. } = *self;
+        Patience { retry_max, retry_delay, give_up_after }
+    }
+
+    pub fn configure(&self, mut query: Query<Untyped>) -> Query<Untyped> {
+        if self.metadata_only {
+            query = query.metadata_only();
+        }
+        if self.relist_if_expired {
+            query = query.relist_if_expired();
+        }
+        query = match self.audit_interval {
+            Some(Duration::ZERO) => query.without_audit(),
+            Some(interval) => query.audit_interval(interval),
+            None => query,
+        };
+        query = self.resource_version.clone().into_iter().fold(query, Query::from_version);
+        query = self.max_staleness.into_iter().fold(query, Query::max_staleness);
+        query = self.retry_max.into_iter().fold(query, Query::retry_limit);
+        query = self.retry_delay.into_iter().fold(query, Query::retry_delay);
+        self.give_up_after.into_iter().fold(query, Query::give_up_after)
+    }
+}
+
+pub fn staleness(text: &str) -> Result<Duration, String> {
+    let enough = |limit: &Duration| *limit >= kube_vigil_proto::MIN_STALENESS;
+    Some(duration::parse(text)?).filter(enough).ok_or_else(|| "must be 5s or more".into())
+}

@@ -1,0 +1,133 @@
+//! Tells how the watches are: on stderr, in the probes, and as status events.
+
+use std::{collections::HashMap, time::Duration};
+
+use futures_util::{Stream, StreamExt, future, stream};
+use kube_vigil::{Error, ErrorKind, Monitor, Notice, State};
+use tokio::task::JoinSet;
+
+use super::WatchArgs;
+use crate::{
+    admin::{Admin, Tracked},
+    args::Target,
+    output::{Status, StatusKind, stdout::Item},
+    terminal,
+};
+
+const PROGRESS_DELAY: Duration = Duration::from_millis(400);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Reports until it is dropped.
+pub struct News {
+    _tasks: JoinSet<()>,
+    _tracked: Vec<Tracked>,
+}
+
+impl News {
+    pub fn start(targets: &[Target], monitors: &[Monitor], admin: &Admin) -> Self {
+        let tracked = monitors.iter().map(|monitor| admin.track(monitor.clone())).collect();
+        admin.set_ready();
+
+        let labels: Vec<String> = targets.iter().map(Target::label).collect();
+        let mut tasks = JoinSet::new();
+        if terminal::is_smart_terminal(&std::io::stderr()) {
+            tasks.spawn(show_progress(labels.clone(), monitors.to_vec()));
+        }
+        let numbered = |(watch, monitor): (usize, &Monitor)| {
+            monitor.notices().map(move |notice| (watch, notice))
+        };
+        let notices = stream::select_all(monitors.iter().enumerate().map(numbered));
+        let mut faults = Faults::default();
+        tasks.spawn(notices.for_each(move |(watch, notice)| {
+            faults.line(watch, &labels[watch], &notice).into_iter().for_each(terminal::say);
+            future::ready(())
+        }));
+        Self { _tasks: tasks, _tracked: tracked }
+    }
+}
+
+/// STALE and LIVE, if they were asked for.
+pub fn statuses(
+    args: &WatchArgs,
+    targets: &[Target],
+    monitors: &[Monitor],
+) -> impl Stream<Item = Item> + Unpin + use<> {
+    let wanted = targets.iter().zip(monitors).filter(|_| args.status_events);
+    stream::select_all(wanted.map(|(target, monitor)| {
+        let (resource, monitor) = (target.label(), monitor.clone());
+        monitor.notices().filter_map(move |notice| {
+            let status =
+                |kind, reason| Item::Status(Status { kind, resource: resource.clone(), reason });
+            future::ready(match notice {
+                Notice::Stale { .. } => {
+                    let health =
+                        Some(monitor.health()).filter(|health| health.state == State::Stale);
+                    let reason =
+                        health.map_or_else(|| notice.to_string(), |health| health.to_string());
+                    Some(status(StatusKind::Stale, Some(reason)))
+                }
+                Notice::Live { .. } => Some(status(StatusKind::Live, None)),
+                _ => None,
+            })
+        })
+    }))
+}
+
+/// A fault is told once, however many retries it takes and however many watches it hits.
+#[derive(Default)]
+struct Faults {
+    by_watch: HashMap<usize, (ErrorKind, Option<u16>)>,
+}
+
+impl Faults {
+    fn line(&mut self, watch: usize, label: &str, notice: &Notice) -> Option<String> {
+        match notice {
+            Notice::NetworkError { error, .. } => {
+                self.begins(watch, error).then(|| format!("{notice}; retrying"))
+            }
+            Notice::ListFailed { error, .. }
+            | Notice::WatchRefused { error, .. }
+            | Notice::BadData { error, .. } => {
+                self.begins(watch, error).then(|| format!("{label}: {notice}; retrying"))
+            }
+            Notice::Connected { .. } => {
+                let was_last = self.by_watch.remove(&watch).is_some() && self.by_watch.is_empty();
+                was_last.then(|| "reconnected".into())
+            }
+            // A failed audit leaves the stream up, so no new connection marks its end.
+            Notice::Audited { misses, .. } => {
+                self.by_watch.remove(&watch);
+                (*misses > 0).then(|| format!("{label}: {notice}"))
+            }
+            Notice::VersionTooOld { .. }
+            | Notice::RolledBack { .. }
+            | Notice::Stale { .. }
+            | Notice::Live { .. } => Some(format!("{label}: {notice}")),
+            _ => None,
+        }
+    }
+
+    fn begins(&mut self, watch: usize, error: &Error) -> bool {
+        let kind =
+            if error.kind() == ErrorKind::Timeout { ErrorKind::Network } else { error.kind() };
+        let cause = (kind, error.status().map(|status| status.code));
+        let is_new = !self.by_watch.values().any(|known| *known == cause);
+        self.by_watch.insert(watch, cause);
+        is_new
+    }
+}
+
+async fn show_progress(labels: Vec<String>, monitors: Vec<Monitor>) {
+    tokio::time::sleep(PROGRESS_DELAY).await;
+    loop {
+        let healths = labels.iter().zip(monitors.iter().map(Monitor::health));
+        let syncing = healths.filter(|(_, health)| health.state == State::Syncing);
+        let counts: Vec<_> =
+            syncing.map(|(label, health)| format!("{label} ({} so far)", health.objects)).collect();
+        if counts.is_empty() {
+            return terminal::clear_progress();
+        }
+        terminal::progress(format_args!("listing {}", counts.join(", ")));
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+    }
+}

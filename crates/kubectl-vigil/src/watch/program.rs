@@ -1,0 +1,113 @@
+//! Runs `-- HANDLER ARG...` for one event.
+
+use std::{
+    ffi::OsString,
+    path::Path,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use tokio::{
+    io::AsyncWriteExt,
+    process::{Child, Command},
+};
+
+use crate::{
+    args::duration,
+    exit::Failure,
+    output::{Change, json, resource_name},
+};
+
+pub struct Program {
+    path: OsString,
+    args: Vec<OsString>,
+    timeout: Duration,
+}
+
+impl Program {
+    /// None if there are no words. A program that does not exist would be retried for good.
+    pub fn new(words: &[OsString], timeout: Duration) -> Result<Option<Self>, Failure> {
+        let Some((path, args)) = words.split_first() else { return Ok(None) };
+        if !is_runnable(Path::new(path)) {
+            let cause = format!("the handler {} is not an executable file", path.display());
+            return Err(Failure::error(cause).remedy(
+                "no shell is involved: give a path or a name on PATH, or write -- sh -c '...'",
+            ));
+        }
+        Ok(Some(Self { path: path.clone(), args: args.into(), timeout }))
+    }
+
+    pub async fn run(&self, change: Change) -> Result<(), String> {
+        let mut command = Command::new(&self.path);
+        command.args(&self.args).stdin(Stdio::piped()).kill_on_drop(true);
+        command.env("VIGIL_TYPE", change.verb.word());
+        command.env("VIGIL_RESOURCE", resource_name(&change.kind));
+        command.env("VIGIL_NAMESPACE", change.id().namespace().unwrap_or_default());
+        command.env("VIGIL_NAME", change.id().name());
+        // In a group of its own, Ctrl-C lets it finish and a timeout reaches its children too.
+        #[cfg(unix)]
+        command.process_group(0);
+        let cannot_run = |error| format!("cannot run {}: {error}", self.path.display());
+        let mut running = Running(command.spawn().map_err(cannot_run)?);
+
+        let mut event = Vec::new();
+        json::change(&mut event, &change);
+        match tokio::time::timeout(self.timeout, running.feed_and_wait(&event)).await {
+            Ok(Ok(status)) if status.success() => Ok(()),
+            Ok(Ok(status)) => Err(status.to_string()),
+            Ok(Err(error)) => Err(cannot_run(error)),
+            Err(_) => Err(format!("killed after {}", duration::show(self.timeout))),
+        }
+    }
+}
+
+/// Dropping it kills the handler's process group, unless the handler has exited.
+struct Running(Child);
+
+impl Running {
+    /// A handler need not read its input.
+    async fn feed_and_wait(&mut self, event: &[u8]) -> std::io::Result<ExitStatus> {
+        let stdin = self.0.stdin.take();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                let _ = stdin.write_all(event).await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            status = self.0.wait() => status,
+            never = feed => never,
+        }
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Running {
+    fn drop(&mut self) {
+        use rustix::process::{Pid, Signal, kill_process_group};
+        // There is an id only until the child is reaped, so it cannot be another process's by now.
+        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn is_runnable(program: &Path) -> bool {
+    use std::os::unix::{ffi::OsStrExt, fs::PermissionsExt};
+    let is_executable = |path: &Path| {
+        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    };
+    if program.as_os_str().as_bytes().contains(&b'/') {
+        return is_executable(program);
+    }
+    std::env::var_os("PATH").is_none_or(|paths| {
+        std::env::split_paths(&paths).any(|directory| is_executable(&directory.join(program)))
+    })
+}
+
+/// Windows has search rules of its own, so the first event finds out.
+#[cfg(not(unix))]
+fn is_runnable(_: &Path) -> bool {
+    true
+}

@@ -1,0 +1,127 @@
+//! Flags, names, and errors with their cause and remedy.
+
+use serde_json::json;
+use testkit::{Authority, Relay, configmap};
+
+use crate::harness::{Run, Stage};
+
+#[tokio::test]
+async fn help_version_and_completions_need_no_server() {
+    let stage = Stage::shared().await;
+    for (line, expected) in [
+        ("--help", "Exit codes:"),
+        ("watch --help", "Examples:"),
+        ("--version", env!("CARGO_PKG_VERSION")),
+        ("completion bash", "--max-staleness"),
+        ("completion zsh", "--max-staleness"),
+        ("completion fish", "max-staleness"),
+    ] {
+        let mut run = stage.start(line);
+        assert_eq!(run.exit_code().await, Some(0), "{line}");
+        assert!(run.stdout().contains(expected), "{line}");
+    }
+    assert_eq!(stage.relay.total_connections(), 0);
+}
+
+#[tokio::test]
+async fn usage_errors_exit_2_and_dial_nothing() {
+    let stage = Stage::shared().await;
+    for (line, cause) in [
+        ("watch", "RESOURCE"),
+        ("watch pods -o xml", "possible values"),
+        ("watch pods --max-staleness 30", "a number and a unit"),
+        ("watch pods --max-staleness 1s", "5s or more"),
+        ("watch pods --give-up-after 99999999999999999999h", "longest"),
+        ("watch pod/a b", "RESOURCE/NAME"),
+        ("watch pods --admin-addr 70000", "PORT"),
+        ("watch pods --concurrency 2", "HANDLER"),
+        ("watch pods --state s --resource-version 5", "cannot be used with"),
+    ] {
+        stage.start(line).fails(2, &[cause]).await;
+    }
+    assert_eq!(stage.relay.total_connections(), 0);
+}
+
+#[tokio::test]
+async fn errors_that_retrying_cannot_mend_name_cause_and_remedy() {
+    let stage = Stage::shared().await;
+    let stranger = stage.plane.scratch().write("ca.crt", Authority::generate().pem());
+    let untrusted = format!("watch pods --certificate-authority {}", stranger.display());
+    let forbidden = format!("watch pods --token {}", stage.plane.user().token);
+    for (line, code, words) in [
+        ("watch podz", 1, ["podz", "api-resources"]),
+        ("watch pods -l a=b=c", 2, ["a=b=c", "selector"]),
+        ("watch pods --field-selector spec.nope=1", 1, ["spec.nope", "--field-selector"]),
+        ("watch pods --token wrong-secret", 1, ["401", "log in"]),
+        (&forbidden, 1, ["403", "list and watch"]),
+        (&untrusted, 1, ["certificate", "--certificate-authority"]),
+        ("watch pods --context nope", 1, ["nope", "--context"]),
+        ("watch pods -- ./no-such-handler", 1, ["no-such-handler", "no shell"]),
+    ] {
+        stage.start(line).fails(code, &words).await;
+    }
+}
+
+#[tokio::test]
+async fn with_no_configuration_it_says_where_it_looked() {
+    let stage = Stage::shared().await;
+    let run = Run::start(stage.command("watch pods").env_remove("KUBECONFIG"));
+    run.fails(1, &["KUBECONFIG", ".kube"]).await;
+}
+
+#[tokio::test]
+async fn connection_flags_stand_before_or_after_the_subcommand() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    let user = stage.plane.user();
+    stage.admin.grant(&user, &stage.namespace, "configmaps", &["list", "watch"]).await;
+    let authority = stage.plane.scratch().path().join("ca.crt");
+    let (url, token, namespace) = (stage.plane.url(), stage.plane.token(), &stage.namespace);
+    let flags = format!(
+        "-s {url} --token {token} --certificate-authority {} -n {namespace} --as {} --http1",
+        authority.display(),
+        user.name
+    );
+    for line in [format!("{flags} watch cm"), format!("watch cm {flags}")] {
+        Run::start(stage.command(&line).env_remove("KUBECONFIG")).until_stdout("one").await;
+    }
+    stage.start(&format!("watch secrets {flags}")).fails(1, &[&user.name]).await;
+}
+
+#[tokio::test]
+async fn names_and_selectors_pick_the_objects() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    let mut two = configmap("two", "2");
+    two["metadata"]["labels"] = json!({ "pick": stage.namespace });
+    stage.admin.create(&stage.configmaps, &two).await;
+    let everywhere = format!("cm -A -n default -l pick={}", stage.namespace);
+    for words in [
+        "cm two",
+        "ConfigMap/two",
+        "configmaps,cm two two",
+        "configmaps.v1. --field-selector metadata.name!=one",
+        &everywhere,
+    ] {
+        let mut run = stage.start(&format!("watch {words} -o json --status-events"));
+        run.until_stdout("SYNCED").await;
+        assert_eq!(run.summary(), ["ADDED two", "SYNCED"], "{words}");
+    }
+}
+
+#[tokio::test]
+async fn an_unreachable_server_is_waited_for_unless_a_flag_says_otherwise() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    stage.relay.refuse();
+    stage.start("watch cm --retry-max 2 --retry-delay 10ms").fails(1, &["gave up"]).await;
+    stage.start("watch cm --give-up-after 300ms").fails(1, &["gave up"]).await;
+
+    let relay = Relay::start(stage.plane.addr());
+    relay.refuse();
+    let mut run = stage.start(&format!("watch cm --admin-addr 0 -s https://{}", relay.addr()));
+    run.until_stderr("retrying").await;
+    assert_eq!((run.probe("/readyz").await.0, run.probe("/livez").await.0), (503, 200));
+    relay.heal();
+    run.until_stdout("one").await;
+}

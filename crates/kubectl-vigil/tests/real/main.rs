@@ -1,0 +1,15 @@
+//! The real binary against a real API server.
+
+mod harness;
+
+mod arguments;
+
+mod formats;
+
+mod health;
+
+mod watch;
+
+mod crashes;
+
+mod handlers;
