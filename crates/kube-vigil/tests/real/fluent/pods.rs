@@ -136,11 +136,12 @@ async fn eviction_respects_a_budget() {
     admin.create(&bench.path("pods"), &pod("a")).await;
     let ready = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
     admin.set_status(&bench.path("pods"), "a", &ready).await;
+    let selector = json!({"matchExpressions": [{"key": "none", "operator": "DoesNotExist"}]});
     let budgets = format!("/apis/policy/v1/namespaces/{}/poddisruptionbudgets", bench.namespace);
     admin
         .create(
             &budgets,
-            &json!({"metadata": {"name": "b"}, "spec": {"minAvailable": 1, "selector": {}}}),
+            &json!({"metadata": {"name": "b"}, "spec": {"minAvailable": 1, "selector": selector}}),
         )
         .await;
     admin.set_status(&budgets, "b", &json!({"observedGeneration": 1})).await;

@@ -101,8 +101,6 @@ where
     assert_eq!(stored("/spec/replicas").await, 4);
     a.patch_status(Patch::merge(json!({"status": {"replicas": 4}}))).await.unwrap();
     assert_eq!(stored("/status/replicas").await, 4);
-    a.scale(5).await.unwrap();
-    assert_eq!(stored("/spec/replicas").await, 5);
 
     let (other, six) = (a.clone().field_manager("other"), json!({"spec": {"replicas": 6}}));
     assert!(other.apply(&six).await.unwrap_err().is_conflict());
@@ -114,6 +112,9 @@ where
     );
     let b = all.apply(&object::<K>("b", &spec)).await.unwrap();
     assert_eq!(json!(all.apply(&b).await.unwrap())["metadata"]["uid"], json!(b)["metadata"]["uid"]);
+
+    a.scale(5).await.unwrap();
+    assert_eq!(stored("/spec/replicas").await, 5);
 
     let grow = |object: &mut K| {
         *object = edited(object, |o| {
@@ -127,7 +128,7 @@ where
     )
     .unwrap();
     a.add_finalizer(finalizers[0]).await.unwrap();
-    assert_eq!(stored("/spec/replicas").await, 11);
+    assert_eq!(stored("/spec/replicas").await, 10);
     assert_eq!(stored("/metadata/finalizers").await.as_array().unwrap().len(), 3);
 
     let before = bench.admin.list(&path).await;
@@ -137,7 +138,7 @@ where
     dry.replace(&edited(&a.get().await.unwrap(), |o| o["spec"]["replicas"] = json!(0)))
         .await
         .unwrap();
-    assert_eq!(json!(dry_a.update(grow).await.unwrap())["spec"]["replicas"], 12);
+    assert_eq!(json!(dry_a.update(grow).await.unwrap())["spec"]["replicas"], 11);
     dry_a.patch(Patch::merge(&six)).await.unwrap();
     dry_a.patch_status(Patch::merge(json!({"status": {"replicas": 9}}))).await.unwrap();
     dry_a.scale(0).await.unwrap();
@@ -157,7 +158,7 @@ where
             (&json!(kind.kind()), &json!(kind.api_version()))
         );
     }
-    assert_eq!(json!(list.decode().unwrap())[0]["spec"]["replicas"], 11);
+    assert_eq!(json!(list.decode().unwrap())[0]["spec"]["replicas"], 10);
 
     let old_version = json!(replaced)["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
     assert!(a.delete().if_version(old_version).await.unwrap_err().is_conflict());
