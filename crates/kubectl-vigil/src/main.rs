@@ -7,6 +7,7 @@ mod logging;
 mod output;
 mod signals;
 mod terminal;
+mod wait;
 mod watch;
 
 use std::{io::Write, process::ExitCode};
@@ -48,6 +49,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     Watch(Box<watch::WatchArgs>),
+    Wait(Box<wait::WaitArgs>),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(kubectl-vigil completion bash)")]
     Completion {
@@ -69,6 +71,7 @@ fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
         let mut signals = Signals::listen()?;
         match command {
             Command::Watch(args) => watch::run(*args, &connection, &mut signals).await,
+            Command::Wait(args) => wait::run(*args, &connection, &mut signals).await,
             Command::Completion { shell } => print_completion(shell),
         }
     });

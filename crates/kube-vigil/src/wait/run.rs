@@ -81,7 +81,8 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
             return Ok(judge.into_met());
         }
         if once && judge.is_whole() {
-            break;
+            let unmet = judge.progress(NAMED_AT_TIMEOUT).summary;
+            return Err(Error::new(ErrorKind::Timeout, format!("not met right now: {unmet}")));
         }
     }
 
@@ -92,7 +93,7 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     };
     Err(Error::new(
         ErrorKind::Timeout,
-        format!("timed out after {:?}: {unmet}{view}", timeout.unwrap_or_default()),
+        format!("timed out after {:?}: {unmet}{view}", limit.unwrap_or_default()),
     ))
 }
 

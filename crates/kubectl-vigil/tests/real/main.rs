@@ -8,6 +8,8 @@ mod formats;
 
 mod health;
 
+mod wait;
+
 mod watch;
 
 mod crashes;
