@@ -128,15 +128,14 @@ fn troubled(monitors: &[Monitor]) -> Option<&Monitor> {
     [State::Stale, State::Syncing, State::Reconnecting].into_iter().find_map(in_state)
 }
 
-/// Leaves out ages and counts, which would be news at every tick.
+/// Trouble goes first, as a terminal cuts the line short. Ages would be news at every tick.
 fn with_trouble(mut progress: Progress, monitors: &[Monitor]) -> Progress {
     if let Some(health) = troubled(monitors).map(Monitor::health) {
-        if health.state != State::Syncing {
-            progress.summary += &format!("; the view is {}", health.state);
-        }
-        if let Some(error) = health.last_error {
-            progress.summary += &format!("; last error: {error}");
-        }
+        let cause = health.last_error.map(|error| format!(" ({error})")).unwrap_or_default();
+        progress.summary = match health.state {
+            State::Syncing | State::Live => format!("{}{cause}", progress.summary),
+            state => format!("the view is {state}{cause}; {}", progress.summary),
+        };
     }
     progress
 }

@@ -194,3 +194,24 @@ impl tracing::Subscriber for Warnings {
     fn enter(&self, _: &span::Id) {}
     fn exit(&self, _: &span::Id) {}
 }
+
+/// The compiler checks that these futures are `Send`.
+#[tokio::test]
+async fn calls_can_run_in_a_spawned_task() {
+    let bench = Bench::new().await;
+    let (k8s, a) = (bench.client.clone(), bench.configmaps().named("a"));
+    let task = tokio::spawn(async move {
+        k8s.wait_until_reachable(PATIENCE).await?;
+        k8s.resolve("cm").await?;
+        k8s.resolve_all(["cm", "deploy"]).await?;
+        let created = a.create(&ConfigMap::default()).await?;
+        a.replace(&created).await?;
+        a.patch(Patch::merge(json!({}))).await?;
+        a.add_finalizer("example.com/a").await?;
+        a.remove_finalizer("example.com/a").await?;
+        a.update(|map| map.immutable = Some(true)).await?;
+        a.list().await?;
+        a.get_optional().await
+    });
+    assert_eq!(task.await.unwrap().unwrap().unwrap().immutable, Some(true));
+}
