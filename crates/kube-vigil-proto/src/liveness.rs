@@ -11,7 +11,7 @@ const HTTP1_LIMIT: Duration = Duration::from_secs(30);
 /// PINGs guard the connection. This guards the stream, and leaves room for a bookmark every 60 s.
 const HTTP2_LIMIT: Duration = Duration::from_secs(90);
 /// The server's own limit for a list is 60 s.
-const MOST_PATIENCE: Duration = Duration::from_secs(65);
+pub(crate) const MOST_PATIENCE: Duration = Duration::from_secs(65);
 pub(crate) const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 
 /// What confirmed the view.
@@ -65,6 +65,11 @@ impl Liveness {
             self.stream_since = self.stream_since.max(at);
             self.stalls = 0;
         }
+    }
+
+    /// There was no view to be stale before the first sync.
+    pub(crate) fn begin(&mut self, now: Time) {
+        (self.view_since, self.stream_since) = (now, now);
     }
 
     /// Time in which we were not listening is not silence.

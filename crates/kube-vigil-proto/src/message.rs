@@ -187,6 +187,10 @@ impl Failure {
         )
     }
 
+    pub(crate) fn could_be_about_version(self) -> bool {
+        matches!(self, Self::Expired | Self::TooNew) || self.may_stick_to_version()
+    }
+
     /// Whether another connection could reach a better server.
     pub(crate) fn spoils_connection(self) -> bool {
         matches!(self, Self::Stalled { .. } | Self::TooNew | Self::Refused { code: 500 | 504, .. })

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Failure, Identity, Input, Notice, Output, Proof, RequestId, Step, Time, backoff::between,
-    known::Known, version,
+    known::Known, liveness::MOST_PATIENCE, version,
 };
 
 const OBJECTS_PER_SECOND: u32 = 20;
@@ -27,7 +27,7 @@ const IDLE: Duration = Duration::from_secs(1);
 const SETTLE: Duration = Duration::from_millis(2500);
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Where versions have no order, a stream that is never idle gives no verdict by itself.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_WAIT: Duration = Duration::from_secs(15);
 
 type Key = (String, String);
 
@@ -36,6 +36,8 @@ pub(super) struct Audit {
     run: Option<Run>,
     due: Option<Time>,
     demanded: bool,
+    /// What Retry-After asked for. It holds for an audit on demand too.
+    not_before: Time,
     last_took: Duration,
     failures: u32,
     expires_when_quiet: bool,
@@ -106,6 +108,14 @@ impl Audit {
         }
     }
 
+    /// The stream broke off. Its silence meant nothing, and the next may be on another history.
+    pub(super) fn distrust_stream(&mut self, now: Time) {
+        self.vouched = None;
+        if let Some(Run { stage: Stage::Settling { since, .. }, .. }) = &mut self.run {
+            *since = now;
+        }
+    }
+
     /// A healthy watch met a 410, so this kind gets no bookmarks and only audits advance it.
     pub(super) fn expect_expiry_when_quiet(&mut self) {
         self.expires_when_quiet = true;
@@ -118,6 +128,8 @@ impl Audit {
     }
 
     pub(super) fn note_change(&mut self, id: Identity, known: &Known) {
+        // The stream is behind the audit, and could have more to send.
+        self.vouched.take_if(|(version, _)| version::precedes(id.version(), version));
         let Some(run) = &mut self.run else { return };
         match &mut run.stage {
             Stage::Listing { changes, .. } => drop(changes.insert(key_of(&id), id)),
@@ -158,8 +170,8 @@ impl Machine {
         let gentlest = self.gentlest_audit_interval();
         self.audit.failures = 0;
         self.audit.due = self.chosen_audit_interval().map(|chosen| {
-            let (least, most) =
-                (gentlest.max(chosen * 17 / 20), (gentlest * 21 / 20).max(chosen * 19 / 20));
+            let least = gentlest.max(chosen * 17 / 20);
+            let most = if gentlest > chosen { gentlest * 21 / 20 } else { chosen * 19 / 20 };
             last_look + between(least, most, &mut self.rng)
         });
     }
@@ -170,21 +182,21 @@ impl Machine {
             _ => None,
         };
         match self.audit.run.as_ref().map(|run| &run.stage) {
-            None if self.audit.demanded => stream.map(|_| Time::ZERO),
-            None => stream.and(self.audit.due),
+            None if self.audit.demanded => stream.map(|_| self.audit.not_before),
+            None => stream.and(self.audit.due).map(|due| due.max(self.audit.not_before)),
             Some(Stage::Listing { heard_at, .. }) => Some(*heard_at + self.audit_patience()),
-            Some(Stage::Settling { version, since }) => {
+            Some(Stage::Settling { since, .. }) => {
                 let stream = stream?;
                 let idle_at = stream.idle_since.max(*since) + IDLE;
-                let hurry = (stream.closes_at() > idle_at + 2 * VERDICT_TIMEOUT).then_some(idle_at);
-                let last_call = (!version::is_ordered(version)).then_some(*since + LONGEST_WAIT);
-                hurry.into_iter().chain(last_call).min()
+                let is_soon_over = stream.lasts_at_most(VERDICT_TIMEOUT)
+                    || stream.closes_at() <= idle_at + 2 * VERDICT_TIMEOUT;
+                (!is_soon_over).then_some(idle_at)
             }
         }
     }
 
     fn audit_patience(&self) -> Duration {
-        self.liveness.list_patience() * (1 + self.audit.failures.min(2))
+        (self.liveness.list_patience() * (1 << self.audit.failures.min(4))).min(MOST_PATIENCE)
     }
 
     pub(super) fn on_audit_deadline(&mut self, now: Time) {
@@ -195,11 +207,6 @@ impl Machine {
                     Failure::Stalled { silent_for: now.saturating_sub(*heard_at) },
                     now,
                 );
-            }
-            Some(Stage::Settling { version, since })
-                if !version::is_ordered(version) && now >= *since + LONGEST_WAIT =>
-            {
-                self.repair(Plan::Current, now);
             }
             Some(Stage::Settling { .. }) => {
                 self.cancel(false, now);
@@ -288,6 +295,8 @@ impl Machine {
         } else if let Some(ours) = self.version().filter(|ours| version::has_reached(ours, version))
         {
             self.repair(Plan::Repair(ours.to_owned()), now);
+        } else if !version::is_ordered(version) && now >= *since + LONGEST_WAIT {
+            self.repair(Plan::Current, now);
         }
     }
 
@@ -300,11 +309,16 @@ impl Machine {
         if let Some((version, _)) = self.audit.vouched.take_if(|(_, at)| now >= *at + SETTLE) {
             self.advance_if_later(&version);
         }
-        let is_miss = matches!(self.audit.run, Some(Run { stage: Stage::Settling { since, .. }, .. }) if now >= since + SETTLE);
-        if is_miss {
-            self.repair(Plan::Current, now);
-        }
-        is_miss
+        let plan = match self.audit.run.as_ref().map(|run| &run.stage) {
+            Some(Stage::Settling { since, .. }) if now < *since + SETTLE => return false,
+            Some(Stage::Settling { version, .. }) if version::is_ordered(version) => {
+                Plan::Repair(version.clone())
+            }
+            Some(Stage::Settling { .. }) => Plan::Current,
+            _ => return false,
+        };
+        self.repair(plan, now);
+        true
     }
 
     fn repair(&mut self, plan: Plan, now: Time) {
@@ -324,12 +338,14 @@ impl Machine {
         let evict = failure.spoils_connection();
         self.outputs.extend(self.audit.request().map(|id| Output::Cancel { id, evict }));
         self.audit.run = None;
-        self.audit.failures += 1;
+        self.audit.failures = self.audit.failures.saturating_add(1);
+        if failure == Failure::Expired {
+            self.lists.enlarge_pages();
+        }
+        self.audit.not_before = now + failure.retry_after().unwrap_or_default();
         let longest = (RETRY_AFTER * (1 << (self.audit.failures - 1).min(4)))
             .min(self.audit_interval().unwrap_or(Duration::MAX));
-        let delay = between(longest / 2, longest, &mut self.rng)
-            .max(failure.retry_after().unwrap_or_default());
-        self.audit.due = Some(now + delay);
+        self.audit.due = Some(now + between(longest / 2, longest, &mut self.rng));
 
         // A replica that has lost etcd keeps its streams open and closes them on time. Only a
         // consistent read shows it, so the stream must pass a check before it is believed again.
@@ -338,6 +354,14 @@ impl Machine {
             self.fail_in(Step::Audit, failure, now);
         } else {
             self.notify(Notice::Failed(Step::Audit, failure));
+        }
+    }
+
+    /// An audit that shares a spoiled connection would stall too, and report the same fault again.
+    pub(super) fn restart_audit(&mut self) {
+        if self.audit.request().is_some() {
+            self.abandon_audit();
+            self.audit.demanded = true;
         }
     }
 

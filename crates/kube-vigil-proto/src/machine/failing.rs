@@ -17,7 +17,11 @@ impl Machine {
     pub(super) fn fail(&mut self, failure: Failure, now: Time) {
         let step = match (&self.phase, failure) {
             (Phase::Priming(_), Failure::Refused { code: 400 | 405 | 422 | 500 | 501, .. }) => {
-                return self.fall_back_to_pages(now);
+                if failure.retry_after().is_none() {
+                    return self.fall_back_to_pages(now);
+                }
+                self.lists.count_cut_stream();
+                Step::Watch
             }
             // A relay's client may have the right to watch and not to list.
             (Phase::Checking { .. }, Failure::Refused { code: 403, .. }) if self.is_relay() => {
@@ -35,6 +39,9 @@ impl Machine {
             _ => Step::Watch,
         };
         self.cancel(failure.spoils_connection(), now);
+        if failure.spoils_connection() {
+            self.restart_audit();
+        }
         self.fail_in(step, failure, now);
     }
 
@@ -56,6 +63,8 @@ impl Machine {
                 self.known = Known::default();
                 matches!(failure, Failure::Expired | Failure::TooNew)
             }
+            // Moving on to the current state would skip events that the server still has.
+            Position::MustList(Plan::Repair(_)) if !failure.could_be_about_version() => false,
             Position::MustList(plan) => {
                 let was_repair = matches!(std::mem::replace(plan, Plan::Current), Plan::Repair(_));
                 self.on_probation &= !(was_repair && failure == Failure::Expired);
@@ -71,7 +80,8 @@ impl Machine {
         if !version_is_gone {
             return self.back_off(failure, now);
         }
-        if failure == Failure::Expired && step == Step::Watch && self.backoff.failures() == 0 {
+        let was_healthy = self.synced && self.backoff.failures() == 0;
+        if failure == Failure::Expired && step == Step::Watch && was_healthy {
             self.audit.expect_expiry_when_quiet();
         }
         self.on_probation &= !consumer_is_to_blame;
@@ -117,7 +127,9 @@ impl Machine {
     }
 
     pub(super) fn retry(&mut self, now: Time) {
-        self.notify(Notice::Reconnecting { attempt: self.backoff.failures() });
+        if self.troubled {
+            self.notify(Notice::Reconnecting { attempt: self.backoff.failures() });
+        }
         self.attempt(now);
     }
 
@@ -134,20 +146,19 @@ impl Machine {
 
     /// A server that was restored from a backup accepts a watch from its future, and stays silent.
     pub(super) fn require_check(&mut self) {
+        self.was_interrupted = true;
         if let Position::At { version, needs_check, .. } = &mut self.position {
             *needs_check = version::is_ordered(version);
         }
     }
 
     pub(super) fn on_checked(&mut self, server: &str, now: Time) {
-        let Position::At { version, needs_check, .. } = &mut self.position else { return };
-        *needs_check = false;
-        let ours = version.clone();
+        let Some(ours) = self.version().map(str::to_owned) else { return };
         self.phase = Phase::Waiting { until: now };
         if version::precedes(server, &ours) {
             self.roll_back(ours, server, now)
         } else {
-            self.attempt(now)
+            self.start_watch(now)
         }
     }
 

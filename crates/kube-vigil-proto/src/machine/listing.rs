@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Machine, Phase, Position, Stream};
+use super::{LAGGING, Machine, Phase, Position, Stream};
 use crate::{
     BadData, Event, EventType, Failure, Identity, Input, Notice, Output, Page, Proof, Request,
     RequestId, Time, known::Known, liveness::Liveness,
@@ -27,6 +27,9 @@ pub(super) enum Plan {
 pub(super) struct Habits {
     page_size: Option<u32>,
     streaming: Streaming,
+    /// In this list, and in the longest so far. Reading the same pages again is no progress.
+    items: u64,
+    most_items: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +73,7 @@ pub(super) struct Priming {
 impl Habits {
     pub(super) fn new(streaming: bool) -> Self {
         let streaming = if streaming { Streaming::Try { cuts: 0 } } else { Streaming::Off };
-        Self { page_size: Some(PAGE_SIZE), streaming }
+        Self { page_size: Some(PAGE_SIZE), streaming, items: 0, most_items: 0 }
     }
 
     /// The list outlasted the server's history. Fewer pages are quicker.
@@ -135,6 +138,7 @@ impl Machine {
     pub(super) fn start_list(&mut self, plan: Plan, now: Time) {
         self.abandon_audit();
         self.on_probation = true;
+        self.lists.items = 0;
         self.known.start_pass();
         self.emit(Event::ListStarted);
         let (pager, request) = match plan {
@@ -169,6 +173,10 @@ impl Machine {
                         self.notify(Notice::StreamingListsUnsupported);
                     }
                     self.finish_list(version, now);
+                    // A page that waited for the consumer says nothing about the server of now.
+                    if self.held_up >= LAGGING {
+                        self.require_check();
+                    }
                     self.attempt(now);
                 }
                 Err(bad) => self.fail(Failure::BadData(bad), now),
@@ -232,7 +240,10 @@ impl Machine {
         if id.name().is_empty() {
             return self.fail(Failure::BadData(BadData::NoName), now);
         }
-        self.progressed_at = now;
+        self.lists.items += 1;
+        if self.lists.items > self.lists.most_items {
+            (self.lists.most_items, self.progressed_at) = (self.lists.items, now);
+        }
         let deliver = !matches!(self.position, Position::MustList(Plan::Baseline(_)));
         self.known
             .put(id, true, |event| self.outputs.extend(deliver.then_some(Output::Event(event))));
@@ -250,7 +261,7 @@ impl Machine {
             self.known = Known::default();
         }
         self.confirm(Proof::List, now, now);
-        self.mark_synced();
+        self.mark_synced(now);
         self.schedule_audit(now);
     }
 }

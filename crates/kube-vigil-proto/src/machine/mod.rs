@@ -38,7 +38,7 @@ pub struct Machine {
     liveness: Liveness,
     /// Since when the view is stale.
     stale: Option<Time>,
-    /// The start, or the last item before the first sync.
+    /// The start, or the last new item or event. It matters before the first sync.
     progressed_at: Time,
     paused_at: Option<Time>,
     /// How long the consumer has held up the attempt in flight.
@@ -47,8 +47,12 @@ pub struct Machine {
     backoff: Backoff,
     /// Something went wrong, and no watch has been accepted since.
     troubled: bool,
+    /// A stream or request ended early, and no watch has been accepted since.
+    was_interrupted: bool,
     /// A list began, and no healthy period has followed.
     on_probation: bool,
+    /// Paces the attempts that follow early closes.
+    resume_not_before: Time,
     lists: listing::Habits,
     long_watches: LongWatches,
 }
@@ -123,7 +127,9 @@ impl Machine {
             held_up: Duration::ZERO,
             backoff: Backoff::default(),
             troubled: true,
+            was_interrupted: false,
             on_probation: false,
+            resume_not_before: now,
             lists: listing::Habits::new(settings.streaming_lists),
             long_watches: LongWatches::default(),
             settings,
@@ -315,8 +321,9 @@ impl Machine {
         }
     }
 
-    fn mark_synced(&mut self) {
+    fn mark_synced(&mut self, now: Time) {
         if !std::mem::replace(&mut self.synced, true) {
+            self.liveness.begin(now);
             self.emit(Event::Synced);
         }
     }

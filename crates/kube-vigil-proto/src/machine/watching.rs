@@ -13,8 +13,10 @@ use crate::{
 
 /// A stream that has been open this long shows that the trouble is over.
 const HEALTHY_AFTER: Duration = Duration::from_secs(5);
-/// A clean close sooner than this is a failure. A later one is a server's or balancer's habit.
+/// An empty close sooner than this is a failure. A later one is a server's or balancer's habit.
 const AT_ONCE: Duration = Duration::from_secs(2);
+/// Each early close costs a check and a watch, so this allows 16 requests in 30 s.
+const BETWEEN_EARLY_CLOSES: Duration = Duration::from_secs(4);
 const LONG_WATCH: (Duration, Duration) = (Duration::from_secs(240), Duration::from_secs(360));
 /// Bookmarks come about every 60 s, so they cannot keep a shorter limit.
 const LIMIT_FOR_BOOKMARKS: Duration = Duration::from_secs(75);
@@ -63,9 +65,17 @@ impl Stream {
         self.accepted_at.unwrap_or(self.sent_at) + self.timeout
     }
 
+    /// Whether it was opened for an audit's verdict, or is as brief as that.
+    pub(super) fn lasts_at_most(&self, limit: Duration) -> bool {
+        self.timeout <= limit
+    }
+
     /// When we must end the stream ourselves, because the server's close would come too late.
     fn renew_at(&self, liveness: &Liveness) -> Option<Time> {
-        let closes_too_late = self.closes_at() + liveness.margin() / 2 > liveness.due_at();
+        // Headers that a proxy held back until the end come just ahead of the close.
+        let is_closing = self.accepted_at.is_some_and(|at| at >= self.sent_at + self.timeout);
+        let closes_too_late =
+            !is_closing && self.closes_at() + liveness.margin() / 2 > liveness.due_at();
         let is_worth_it = self.sent_at + AT_ONCE / 2 < liveness.renew_at();
         (closes_too_late && is_worth_it).then(|| liveness.renew_at())
     }
@@ -77,6 +87,10 @@ impl Stream {
 
 impl Machine {
     pub(super) fn start_watch(&mut self, now: Time) {
+        self.held_up = Duration::ZERO;
+        if let Position::At { needs_check, .. } = &mut self.position {
+            *needs_check = false;
+        }
         let bookmarks_flow = std::mem::take(&mut self.long_watches.bookmarks_flow);
         let is_long = bookmarks_flow
             && self.long_watches.short_ones_owed == 0
@@ -88,7 +102,7 @@ impl Machine {
             self.liveness.confirming_timeout(now, &mut self.rng)
         };
         // A restored watch has caught up when its first stream closes, so that one is brief.
-        let is_catching_up = self.liveness.confirmed.is_none() && !self.is_relay();
+        let is_catching_up = !self.synced && !self.is_relay();
         let brief = if is_catching_up {
             Some(Duration::from_secs(1))
         } else {
@@ -128,9 +142,12 @@ impl Machine {
         match input {
             Input::Accepted(_) => {
                 stream.accept(now);
+                if std::mem::take(&mut self.was_interrupted) {
+                    self.audit.distrust_stream(now);
+                }
                 self.on_connected();
                 if self.is_relay() {
-                    self.mark_synced();
+                    self.mark_synced(now);
                 }
             }
             Input::Change(event_type, id) => {
@@ -145,7 +162,7 @@ impl Machine {
                 self.advance_if_later(version);
                 self.notify(Notice::Bookmark);
                 self.confirm(Proof::Bookmark, now, now);
-                self.mark_synced();
+                self.mark_synced(now);
                 self.judge_audit(now);
             }
             Input::Closed => self.on_closed(now),
@@ -178,6 +195,7 @@ impl Machine {
                 .put(id.clone(), false, |event| self.outputs.push_back(Output::Event(event))),
         }
         self.advance(id.version());
+        self.progressed_at = now;
         self.confirm(Proof::Event, now, now);
         self.audit.note_change(id, &self.known);
         self.judge_audit(now);
@@ -209,7 +227,7 @@ impl Machine {
         let on_time = age >= stream.timeout * 49 / 50
             && self.held_up < LAGGING
             && now <= stream.closes_at() + self.liveness.margin();
-        if !on_time && age < AT_ONCE {
+        if !on_time && age < AT_ONCE && !stream.has_data {
             return self.fail(Failure::ClosedAtOnce, now);
         }
 
@@ -221,15 +239,27 @@ impl Machine {
             self.require_check();
         }
         if on_time || stream.has_data {
-            self.mark_synced();
+            self.mark_synced(now);
         }
-        if self.stale.is_none() {
+        if self.stale.is_none() && (on_time || age >= HEALTHY_AFTER) {
             self.mark_healthy();
         }
-        if on_time && self.settle_audit(stream.idle_since, now) {
-            return;
+        if !on_time {
+            self.resume_after_early_close(now);
+        } else if !self.settle_audit(stream.idle_since, now) {
+            self.attempt(now);
         }
-        self.attempt(now);
+    }
+
+    /// One early close is mended at once. A run of them is paced, unless that would make us stale.
+    fn resume_after_early_close(&mut self, now: Time) {
+        let latest = if self.stale.is_none() { self.liveness.renew_at() } else { Time::MAX };
+        let until = self.resume_not_before.min(latest).max(now);
+        self.resume_not_before = until + BETWEEN_EARLY_CLOSES;
+        self.phase = Phase::Waiting { until };
+        if until == now {
+            self.attempt(now);
+        }
     }
 
     pub(super) fn watch_deadline(&self, stream: &Stream) -> Time {

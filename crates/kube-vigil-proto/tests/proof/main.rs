@@ -1,0 +1,4 @@
+//! The state machine against a model server, and the parsers against serde_json.
+
+mod random;
+mod sim;

@@ -1,0 +1,241 @@
+//! Drives the real state machine as the library does, and jumps from one moment to the next.
+
+use std::{fmt, time::Duration};
+
+use fastrand::Rng;
+use kube_vigil_proto::{
+    Ending, Event, EventType, Identity, Input, Machine, Notice, Output, Request, RequestId,
+    Settings, Start, Time,
+};
+
+use super::{
+    Fault, Setup, between,
+    cluster::{Cluster, Message},
+    network::Network,
+    oracle::Oracle,
+    store::{Name, Object},
+};
+
+pub struct World {
+    pub setup: Setup,
+    pub now: Time,
+    pub rng: Rng,
+    pub machine: Machine,
+    pub cluster: Cluster,
+    pub network: Network,
+    pub oracle: Oracle,
+    pub journal: Journal,
+    pub faults: u64,
+    /// Strikes once this many more messages of lists have arrived.
+    pub ambush: Option<(u32, Fault)>,
+    pub(super) trouble_until: Time,
+    /// The time for each event, and until when.
+    pub(super) slow_consumer: (Duration, Time),
+    paused_until: Option<Time>,
+    next_write: Time,
+    is_traced: bool,
+}
+
+/// What the machine has put out.
+#[derive(Default)]
+pub struct Journal {
+    /// Each with the connection that it took.
+    pub requests: Vec<(Time, Request, u64)>,
+    pub notices: Vec<(Time, Notice)>,
+    pub events: Vec<Event>,
+    pub ending: Option<(Time, Ending)>,
+}
+
+impl World {
+    pub fn new(setup: Setup, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut world = Self {
+            now: Time::ZERO,
+            machine: Machine::new(Settings::default(), 0, Time::ZERO),
+            cluster: Cluster::new(&setup),
+            network: Network::new(&setup, rng.fork()),
+            oracle: Oracle::new(&setup),
+            journal: Journal::default(),
+            faults: 0,
+            ambush: None,
+            trouble_until: Time::ZERO,
+            slow_consumer: Default::default(),
+            paused_until: None,
+            next_write: setup.write_gap.unwrap_or(Time::MAX),
+            is_traced: std::env::var_os("SIM_TRACE").is_some(),
+            rng,
+            setup,
+        };
+        world.start(world.setup.settings.start.clone());
+        world
+    }
+
+    /// Replaces the watcher with a new process.
+    pub fn start(&mut self, start: Start) {
+        self.note(format_args!("start {start:?}"));
+        self.network.reset(self.now);
+        self.network.exchanges.clear();
+        (self.paused_until, self.journal.ending) = (None, None);
+        if !self.oracle.is_settled(self.now) {
+            self.excuse(Duration::ZERO);
+        }
+        self.oracle.started(&start, &self.cluster.store, self.now);
+        let settings = Settings { start, ..self.setup.settings.clone() };
+        self.machine = Machine::new(settings, self.rng.u64(..), self.now);
+        self.dispatch();
+    }
+
+    /// What a checkpoint would hold now.
+    pub fn checkpoint(&self) -> Start {
+        let known = self.oracle.view().values().map(|object| self.identity(*object)).collect();
+        Start::Restored { known, version: self.machine.version().map(str::to_owned) }
+    }
+
+    pub fn version(&self) -> Option<u64> {
+        self.machine.version().map(|version| self.setup.parse(version))
+    }
+
+    pub fn write(&mut self, name: Name, delete: bool, withheld: bool) {
+        let change = self.cluster.write(name, delete, withheld, self.now);
+        self.note(format_args!("write {change:?}"));
+        self.oracle.written(&change, &self.cluster.store);
+    }
+
+    pub fn write_any(&mut self, withheld: bool) {
+        let (name, delete) = (self.rng.u32(..self.setup.names.max(1)), self.rng.u8(..4) == 0);
+        self.write(name, delete, withheld);
+    }
+
+    pub fn run(&mut self, duration: Duration) {
+        self.run_until(duration, |_| false);
+    }
+
+    /// Tells how long it took until `is_done`. It stops early if the watch ends.
+    pub fn run_until(
+        &mut self,
+        longest: Duration,
+        is_done: impl Fn(&Self) -> bool,
+    ) -> Option<Duration> {
+        let (began, had_ended) = (self.now, self.journal.ending.is_some());
+        let mut steps_in_place = 0;
+        loop {
+            if is_done(self) {
+                return Some(self.now - began);
+            }
+            if self.journal.ending.is_some() && !had_ended {
+                return None;
+            }
+            let next = self.wake_at().clamp(self.now, began + longest);
+            steps_in_place = if next == self.now { steps_in_place + 1 } else { 0 };
+            assert!(steps_in_place < 50_000, "livelock at {next:?}");
+            self.now = next;
+            self.cluster.store.advance(next);
+            if !had_ended {
+                self.oracle.check(&self.machine, self.paused_until.is_some(), next);
+            }
+            if !self.step() && next == began + longest {
+                return None;
+            }
+        }
+    }
+
+    fn wake_at(&self) -> Time {
+        let network = self.network.wake_at(&self.cluster, self.paused_until.is_none());
+        let others = [self.machine.deadline(), self.paused_until].into_iter().flatten();
+        others.fold(network.min(self.next_write), Time::min)
+    }
+
+    /// What has arrived is read before any deadline is judged. Tells whether anything was read.
+    fn step(&mut self) -> bool {
+        let now = self.now;
+        if let Some(gap) = self.setup.write_gap.filter(|_| now >= self.next_write) {
+            self.write_any(false);
+            self.next_write = now + between(&mut self.rng, Duration::ZERO, gap * 2);
+        }
+        self.network.serve(&mut self.cluster, now);
+        if self.paused_until.is_some_and(|until| now < until) {
+            return false;
+        }
+        self.paused_until = None;
+        self.machine.unpause(now);
+        let Some((id, message, timeline)) = self.network.receive(now) else {
+            self.machine.tick(now);
+            self.dispatch();
+            return false;
+        };
+        self.note(format_args!("  <- {id:?} {message:?}"));
+        self.oracle.received(id, &message, timeline, &self.cluster.store, now);
+        self.feed(id, &message);
+        let (each, slow_until) = self.slow_consumer;
+        if self.dispatch() && now < slow_until {
+            self.machine.pause(now);
+            self.paused_until = Some(now + each);
+            self.oracle.paused(each);
+        }
+        if matches!(message, Message::Item(_) | Message::Initial(_) | Message::PageEnd(_))
+            && let Some((countdown, fault)) = self.ambush.take()
+        {
+            if countdown == 0 {
+                self.excuse(Duration::ZERO);
+                self.inject(fault);
+            } else {
+                self.ambush = Some((countdown - 1, fault));
+            }
+        }
+        true
+    }
+
+    fn feed(&mut self, id: RequestId, message: &Message) {
+        let text;
+        let input = match *message {
+            Message::Headers => Input::Accepted(self.setup.protocol),
+            Message::Item(object) => Input::Item(self.identity(object)),
+            Message::PageEnd(ref page) => Input::PageEnded(page),
+            Message::Initial(object) => Input::Change(EventType::Added, self.identity(object)),
+            Message::Change(kind, object) => Input::Change(kind, self.identity(object)),
+            Message::Bookmark { version, ends_initial } => {
+                text = self.setup.format(version);
+                Input::Bookmark { version: &text, ends_initial_events: ends_initial }
+            }
+            Message::Closed => Input::Closed,
+            Message::Failed(failure) => Input::Failed(failure),
+        };
+        self.machine.handle(id, input, self.now);
+    }
+
+    /// Tells whether the consumer got an object.
+    fn dispatch(&mut self) -> bool {
+        let (now, events_before) = (self.now, self.journal.events.len());
+        while let Some(output) = self.machine.poll_output() {
+            self.note(format_args!("  -> {output:?}"));
+            assert_eq!(self.journal.ending, None, "{output:?} came after the end");
+            self.oracle.observe(&output, &self.machine, &self.cluster.store, now);
+            match output {
+                Output::Send(id, request) => {
+                    let connection = self.network.send(id, request.clone(), &self.cluster, now);
+                    self.journal.requests.push((now, request, connection));
+                }
+                Output::Cancel { id, evict } => self.network.cancel(id, evict),
+                Output::Event(
+                    event @ (Event::Added(_) | Event::Modified(_) | Event::Deleted { .. }),
+                ) => self.journal.events.push(event),
+                Output::Event(_) => {}
+                Output::Notice(notice) => self.journal.notices.push((now, notice)),
+                Output::End(ending) => self.journal.ending = Some((now, ending)),
+            }
+        }
+        self.oracle.handled();
+        self.journal.events.len() > events_before
+    }
+
+    fn identity(&self, object: Object) -> Identity {
+        let version = self.setup.format(object.version);
+        Identity::new("default", &object.name.to_string(), &object.uid.to_string(), &version)
+    }
+
+    pub(super) fn note(&self, what: fmt::Arguments<'_>) {
+        if self.is_traced {
+            println!("{:10.3} {what}", self.now.as_secs_f64());
+        }
+    }
+}
