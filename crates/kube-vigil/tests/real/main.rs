@@ -1,7 +1,13 @@
 //! Tests against a real API server.
 
+mod cache;
+
+mod connect;
+
 mod fluent;
+
+mod stage;
 
 mod wait;
 
-mod connect;
+mod watch;

@@ -1,0 +1,80 @@
+//! A cache knows its age.
+
+use std::{
+    io::{BufRead, BufReader},
+    process::Stdio,
+};
+
+use kube_vigil::{DurationExt, ErrorKind};
+use serde_json::{Value, json};
+use testkit::{PATIENCE, Process, Relay, eventually, path, soon};
+
+use crate::stage::Stage;
+
+fn version(written: &Value) -> &str {
+    written["metadata"]["resourceVersion"].as_str().unwrap()
+}
+
+#[tokio::test]
+async fn fresh_holds_on_a_quiet_cache_and_fails_while_stale_or_closed() {
+    let stage = Stage::shared().await;
+    stage.create("a").await;
+    let relay = Relay::start(stage.plane.addr());
+    let cache = stage.via(relay.addr()).await.max_staleness(8.seconds()).cache().await.unwrap();
+    let requests = cache.health().counters.requests;
+    eventually("two renewals", async || cache.fresh().unwrap().health().counters.requests > requests + 2).await;
+
+    relay.refuse();
+    eventually("staleness", async || cache.fresh().is_err()).await;
+    let error = cache.fresh().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Stale);
+    assert!(error.to_string().contains("last error"), "{error}");
+    assert_eq!(cache.len(), 1);
+
+    stage.delete("a").await;
+    relay.heal();
+    eventually("freshness", async || cache.fresh().is_ok()).await;
+    assert!(cache.is_empty());
+    cache.close();
+    assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[tokio::test]
+async fn a_write_is_read_back_and_one_outside_the_filter_does_not_hang() {
+    let (stage, elsewhere) = (Stage::shared().await, Stage::shared().await);
+    let cache = stage.direct().await.named("a").cache().await.unwrap();
+    stage.create("a").await;
+    for _ in 0..20 {
+        let written = stage.touch("a").await;
+        cache.reach(version(&written), PATIENCE).await.unwrap();
+        assert_eq!(cache.get(&stage.namespace, "a").unwrap().resource_version(), version(&written));
+    }
+    // A bookmark would take a minute.
+    for outside in [&stage, &elsewhere] {
+        cache.reach(version(&outside.create("b").await), 30.seconds()).await.unwrap();
+    }
+    assert_eq!(cache.reach("999999999999", 1.seconds()).await.unwrap_err().kind(), ErrorKind::Timeout);
+}
+
+#[tokio::test]
+async fn the_token_example_refuses_to_serve_during_a_silent_drop_and_then_serves_the_new_token() {
+    let stage = Stage::shared().await;
+    let secrets = path("secrets", &stage.namespace);
+    let secret = json!({"metadata": {"name": "api"}, "stringData": {"token": "old"}});
+    stage.admin.create(&secrets, &secret).await;
+
+    let relay = Relay::start(stage.plane.addr());
+    let mut command = stage.plane.command(crate::stage::example("token_cache"), &stage.plane.kubeconfig_for(relay.addr()));
+    let mut example = Process::spawn(command.args([&stage.namespace, "api", "5"]).stdout(Stdio::piped())).unwrap();
+    let (sender, mut lines) = tokio::sync::mpsc::unbounded_channel();
+    let stdout = BufReader::new(example.child.stdout.take().unwrap());
+    std::thread::spawn(move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+    let mut next = async || soon("a line", lines.recv()).await.unwrap();
+
+    assert!(next().await.starts_with("serving a token of 3 bytes"));
+    relay.block();
+    let rotated = stage.admin.patch(&secrets, "api", &json!({"stringData": {"token": "rotated"}})).await;
+    assert_eq!(next().await, "refusing to serve: Stale");
+    relay.heal();
+    assert_eq!(next().await, format!("serving a token of 7 bytes from version {}", version(&rotated)));
+}

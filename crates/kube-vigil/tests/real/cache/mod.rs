@@ -1,0 +1,5 @@
+//! The cache, through the public API.
+
+mod freshness;
+mod reading;
+mod subscribers;
