@@ -110,7 +110,8 @@ impl Published {
             () if self.ended => State::Ended,
             () if !synced => State::Syncing,
             () if paused_at.unwrap_or(now) >= stale_at => State::Stale,
-            () if recovering => State::Reconnecting,
+            // Between the first list and the first watch, nothing has gone wrong.
+            () if recovering && self.last_error.is_some() => State::Reconnecting,
             () => State::Live,
         }
     }

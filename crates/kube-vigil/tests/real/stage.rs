@@ -46,7 +46,8 @@ impl<'a> Stage<'a> {
     }
 
     pub async fn create_many(&self, count: usize) {
-        let each = futures_util::stream::iter(0..count).map(|n| async move { self.create(&format!("item-{n:04}")).await });
+        let each = futures_util::stream::iter(0..count)
+            .map(|n| async move { self.create(&format!("item-{n:04}")).await });
         each.buffer_unordered(8).for_each(async |_| {}).await;
     }
 
@@ -74,7 +75,8 @@ where
         if call.is_streaming_list() {
             return std::future::ready(Reply::status(422, "Invalid")).boxed();
         }
-        let earlier = watches.fetch_add(call.is_watch().into(), std::sync::atomic::Ordering::Relaxed);
+        let earlier =
+            watches.fetch_add(call.is_watch().into(), std::sync::atomic::Ordering::Relaxed);
         script(call, earlier).boxed()
     });
 }
@@ -150,5 +152,11 @@ pub async fn hear(notices: &mut Notices, text: &str) -> Notice {
 /// A built example. `cargo xtask test` builds them before it runs the tests.
 pub fn example(name: &str) -> std::path::PathBuf {
     let tests = std::env::current_exe().unwrap();
-    tests.ancestors().nth(2).unwrap().join("examples").join(name).with_extension(std::env::consts::EXE_EXTENSION)
+    tests
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("examples")
+        .join(name)
+        .with_extension(std::env::consts::EXE_EXTENSION)
 }

@@ -21,8 +21,12 @@ async fn fresh_holds_on_a_quiet_cache_and_fails_while_stale_or_closed() {
     stage.create("a").await;
     let relay = Relay::start(stage.plane.addr());
     let cache = stage.via(relay.addr()).await.max_staleness(8.seconds()).cache().await.unwrap();
+    assert_eq!(cache.health().state, kube_vigil::State::Live);
     let requests = cache.health().counters.requests;
-    eventually("two renewals", async || cache.fresh().unwrap().health().counters.requests > requests + 2).await;
+    eventually("two renewals", async || {
+        cache.fresh().unwrap().health().counters.requests > requests + 2
+    })
+    .await;
 
     relay.refuse();
     eventually("staleness", async || cache.fresh().is_err()).await;
@@ -53,7 +57,10 @@ async fn a_write_is_read_back_and_one_outside_the_filter_does_not_hang() {
     for outside in [&stage, &elsewhere] {
         cache.reach(version(&outside.create("b").await), 30.seconds()).await.unwrap();
     }
-    assert_eq!(cache.reach("999999999999", 1.seconds()).await.unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(
+        cache.reach("999999999999", 1.seconds()).await.unwrap_err().kind(),
+        ErrorKind::Timeout
+    );
 }
 
 #[tokio::test]
@@ -64,17 +71,27 @@ async fn the_token_example_refuses_to_serve_during_a_silent_drop_and_then_serves
     stage.admin.create(&secrets, &secret).await;
 
     let relay = Relay::start(stage.plane.addr());
-    let mut command = stage.plane.command(crate::stage::example("token_cache"), &stage.plane.kubeconfig_for(relay.addr()));
-    let mut example = Process::spawn(command.args([&stage.namespace, "api", "5"]).stdout(Stdio::piped())).unwrap();
+    let mut command = stage
+        .plane
+        .command(crate::stage::example("token_cache"), &stage.plane.kubeconfig_for(relay.addr()));
+    let mut example =
+        Process::spawn(command.args([&stage.namespace, "api", "5"]).stdout(Stdio::piped()))
+            .unwrap();
     let (sender, mut lines) = tokio::sync::mpsc::unbounded_channel();
     let stdout = BufReader::new(example.child.stdout.take().unwrap());
-    std::thread::spawn(move || stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+    std::thread::spawn(move || {
+        stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+    });
     let mut next = async || soon("a line", lines.recv()).await.unwrap();
 
     assert!(next().await.starts_with("serving a token of 3 bytes"));
     relay.block();
-    let rotated = stage.admin.patch(&secrets, "api", &json!({"stringData": {"token": "rotated"}})).await;
+    let rotated =
+        stage.admin.patch(&secrets, "api", &json!({"stringData": {"token": "rotated"}})).await;
     assert_eq!(next().await, "refusing to serve: Stale");
     relay.heal();
-    assert_eq!(next().await, format!("serving a token of 7 bytes from version {}", version(&rotated)));
+    assert_eq!(
+        next().await,
+        format!("serving a token of 7 bytes from version {}", version(&rotated))
+    );
 }

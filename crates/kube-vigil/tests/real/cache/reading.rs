@@ -17,14 +17,24 @@ fn names(objects: Vec<Object<ConfigMap>>) -> Vec<String> {
 }
 
 async fn reach(cache: &Cache<ConfigMap>, written: &Value) {
-    cache.reach(written["metadata"]["resourceVersion"].as_str().unwrap(), testkit::PATIENCE).await.unwrap();
+    cache
+        .reach(written["metadata"]["resourceVersion"].as_str().unwrap(), testkit::PATIENCE)
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
 async fn gets_selections_and_indexes_follow_the_server() {
     let stage = Stage::shared().await;
     let set = async |name, tier: &str, value: &str| {
-        stage.admin.patch(&stage.path, name, &json!({"metadata": {"labels": {"tier": tier}}, "data": {"value": value}})).await
+        stage
+            .admin
+            .patch(
+                &stage.path,
+                name,
+                &json!({"metadata": {"labels": {"tier": tier}}, "data": {"value": value}}),
+            )
+            .await
     };
     for (name, tier, value) in [("a", "web", "x y y"), ("b", "web", "y"), ("c", "db", "z")] {
         stage.create(name).await;
@@ -53,12 +63,21 @@ async fn gets_selections_and_indexes_follow_the_server() {
 async fn compressed_objects_read_back_as_the_server_has_them() {
     let stage = Stage::shared().await;
     for n in 0..60 {
-        stage.admin.create(&stage.path, &configmap(&format!("item-{n}"), &format!("línea {n}\n").repeat(1500))).await;
+        stage
+            .admin
+            .create(
+                &stage.path,
+                &configmap(&format!("item-{n}"), &format!("línea {n}\n").repeat(1500)),
+            )
+            .await;
     }
     let cache = stage.direct().await.cache().await.unwrap();
     assert_eq!(cache.len(), 60);
     for object in cache.list() {
-        assert_eq!(object.view::<Value>().unwrap(), stage.admin.get(&format!("{}/{}", stage.path, object.name())).await);
+        assert_eq!(
+            object.view::<Value>().unwrap(),
+            stage.admin.get(&format!("{}/{}", stage.path, object.name())).await
+        );
     }
 }
 
@@ -75,7 +94,9 @@ async fn transforms_run_at_ingest_and_decoded_objects_can_be_kept() {
         reach(cache, &written).await;
     }
     for name in ["listed", "watched"] {
-        let decode = |cache: &Cache<ConfigMap>| cache.get(&stage.namespace, name).unwrap().decode_shared().unwrap();
+        let decode = |cache: &Cache<ConfigMap>| {
+            cache.get(&stage.namespace, name).unwrap().decode_shared().unwrap()
+        };
         let whole = ConfigMap::clone(&decode(&plain));
         assert!(whole.metadata.managed_fields.is_some());
         assert_eq!(*decode(&edited), ConfigMap { data: None, ..whole.clone() });
@@ -108,7 +129,8 @@ async fn readers_never_see_half_a_relist() {
     });
     let cache = stage.via(proxy.addr()).await.cache().await.unwrap();
     let versions = || {
-        let mut versions: Vec<_> = cache.list().iter().map(|object| object.resource_version().to_owned()).collect();
+        let mut versions: Vec<_> =
+            cache.list().iter().map(|object| object.resource_version().to_owned()).collect();
         versions.sort();
         versions
     };
@@ -118,7 +140,9 @@ async fn readers_never_see_half_a_relist() {
     let last = stage.touch("item-0003").await;
 
     gate.add_permits(1);
-    soon("the first page", cache.monitors()[0].until(|health| health.counters.events == 5)).await.unwrap();
+    soon("the first page", cache.monitors()[0].until(|health| health.counters.events == 5))
+        .await
+        .unwrap();
     assert_eq!(versions(), before);
     gate.add_permits(10);
     reach(&cache, &last).await;
@@ -127,15 +151,23 @@ async fn readers_never_see_half_a_relist() {
 
 #[tokio::test]
 async fn one_cache_spans_namespaces_without_cluster_wide_rights() {
-    let (one, two, forbidden) = (Stage::shared().await, Stage::shared().await, Stage::shared().await);
+    let (one, two, forbidden) =
+        (Stage::shared().await, Stage::shared().await, Stage::shared().await);
     let user = one.plane.user();
     for stage in [&one, &two] {
         stage.admin.grant(&user, &stage.namespace, "configmaps", &["list", "watch"]).await;
         stage.create("same-name").await;
     }
-    let client = Client::builder().kubeconfig(one.plane.kubeconfig_as(one.plane.addr(), &user)).build().await.unwrap();
+    let client = Client::builder()
+        .kubeconfig(one.plane.kubeconfig_as(one.plane.addr(), &user))
+        .build()
+        .await
+        .unwrap();
     let span = |stages: &[&Stage]| {
-        client.kind::<ConfigMap>().cache().across_namespaces(stages.iter().map(|stage| stage.namespace.clone()))
+        client
+            .kind::<ConfigMap>()
+            .cache()
+            .across_namespaces(stages.iter().map(|stage| stage.namespace.clone()))
     };
     let cache = span(&[&one, &two, &one]).await.unwrap();
     reach(&cache, &two.create("extra").await).await;
@@ -151,7 +183,10 @@ async fn a_first_sync_that_cannot_happen_fails_with_the_cause() {
     let stage = Stage::shared().await;
     let relay = Relay::start(stage.plane.addr());
     relay.refuse();
-    let error = soon("the failure", stage.via(relay.addr()).await.cache().sync_timeout(2.seconds())).await.unwrap_err();
+    let error =
+        soon("the failure", stage.via(relay.addr()).await.cache().sync_timeout(2.seconds()))
+            .await
+            .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Network, "{error}");
     assert!(error.to_string().contains(&relay.addr().to_string()), "{error}");
 }

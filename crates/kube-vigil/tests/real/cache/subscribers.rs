@@ -35,7 +35,9 @@ async fn a_slow_subscriber_is_merged_per_object_and_holds_up_nobody() {
 
     for _ in 0..20 {
         let written = stage.touch("changed").await;
-        let Event::Modified { object, old: Some(old), .. } = quick.next().await else { panic!("not modified") };
+        let Event::Modified { object, old: Some(old), .. } = quick.next().await else {
+            panic!("not modified")
+        };
         assert_eq!(object.resource_version(), written["metadata"]["resourceVersion"]);
         assert_ne!(old.resource_version(), object.resource_version());
     }
@@ -48,7 +50,10 @@ async fn a_slow_subscriber_is_merged_per_object_and_holds_up_nobody() {
 
     let Event::Modified { old: Some(old), .. } = slow.next().await else { panic!("not modified") };
     assert_eq!(old.resource_version(), first["metadata"]["resourceVersion"]);
-    assert_eq!(slow.converge(&stage).await.take_log(), ["MODIFIED changed", "DELETED recreated", "ADDED recreated"]);
+    assert_eq!(
+        slow.converge(&stage).await.take_log(),
+        ["MODIFIED changed", "DELETED recreated", "ADDED recreated"]
+    );
 }
 
 #[tokio::test]
@@ -73,7 +78,10 @@ async fn subscribers_hear_why_the_cache_ended() {
     let cache = stage.via(relay.addr()).await.retry_limit(0).cache().await.unwrap();
     let mut events = Consumer::synced(cache.subscribe()).await.events;
     relay.refuse();
-    assert_eq!(soon("the end", events.next()).await.unwrap().unwrap_err().kind(), ErrorKind::GaveUp);
+    assert_eq!(
+        soon("the end", events.next()).await.unwrap().unwrap_err().kind(),
+        ErrorKind::GaveUp
+    );
     assert!(events.next().await.is_none());
     assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::GaveUp);
 }

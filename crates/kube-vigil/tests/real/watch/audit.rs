@@ -14,7 +14,9 @@ async fn withheld_events_are_repaired_and_reported_and_no_other_is_skipped() {
     let proxy = Proxy::start(stage.plane);
     script_paged(&proxy, |call, _| async move {
         let is_watch = call.is_watch();
-        call.forward().await.map_lines(move |line| (!is_watch || !line.contains("lost-")).then(|| line.into()))
+        call.forward()
+            .await
+            .map_lines(move |line| (!is_watch || !line.contains("lost-")).then(|| line.into()))
     });
     let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await.without_audit()).await;
     stage.touch("lost-change").await;
@@ -31,10 +33,20 @@ async fn withheld_events_are_repaired_and_reported_and_no_other_is_skipped() {
     })
     .await;
     for name in ["lost-addition", "lost-change", "lost-deletion"] {
-        assert!(matches!(hear(&mut notices, "missed change to").await, Notice::CacheMiss { id, .. } if id.name() == name));
+        assert!(
+            matches!(hear(&mut notices, "missed change to").await, Notice::CacheMiss { id, .. } if id.name() == name)
+        );
     }
-    let (busy, repairs): (Vec<_>, Vec<_>) = consumer.converge(&stage).await.take_log().into_iter().partition(|line| line.ends_with("busy"));
-    assert_eq!(repairs, ["ADDED lost-addition", "MODIFIED lost-change", "DELETED lost-deletion inferred"]);
+    let (busy, repairs): (Vec<_>, Vec<_>) = consumer
+        .converge(&stage)
+        .await
+        .take_log()
+        .into_iter()
+        .partition(|line| line.ends_with("busy"));
+    assert_eq!(
+        repairs,
+        ["ADDED lost-addition", "MODIFIED lost-change", "DELETED lost-deletion inferred"]
+    );
     assert_eq!(busy.len(), touches);
 }
 
@@ -62,7 +74,8 @@ async fn a_frozen_watch_cache_that_closes_on_time_is_found_and_left() {
         let is_frozen = call.is_watch() && call.connection == 0;
         call.forward().await.map_lines(move |line| (!is_frozen).then(|| line.into()))
     });
-    let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await.audit_interval(2.seconds())).await;
+    let (mut consumer, mut notices) =
+        follow(stage.via(proxy.addr()).await.audit_interval(2.seconds())).await;
     stage.create("a").await;
     hear(&mut notices, "missed change to").await;
     hear(&mut notices, "connected").await;
@@ -76,7 +89,8 @@ async fn a_real_replica_that_has_lost_etcd_is_found_and_left() {
     let plane = ControlPlane::private(&[]).await;
     let (stage, replica) = (Stage::on(&plane).await, plane.replica().await);
     let balancer = Relay::start(replica.addr());
-    let query = stage.via(balancer.addr()).await.max_staleness(5.seconds()).audit_interval(2.seconds());
+    let query =
+        stage.via(balancer.addr()).await.max_staleness(5.seconds()).audit_interval(2.seconds());
     let (mut consumer, mut notices) = follow(query).await;
     hear(&mut notices, "connected").await;
     replica.etcd_link.block();
@@ -91,15 +105,29 @@ async fn a_clean_audit_confirms_and_advances_a_kind_without_bookmarks() {
     let stage = Stage::shared().await;
     let proxy = Proxy::start(stage.plane);
     let events = stage.client(proxy.addr()).await.kind::<k8s_openapi::api::core::v1::Event>();
-    let (consumer, _) = follow(events.in_namespace(&stage.namespace).max_staleness(5.seconds())).await;
-    let written: u64 = stage.create("of-another-kind").await["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap();
+    let (consumer, _) =
+        follow(events.in_namespace(&stage.namespace).max_staleness(5.seconds())).await;
+    let written: u64 = stage.create("of-another-kind").await["metadata"]["resourceVersion"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap();
 
     let monitor = consumer.events.monitor();
     monitor.audit_now();
-    let health = soon("the audit", monitor.until(|health| health.counters.audits == 1)).await.unwrap();
-    assert!(matches!(health.confirmed_by, Some(Confirmation::Audit | Confirmation::OnTimeClose)), "{health}");
+    let health =
+        soon("the audit", monitor.until(|health| health.counters.audits == 1)).await.unwrap();
+    assert!(
+        matches!(health.confirmed_by, Some(Confirmation::Audit | Confirmation::OnTimeClose)),
+        "{health}"
+    );
     eventually("a watch from the audit's version", async || {
-        let from = proxy.watches().last().unwrap().param("resourceVersion").map(|version| version.parse::<u64>().unwrap());
+        let from = proxy
+            .watches()
+            .last()
+            .unwrap()
+            .param("resourceVersion")
+            .map(|version| version.parse::<u64>().unwrap());
         from >= Some(written)
     })
     .await;

@@ -11,15 +11,24 @@ type Spoil = fn(Reply) -> Reply;
 
 #[tokio::test]
 async fn a_spoiled_watch_names_the_cause_once_and_loses_no_event() {
-    const STATUS: &str = "{\n  \"kind\": \"Status\",\n  \"message\": \"not today\",\n  \"code\": 403\n}\n";
+    const STATUS: &str =
+        "{\n  \"kind\": \"Status\",\n  \"message\": \"not today\",\n  \"code\": 403\n}\n";
     let cases: [(&str, Spoil); 9] = [
-        ("watch refused: 502 Bad Gateway: Upstream down", |_| Reply::text(502, "<html><h1>Upstream down</h1></html>")),
+        ("watch refused: 502 Bad Gateway: Upstream down", |_| {
+            Reply::text(502, "<html><h1>Upstream down</h1></html>")
+        }),
         ("watch refused: 403 Forbidden: not today", |_| Reply::new(403, STATUS)),
         ("watch refused: 403 Forbidden: not today", |_| Reply::new(200, STATUS)),
         ("bad data: HTML in place of JSON", |_| Reply::new(200, "<html>\nPlease log in</html>")),
-        ("bad data: malformed JSON", |reply| reply.map_lines(|line| Some(line.replace("\"value\":", "\"value\"")))),
-        ("bad data: the response was cut off", |reply| reply.map_lines(|line| Some(line[..line.len() - 2].into()))),
-        ("bad data: an event has no known type", |reply| reply.prepend("{\"type\":\"NEW\",\"object\":{}}\n")),
+        ("bad data: malformed JSON", |reply| {
+            reply.map_lines(|line| Some(line.replace("\"value\":", "\"value\"")))
+        }),
+        ("bad data: the response was cut off", |reply| {
+            reply.map_lines(|line| Some(line[..line.len() - 2].into()))
+        }),
+        ("bad data: an event has no known type", |reply| {
+            reply.prepend("{\"type\":\"NEW\",\"object\":{}}\n")
+        }),
         ("network error", |reply| reply.cut_mid_line(1)),
         ("larger than the limit of 64 MiB", |reply| reply.prepend(vec![b'x'; 65 << 20])),
     ];
@@ -27,14 +36,22 @@ async fn a_spoiled_watch_names_the_cause_once_and_loses_no_event() {
         let stage = Stage::shared().await;
         let proxy = Proxy::start(stage.plane);
         script_paged(&proxy, move |call, watches| async move {
-            if call.is_watch() && watches == 0 { spoil(call.forward().await) } else { call.forward().await }
+            if call.is_watch() && watches == 0 {
+                spoil(call.forward().await)
+            } else {
+                call.forward().await
+            }
         });
         let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await).await;
         stage.create("a").await;
         stage.touch("a").await;
         stage.touch("a").await;
         hear(&mut notices, cause).await;
-        assert_eq!(consumer.converge(&stage).await.take_log(), ["ADDED a", "MODIFIED a", "MODIFIED a"], "{cause}");
+        assert_eq!(
+            consumer.converge(&stage).await.take_log(),
+            ["ADDED a", "MODIFIED a", "MODIFIED a"],
+            "{cause}"
+        );
         let counters = consumer.events.health().counters;
         assert_eq!((counters.errors, counters.lists), (1, 1), "{cause}");
     }
@@ -54,7 +71,8 @@ async fn a_spoiled_list_is_never_taken_for_an_empty_one() {
         script_paged(&proxy, move |call, _| async move {
             if call.earlier_lists == 0 { spoil(call.forward().await) } else { call.forward().await }
         });
-        let (consumer, mut notices) = follow(stage.via(proxy.addr()).await.retry_delay(10.milliseconds())).await;
+        let (consumer, mut notices) =
+            follow(stage.via(proxy.addr()).await.retry_delay(10.milliseconds())).await;
         hear(&mut notices, cause).await;
         assert_eq!(consumer.replay.events(), 2, "{cause}");
     }
@@ -97,9 +115,7 @@ async fn an_object_that_does_not_fit_or_nests_deeply_blocks_nothing() {
     let stage = Stage::shared().await;
     stage.admin.install_kind("misfit.example.com", "Dial").await;
     let path = format!("/apis/misfit.example.com/v1/namespaces/{}/dials", stage.namespace);
-    let dial = |name: &str, spec: Value| {
-        json!({"apiVersion": "misfit.example.com/v1", "kind": "Dial", "metadata": {"name": name}, "spec": spec})
-    };
+    let dial = |name: &str, spec: Value| json!({"apiVersion": "misfit.example.com/v1", "kind": "Dial", "metadata": {"name": name}, "spec": spec});
     stage.admin.create(&path, &dial("a-misfit", json!({"size": "hunter2"}))).await;
     stage.admin.create(&path, &dial("b-fits", json!({"size": 3, "deep": "HERE"}))).await;
 
@@ -113,12 +129,16 @@ async fn an_object_that_does_not_fit_or_nests_deeply_blocks_nothing() {
     let kind = ApiKind::namespaced("misfit.example.com/v1", "Dial", "dials");
     let query = stage.client(proxy.addr()).await.dynamic(kind).in_namespace(&stage.namespace);
     let mut consumer = Consumer::new(query.watch());
-    let mut objects = [consumer.next().await, consumer.next().await].map(|event| event.object().unwrap().clone());
+    let mut objects =
+        [consumer.next().await, consumer.next().await].map(|event| event.object().unwrap().clone());
     objects.sort_by_key(|object| object.name().to_owned());
 
     let error = objects[0].view::<Dial>().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Decode);
-    assert_eq!(error.to_string(), format!("cannot decode {}/a-misfit: spec.size: expected i32", stage.namespace));
+    assert_eq!(
+        error.to_string(),
+        format!("cannot decode {}/a-misfit: spec.size: expected i32", stage.namespace)
+    );
     assert_eq!(objects[1].view::<Dial>().unwrap().spec.size, 3);
     assert!(objects[1].decode().unwrap()["spec"]["deep"][0][0].is_array());
 }

@@ -10,8 +10,13 @@ use crate::stage::{Consumer, Stage, follow, hear, script_paged};
 async fn stream_initial_events(mut call: Call, admin: testkit::Admin, with_marker: bool) -> Reply {
     let list = admin.get(&call.path).await;
     let version = list["metadata"]["resourceVersion"].as_str().unwrap();
-    let added = list["items"].as_array().unwrap().iter().map(|item| json!({"type": "ADDED", "object": item}));
-    let metadata = json!({"resourceVersion": version, "annotations": {"k8s.io/initial-events-end": "true"}});
+    let added = list["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|item| json!({"type": "ADDED", "object": item}));
+    let metadata =
+        json!({"resourceVersion": version, "annotations": {"k8s.io/initial-events-end": "true"}});
     let marker = with_marker.then(|| json!({"type": "BOOKMARK", "object": {"metadata": metadata}}));
     let initial: String = added.chain(marker).map(|event| format!("{event}\n")).collect();
     call.request.remove_param("sendInitialEvents");
@@ -52,7 +57,11 @@ async fn each_way_to_fail_at_a_streaming_list_falls_back_quietly_and_is_remember
         let query = stage.via(proxy.addr()).await;
         for _ in 0..2 {
             let (consumer, _) = follow(query.clone()).await;
-            assert_eq!((consumer.replay.events(), consumer.events.health().counters.errors), (3, 0), "{way}");
+            assert_eq!(
+                (consumer.replay.events(), consumer.events.health().counters.errors),
+                (3, 0),
+                "{way}"
+            );
         }
         let tries = proxy.requests().into_iter().filter(Seen::is_streaming_list).count();
         assert_eq!(tries, if proxy.lists().is_empty() { 2 } else { 1 }, "{way}");
@@ -74,7 +83,8 @@ async fn an_expired_page_token_restarts_the_list_and_nothing_is_inferred_from_ha
             _ => call.forward().await,
         }
     });
-    let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await.retry_delay(20.milliseconds())).await;
+    let (mut consumer, mut notices) =
+        follow(stage.via(proxy.addr()).await.retry_delay(20.milliseconds())).await;
     for text in ["listed 7", "version too old", "version too old", "listed 7", "connected"] {
         hear(&mut notices, text).await;
     }

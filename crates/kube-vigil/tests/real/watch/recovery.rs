@@ -59,7 +59,8 @@ async fn restart_expiry_and_restore_of_a_real_server() {
     for name in ["changed", "deleted", "recreated", "same-1", "same-2"] {
         stage.create(name).await;
     }
-    let (mut consumer, mut notices) = follow(stage.via(relay.addr()).await.retry_delay(100.milliseconds())).await;
+    let (mut consumer, mut notices) =
+        follow(stage.via(relay.addr()).await.retry_delay(100.milliseconds())).await;
 
     relay.refuse();
     stage.touch("changed").await;
@@ -73,8 +74,13 @@ async fn restart_expiry_and_restore_of_a_real_server() {
     assert!(matches!(hear(&mut notices, "version too old").await, Notice::VersionTooOld { .. }));
     let mut log = consumer.converge(&stage).await.take_log();
     log.sort_by_key(|line| line.split(' ').nth(1).unwrap().to_owned());
-    let expected =
-        ["MODIFIED changed", "DELETED deleted inferred", "ADDED new", "DELETED recreated inferred", "ADDED recreated"];
+    let expected = [
+        "MODIFIED changed",
+        "DELETED deleted inferred",
+        "ADDED new",
+        "DELETED recreated inferred",
+        "ADDED recreated",
+    ];
     assert_eq!(log, expected);
 
     let backup = plane.backup();
@@ -107,7 +113,9 @@ async fn every_step_of_a_recovery_is_retried() {
         }
     });
     let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await).await;
-    for text in ["version too old: 410", "list failed: 429", "list failed: 500", "no upstream", "connected"] {
+    for text in
+        ["version too old: 410", "list failed: 429", "list failed: 500", "no upstream", "connected"]
+    {
         hear(&mut notices, text).await;
     }
     stage.touch("a").await;
@@ -121,7 +129,8 @@ async fn repeated_empty_closes_lead_to_a_relist() {
     script_paged(&proxy, |call, watches| async move {
         if call.is_watch() && watches < 3 { Reply::new(200, "") } else { call.forward().await }
     });
-    let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await.retry_delay(50.milliseconds())).await;
+    let (mut consumer, mut notices) =
+        follow(stage.via(proxy.addr()).await.retry_delay(50.milliseconds())).await;
     stage.create("a").await;
     hear(&mut notices, "as soon as it began").await;
     hear(&mut notices, "listed").await;
@@ -135,7 +144,8 @@ async fn a_revoked_role_is_retried_without_a_relist_and_shows_in_the_health() {
     let grant = async |verbs| stage.admin.grant(&user, &stage.namespace, "configmaps", verbs).await;
     let kubeconfig = stage.plane.kubeconfig_as(relay.addr(), &user);
     let client = kube_vigil::Client::builder().kubeconfig(kubeconfig).build().await.unwrap();
-    let query = client.kind::<k8s_openapi::api::core::v1::ConfigMap>().in_namespace(&stage.namespace);
+    let query =
+        client.kind::<k8s_openapi::api::core::v1::ConfigMap>().in_namespace(&stage.namespace);
 
     let mut refused = query.watch();
     let error = soon("the refusal", refused.next()).await.unwrap().unwrap_err();
@@ -150,8 +160,12 @@ async fn a_revoked_role_is_retried_without_a_relist_and_shows_in_the_health() {
     relay.reset();
     hear(&mut notices, "watch refused: 403").await;
     let monitor = consumer.events.monitor();
-    let is_forbidden = |health: &kube_vigil::Health| health.last_error.as_ref().is_some_and(|e| e.is_forbidden());
-    assert_eq!(soon("the cause", monitor.until(is_forbidden)).await.unwrap().state, State::Reconnecting);
+    let is_forbidden =
+        |health: &kube_vigil::Health| health.last_error.as_ref().is_some_and(|e| e.is_forbidden());
+    assert_eq!(
+        soon("the cause", monitor.until(is_forbidden)).await.unwrap().state,
+        State::Reconnecting
+    );
 
     grant(&["list", "watch"]).await;
     stage.create("a").await;

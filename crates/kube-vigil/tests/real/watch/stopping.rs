@@ -47,7 +47,10 @@ async fn close_drop_and_cancel_each_stop_a_dial_a_request_a_read_and_a_backoff()
             assert_eq!(monitor.health().state, State::Ended, "{way} in {phase}");
             assert!(way == "drop" || watch.next().await.is_none());
             let rest: Vec<_> = soon("the last notice", notices.collect()).await;
-            assert_eq!(rest.iter().filter(|notice| matches!(notice, Notice::Closed { .. })).count(), 1);
+            assert_eq!(
+                rest.iter().filter(|notice| matches!(notice, Notice::Closed { .. })).count(),
+                1
+            );
             eventually("the socket to close", async || relay.open_connections() == 0).await;
             assert_eq!(relay.total_connections(), 1, "{way} in {phase}");
         }
@@ -67,13 +70,22 @@ async fn a_thousand_starts_and_stops_leave_no_socket_or_task() {
             0 => {}
             1 => tokio::task::yield_now().await,
             2 => drop(consumer.next().await),
-            _ => drop(soon("live", consumer.events.monitor().until(|health| health.state == State::Live)).await),
+            _ => drop(
+                soon("live", consumer.events.monitor().until(|health| health.state == State::Live))
+                    .await,
+            ),
         }
     }
-    eventually("only the pool's connections to remain", async || alive_tasks() <= before + relay.open_connections()).await;
+    eventually("only the pool's connections to remain", async || {
+        alive_tasks() <= before + relay.open_connections()
+    })
+    .await;
     assert!(relay.open_connections() <= 2, "{}", relay.open_connections());
     drop(query);
-    eventually("nothing to remain", async || relay.open_connections() == 0 && alive_tasks() <= before).await;
+    eventually("nothing to remain", async || {
+        relay.open_connections() == 0 && alive_tasks() <= before
+    })
+    .await;
 }
 
 #[test]
