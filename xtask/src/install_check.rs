@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Dependencies of the command or the tests that a user of the library must not have to build.
-const NOT_IN_LIBRARY: [&str; 8] = [
+const NOT_IN_LIBRARY: [&str; 7] = [
     "clap",
     "clap_complete",
     "indicatif",
@@ -131,7 +131,14 @@ fn install(scratch: &Scratch, source: &[&str]) -> Result<PathBuf> {
 /// Packages the published crates, and returns the directory that they are unpacked in.
 fn package(scratch: &Scratch, repository: &Path) -> Result<PathBuf> {
     // Installing them verifies them.
-    let package = ["package", "--workspace", "--exclude=testkit", "--exclude=xtask", "--no-verify"];
+    let package = [
+        "package",
+        "--workspace",
+        "--exclude=testkit",
+        "--exclude=xtask",
+        "--no-verify",
+        "--quiet",
+    ];
     shell::run(cargo_in(repository).args(package))?;
     let crates = scratch.fresh("crates");
     fs::create_dir(&crates)?;
