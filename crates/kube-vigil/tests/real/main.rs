@@ -11,3 +11,7 @@ mod stage;
 mod wait;
 
 mod watch;
+
+mod connect;
+
+mod handler;

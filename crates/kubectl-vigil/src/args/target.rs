@@ -31,8 +31,6 @@ pub struct TargetArgs {
 pub struct Target {
     pub query: Query<Untyped>,
     pub name: Option<String>,
-    /// None for all namespaces, or a cluster-scoped kind.
-    pub namespace: Option<String>,
 }
 
 impl Target {
@@ -87,7 +85,7 @@ impl TargetArgs {
         query = name.iter().fold(query, Query::named);
         query = self.selector.iter().fold(query, Query::with_label_selector);
         query = self.field_selector.iter().fold(query, Query::with_field_selector);
-        Target { query, name: name.map(Into::into), namespace }
+        Target { query, name: name.map(Into::into) }
     }
 }
 

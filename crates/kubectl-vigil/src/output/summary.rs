@@ -14,10 +14,7 @@ pub fn of(group: &str, kind: &str, object: Node, deleted: bool) -> String {
             1usize => "1 key".to_owned(),
             count => format!("{count} keys"),
         };
-    let is_metadata_only = object
-        .0
-        .iter()
-        .all(|(key, _)| key.is("kind") || key.is("apiVersion") || key.is("metadata"));
+    let is_metadata_only = object.get("kind").is("PartialObjectMetadata");
     match (group, kind) {
         _ if terminating => "Terminating".into(),
         _ if is_metadata_only => String::new(),
@@ -119,7 +116,7 @@ mod tests {
             ("", "Pod", crashing, "CrashLoopBackOff 1/2, 3 restarts"),
             ("", "Pod", r#"{"metadata":{"deletionTimestamp":"x"}}"#, "Terminating"),
             ("apps", "Deployment", r#"{"spec":{"replicas":3}}"#, "0/3 ready"),
-            ("apps", "Deployment", r#"{"metadata":{}}"#, ""),
+            ("apps", "Deployment", r#"{"kind":"PartialObjectMetadata"}"#, ""),
             ("batch", "Job", failed, "Failed 0/1"),
             ("example.com", "Pod", unready, "NotReady X"),
             ("example.com", "Odd", r#"{"status":{"conditions":7,"phase":[]}}"#, ""),

@@ -30,16 +30,17 @@ impl Table {
 
     pub fn change(&mut self, out: &mut String, change: &Change, object: Node) {
         let (kind, id) = (&change.kind, change.id());
-        let deleted = matches!(change.verb, Verb::Deleted { .. });
-        let mut status = summary::of(kind.group(), kind.kind(), object, deleted);
-        if change.verb == (Verb::Deleted { inferred: true }) {
-            status = format!("{status} (inferred)");
-        }
+        let status = match change.verb {
+            Verb::Deleted { inferred: true } => "(inferred)".into(),
+            verb => {
+                summary::of(kind.group(), kind.kind(), object, matches!(verb, Verb::Deleted { .. }))
+            }
+        };
         let name = match self.shows_kind {
             true => format!("{}/{}", kind.kind().to_lowercase(), id.name()),
             false => id.name().to_owned(),
         };
-        let cells = [id.namespace().unwrap_or("-"), &name, status.trim_start()];
+        let cells = [id.namespace().unwrap_or("-"), &name, &status];
         self.row(out, change.verb.word(), change.verb.colour(), cells);
     }
 

@@ -125,7 +125,15 @@ async fn show_progress(labels: Vec<String>, monitors: Vec<Monitor>) {
         let counts: Vec<_> =
             syncing.map(|(label, health)| format!("{label} ({} so far)", health.objects)).collect();
         if counts.is_empty() {
-            return terminal::clear_progress();
+            terminal::clear_progress();
+            let is_idle = |monitor: &Monitor| {
+                let health = monitor.health();
+                health.state == State::Live && health.objects == 0 && health.counters.events == 0
+            };
+            if monitors.iter().all(is_idle) {
+                terminal::say(format_args!("no {} yet; watching", labels.join(" or ")));
+            }
+            return;
         }
         terminal::progress(format_args!("listing {}", counts.join(", ")));
         tokio::time::sleep(PROGRESS_INTERVAL).await;

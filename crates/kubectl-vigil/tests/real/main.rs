@@ -15,3 +15,5 @@ mod watch;
 mod crashes;
 
 mod handlers;
+
+mod deploy;

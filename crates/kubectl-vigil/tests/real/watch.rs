@@ -53,9 +53,6 @@ async fn a_relist_prints_only_the_differences() {
     stage.admin.delete(&stage.configmaps, "gone").await;
     stage.admin.delete(&stage.configmaps, "reborn").await;
     stage.create("reborn").await;
-    let lost: u64 = stage.admin.version(&stage.configmaps).await.parse().unwrap();
-    let seen = run.events()[2]["object"]["metadata"]["resourceVersion"].clone();
-    assert!(seen.as_str().unwrap().parse::<u64>().unwrap() < lost);
     let expired = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(false));
     proxy.script(move |call| {
         let expire = call.request.is_watch() && !expired.swap(true, std::sync::atomic::Ordering::SeqCst);

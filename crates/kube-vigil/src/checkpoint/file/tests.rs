@@ -99,7 +99,7 @@ async fn format_1_opens() {
     fs::write(&path, zstd::decode_all(&include_bytes!("format-1.redb.zst")[..]).unwrap()).unwrap();
     let query = "/api/v1/namespaces/default/configmaps";
     let file = FileCheckpoint::open_shared(&path, query).await.unwrap();
-    let saved = Saved::decode(file.load("WATCHID").await.unwrap(), query).unwrap();
+    let saved = Saved::decode(file.load("722c8667ea03").await.unwrap(), query).unwrap();
     let keys: Vec<_> = saved.records.iter().map(|record| record.identity.key()).collect();
     assert_eq!(keys, [("default", "first"), ("default", "second")]);
     assert!(saved.resume_version().is_some());

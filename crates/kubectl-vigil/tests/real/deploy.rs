@@ -1,0 +1,133 @@
+//! The files in deploy/. There is no kubelet, so the tests run each container's arguments themselves.
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+use testkit::{path, pod};
+
+use crate::harness::{BINARY, Run, Stage, repository_file};
+
+fn read(name: &str) -> Vec<Value> {
+    serde_saphyr::from_multiple(&fs::read_to_string(repository_file(name)).unwrap()).unwrap()
+}
+
+/// Applies the manifests under strict validation and the restricted pod security standard.
+/// Returns the pod's spec, and a kubeconfig with its service account's token.
+async fn install(stage: &Stage<'_>, manifests: &[Value]) -> (Value, std::path::PathBuf) {
+    let restricted =
+        json!({ "metadata": { "labels": { "pod-security.kubernetes.io/warn": "restricted" } } });
+    stage.admin.patch("/api/v1/namespaces", &stage.namespace, &restricted).await;
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": manifests });
+    let file = stage.plane.scratch().write("manifests.json", list.to_string());
+    let mut kubectl = stage.plane.command(stage.plane.kubectl(), &stage.kubeconfig);
+    kubectl.args(["apply", "--server-side", "--validate=strict", "--warnings-as-errors", "-f"]);
+    let output = kubectl.arg(file).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let unlabelled = json!({ "metadata": { "labels": null } });
+    stage.admin.patch("/api/v1/namespaces", &stage.namespace, &unlabelled).await;
+
+    let spec = manifests.last().unwrap()["spec"]["template"]["spec"].clone();
+    let account = spec["serviceAccountName"].as_str().unwrap();
+    let tokens = format!("{}/{account}/token", path("serviceaccounts", &stage.namespace));
+    let issued = stage.admin.create(&tokens, &json!({ "spec": {} })).await;
+    let token = issued["status"]["token"].as_str().unwrap();
+    let as_account = testkit::Admin::new(stage.plane.addr(), stage.plane.authority(), token);
+    testkit::eventually("the role to take effect", async || {
+        as_account.send("GET", &path("pods", &stage.namespace), None).await.unwrap().code == 200
+    })
+    .await;
+    let mut config = stage.plane.kubeconfig_json(stage.relay.addr(), token);
+    config["contexts"][0]["context"]["namespace"] = stage.namespace.clone().into();
+    (spec, stage.plane.write_kubeconfig(&config))
+}
+
+/// With its volume in `volume`, and its admin port on loopback.
+fn start(stage: &Stage, container: &Value, kubeconfig: &Path, volume: &Path) -> Run {
+    let mount = container["volumeMounts"][0]["mountPath"].as_str().unwrap();
+    let admin = format!("--admin-addr=:{}", container["ports"][0]["containerPort"]);
+    let localize = |text: &Value| text.as_str().unwrap().replace(mount, volume.to_str().unwrap());
+    let mut command = stage.plane.command(BINARY, kubeconfig);
+    for arg in container["args"].as_array().unwrap().iter().map(localize) {
+        assert!(arg == admin || !arg.starts_with("--admin-addr"), "{arg} is not the probes' port");
+        command.arg(if arg == admin { "--admin-addr=0" } else { &arg });
+    }
+    for variable in container["env"].as_array().into_iter().flatten() {
+        command.env(variable["name"].as_str().unwrap(), localize(&variable["value"]));
+    }
+    Run::start(&mut command)
+}
+
+async fn pass_probes(run: &mut Run, container: &Value) {
+    for probe in ["readinessProbe", "livenessProbe"].map(|name| &container[name]["httpGet"]) {
+        assert_eq!(probe["port"], container["ports"][0]["name"]);
+        let path = probe["path"].as_str().unwrap();
+        run.until(path, async |run| run.probe(path).await.0 == 200).await;
+    }
+}
+
+async fn sees_pods_across_a_reset(stage: &Stage<'_>, run: &mut Run) {
+    for name in ["before-reset", "after-reset"] {
+        stage.admin.create(&path("pods", &stage.namespace), &pod(name)).await;
+        run.until_stdout(name).await;
+        stage.relay.reset();
+    }
+    assert!(!run.stderr().contains("403"), "{}", run.stderr());
+}
+
+#[tokio::test]
+async fn the_watcher_runs_on_its_own_rights() {
+    let stage = Stage::shared().await;
+    let (spec, kubeconfig) = install(&stage, &read("deploy/watch.yaml")).await;
+    let (container, volume) = (&spec["containers"][0], tempfile::tempdir().unwrap());
+    let mut run = start(&stage, container, &kubeconfig, volume.path());
+    pass_probes(&mut run, container).await;
+    sees_pods_across_a_reset(&stage, &mut run).await;
+    let mut other_kind = stage.plane.command(BINARY, &kubeconfig);
+    Run::start(other_kind.args(["watch", "secrets"])).fails(1, &["403"]).await;
+}
+
+#[tokio::test]
+async fn the_sidecar_serves_its_application() {
+    let stage = Stage::shared().await;
+    let mut manifests = read("deploy/sidecar.yaml");
+    let spec = &mut manifests.last_mut().unwrap()["spec"]["template"]["spec"];
+    let (mut sidecar, app) = (spec["initContainers"][0].clone(), spec["containers"][0].clone());
+    if stage.admin.minor_version().await < 29 {
+        // As the manual says for older servers.
+        sidecar.as_object_mut().unwrap().remove("restartPolicy");
+        (spec["initContainers"], spec["containers"]) = (json!([]), json!([sidecar, app]));
+    }
+    let (_, kubeconfig) = install(&stage, &manifests).await;
+    let volume = tempfile::tempdir().unwrap();
+    let mut proxy = start(&stage, &sidecar, &kubeconfig, volume.path());
+    pass_probes(&mut proxy, &sidecar).await;
+    let mut run = start(&stage, &app, &volume.path().join("no-credentials"), volume.path());
+    sees_pods_across_a_reset(&stage, &mut run).await;
+}
+
+#[tokio::test]
+async fn the_alerts_use_metrics_that_exist() {
+    let stage = Stage::shared().await;
+    let mut run = stage.start("watch cm --admin-addr 0");
+    run.until("readiness", async |run| run.probe("/readyz").await.0 == 200).await;
+    let (_, metrics) = run.probe("/metrics").await;
+    let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    let samples: Vec<_> =
+        metrics.lines().filter_map(|line| line.split(|c| !is_name(c)).next()).collect();
+
+    let file = read("deploy/alerts.yaml").remove(0);
+    let rules = file["groups"][0]["rules"].as_array().unwrap();
+    assert!(!rules.is_empty());
+    for rule in rules {
+        let words = rule["expr"].as_str().unwrap().split(|c| !is_name(c));
+        let names: Vec<_> = words.filter(|word| word.starts_with("kube_vigil_")).collect();
+        assert!(
+            !names.is_empty() && names.iter().all(|name| samples.contains(name)),
+            "{names:?}\n{metrics}"
+        );
+        for label in rule["annotations"].to_string().split("$labels.").skip(1) {
+            let label = label.split(|c| !is_name(c)).next().unwrap();
+            assert!(label == "instance" || metrics.contains(&format!("{label}=\"")), "{label}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+groups:
+  - name: kube-vigil
+    rules:
+      - alert: KubeVigilStale
+        expr: kube_vigil_stale == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The view of {{ $labels.resource }} on {{ $labels.instance }} is stale"
+          description: "The server has not confirmed it within its silence limit. /readyz gives the last error."
+      - alert: KubeVigilOftenStale
+        expr: avg_over_time(kube_vigil_stale[1h]) > 0.05
+        labels:
+          severity: warning
+        annotations:
+          summary: "The view of {{ $labels.resource }} on {{ $labels.instance }} was stale for over 5% of the last hour"
+          description: "Something on the path to the API server keeps breaking or stalling the watch."
+      - alert: KubeVigilNotSynced
+        expr: kube_vigil_synced == 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has not finished listing {{ $labels.resource }}"
+          description: "/readyz gives the progress and the last error."
+      - alert: KubeVigilConsumerBehind
+        expr: kube_vigil_consumer_lag_seconds > 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Events for {{ $labels.resource }} on {{ $labels.instance }} have waited over 5 minutes"
+          description: "The reader or the handler is slow, stuck or failing. The link is not at fault."
+      - alert: KubeVigilMissedEvents
+        expr: increase(kube_vigil_cache_misses_total[1h]) > 0 or increase(kube_vigil_rollbacks_total[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The server lost events for {{ $labels.resource }}, or went back in time"
+          description: "The view on {{ $labels.instance }} was repaired. Other clients of this cluster may still be wrong."
