@@ -19,6 +19,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, Request, Response, StatusCode, header, request::Parts};
 
 pub(crate) use self::{body::RequestBody, pool::Carrier};
@@ -86,6 +87,11 @@ impl Client {
     /// Set once streaming lists are known not to work on this server.
     pub(crate) fn no_streaming_lists(&self) -> &AtomicBool {
         &self.0.no_streaming_lists
+    }
+
+    /// The renewal of credentials that is running, if any. Holding it keeps it from being cancelled.
+    pub(crate) fn renewal_under_way(&self) -> Option<BoxFuture<'static, ()>> {
+        self.0.keeper.refresh_under_way()
     }
 
     /// Sends one request, whose URI is a path and a query. Any status is `Ok`.

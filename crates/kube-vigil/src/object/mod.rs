@@ -131,6 +131,7 @@ impl<K> Object<K> {
     }
 
     /// `json` must be a valid object on one line.
+    #[cfg(test)]
     pub(crate) fn from_json(id: ObjectId, json: Vec<u8>) -> Self {
         let labels = kube_vigil_proto::scan_object(&json).map(|scanned| body::labels(&scanned));
         Self::new(id, labels.unwrap_or_default(), Body::Plain(json.into()), false)

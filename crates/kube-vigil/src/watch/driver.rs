@@ -8,7 +8,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
     Event, Failure, Input, Machine, Notice, Output, Page, Request, RequestId, Scanned, Time,
 };
@@ -44,7 +44,8 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
         client,
         target,
     };
-    let mut driver = Driver { core, exchanges: Vec::new(), next_page: None, last_carrier: None };
+    let mut driver =
+        Driver { core, exchanges: Vec::new(), next_page: None, last_carrier: None, renewal: None };
     match tokio::runtime::Handle::try_current() {
         Ok(runtime) => drop(runtime.spawn(driver.run(cancellation))),
         Err(_) => {
@@ -64,6 +65,8 @@ struct Driver {
     /// dropped with the page that it follows.
     next_page: Option<(RequestId, Exchange)>,
     last_carrier: Option<Carrier>,
+    /// A credential plugin can take longer than an attempt may, as when someone has to log in.
+    renewal: Option<BoxFuture<'static, ()>>,
 }
 
 /// All but the exchanges, so that it can listen to one of them.
@@ -121,6 +124,7 @@ impl Driver {
             self.core.dispatch(None);
             cx.waker().wake_by_ref();
         }
+        self.renewal.take_if(|renewal| renewal.poll_unpin(cx).is_ready());
         self.core.sink.flush();
         self.core.reporter.publish(self.core.machine.snapshot());
     }
@@ -155,8 +159,16 @@ impl Driver {
         let monitor = &self.core.reporter.monitor;
         let (now, wake_at) = (monitor.now(), monitor.instant(deadline));
         if now >= deadline {
+            self.renewal = self.core.client.renewal_under_way();
+            self.core.reporter.cause = self.renewal.as_ref().map(|_| {
+                Error::new(
+                    ErrorKind::Credentials,
+                    "still waiting for the credentials to be renewed",
+                )
+            });
             self.core.machine.tick(now);
             self.core.dispatch(None);
+            self.core.reporter.cause = None;
             return true;
         }
         // Each event moves the deadline on. Waking early once is cheaper than following it.
@@ -187,14 +199,9 @@ impl Driver {
                 }
                 Command::Prefetch { after, token } => {
                     let page = self.exchanges.iter().find(|(id, _)| *id == after);
+                    let page = page.map(|(_, exchange)| &exchange.request);
                     // Audits and baselines are in no hurry.
-                    if let Some((
-                        _,
-                        Exchange {
-                            request: Request::List { limit, metadata_only: false, .. }, ..
-                        },
-                    )) = page
-                    {
+                    if let Some(Request::List { limit, metadata_only: false, .. }) = page {
                         let next = Request::List {
                             limit: *limit,
                             exact: None,
@@ -213,7 +220,7 @@ impl Driver {
 /// The end is reported here, so that a panic or a runtime that shuts down cannot skip it.
 impl Drop for Driver {
     fn drop(&mut self) {
-        (self.exchanges, self.next_page) = (Vec::new(), None);
+        (self.exchanges, self.next_page, self.renewal) = (Vec::new(), None, None);
         let error = self.core.end.take().unwrap_or_else(|| {
             Some(Error::new(
                 ErrorKind::Closed,

@@ -10,6 +10,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -116,6 +117,10 @@ impl Keeper {
     ) -> Option<Arc<Credentials>> {
         let renewed = self.replace(used, Reason::FailedHandshake).await.ok()??;
         (renewed.tls.serial != used.tls.serial).then_some(renewed)
+    }
+
+    pub(super) fn refresh_under_way(&self) -> Option<BoxFuture<'static, ()>> {
+        Some(self.refresh.under_way()?.map(drop).boxed())
     }
 
     fn latest(&self) -> Arc<Credentials> {

@@ -277,3 +277,20 @@ async fn oidc_tokens_are_renewed_and_saved_for_kubectl() {
     let error = whoami(&client).await.unwrap_err().to_string();
     assert!(error.contains("invalid_grant") && !error.contains("after-second"), "{error}");
 }
+
+#[tokio::test]
+async fn a_slow_login_outlasts_the_attempts_of_a_watch_and_is_named_as_the_cause() {
+    let setup = Setup::new().await;
+    let user = setup.plugin("while [ -e logging-in ]; do sleep 0.1; done");
+    setup.answer(json!({"token": "expired"}));
+    setup.configure(json!({}), user);
+    let namespaces = setup.client().await.kind::<k8s_openapi::api::core::v1::Namespace>();
+
+    setup.write("logging-in", "");
+    setup.answer(json!({"token": setup.plane.token()}));
+    let watch = namespaces.named("default").max_staleness(Duration::from_secs(5)).watch();
+    crate::stage::hear(&mut watch.notices(), "still waiting for the credentials").await;
+    fs::remove_file(setup.path("logging-in")).unwrap();
+    crate::stage::Consumer::synced(watch).await;
+    assert_eq!(setup.runs().len(), 2);
+}
