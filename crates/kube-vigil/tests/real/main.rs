@@ -12,6 +12,4 @@ mod wait;
 
 mod watch;
 
-mod connect;
-
 mod handler;
