@@ -5,6 +5,7 @@ mod args;
 mod exit;
 mod logging;
 mod output;
+mod proxy;
 mod signals;
 mod terminal;
 mod wait;
@@ -50,6 +51,7 @@ struct Cli {
 enum Command {
     Watch(Box<watch::WatchArgs>),
     Wait(Box<wait::WaitArgs>),
+    Proxy(Box<proxy::ProxyArgs>),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(kubectl-vigil completion bash)")]
     Completion {
@@ -72,6 +74,7 @@ fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
         match command {
             Command::Watch(args) => watch::run(*args, &connection, &mut signals).await,
             Command::Wait(args) => wait::run(*args, &connection, &mut signals).await,
+            Command::Proxy(args) => proxy::run(*args, &connection, &mut signals).await,
             Command::Completion { shell } => print_completion(shell),
         }
     });

@@ -29,7 +29,7 @@ use self::{
     endpoint::Endpoint,
     pool::Pool,
 };
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A connection to one cluster. Clones share connections and credentials.
 #[derive(Clone)]
@@ -130,8 +130,15 @@ impl Client {
     fn address(&self, head: &Parts, credentials: &Credentials) -> Result<Parts> {
         let mut head = head.clone();
         head.uri = self.0.server.join(&head.uri)?;
+        let impersonates = |headers: &HeaderMap| {
+            headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
+        };
+        if impersonates(&head.headers) && impersonates(&self.0.headers) {
+            let message =
+                "the connection already impersonates a user, so a request cannot choose another";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
         for name in self.0.headers.keys() {
-            // A caller may name itself, but cannot shed the configured impersonation.
             if name == header::USER_AGENT && head.headers.contains_key(name) {
                 continue;
             }

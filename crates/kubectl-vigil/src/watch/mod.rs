@@ -8,7 +8,7 @@ mod program;
 
 use std::time::Duration;
 
-pub use args::WatchArgs;
+pub use args::{WatchArgs, staleness};
 
 use crate::{
     admin::Admin,

@@ -17,3 +17,4 @@ mod crashes;
 mod handlers;
 
 mod deploy;
+mod proxy;

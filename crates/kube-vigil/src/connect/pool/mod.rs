@@ -15,6 +15,7 @@ use std::{
 
 use http::{Response, header, request::Parts};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     Http1Only, RequestBody, ResponseBody,
@@ -29,6 +30,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(60);
 const IDLE_HTTP1_KEPT: usize = 16;
 /// Each GOAWAY costs the requests in flight one of these.
 const RESENDS: usize = 8;
+const SUSPICIOUS_WAIT: Duration = Duration::from_secs(10);
 
 pub(super) struct Pool {
     dialer: Dialer,
@@ -100,17 +102,20 @@ impl Pool {
         let mut resends = 0;
         loop {
             let lease = self.lease(tls, http1_only).await?;
+            let link = Arc::clone(match &lease {
+                Lease::Http1(connection) => &connection.link,
+                Lease::Http2(lease) => lease.link(),
+            });
             if let Some(carrier) = head.extensions.get::<Carrier>() {
-                *carrier.0.lock() = Some(Arc::clone(match &lease {
-                    Lease::Http1(connection) => &connection.link,
-                    Lease::Http2(lease) => lease.link(),
-                }));
+                *carrier.0.lock() = Some(Arc::clone(&link));
             }
+            let mut unanswered = Unanswered { link: Some(link), since: Instant::now() };
             let spare = body.try_clone();
             let outcome = match lease {
                 Lease::Http1(connection) => connection.send(head.clone(), body, &self.dialer).await,
                 Lease::Http2(lease) => lease.send(head.clone(), body).await,
             };
+            unanswered.link = None;
             let Failure { error, unprocessed, unsent } = match outcome {
                 Ok(response) => return Ok(response),
                 Err(failure) => failure,
@@ -249,6 +254,20 @@ impl Carrier {
     pub(crate) fn evict(&self) {
         let link = self.0.lock().take();
         if let Some(link) = link {
+            link.evict();
+        }
+    }
+}
+
+/// A caller that gives up on the headers after a long wait will try again, and needs another path.
+struct Unanswered {
+    link: Option<Arc<Link>>,
+    since: Instant,
+}
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        if let Some(link) = self.link.as_ref().filter(|_| self.since.elapsed() >= SUSPICIOUS_WAIT) {
             link.evict();
         }
     }

@@ -198,3 +198,13 @@ async fn eviction_before_the_headers_moves_later_requests_and_spares_other_strea
     sink.send_data("still here".into(), true).unwrap();
     assert_eq!(body.collect().await.unwrap().to_bytes(), "still here");
 }
+
+#[tokio::test(start_paused = true)]
+async fn giving_up_on_an_answer_evicts_only_after_a_long_wait() {
+    let bench = Bench::new();
+    let _server = bench.connect(Duration::ZERO).await;
+    for (patience, connections_left) in [(SECOND, 1), (SUSPICIOUS_WAIT, 0)] {
+        assert!(timeout(patience, bench.post()).await.is_err());
+        assert_eq!(bench.pool.connections.lock().http2.len(), connections_left);
+    }
+}

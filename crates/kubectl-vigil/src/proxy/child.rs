@@ -1,0 +1,135 @@
+//! Runs the wrapped command, and stands in for it towards whoever started us.
+
+use std::{env, ffi::OsString, io, process::ExitStatus};
+
+use anyhow::Context;
+use tokio::process::{Child, Command};
+
+use super::kubeconfig::Kubeconfig;
+use crate::exit::{self, Failure, Outcome};
+
+/// As in a shell.
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub struct Launcher {
+    command: Command,
+    #[cfg(unix)]
+    signals: tokio::sync::mpsc::UnboundedReceiver<rustix::process::Signal>,
+}
+
+impl Launcher {
+    /// From here on, signals are kept for the command.
+    pub fn new((program, arguments): (&OsString, &[OsString])) -> Result<Self, Failure> {
+        let mut command = Command::new(program);
+        command.args(arguments).kill_on_drop(true);
+        Ok(Self {
+            command,
+            #[cfg(unix)]
+            signals: catch_signals().context("cannot catch signals")?,
+        })
+    }
+
+    pub async fn run(mut self, kubeconfig: &Kubeconfig) -> Outcome {
+        self.command.env("KUBECONFIG", kubeconfig.path());
+        // kubectl caches discovery by port, and ours will lead to another cluster one day.
+        if let Some(scratch) = kubeconfig.scratch() {
+            self.command.env("KUBECACHEDIR", scratch.join("cache"));
+        }
+        // Not every client exempts loopback by itself.
+        if ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"]
+            .iter()
+            .any(|name| variable(name).is_some())
+        {
+            for (name, twin) in [("NO_PROXY", "no_proxy"), ("no_proxy", "NO_PROXY")] {
+                self.command.env(name, exempt_loopback(variable(name).or_else(|| variable(twin))));
+            }
+        }
+
+        let child = self.command.spawn().map_err(|error| {
+            let code =
+                if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE };
+            Failure::new(
+                code,
+                format!("cannot run {}: {error}", self.command.as_std().get_program().display()),
+            )
+        })?;
+        Ok(exit_code(self.wait(child).await.context("lost track of the command")?))
+    }
+
+    #[cfg(unix)]
+    async fn wait(&mut self, mut child: Child) -> io::Result<ExitStatus> {
+        use rustix::process::{Pid, kill_process};
+        loop {
+            tokio::select! {
+                status = child.wait() => return status,
+                Some(signal) = self.signals.recv() => {
+                    if let Some(process) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+                        let _ = kill_process(process, signal);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The console gives Ctrl-C to the command itself.
+    #[cfg(not(unix))]
+    async fn wait(&mut self, mut child: Child) -> io::Result<ExitStatus> {
+        child.wait().await
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn exempt_loopback(exempt: Option<String>) -> String {
+    match exempt {
+        Some(all) if all == "*" => all,
+        Some(others) => format!("{others},127.0.0.1"),
+        None => "127.0.0.1".into(),
+    }
+}
+
+fn exit_code(status: ExitStatus) -> u8 {
+    let code = status.code();
+    #[cfg(unix)]
+    let code =
+        code.or(std::os::unix::process::ExitStatusExt::signal(&status).map(|signal| 128 + signal));
+    code.and_then(|code| code.try_into().ok()).unwrap_or(exit::ERROR)
+}
+
+#[cfg(unix)]
+fn catch_signals() -> io::Result<tokio::sync::mpsc::UnboundedReceiver<rustix::process::Signal>> {
+    use rustix::process::Signal;
+    use signal_hook::{
+        iterator::{SignalsInfo, exfiltrator::WithOrigin},
+        low_level::siginfo::Cause,
+    };
+
+    // Under nohup, the command inherits that SIGHUP is ignored only if we leave it alone.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let is_ignored =
+        |signal: &Signal| ignored.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1);
+    let wanted = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+    let mut caught = SignalsInfo::<WithOrigin>::new(
+        wanted.into_iter().filter(|it| !is_ignored(it)).map(Signal::as_raw),
+    )?;
+
+    let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
+    std::thread::Builder::new().name("signals".into()).spawn(move || {
+        for origin in &mut caught {
+            let Some(signal) = Signal::from_named_raw(origin.signal) else { continue };
+            // The terminal gives these to the command too, and a second Ctrl-C often means "abort".
+            let was_typed =
+                origin.cause == Cause::Kernel && [Signal::INT, Signal::QUIT].contains(&signal);
+            if !was_typed {
+                let _ = sender.send(signal);
+            }
+        }
+    })?;
+    Ok(receiver)
+}

@@ -1,0 +1,117 @@
+//! `proxy`: serves the API on loopback, so that unmodified clients get watches that recover.
+
+mod child;
+mod forward;
+mod identity;
+mod kubeconfig;
+mod server;
+mod status;
+mod upstream;
+mod watch;
+
+use std::{ffi::OsString, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+
+use self::{identity::Identity, kubeconfig::Kubeconfig, upstream::Upstream};
+use crate::{
+    admin::AdminArgs,
+    args::{ConnectionArgs, duration},
+    exit::{Failure, Outcome},
+    signals::Signals,
+    terminal,
+};
+
+const AFTER_HELP: &str = "\
+Examples:
+  kubectl vigil proxy -- node app.js
+  kubectl vigil proxy --context staging -- kubectl get pods -w
+  kubectl vigil proxy --write-kubeconfig /run/vigil/kubeconfig --admin-addr :9090
+
+The exit code is the command's.";
+
+/// Give an unmodified program watches that recover
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct ProxyArgs {
+    /// Write the proxy's kubeconfig here. With no command, keep serving, and keep the port,
+    /// certificate and token in FILE.state for the next start
+    #[arg(long, value_name = "FILE", required_unless_present = "command")]
+    write_kubeconfig: Option<PathBuf>,
+
+    /// Listen on this port of 127.0.0.1 [default: the last start's, or a free one]
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+
+    /// Notice any silent break within this time (5s or more), at about one request per interval
+    #[arg(long, value_name = "D", value_parser = crate::watch::staleness)]
+    max_staleness: Option<Duration>,
+
+    /// End a watch with an error once it has been stale for this long
+    #[arg(long, value_name = "D", default_value = "30s", value_parser = duration::positive)]
+    give_up_after: Duration,
+
+    #[command(flatten)]
+    admin: AdminArgs,
+
+    /// The program to run, with KUBECONFIG pointing at the proxy
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
+    let admin = args.admin.serve().await?;
+    let client = match signals.unless_signalled(connection.connect()).await {
+        Ok(client) => client?,
+        Err(signal) => return Ok(signal.exit_code()),
+    };
+    // Before any file exists that a signal would leave behind.
+    let command = args.command.split_first().map(child::Launcher::new).transpose()?;
+
+    let mut kubeconfig = Kubeconfig::claim(args.write_kubeconfig.as_deref(), command.is_none())?;
+    let saved = kubeconfig.saved_identity()?;
+    if saved.as_ref().is_some_and(|saved| client.server() == saved.url()) {
+        return Err(Failure::error(
+            "the cluster's kubeconfig is the proxy's own, so it would call itself",
+        )
+        .remedy(
+            "set KUBECONFIG to that file only for the client, or give the proxy --kubeconfig",
+        ));
+    }
+    let port = args.port.or(saved.as_ref().map(|saved| saved.port)).unwrap_or(0);
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(|error| {
+        Failure::error(format!("cannot listen on 127.0.0.1:{port}: {error}")).remedy(
+            "stop what uses that port, which may be another proxy, or choose one with --port",
+        )
+    })?;
+    let port = listener.local_addr().context("cannot listen")?.port();
+    let identity = Identity { port, ..saved.map_or_else(Identity::generate, Ok)? };
+    if client.server() == identity.url() {
+        return Err(Failure::usage(
+            "--port is the API server's own port, so the proxy would call itself",
+        ));
+    }
+    let tls = identity.acceptor()?;
+    kubeconfig.write(&identity, client.default_namespace())?;
+
+    admin.set_ready();
+    let upstream = Arc::new(Upstream::new(client, admin, args.max_staleness, args.give_up_after));
+    tokio::spawn(server::serve(
+        listener,
+        tls,
+        identity.token.as_str().into(),
+        Arc::clone(&upstream),
+    ));
+    match command {
+        Some(command) => command.run(&kubeconfig).await,
+        None => {
+            let (server, file) = (upstream.client.server(), kubeconfig.path().display());
+            terminal::say(format_args!(
+                "serving {server} on {}; use KUBECONFIG={file}",
+                identity.url()
+            ));
+            Ok(signals.next().await.exit_code())
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Accepts connections, admits only the token's holder, and routes each request.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, Request, header};
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use subtle::ConstantTimeEq;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::sleep,
+};
+use tokio_rustls::TlsAcceptor;
+
+use super::{forward, status::Status, upstream::Upstream, watch};
+
+/// A connection that has not shown the token by then is closed.
+const PROBATION: Duration = Duration::from_secs(30);
+const MOST_STREAMS: u32 = 1000;
+/// What a client that does not read can make us hold for each stream.
+const SEND_BUFFER: usize = 128 * 1024;
+/// Browsers cannot set headers on a WebSocket, so a token may come as a subprotocol.
+const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+
+pub type Response = http::Response<UnsyncBoxBody<Bytes, kube_vigil::Error>>;
+
+pub async fn serve(
+    listener: TcpListener,
+    tls: TlsAcceptor,
+    token: Arc<str>,
+    upstream: Arc<Upstream>,
+) {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => {
+                drop(tokio::spawn(converse(socket, tls.clone(), token.clone(), upstream.clone())))
+            }
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
+
+async fn converse(socket: TcpStream, tls: TlsAcceptor, token: Arc<str>, upstream: Arc<Upstream>) {
+    let _ = socket.set_nodelay(true);
+    let has_shown_token = AtomicBool::new(false);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        let is_admitted = take_token(request.headers_mut(), &token);
+        has_shown_token.fetch_or(is_admitted, Relaxed);
+        let upstream = Arc::clone(&upstream);
+        async move {
+            Ok::<_, Infallible>(if is_admitted {
+                route(request, upstream).await
+            } else {
+                unauthorized()
+            })
+        }
+    });
+    let conversation = async {
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder.http1().max_buf_size(SEND_BUFFER);
+        builder.http2().max_concurrent_streams(MOST_STREAMS).max_send_buf_size(SEND_BUFFER);
+        builder
+            .serve_connection_with_upgrades(TokioIo::new(tls.accept(socket).await?), service)
+            .await
+    };
+    let expelled = async {
+        sleep(PROBATION).await;
+        if has_shown_token.load(Relaxed) {
+            std::future::pending().await
+        }
+    };
+    tokio::select! {
+        outcome = conversation => {
+            if let Err(error) = outcome {
+                tracing::debug!("a client's connection ended: {error}");
+            }
+        }
+        () = expelled => {}
+    }
+}
+
+async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Response {
+    tracing::debug!("{} {}", request.method(), request.uri().path());
+    if let Some(watch) = watch::Wanted::parse(&request)
+        && let Some(response) = watch::serve(watch, &upstream).await
+    {
+        return response;
+    }
+    forward::forward(request, &upstream).await
+}
+
+/// Tells whether the request bears the token, and removes it so that it cannot go upstream.
+fn take_token(headers: &mut HeaderMap, token: &str) -> bool {
+    let offered = headers.remove(header::AUTHORIZATION);
+    let offered = offered.as_ref().and_then(|value| value.to_str().ok()?.split_once(' '));
+
+    let protocols = headers
+        .get_all(header::SEC_WEBSOCKET_PROTOCOL)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
+    let protocols: Vec<_> = protocols.flat_map(|list| list.split(',')).map(str::trim).collect();
+    if protocols.iter().any(|name| name.starts_with(TOKEN_PROTOCOL)) {
+        let others: Vec<_> =
+            protocols.into_iter().filter(|name| !name.starts_with(TOKEN_PROTOCOL)).collect();
+        let others =
+            HeaderValue::try_from(others.join(", ")).ok().filter(|value| !value.is_empty());
+        headers.remove(header::SEC_WEBSOCKET_PROTOCOL);
+        headers.extend(others.map(|value| (header::SEC_WEBSOCKET_PROTOCOL, value)));
+    }
+    offered.is_some_and(|(scheme, offered)| {
+        scheme.eq_ignore_ascii_case("bearer")
+            && offered.trim().as_bytes().ct_eq(token.as_bytes()).into()
+    })
+}
+
+fn unauthorized() -> Response {
+    Status::ours(401, "Unauthorized", "only the token in the proxy's own kubeconfig is admitted")
+        .into_response()
+}

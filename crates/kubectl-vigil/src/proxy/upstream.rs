@@ -1,0 +1,108 @@
+//! The API server as all requests share it, and what the probes and stderr say about it.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Uri};
+use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice, internal};
+use tokio::time::{sleep, timeout};
+
+use crate::{admin::Admin, terminal};
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(5);
+const PROBE_DEADLINE: Duration = Duration::from_secs(15);
+
+pub struct Upstream {
+    pub client: Client,
+    pub admin: Admin,
+    pub max_staleness: Option<Duration>,
+    pub give_up_after: Duration,
+    /// A fault has been told, and its end has not.
+    is_troubled: AtomicBool,
+    is_probed: AtomicBool,
+}
+
+impl Upstream {
+    pub fn new(
+        client: Client,
+        admin: Admin,
+        max_staleness: Option<Duration>,
+        give_up_after: Duration,
+    ) -> Self {
+        Self {
+            client,
+            admin,
+            max_staleness,
+            give_up_after,
+            is_troubled: false.into(),
+            is_probed: false.into(),
+        }
+    }
+
+    /// Tells of a watch's faults until it ends. One that hits many watches is told once.
+    pub fn follow(self: &Arc<Self>, monitor: &Monitor, resource: String) {
+        let (this, mut notices) = (Arc::clone(self), monitor.notices());
+        tokio::spawn(async move {
+            while let Some(notice) = notices.next().await {
+                match notice {
+                    Notice::NetworkError { error, .. } => this.tell_trouble(&error),
+                    Notice::Connected { .. } => this.tell_recovery(),
+                    Notice::RolledBack { .. } | Notice::Stale { .. } | Notice::Live { .. } => {
+                        terminal::say(format_args!("proxy: {resource}: {notice}"));
+                    }
+                    _ => {}
+                }
+            }
+        });
+    }
+
+    /// A client was given this error. If it is an outage, we are unready until the server answers:
+    /// with no watch left open, nothing else would say so.
+    pub fn failed(self: &Arc<Self>, error: &Error) {
+        let is_outage = match error.status() {
+            Some(status) => status.code >= 500 && status.reason.is_empty(),
+            None => !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::VersionExpired),
+        };
+        if !is_outage {
+            return;
+        }
+        self.tell_trouble(error);
+        self.admin.set_unready(error);
+        if !self.is_probed.swap(true, Relaxed) {
+            tokio::spawn(Arc::clone(self).probe());
+        }
+    }
+
+    async fn probe(self: Arc<Self>) {
+        loop {
+            let mut request = Request::new(Bytes::new());
+            *request.uri_mut() = Uri::from_static("/version");
+            sleep(PROBE_INTERVAL).await;
+            match timeout(PROBE_DEADLINE, internal::send(&self.client, request)).await {
+                Ok(Ok(response)) if !response.status().is_server_error() => break,
+                _ => {}
+            }
+        }
+        self.is_probed.store(false, Relaxed);
+        self.admin.set_ready();
+        self.tell_recovery();
+    }
+
+    fn tell_trouble(&self, error: &Error) {
+        if !self.is_troubled.swap(true, Relaxed) {
+            terminal::say(format_args!("proxy: {error}"));
+        }
+    }
+
+    fn tell_recovery(&self) {
+        if self.is_troubled.swap(false, Relaxed) {
+            terminal::say("proxy: reconnected");
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! Keeps a client's watch open while the engine resumes it upstream.
+
+mod initial;
+mod request;
+
+use std::{future::pending, sync::Arc};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{StreamExt, stream};
+use http::{HeaderValue, header};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use kube_vigil::{
+    Error, State,
+    internal::{self, Relay, RelayRequest, Relayed},
+};
+use tokio::time::{Instant, sleep_until};
+
+pub use self::request::Wanted;
+use self::{
+    initial::{Rows, TypeMeta},
+    request::{InitialEvents, Shape},
+};
+use super::{server::Response, status::Status, upstream::Upstream};
+use crate::admin::Tracked;
+
+/// Events that are already waiting go out together, up to this size.
+const BATCH: usize = 64 * 1024;
+/// A watch that has not begun is refused after this many. The first may be a dead connection's.
+const ATTEMPTS: u32 = 2;
+
+struct Session {
+    wanted: Wanted,
+    upstream: Arc<Upstream>,
+    source: Source,
+    deadline: Option<Instant>,
+    /// Whether the initial events are over, so that the client holds a version to resume from.
+    is_resumable: bool,
+    types: Option<TypeMeta>,
+    tracked: Option<Tracked>,
+}
+
+enum Source {
+    /// The engine cannot list tables. This has the token of the next page.
+    Rows(Option<String>),
+    Relay(Relay),
+}
+
+/// Why the client's watch ends.
+enum End {
+    OnTime,
+    Failed(Status),
+    /// It takes a list that we cannot have, though the server may allow the watch itself.
+    CannotList(Status),
+}
+
+/// None if the request is better passed through as it is.
+pub async fn serve(wanted: Wanted, upstream: &Arc<Upstream>) -> Option<Response> {
+    let mut session = Session::start(wanted, Arc::clone(upstream));
+    // The headers wait for the server's, so that a refusal or an outage keeps its HTTP status.
+    let (first, session) = match session.begin().await {
+        Ok(first) => (first, Some(session)),
+        Err(End::CannotList(_)) => return None,
+        Err(End::Failed(status)) if status.is_expired() => (status.into_event(), None),
+        Err(End::Failed(status)) => return Some(status.into_response()),
+        Err(End::OnTime) => (Bytes::new(), None),
+    };
+    let rest = stream::unfold(session, async |session| {
+        let mut session = session?;
+        match session.next_batch().await {
+            (chunk, None) => Some((chunk, Some(session))),
+            (chunk, Some(End::OnTime)) => Some((chunk, None)),
+            (chunk, Some(End::Failed(status) | End::CannotList(status))) => {
+                Some(([chunk, status.into_event()].concat().into(), None))
+            }
+        }
+    });
+    let chunks =
+        stream::iter([first]).chain(rest).filter(|chunk| std::future::ready(!chunk.is_empty()));
+    let mut response = Response::new(BodyExt::boxed_unsync(StreamBody::new(
+        chunks.map(|chunk| Ok(Frame::data(chunk))),
+    )));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+        .headers_mut()
+        .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    Some(response)
+}
+
+impl Session {
+    fn start(wanted: Wanted, upstream: Arc<Upstream>) -> Self {
+        let is_resumable = wanted.relay.version.is_some();
+        let source = match wanted.shape {
+            Shape::Table if !is_resumable => Source::Rows(None),
+            _ => Source::Relay(relay(&wanted, &upstream)),
+        };
+        let deadline = wanted.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Self { wanted, upstream, source, deadline, is_resumable, types: None, tracked: None }
+    }
+
+    async fn begin(&mut self) -> Result<Bytes, End> {
+        let Source::Relay(relay) = &self.source else { return self.next().await };
+        let monitor = relay.monitor().clone();
+        let has_failed = monitor
+            .until(|health| health.failures_in_a_row >= ATTEMPTS && health.last_error.is_some());
+        let error = tokio::select! {
+            biased;
+            first = self.next() => return first,
+            Ok(health) = has_failed => health.last_error,
+        };
+        Err(error.map_or(End::OnTime, |error| self.fail(&error)))
+    }
+
+    async fn next_batch(&mut self) -> (Bytes, Option<End>) {
+        let first = match self.next().await {
+            Ok(first) => first,
+            Err(end) => return (Bytes::new(), Some(end)),
+        };
+        let mut batch = BytesMut::from(first);
+        while batch.len() < BATCH
+            && let Source::Relay(relay) = &mut self.source
+            && let Some(item) = relay.next_ready()
+        {
+            match self.render(item).await {
+                Ok(line) => batch.extend_from_slice(&line),
+                Err(end) => return (batch.freeze(), Some(end)),
+            }
+        }
+        (batch.freeze(), None)
+    }
+
+    /// What to send next, which may be nothing.
+    async fn next(&mut self) -> Result<Bytes, End> {
+        let relay = match &mut self.source {
+            Source::Relay(relay) => relay,
+            Source::Rows(page) => {
+                let page = page.take();
+                return self.next_rows(page).await;
+            }
+        };
+        let deadline = self.deadline;
+        let timed_out = async {
+            match deadline {
+                Some(deadline) => sleep_until(deadline).await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = timed_out => Err(self.time_out()),
+            item = relay.next() => match item {
+                Some(item) => self.render(item).await,
+                None => Err(End::Failed(Status::ours(503, "ServiceUnavailable", "shutting down"))),
+            },
+        }
+    }
+
+    async fn next_rows(&mut self, page: Option<String>) -> Result<Bytes, End> {
+        let rows = Rows::fetch(&self.upstream.client, &self.wanted, page.as_deref()).await;
+        let rows = rows.ok_or_else(|| End::CannotList(initial_events_broke()))?;
+        let events = if self.wanted.initial_events == InitialEvents::Omitted {
+            Bytes::new()
+        } else {
+            rows.events
+        };
+        if rows.next_page.is_some() {
+            self.source = Source::Rows(rows.next_page);
+            return Ok(events);
+        }
+        self.types = Some(rows.types);
+        let marker = self.end_initial_events(&rows.version).await?;
+        self.wanted.relay.version = Some(rows.version);
+        self.source = Source::Relay(relay(&self.wanted, &self.upstream));
+        Ok([events, marker].concat().into())
+    }
+
+    async fn render(&mut self, item: kube_vigil::Result<Relayed>) -> Result<Bytes, End> {
+        let is_omitted = !self.is_resumable && self.wanted.initial_events == InitialEvents::Omitted;
+        match item.map_err(|error| self.fail(&error))? {
+            Relayed::Event(_) | Relayed::Lost if is_omitted => Ok(Bytes::new()),
+            Relayed::Event(line) => {
+                if !self.is_resumable && self.types.is_none() {
+                    self.types = TypeMeta::of_event(&line);
+                }
+                Ok(line)
+            }
+            Relayed::Lost => Err(End::Failed(initial_events_broke())),
+            Relayed::Bookmark(line) => Ok(if self.wanted.bookmarks { line } else { Bytes::new() }),
+            Relayed::Synced(version) => {
+                // Only from here on, or every new watch would fail the readiness probe.
+                if let Source::Relay(relay) = &self.source {
+                    self.tracked = Some(self.upstream.admin.track(relay.monitor().clone()));
+                }
+                self.end_initial_events(&version).await
+            }
+        }
+    }
+
+    async fn end_initial_events(&mut self, version: &str) -> Result<Bytes, End> {
+        if std::mem::replace(&mut self.is_resumable, true)
+            || self.wanted.initial_events != InitialEvents::Marked
+        {
+            return Ok(Bytes::new());
+        }
+        let types = match self.types.take() {
+            Some(types) => Some(types),
+            None => TypeMeta::discover(&self.upstream.client, &self.wanted).await,
+        };
+        types
+            .map(|types| types.end_marker(version))
+            .ok_or_else(|| End::CannotList(initial_events_broke()))
+    }
+
+    fn fail(&self, error: &Error) -> End {
+        self.upstream.failed(error);
+        if error.is_forbidden() && !self.is_resumable {
+            End::CannotList(error.into())
+        } else {
+            End::Failed(error.into())
+        }
+    }
+
+    /// A clean close says that nothing was missed up to the last event, and that all is well.
+    fn time_out(&self) -> End {
+        let Source::Relay(relay) = &self.source else { return End::OnTime };
+        let health = relay.monitor().health();
+        match health.state {
+            _ if !self.is_resumable && health.objects > 0 => End::Failed(initial_events_broke()),
+            _ if self.tracked.is_none() => End::Failed(Status::ours(
+                504,
+                "Timeout",
+                "the server did not begin the watch within timeoutSeconds",
+            )),
+            State::Stale => End::Failed(Status::ours(503, "ServiceUnavailable", health)),
+            _ => End::OnTime,
+        }
+    }
+}
+
+fn relay(wanted: &Wanted, upstream: &Arc<Upstream>) -> Relay {
+    let (max_staleness, give_up_after) = (upstream.max_staleness, Some(upstream.give_up_after));
+    let relay = internal::relay(
+        &upstream.client,
+        RelayRequest { max_staleness, give_up_after, ..wanted.relay.clone() },
+    );
+    upstream.follow(relay.monitor(), wanted.relay.resource.clone());
+    relay
+}
+
+fn initial_events_broke() -> Status {
+    Status::expired("the initial events could not be completed; list again")
+}

@@ -1,0 +1,313 @@
+//! Watches through faults, and what their parameters mean.
+
+use serde_json::{Value, json};
+use testkit::{ControlPlane, Reply, Writer, eventually};
+
+use super::{Run, Sidecar, Stage, script_upstream};
+
+const STREAMING: &str =
+    "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+
+fn watch(stage: &Stage<'_>, parameters: &str) -> String {
+    format!("{}?watch=true&{parameters}", stage.configmaps)
+}
+
+async fn from_now(stage: &Stage<'_>) -> String {
+    watch(stage, &format!("resourceVersion={}", stage.admin.version(&stage.configmaps).await))
+}
+
+fn wrap_kubectl(stage: &Stage<'_>, line: &str) -> Run {
+    Run::start(stage.command("proxy --").arg(stage.plane.kubectl()).args(line.split(' ')))
+}
+
+#[tokio::test]
+async fn kubectl_sees_each_event_once_through_resets_and_a_silent_drop() {
+    let stage = Stage::shared().await;
+    stage.create("first").await;
+    let mut events =
+        wrap_kubectl(&stage, "get configmaps -w --output-watch-events -o jsonpath={@}{\"\\n\"}");
+    let mut table = wrap_kubectl(&stage, "get configmaps -w");
+    let mut single = wrap_kubectl(&stage, "get configmap first -w --show-labels");
+    for step in ["before", "after"] {
+        if step == "after" {
+            let writer = Writer::configmaps(&stage.admin, &stage.namespace);
+            for fault in [testkit::Relay::reset, testkit::Relay::reset, testkit::Relay::freeze] {
+                writer.advance(10).await;
+                fault(&stage.relay);
+            }
+            writer.advance(10).await;
+            writer.stop().await;
+        }
+        single.until_stdout("first").await;
+        // kubectl would skip a change that its watch reports as the initial state.
+        single
+            .until("a label", async |run| {
+                let labels = json!({"metadata": {"labels": {step: fastrand::u32(..).to_string()}}});
+                stage.admin.patch(&stage.configmaps, "first", &labels).await;
+                tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+                run.stdout().contains(step)
+            })
+            .await;
+        for again in [step.to_owned(), format!("{step}-again")] {
+            stage.create(&again).await;
+            events.until_stdout(&format!("\"{again}\"")).await;
+            table.until_stdout(&format!("{again} ")).await;
+        }
+    }
+    assert_eq!(events.replay().state(), &stage.admin.state(&stage.configmaps).await);
+    assert_eq!(table.stdout().matches("NAME").count(), 1, "{}", table.stdout());
+    assert!(events.stderr().contains("reconnected"), "{}", events.stderr());
+}
+
+#[tokio::test]
+async fn no_event_is_lost_or_repeated() {
+    let stage = Stage::shared().await;
+    let (sidecar, target) = (Sidecar::start(&stage, "").await, from_now(&stage).await);
+    let mut events = sidecar.get(&target).await;
+    let mut expected = vec![stage.create("one").await];
+    for number in 1..60 {
+        expected.push(stage.admin.touch(&stage.configmaps, "one").await);
+        if number % 20 == 0 {
+            stage.relay.reset();
+        }
+    }
+    for object in expected {
+        assert_eq!(events.next().await.unwrap()["object"], object);
+    }
+}
+
+#[tokio::test]
+async fn a_lost_or_rolled_back_version_is_a_410() {
+    let plane = ControlPlane::private(&[]).await;
+    let stage = Stage::on(&plane).await;
+    let sidecar = Sidecar::start(&stage, "--give-up-after 1h").await;
+    stage.create("one").await;
+
+    let target = from_now(&stage).await;
+    let events = sidecar.get(&target).await;
+    stage.relay.refuse();
+    stage.create("missed").await;
+    plane.expire().await;
+    stage.relay.heal();
+    events.ends_with_error(410).await;
+    sidecar.get(&target).await.ends_with_error(410).await;
+
+    let backup = plane.backup();
+    for _ in 0..200 {
+        stage.admin.touch(&stage.configmaps, "one").await;
+    }
+    let target = from_now(&stage).await;
+    let events = sidecar.get(&target).await;
+    plane.restore(&backup).await;
+    assert!(events.ends_with_error(410).await.contains("went back"));
+    // The server would accept this one, and stay silent.
+    sidecar.get(&target).await.ends_with_error(410).await;
+}
+
+#[tokio::test]
+async fn an_outage_is_not_hidden() {
+    let stage = Stage::shared().await;
+    let mut sidecar =
+        Sidecar::start(&stage, "--max-staleness 5s --give-up-after 1s --admin-addr 0").await;
+    let target = from_now(&stage).await;
+    let events = sidecar.get(&target).await;
+    assert_eq!(sidecar.run.probe("/readyz").await.0, 200);
+    assert!(sidecar.run.probe("/metrics").await.1.contains("resource=\"configmaps\""));
+
+    stage.relay.refuse();
+    assert!(events.ends_with_error(503).await.contains("stale"));
+    sidecar.get(&target).await.is_refused(503).await;
+    assert_eq!(
+        (sidecar.run.probe("/readyz").await.0, sidecar.run.probe("/livez").await.0),
+        (503, 200)
+    );
+    assert!(!sidecar.run.probe("/metrics").await.1.contains("resource=\"configmaps\""));
+
+    stage.relay.heal();
+    sidecar.run.until("readiness", async |run| run.probe("/readyz").await.0 == 200).await;
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_takes_its_upstream_watch_along() {
+    let stage = Stage::shared().await;
+    let sidecar = Sidecar::start(&stage, "--http1").await;
+    let events = sidecar.get(&from_now(&stage).await).await;
+    assert_eq!(stage.relay.open_connections(), 1);
+    drop(events);
+    eventually("the watch to close", async || stage.relay.open_connections() == 0).await;
+}
+
+#[tokio::test]
+async fn refusals_keep_their_status() {
+    let stage = Stage::shared().await;
+    let sidecar = Sidecar::start(&stage, "").await;
+    for target in [
+        watch(&stage, "labelSelector=a%20b%20c"),
+        watch(&stage, "fieldSelector=no.such%3D1&resourceVersion=1"),
+        watch(&stage, "timeoutSeconds=soon"),
+        watch(&stage, "resourceVersionMatch=Exact&resourceVersion=1"),
+        "/api/v1/nothings?watch=1".into(),
+    ] {
+        let direct = stage.admin.send("GET", &target, None).await.unwrap();
+        assert_eq!(
+            sidecar.get(&target).await.is_refused(direct.code).await,
+            direct.body["message"].to_string()
+        );
+    }
+    let upstream = script_upstream(&stage);
+    upstream
+        .script(async |_| Reply::status(429, "TooManyRequests").with_header("retry-after", "1"));
+    stage.relay.reset();
+    let refusal = sidecar.get(&from_now(&stage).await).await;
+    assert_eq!(
+        (refusal.head.status.as_u16(), refusal.head.headers["retry-after"].to_str().unwrap()),
+        (429, "1")
+    );
+}
+
+#[tokio::test]
+async fn the_right_to_watch_is_enough() {
+    let mut stage = Stage::shared().await;
+    let user = stage.plane.user();
+    stage.admin.grant(&user, &stage.namespace, "configmaps", &["watch"]).await;
+    stage.kubeconfig = stage.plane.kubeconfig_as(stage.relay.addr(), &user);
+    let sidecar = Sidecar::start(&stage, "").await;
+    let mut resumed = sidecar.get(&from_now(&stage).await).await;
+    stage.relay.reset();
+    stage.create("one").await;
+    resumed.expect("ADDED one").await;
+    sidecar.get(&watch(&stage, "")).await.expect("ADDED one").await;
+}
+
+#[tokio::test]
+async fn timeouts_and_initial_events() {
+    let stage = Stage::shared().await;
+    let sidecar = Sidecar::start(&stage, "").await;
+    assert_eq!(sidecar.get(&watch(&stage, "timeoutSeconds=5")).await.next().await, None);
+    let is_marker = |event: Value| {
+        let object = &event["object"];
+        assert_eq!((&object["apiVersion"], &object["kind"]), (&json!("v1"), &json!("ConfigMap")));
+        assert_eq!(object["metadata"]["annotations"]["k8s.io/initial-events-end"], "true");
+        object["metadata"]["resourceVersion"].as_str().unwrap().to_owned()
+    };
+    let version = is_marker(sidecar.get(&watch(&stage, STREAMING)).await.expect("BOOKMARK").await);
+
+    let one = stage.create("one").await;
+    let mut streaming = sidecar.get(&watch(&stage, STREAMING)).await;
+    assert_eq!(streaming.expect("ADDED one").await["object"], one);
+    is_marker(streaming.expect("BOOKMARK").await);
+
+    let mut with_state = Vec::new();
+    for target in [
+        watch(&stage, ""),
+        watch(&stage, "resourceVersion=0&timeoutSeconds=9223372036854775807"),
+        watch(&stage, &format!("resourceVersion={version}")),
+        watch(&stage, "sendInitialEvents=true&resourceVersionMatch=NotOlderThan"),
+        format!("/api/v1/watch/namespaces/{}/configmaps/one", stage.namespace),
+    ] {
+        let mut events = sidecar
+            .open(sidecar.request(&target).header("accept", "application/vnd.kubernetes.protobuf"))
+            .await;
+        assert_eq!(events.head.headers["content-type"], "application/json");
+        assert_eq!(events.expect("ADDED one").await["object"], one, "{target}");
+        with_state.push(events);
+    }
+    with_state.push(
+        sidecar
+            .get(&watch(&stage, "sendInitialEvents=false&resourceVersionMatch=NotOlderThan"))
+            .await,
+    );
+    stage.admin.delete(&stage.configmaps, "one").await;
+    for mut events in with_state {
+        events.expect("DELETED one").await;
+    }
+}
+
+#[tokio::test]
+async fn bookmarks_come_only_when_asked_for() {
+    let stage = Stage::shared().await;
+    let (upstream, sidecar) = (script_upstream(&stage), Sidecar::start(&stage, "").await);
+    // A real server sends one a minute.
+    upstream.script(async |call| {
+        let metadata = json!({"resourceVersion": call.request.param("resourceVersion")});
+        let bookmark = json!({"type": "BOOKMARK", "object": {"kind": "ConfigMap", "apiVersion": "v1", "metadata": metadata}});
+        let prefix = if call.request.is_watch() { format!("{bookmark}\n") } else { String::new() };
+        call.forward().await.prepend(prefix)
+    });
+    let target = from_now(&stage).await;
+    stage.create("one").await;
+    sidecar.get(&target).await.expect("ADDED one").await;
+    sidecar.get(&format!("{target}&allowWatchBookmarks=true")).await.expect("BOOKMARK").await;
+}
+
+#[tokio::test]
+async fn tables_and_metadata_keep_their_shape_across_a_reset() {
+    let stage = Stage::shared().await;
+    let sidecar = Sidecar::start(&stage, "").await;
+    let target = from_now(&stage).await;
+    let one = stage.create("one").await;
+    let mut watches = Vec::new();
+    for (kind, name) in [("Table", "/rows/0/cells/0"), ("PartialObjectMetadata", "/metadata/name")]
+    {
+        for target in [target.clone(), watch(&stage, "")] {
+            let accept = format!("application/json;as={kind};v=v1;g=meta.k8s.io,application/json");
+            let request =
+                sidecar.request(&target).header("accept", accept).header("user-agent", "curl/8");
+            let mut events = sidecar.open(request).await;
+            let object = events.next().await.unwrap()["object"].take();
+            assert_eq!(
+                (&object["kind"], object.pointer(name)),
+                (&json!(kind), Some(&json!("one"))),
+                "{object}"
+            );
+            assert_eq!(object["metadata"]["resourceVersion"], one["metadata"]["resourceVersion"]);
+            assert_eq!(object["columnDefinitions"].is_array(), kind == "Table");
+            watches.push((events, kind, name));
+        }
+    }
+    stage.relay.reset();
+    stage.create("two").await;
+    for (mut events, kind, name) in watches {
+        let object = events.next().await.unwrap()["object"].take();
+        assert_eq!(
+            (&object["kind"], object.pointer(name)),
+            (&json!(kind), Some(&json!("two"))),
+            "{object}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_break_in_the_initial_events_is_mended_or_a_410() {
+    for loses_an_object in [false, true] {
+        let stage = Stage::shared().await;
+        let (upstream, sidecar) = (script_upstream(&stage), Sidecar::start(&stage, "").await);
+        for name in ["a", "b"] {
+            stage.create(name).await;
+        }
+        // The first page holds one object, and the second never comes.
+        upstream.script(async |mut call| match call.request.param("continue") {
+            _ if call.request.is_streaming_list() => Reply::status(422, "Invalid"),
+            Some(_) => std::future::pending().await,
+            None => {
+                call.request.set_param("limit", "1");
+                call.forward().await
+            }
+        });
+        let mut events = sidecar.get(&watch(&stage, "")).await;
+        events.expect("ADDED a").await;
+        eventually("the second page", async || upstream.lists().len() > 1).await;
+        if loses_an_object {
+            stage.admin.delete(&stage.configmaps, "a").await;
+        }
+        upstream.pass();
+        upstream.disconnect();
+        events.expect("ADDED b").await;
+        if loses_an_object {
+            events.ends_with_error(410).await;
+        } else {
+            stage.create("c").await;
+            events.expect("ADDED c").await;
+        }
+    }
+}
