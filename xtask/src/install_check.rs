@@ -19,7 +19,6 @@ const NOT_IN_LIBRARY: [&str; 7] = [
     "clap_complete",
     "indicatif",
     "rcgen",
-    "anstyle",
     "tracing-subscriber",
     "kube-runtime",
     "testkit",
