@@ -29,3 +29,8 @@ pub fn widen_wait<K>(
 pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
     crate::checkpoint::describe(query)
 }
+
+/// [`Client::resolve_all`](crate::Client::resolve_all) in one attempt, for a caller that retries.
+pub async fn resolve_once(client: &crate::Client, names: &[&str]) -> crate::Result<Vec<crate::ApiKind>> {
+    client.resolve_names(names, false).await
+}

@@ -16,7 +16,7 @@ impl Machine {
 
     pub(super) fn fail(&mut self, failure: Failure, now: Time) {
         let step = match (&self.phase, failure) {
-            (Phase::Priming(_), Failure::Refused { code: 400 | 405 | 422 | 500 | 501, .. }) => {
+            (Phase::Priming(_), Failure::Refused { code: 400 | 422 | 500 | 501, .. }) => {
                 if failure.retry_after().is_none() {
                     return self.fall_back_to_pages(now);
                 }
@@ -48,7 +48,9 @@ impl Machine {
     /// Carries on from a failure, with nothing in flight.
     pub(super) fn fail_in(&mut self, step: Step, failure: Failure, now: Time) {
         self.require_check();
-        if !self.synced && failure.is_permanent() {
+        // Kinds that cannot be watched, such as those of the metrics API, list without a version.
+        let is_unwatchable = step == Step::List && failure == Failure::BadData(BadData::NoVersion);
+        if !self.synced && (failure.is_permanent() || is_unwatchable) {
             return self.end(Ending::Fatal(step, failure));
         }
         let was_cut = matches!(failure, Failure::Network | Failure::BadData(BadData::CutOff));

@@ -31,7 +31,7 @@ impl Client {
     /// [`ErrorKind::UnknownKind`], with near names in the message.
     pub async fn resolve(&self, name: &str) -> Result<ApiKind> {
         let name = Name::parse(name)?;
-        let catalog = self.discover(std::slice::from_ref(&name)).await?;
+        let catalog = self.discover(std::slice::from_ref(&name), true).await?;
         match catalog.find(&name) {
             Some(kind) => Ok(kind.clone()),
             None if catalog.category(&name).is_empty() => Err(catalog.unknown(&name)),
@@ -45,9 +45,17 @@ impl Client {
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<ApiKind>> {
+        self.resolve_names(names, true).await
+    }
+
+    pub(crate) async fn resolve_names(
+        &self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        retries: bool,
+    ) -> Result<Vec<ApiKind>> {
         let names: Vec<Name> =
             names.into_iter().map(|name| Name::parse(name.as_ref())).collect::<Result<_>>()?;
-        let catalog = self.discover(&names).await?;
+        let catalog = self.discover(&names, retries).await?;
         let mut kinds = Vec::new();
         for name in &names {
             let found =
@@ -65,17 +73,22 @@ impl Client {
     }
 
     /// Reads, in order of priority, as much as it takes to settle these names.
-    async fn discover(&self, names: &[Name]) -> Result<Catalog> {
+    async fn discover(&self, names: &[Name], retries: bool) -> Result<Catalog> {
+        let get = |path| {
+            let mut call = Call::new(self, Method::GET, path);
+            call.retries = retries;
+            call
+        };
         let settled = |catalog: &Catalog| names.iter().all(|name| catalog.settles(name));
         let mut catalog = Catalog::default();
-        let core: wire::ResourceList = read(Call::new(self, Method::GET, "/api/v1")).await?;
+        let core: wire::ResourceList = read(get("/api/v1")).await?;
         catalog.add("v1", core.resources);
         if settled(&catalog) {
             return Ok(catalog);
         }
 
         let groups: wire::Groups =
-            read(Call::new(self, Method::GET, "/apis").accept(AGGREGATED)).await?;
+            read(get("/apis").accept(AGGREGATED)).await?;
         let mut unread = Vec::new();
         for (api_version, contents) in groups.versions() {
             match contents {

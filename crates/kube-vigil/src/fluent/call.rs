@@ -31,6 +31,8 @@ pub(crate) struct Call {
     pub(crate) timeout: Duration,
     /// Whether to send it again when the server may have acted on it.
     pub(crate) repeatable: bool,
+    /// False for a caller that has a retry loop of its own.
+    pub(crate) retries: bool,
 }
 
 /// A successful answer whose body is still to be read.
@@ -48,6 +50,7 @@ impl Call {
         let call = Self {
             client: client.clone(),
             repeatable: method.is_safe(),
+            retries: true,
             method,
             target: target.into(),
             headers: HeaderMap::new(),
@@ -122,7 +125,7 @@ impl Call {
                 Err(error) => error,
             };
             match pause_before_retry(&error, self.repeatable, retries) {
-                Some(pause) if pause < time_left() => {
+                Some(pause) if self.retries && pause < time_left() => {
                     tracing::debug!(%error, ?pause, "retrying a request");
                     sleep(pause).await;
                 }

@@ -134,7 +134,7 @@ async fn resolve_patiently(
     let attempts = async {
         let mut failures = 0u32;
         loop {
-            let error = match client.resolve_all(resources).await {
+            let error = match kube_vigil::internal::resolve_once(client, resources).await {
                 Ok(kinds) => return Ok(kinds),
                 Err(error) if may_pass(&error) => error,
                 Err(error) => return Err(Failure::from(error)),
@@ -149,7 +149,8 @@ async fn resolve_patiently(
             let first = patience.retry_delay.unwrap_or(Duration::from_millis(500));
             let delay = (first * 2u32.pow(failures.min(8))).min(first.max(Duration::from_secs(10)));
             let asked = error.status().and_then(|status| status.retry_after).unwrap_or_default();
-            sleep(delay.mul_f64(0.5 + fastrand::f64() / 2.0).max(asked.min(LONGEST_WAIT))).await;
+            let least = asked.min(LONGEST_WAIT).max(patience.retry_delay.unwrap_or_default());
+            sleep(delay.mul_f64(0.5 + fastrand::f64() / 2.0).max(least)).await;
             failures = failures.saturating_add(1);
         }
     };

@@ -34,7 +34,10 @@ impl News {
             tasks.spawn(show_progress(labels.clone(), monitors.to_vec()));
         }
         let numbered = |(watch, monitor): (usize, &Monitor)| {
-            monitor.notices().map(move |notice| (watch, notice))
+            // The fault that ends a watch is told as the command's error, and not twice.
+            let (notices, monitor) = (monitor.notices(), monitor.clone());
+            let is_running = move |_: &Notice| future::ready(monitor.health().state != State::Ended);
+            notices.filter(is_running).map(move |notice| (watch, notice))
         };
         let notices = stream::select_all(monitors.iter().enumerate().map(numbered));
         let mut faults = Faults::default();

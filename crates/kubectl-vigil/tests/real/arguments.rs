@@ -115,6 +115,7 @@ async fn an_unreachable_server_is_waited_for_unless_a_flag_says_otherwise() {
     stage.create("one").await;
     stage.relay.refuse();
     stage.start("watch cm --retry-max 2 --retry-delay 10ms").fails(1, &["gave up"]).await;
+    assert_eq!(stage.relay.total_connections(), 3);
     stage.start("watch cm --give-up-after 300ms").fails(1, &["gave up"]).await;
 
     let relay = Relay::start(stage.plane.addr());

@@ -61,7 +61,7 @@ async fn a_spoiled_watch_names_the_cause_once_and_loses_no_event() {
 async fn a_spoiled_list_is_never_taken_for_an_empty_one() {
     let cases: [(&str, Spoil); 3] = [
         ("not a list", |_| Reply::new(200, r#"{"metadata":{"resourceVersion":"5"}}"#)),
-        ("no resourceVersion", |_| Reply::new(200, r#"{"items":[]}"#)),
+        ("HTML", |_| Reply::new(200, "<html>Please log in</html>")),
         ("cut off", |reply| reply.map_lines(|line| Some(line[..line.len() - 2].into()))),
     ];
     let stage = Stage::shared().await;
