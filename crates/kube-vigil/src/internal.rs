@@ -31,6 +31,9 @@ pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
 }
 
 /// [`Client::resolve_all`](crate::Client::resolve_all) in one attempt, for a caller that retries.
-pub async fn resolve_once(client: &crate::Client, names: &[&str]) -> crate::Result<Vec<crate::ApiKind>> {
+pub async fn resolve_once(
+    client: &crate::Client,
+    names: &[&str],
+) -> crate::Result<Vec<crate::ApiKind>> {
     client.resolve_names(names, false).await
 }

@@ -87,8 +87,7 @@ impl Client {
             return Ok(catalog);
         }
 
-        let groups: wire::Groups =
-            read(get("/apis").accept(AGGREGATED)).await?;
+        let groups: wire::Groups = read(get("/apis").accept(AGGREGATED)).await?;
         let mut unread = Vec::new();
         for (api_version, contents) in groups.versions() {
             match contents {

@@ -36,7 +36,8 @@ impl News {
         let numbered = |(watch, monitor): (usize, &Monitor)| {
             // The fault that ends a watch is told as the command's error, and not twice.
             let (notices, monitor) = (monitor.notices(), monitor.clone());
-            let is_running = move |_: &Notice| future::ready(monitor.health().state != State::Ended);
+            let is_running =
+                move |_: &Notice| future::ready(monitor.health().state != State::Ended);
             notices.filter(is_running).map(move |notice| (watch, notice))
         };
         let notices = stream::select_all(monitors.iter().enumerate().map(numbered));

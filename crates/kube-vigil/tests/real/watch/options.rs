@@ -112,7 +112,10 @@ async fn what_retrying_cannot_mend_ends_the_watch_before_its_first_sync() {
 
     let unwatchable = ApiKind::cluster_scoped("v1", "ComponentStatus", "componentstatuses");
     let error = ending(stage.client(stage.plane.addr()).await.dynamic(unwatchable)).await;
-    assert!(["405", "no resourceVersion"].iter().any(|cause| error.to_string().contains(cause)), "{error}");
+    assert!(
+        ["405", "no resourceVersion"].iter().any(|cause| error.to_string().contains(cause)),
+        "{error}"
+    );
 
     let impostor = Proxy::serving(stage.plane, &testkit::Authority::generate().loopback(), &["h2"]);
     assert_eq!(ending(stage.via(impostor.addr()).await).await.kind(), ErrorKind::Certificate);
