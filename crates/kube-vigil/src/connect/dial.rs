@@ -153,7 +153,7 @@ impl Dialer {
 
         let mut io: Box<dyn Io> = Box::new(BufReader::with_capacity(READ_BUFFER, socket));
         if let Some(proxy) = &self.proxy {
-            io = proxy.tunnel(io, &self.server).await?;
+            io = proxy.tunnel(io, &self.server, tls).await?;
         }
         let Some(name) = &self.tls_name else {
             return Ok(Transport { io, address, is_http2: false });

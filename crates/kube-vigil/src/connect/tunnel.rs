@@ -18,8 +18,6 @@ const HEAD_LIMIT: usize = 16 * 1024;
 
 pub(super) struct Proxy {
     pub(super) endpoint: Endpoint,
-    /// The system's roots, never the cluster's: the proxy is another party.
-    tls: Option<Tls>,
 }
 
 impl Proxy {
@@ -40,8 +38,7 @@ impl Proxy {
             _ => return Ok(None),
         };
         let endpoint = Endpoint::parse(url, "http").map_err(|error| error.context(source))?;
-        let tls = endpoint.is_tls().then(|| Tls::new(tls::Settings::default())).transpose()?;
-        Ok(Some(Self { endpoint, tls }))
+        Ok(Some(Self { endpoint }))
     }
 
     /// Plain HTTP is handed to an HTTP proxy request by request, with no tunnel.
@@ -58,8 +55,10 @@ impl Proxy {
         &self,
         mut io: Box<dyn Io>,
         server: &Endpoint,
+        tls: &Tls,
     ) -> Result<Box<dyn Io>> {
-        if let Some(tls) = &self.tls {
+        if self.endpoint.is_tls() {
+            let tls = tls.for_proxy()?;
             let handshake = tls.handshake(io, tls::server_name(&self.endpoint.host)?, false);
             io = handshake.await.map_err(|error| error.context("at the proxy"))?.0;
         }

@@ -5,6 +5,7 @@ pub(super) mod http1;
 pub(super) mod http2;
 
 use std::{
+    io,
     net::SocketAddr,
     sync::{
         Arc, Weak,
@@ -239,6 +240,17 @@ impl Link {
     }
 
     fn broken(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
+        // rustls words this one with a link to its manual.
+        let mut causes = std::iter::successors(Some(cause), |&error| error.source());
+        if causes.any(|it| {
+            it.downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == io::ErrorKind::UnexpectedEof)
+        }) {
+            return Error::new(
+                ErrorKind::Network,
+                format!("the connection to {} was closed from the other end", self.address),
+            );
+        }
         super::tls::explain(cause).unwrap_or_else(|| {
             Error::caused_by(
                 ErrorKind::Network,

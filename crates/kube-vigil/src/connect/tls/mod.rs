@@ -57,6 +57,15 @@ impl Tls {
         Ok(Self { settings, serial: SERIAL.fetch_add(1, Relaxed), config })
     }
 
+    /// kubectl meets an HTTPS proxy with the cluster's settings. A public proxy should work too.
+    pub(super) fn for_proxy(&self) -> Result<Self> {
+        let trust = match self.settings.trust.clone() {
+            Trust::Only(roots) => Trust::Also(roots),
+            trust => trust,
+        };
+        Self::new(Settings { trust, identity: self.settings.identity.clone() })
+    }
+
     /// Also tells whether the server chose HTTP/2.
     pub(super) async fn handshake(
         &self,

@@ -28,6 +28,8 @@ pub(in crate::connect) enum Trust {
     #[default]
     System,
     Only(Arc<[CertificateDer<'static>]>),
+    /// These, and the system's.
+    Also(Arc<[CertificateDer<'static>]>),
     /// `insecure-skip-tls-verify`.
     Anyone,
 }
@@ -154,14 +156,15 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Verdict<ServerCertVerified> {
-        let roots: &[_] = match &self.trust {
+        let by = |roots: &[CertificateDer<'_>]| self.verify_chain(leaf, intermediates, roots, now);
+        let by_system =
+            || by(self.system_roots.get_or_init(|| rustls_native_certs::load_native_certs().certs));
+        match &self.trust {
             Trust::Anyone => return Ok(ServerCertVerified::assertion()),
-            Trust::Only(roots) => roots,
-            Trust::System => {
-                self.system_roots.get_or_init(|| rustls_native_certs::load_native_certs().certs)
-            }
-        };
-        self.verify_chain(leaf, intermediates, roots, now)?;
+            Trust::Only(roots) => by(roots)?,
+            Trust::Also(roots) => by(roots).or_else(|_| by_system())?,
+            Trust::System => by_system()?,
+        }
         verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         Ok(ServerCertVerified::assertion())
     }

@@ -129,14 +129,22 @@ async fn a_made_up_name_is_reached_through_each_kind_of_proxy() {
 }
 
 #[tokio::test]
-async fn the_clusters_ca_does_not_vouch_for_an_https_proxy() {
+async fn an_https_proxy_is_verified() {
     let setup = Setup::new().await;
-    let gateway = Gateway::start(setup.plane.addr(), Some(&Authority::generate())).await;
-    setup.configure(json!({"proxy-url": format!("https://{LOGIN}{}", gateway.addr)}), json!({}));
+    let authority = Authority::generate();
+    let gateway = Gateway::start(setup.plane.addr(), Some(&authority)).await;
+    let mut cluster = json!({"proxy-url": format!("https://{LOGIN}{}", gateway.addr)});
+    setup.configure(cluster.clone(), json!({}));
     assert_eq!(
         setup.both_refuse("an unknown proxy", &["at the proxy"]).await.kind(),
         ErrorKind::Certificate
     );
+
+    cluster["certificate-authority-data"] =
+        base64(authority.pem() + &setup.plane.authority().pem()).into();
+    setup.configure(cluster, json!({}));
+    setup.both_reach("its CA in the cluster's bundle").await;
+    assert_eq!(gateway.take_targets().len(), 2);
 }
 
 #[tokio::test]

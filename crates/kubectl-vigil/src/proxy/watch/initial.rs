@@ -30,6 +30,18 @@ pub struct Rows {
     pub next_page: Option<String>,
 }
 
+pub enum Missing {
+    ForNow(String),
+    /// The server refuses it, or has no such thing.
+    ForGood,
+}
+
+impl Missing {
+    fn for_now(cause: impl ToString) -> Self {
+        Self::ForNow(cause.to_string())
+    }
+}
+
 impl TypeMeta {
     pub fn of_event(event: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]
@@ -40,9 +52,9 @@ impl TypeMeta {
     }
 
     /// For an empty collection, which has no event to tell it.
-    pub async fn discover(client: &Client, wanted: &Wanted) -> Option<Self> {
+    pub async fn discover(client: &Client, wanted: &Wanted) -> Result<Self, Missing> {
         if wanted.shape == Shape::Metadata {
-            return Some(Self {
+            return Ok(Self {
                 api_version: "meta.k8s.io/v1".into(),
                 kind: "PartialObjectMetadata".into(),
             });
@@ -50,12 +62,14 @@ impl TypeMeta {
         let mut headers = wanted.relay.headers.clone();
         headers.remove(header::ACCEPT);
         let group: Value = fetch(client, &wanted.group_path, headers).await?;
-        let resource =
-            group["resources"].as_array()?.iter().find(|it| it["name"] == *wanted.plural)?;
-        Some(Self {
-            api_version: group["groupVersion"].as_str()?.into(),
-            kind: resource["kind"].as_str()?.into(),
-        })
+        let resource = group["resources"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|it| it["name"] == *wanted.plural);
+        let types = group["groupVersion"].as_str().zip(resource.and_then(|it| it["kind"].as_str()));
+        let (api_version, kind) = types.ok_or(Missing::ForGood)?;
+        Ok(Self { api_version: api_version.into(), kind: kind.into() })
     }
 
     pub fn end_marker(&self, version: &str) -> Bytes {
@@ -67,12 +81,11 @@ impl TypeMeta {
 }
 
 impl Rows {
-    /// None if it cannot be had, or the server has no tables of this kind.
     pub async fn fetch(
         client: &Client,
         Wanted { relay, .. }: &Wanted,
         page: Option<&str>,
-    ) -> Option<Self> {
+    ) -> Result<Self, Missing> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Table {
@@ -102,8 +115,10 @@ impl Rows {
             .finish();
         let table: Table =
             fetch(client, &format!("{}?{query}", relay.path), relay.headers.clone()).await?;
-        let version =
-            table.metadata["resourceVersion"].as_str().filter(|_| table.kind == "Table")?;
+        let version = table.metadata["resourceVersion"]
+            .as_str()
+            .filter(|_| table.kind == "Table")
+            .ok_or(Missing::ForGood)?;
 
         // As from the server, each event is a table of one row, and only the first has the columns.
         let mut columns = table.column_definitions.filter(|_| page.is_none());
@@ -120,7 +135,7 @@ impl Rows {
             // A server indents its lists for curl and for browsers.
             events.extend([r#"{"type":"ADDED","object":"#, &object.replace('\n', ""), "}\n"]);
         }
-        Some(Self {
+        Ok(Self {
             events: events.into(),
             version: version.to_owned(),
             next_page: table.metadata["continue"]
@@ -136,13 +151,21 @@ async fn fetch<T: DeserializeOwned>(
     client: &Client,
     target: &str,
     headers: HeaderMap,
-) -> Option<T> {
-    let (mut head, body) = Request::get(target).body(Bytes::new()).ok()?.into_parts();
+) -> Result<T, Missing> {
+    let (mut head, body) =
+        Request::get(target).body(Bytes::new()).map_err(|_| Missing::ForGood)?.into_parts();
     head.headers = headers;
     let read = async {
-        let response =
-            forward::send(client, head, body).await.ok().filter(|it| it.status().is_success())?;
-        Limited::new(response.into_body(), PAGE_LIMIT).collect().await.ok()
+        let response = forward::send(client, head, body).await.map_err(Missing::for_now)?;
+        match response.status().as_u16() {
+            200 => Limited::new(response.into_body(), PAGE_LIMIT)
+                .collect()
+                .await
+                .map_err(Missing::for_now),
+            429 | 500.. => Err(Missing::for_now(response.status())),
+            _ => Err(Missing::ForGood),
+        }
     };
-    serde_json::from_slice(&tokio::time::timeout(DEADLINE, read).await.ok()??.to_bytes()).ok()
+    let body = tokio::time::timeout(DEADLINE, read).await.map_err(Missing::for_now)??;
+    serde_json::from_slice(&body.to_bytes()).map_err(|_| Missing::ForGood)
 }

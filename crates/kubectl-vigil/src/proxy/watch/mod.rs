@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub use self::request::Wanted;
 use self::{
-    initial::{Rows, TypeMeta},
+    initial::{Missing, Rows, TypeMeta},
     request::{InitialEvents, Shape},
 };
 use super::{server::Response, status::Status, upstream::Upstream};
@@ -38,6 +38,8 @@ struct Session {
     is_resumable: bool,
     types: Option<TypeMeta>,
     tracked: Option<Tracked>,
+    /// The 410 that waits while the state is restated after a rollback.
+    postponed: Option<Status>,
 }
 
 enum Source {
@@ -97,7 +99,16 @@ impl Session {
             _ => Source::Relay(relay(&wanted, &upstream)),
         };
         let deadline = wanted.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Self { wanted, upstream, source, deadline, is_resumable, types: None, tracked: None }
+        Self {
+            wanted,
+            upstream,
+            source,
+            deadline,
+            is_resumable,
+            types: None,
+            tracked: None,
+            postponed: None,
+        }
     }
 
     async fn begin(&mut self) -> Result<Bytes, End> {
@@ -159,7 +170,7 @@ impl Session {
 
     async fn next_rows(&mut self, page: Option<String>) -> Result<Bytes, End> {
         let rows = Rows::fetch(&self.upstream.client, &self.wanted, page.as_deref()).await;
-        let rows = rows.ok_or_else(|| End::CannotList(initial_events_broke()))?;
+        let rows = rows.map_err(|missing| end_without(missing, page.is_some()))?;
         let events = if self.wanted.initial_events == InitialEvents::Omitted {
             Bytes::new()
         } else {
@@ -177,6 +188,22 @@ impl Session {
     }
 
     async fn render(&mut self, item: kube_vigil::Result<Relayed>) -> Result<Bytes, End> {
+        if let Some(expired) = self.postponed.take() {
+            let Ok(Relayed::Event(line)) = item else { return Err(End::Failed(expired)) };
+            self.postponed = Some(expired);
+            let rest = line.strip_prefix(br#"{"type":"ADDED""#);
+            return Ok(
+                rest.map_or(line.clone(), |rest| [br#"{"type":"MODIFIED""#, rest].concat().into())
+            );
+        }
+        if let Err(error) = &item
+            && self.must_restate()
+        {
+            self.postponed = Some(error.into());
+            self.wanted.relay.version = None;
+            self.source = Source::Relay(relay(&self.wanted, &self.upstream));
+            return Ok(Bytes::new());
+        }
         let is_omitted = !self.is_resumable && self.wanted.initial_events == InitialEvents::Omitted;
         match item.map_err(|error| self.fail(&error))? {
             Relayed::Event(_) | Relayed::Lost if is_omitted => Ok(Bytes::new()),
@@ -198,6 +225,14 @@ impl Session {
         }
     }
 
+    /// When kubernetes-fluent-client lists again, it skips each object whose version is lower than
+    /// the one it holds. So after a rollback, only events can put it right.
+    fn must_restate(&self) -> bool {
+        let agent = self.wanted.relay.headers.get(header::USER_AGENT);
+        agent.is_some_and(|agent| agent.as_bytes().starts_with(b"kubernetes-fluent-client"))
+            && matches!(&self.source, Source::Relay(relay) if relay.monitor().health().counters.rollbacks > 0)
+    }
+
     async fn end_initial_events(&mut self, version: &str) -> Result<Bytes, End> {
         if std::mem::replace(&mut self.is_resumable, true)
             || self.wanted.initial_events != InitialEvents::Marked
@@ -205,12 +240,10 @@ impl Session {
             return Ok(Bytes::new());
         }
         let types = match self.types.take() {
-            Some(types) => Some(types),
+            Some(types) => Ok(types),
             None => TypeMeta::discover(&self.upstream.client, &self.wanted).await,
         };
-        types
-            .map(|types| types.end_marker(version))
-            .ok_or_else(|| End::CannotList(initial_events_broke()))
+        types.map(|types| types.end_marker(version)).map_err(|missing| end_without(missing, false))
     }
 
     fn fail(&self, error: &Error) -> End {
@@ -247,6 +280,19 @@ fn relay(wanted: &Wanted, upstream: &Arc<Upstream>) -> Relay {
     );
     upstream.follow(relay.monitor(), wanted.relay.resource.clone());
     relay
+}
+
+/// A passing fault must not turn the watch into one that is merely passed through.
+fn end_without(missing: Missing, has_begun: bool) -> End {
+    match missing {
+        _ if has_begun => End::Failed(initial_events_broke()),
+        Missing::ForNow(cause) => End::Failed(Status::ours(
+            503,
+            "ServiceUnavailable",
+            format_args!("cannot list: {cause}"),
+        )),
+        Missing::ForGood => End::CannotList(initial_events_broke()),
+    }
 }
 
 fn initial_events_broke() -> Status {

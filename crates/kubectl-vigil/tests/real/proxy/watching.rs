@@ -98,7 +98,13 @@ async fn a_lost_or_rolled_back_version_is_a_410() {
     }
     let target = from_now(&stage).await;
     let events = sidecar.get(&target).await;
+    let mut fluent = sidecar
+        .open(sidecar.request(&target).header("user-agent", "kubernetes-fluent-client"))
+        .await;
     plane.restore(&backup).await;
+    fluent.expect("MODIFIED missed").await;
+    fluent.expect("MODIFIED one").await;
+    fluent.ends_with_error(410).await;
     assert!(events.ends_with_error(410).await.contains("went back"));
     // The server would accept this one, and stay silent.
     sidecar.get(&target).await.ends_with_error(410).await;
