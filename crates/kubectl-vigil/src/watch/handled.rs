@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc};
 
 use futures_util::{
     future::{join_all, select_all},
-    stream::{self, PollNext},
+    stream,
 };
 use kube_vigil::{ApiKind, Event, FileCheckpoint, Handling};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -66,7 +66,7 @@ pub async fn run(
 
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
     let statuses = news::statuses(args, targets, &monitors);
-    let items = stream::select_with_strategy(events, statuses, |(): &mut ()| PollNext::Left);
+    let items = news::interleave(events, statuses);
     let printing = stdout::print(items, formatter);
     let ends = handlings.iter().map(|handling| Box::pin(handling.ended()));
     let outcome = tokio::select! {

@@ -1,6 +1,6 @@
 //! Tells how the watches are: on stderr, in the probes, and as status events.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, task::Poll, time::Duration};
 
 use futures_util::{Stream, StreamExt, future, stream};
 use kube_vigil::{Error, ErrorKind, Monitor, Notice, State};
@@ -48,6 +48,26 @@ impl News {
         }));
         Self { _tasks: tasks, _tracked: tracked }
     }
+}
+
+/// Passes `events` on, and each status once no event is waiting. So LIVE follows the events that
+/// made it true. The status is taken first, because both arrive from another thread.
+pub fn interleave(
+    mut events: impl Stream<Item = Item> + Unpin,
+    statuses: impl Stream<Item = Item> + Unpin,
+) -> impl Stream<Item = Item> + Unpin {
+    let (mut statuses, mut held) = (statuses.fuse(), None);
+    stream::poll_fn(move |cx| {
+        if held.is_none()
+            && let Poll::Ready(status) = statuses.poll_next_unpin(cx)
+        {
+            held = status;
+        }
+        match events.poll_next_unpin(cx) {
+            Poll::Pending if held.is_some() => Poll::Ready(held.take()),
+            event => event,
+        }
+    })
 }
 
 /// STALE and LIVE, if they were asked for.

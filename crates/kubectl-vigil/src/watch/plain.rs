@@ -1,11 +1,8 @@
 //! Prints every event. A slow reader slows the watches down, and nothing is merged.
 
-use std::sync::Arc;
+use std::{slice::from_ref, sync::Arc};
 
-use futures_util::{
-    Stream, StreamExt, future,
-    stream::{self, PollNext},
-};
+use futures_util::{Stream, StreamExt, future, stream};
 use kube_vigil::{Event, Watch};
 use tokio::time::timeout;
 
@@ -34,13 +31,9 @@ pub async fn run(
     let watches: Vec<_> = targets.iter().map(|target| target.query.watch()).collect();
     let monitors: Vec<_> = watches.iter().map(|watch| watch.monitor()).collect();
     let _news = News::start(targets, &monitors, admin);
-    let statuses = news::statuses(args, targets, &monitors);
 
     let events = watches.into_iter().zip(targets).map(|(watch, target)| items(args, target, watch));
-    let events = stream::select_all(events).chain(stream::iter([Item::End(Ok(exit::DONE))]));
-    // Events go first, so that LIVE follows the events that made it true.
-    let items = stream::select_with_strategy(events, statuses, |(): &mut ()| PollNext::Left);
-    let mut printing = std::pin::pin!(stdout::print(items, formatter));
+    let mut printing = std::pin::pin!(stdout::print(stream::select_all(events), formatter));
 
     let signal = tokio::select! {
         outcome = &mut printing => return outcome,
@@ -59,7 +52,8 @@ fn items(
 ) -> impl Stream<Item = Item> + Unpin + use<> {
     let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
-    watch.filter_map(move |event| {
+    let statuses = news::statuses(args, from_ref(target), &[watch.monitor()]);
+    let events = watch.filter_map(move |event| {
         future::ready(match event {
             Ok(Event::Synced) => {
                 hidden = false;
@@ -72,5 +66,6 @@ fn items(
             }
             Err(error) => Some(Item::End(Err(error.into()))),
         })
-    })
+    });
+    news::interleave(events, statuses)
 }

@@ -26,7 +26,7 @@ async fn staleness_shows_in_the_probes_and_the_stream() {
 #[tokio::test]
 async fn it_gives_up_when_asked_to() {
     let stage = Stage::shared().await;
-    let flags = ["--max-staleness 5s --give-up-after 1s", "--retry-max 2 --retry-delay 10ms"];
+    let flags = ["--max-staleness 5s --give-up-after 8s", "--retry-max 2 --retry-delay 10ms"];
     let mut runs = flags.map(|flags| stage.start(&format!("watch cm --status-events {flags}")));
     for run in &mut runs {
         run.until_stdout("SYNCED").await;
