@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::Failure;
+use crate::{Failure, Time};
 
 /// With half of each delay as jitter, 30 s of failures allow nine attempts at most.
 const FIRST_DELAY: Duration = Duration::from_secs(1);
@@ -54,6 +54,24 @@ impl Backoff {
             }
         };
         failure.retry_after().map_or(delay, |asked| delay.max(between(asked, asked * 6 / 5, rng)))
+    }
+}
+
+/// Spaces the attempts that follow early closes, whether or not those count as failures.
+#[derive(Default)]
+pub(crate) struct Pace {
+    rested_at: Time,
+}
+
+impl Pace {
+    /// Each attempt costs a check and a watch, so these allow 18 requests in 30 s.
+    const GAP: Duration = Duration::from_millis(4500);
+    const BURST: u32 = 3;
+
+    pub(crate) fn next_turn(&mut self, now: Time) -> Time {
+        let credit = Self::GAP * Self::BURST;
+        self.rested_at = self.rested_at.clamp(now, now + credit) + Self::GAP;
+        self.rested_at.saturating_sub(credit).max(now)
     }
 }
 

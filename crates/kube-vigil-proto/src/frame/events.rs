@@ -74,21 +74,31 @@ impl EventFramer {
     }
 }
 
+/// `trim_ascii` would also take form feeds, which JSON does not allow.
+fn trim(line: &[u8]) -> &[u8] {
+    let is_text = |byte: &u8| !matches!(byte, b' ' | b'\t' | b'\r' | b'\n');
+    let end = line.iter().rposition(is_text).map_or(0, |last| last + 1);
+    &line[line.iter().position(is_text).unwrap_or(0)..end]
+}
+
 fn read(line: &[u8], emit: &mut impl FnMut(WatchFrame<'_>)) -> Result<(), BadData> {
     if line.len() > MAX_OBJECT_BYTES + 1 {
         return Err(BadData::TooLarge);
     }
-    let line = line.trim_ascii();
+    let line = trim(line);
     if line.is_empty() {
         return Ok(());
     }
     reject_html(line)?;
 
     let (mut event_type, mut kind, mut object) = (&[][..], &[][..], None);
+    // Scanning the object checks its UTF-8, which leaves only the few bytes around it.
+    let mut checked = 0;
     let end = syntax::members(line, 0, |key, at| {
         if key == b"object" && line[at] == b'{' {
             let (scanned, end) = scan::object(line, at)?;
-            object = Some(scanned);
+            scan::utf8(line, checked..at)?;
+            (object, checked) = (Some(scanned), end);
             return Ok(end);
         }
         let end = syntax::value(line, at)?;
@@ -100,6 +110,7 @@ fn read(line: &[u8], emit: &mut impl FnMut(WatchFrame<'_>)) -> Result<(), BadDat
         }
         Ok(end)
     })?;
+    scan::utf8(line, checked..end)?;
     scan::nothing_after(line, end)?;
 
     emit(match (&*scan::text(event_type), object) {

@@ -131,6 +131,7 @@ impl Reader {
         emit: &mut impl FnMut(ListFrame<'_>),
     ) -> Step<(Place, usize)> {
         let (key, at) = syntax::key(json, at)?;
+        scan::utf8(json, 0..at)?;
         let end = match (&*scan::text(key), json[at]) {
             ("items", b'[') => {
                 self.has_items = true;
@@ -143,6 +144,8 @@ impl Reader {
             }
             ("metadata", _) => {
                 let (metadata, end) = scan::metadata(json, at)?;
+                // A token that is not text would read as none, and end the list early.
+                scan::utf8(json, at..end)?;
                 let next = scan::text(metadata.next_page);
                 self.page = Page {
                     version: scan::text(metadata.version).into_owned(),
@@ -155,6 +158,7 @@ impl Reader {
             }
             (other, _) => {
                 let end = syntax::value(json, at)?;
+                scan::utf8(json, at..end)?;
                 match other {
                     "kind" => self.page.kind = scan::text(&json[at..end]).into_owned(),
                     "apiVersion" => self.page.api_version = scan::text(&json[at..end]).into_owned(),

@@ -20,6 +20,8 @@ const OBJECTS_PER_SECOND: u32 = 20;
 const DUTY_CYCLE: u32 = 30;
 /// The server keeps at least five minutes of history.
 const INTERVAL_WITHIN_HISTORY: Duration = Duration::from_secs(270);
+/// For a silent list. The silence limit is about the stream, and may be less than a list needs.
+const PATIENCE: Duration = Duration::from_secs(25);
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// A stream with no event for this long is not working through a backlog.
 const IDLE: Duration = Duration::from_secs(1);
@@ -196,7 +198,7 @@ impl Machine {
     }
 
     fn audit_patience(&self) -> Duration {
-        (self.liveness.list_patience() * (1 << self.audit.failures.min(4))).min(MOST_PATIENCE)
+        (PATIENCE * (1 << self.audit.failures.min(2))).min(MOST_PATIENCE)
     }
 
     pub(super) fn on_audit_deadline(&mut self, now: Time) {
@@ -267,7 +269,12 @@ impl Machine {
         };
         self.audit.last_took = now.saturating_sub(pager.started_at);
         if version::precedes(version, &version_at_start) {
-            return self.roll_back(version_at_start, version, now);
+            if matches!(self.phase, Phase::Watching(_)) {
+                return self.roll_back(version_at_start, version, now);
+            }
+            // A relist must not cut a backoff short.
+            (self.audit.run, self.audit.demanded) = (None, true);
+            return;
         }
         for id in self.known.not_met() {
             run.suspects.entry(key_of(id)).or_insert_with(|| (id.clone(), false));
@@ -292,6 +299,8 @@ impl Machine {
             self.notify(Notice::Audited { misses: 0 });
             self.confirm(Proof::Audit, started_at, now);
             self.schedule_audit(started_at);
+        } else if !matches!(self.phase, Phase::Watching(_)) {
+            // A repair must not cut a backoff short. The next stream gives the verdict.
         } else if let Some(ours) = self.version().filter(|ours| version::has_reached(ours, version))
         {
             self.repair(Plan::Repair(ours.to_owned()), now);
@@ -312,7 +321,8 @@ impl Machine {
         let plan = match self.audit.run.as_ref().map(|run| &run.stage) {
             Some(Stage::Settling { since, .. }) if now < *since + SETTLE => return false,
             Some(Stage::Settling { version, .. }) if version::is_ordered(version) => {
-                Plan::Repair(version.clone())
+                let ours = self.version().filter(|ours| version::precedes(version, ours));
+                Plan::Repair(ours.unwrap_or(version).to_owned())
             }
             Some(Stage::Settling { .. }) => Plan::Current,
             _ => return false,

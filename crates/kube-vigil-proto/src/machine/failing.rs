@@ -115,7 +115,10 @@ impl Machine {
     }
 
     fn back_off(&mut self, failure: Failure, now: Time) {
-        let delay = self.backoff.fail(failure, self.settings.retry_delay, &mut self.rng);
+        let mut delay = self.backoff.fail(failure, self.settings.retry_delay, &mut self.rng);
+        if failure == Failure::ClosedAtOnce && self.settings.retry_delay.is_none() {
+            delay = delay.max(self.early_closes.next_turn(now + delay) - now);
+        }
         let failures = self.backoff.failures();
         self.notify(Notice::FailureCount(failures));
         if self.settings.retry_limit.is_some_and(|limit| failures > limit) {
@@ -149,6 +152,7 @@ impl Machine {
     /// A server that was restored from a backup accepts a watch from its future, and stays silent.
     pub(super) fn require_check(&mut self) {
         self.was_interrupted = true;
+        self.long_watches.with_bookmarks = 0;
         if let Position::At { version, needs_check, .. } = &mut self.position {
             *needs_check = version::is_ordered(version);
         }

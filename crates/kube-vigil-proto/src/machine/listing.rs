@@ -207,7 +207,7 @@ impl Machine {
                 stream.end_initial_events(now);
                 self.phase = Phase::Watching(stream);
                 self.finish_list(version.to_owned(), now);
-                self.on_connected();
+                self.on_connected(now);
             }
             // The initial events are over, and the server did not say so.
             Input::Change(..) | Input::Bookmark { .. } => self.fall_back_to_pages(now),

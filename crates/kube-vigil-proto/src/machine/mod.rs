@@ -17,7 +17,9 @@ use watching::{LongWatches, Stream};
 
 use crate::{
     Ending, Event, Input, Notice, Output, Proof, Request, RequestId, Settings, Start, Time,
-    backoff::Backoff, known::Known, liveness::Liveness,
+    backoff::{Backoff, Pace},
+    known::Known,
+    liveness::Liveness,
 };
 
 /// A consumer that held an attempt up this long may be why the server ended it.
@@ -47,12 +49,13 @@ pub struct Machine {
     backoff: Backoff,
     /// Something went wrong, and no watch has been accepted since.
     troubled: bool,
+    /// When a watch was first accepted after the last trouble or early end.
+    connected_at: Time,
     /// A stream or request ended early, and no watch has been accepted since.
     was_interrupted: bool,
     /// A list began, and no healthy period has followed.
     on_probation: bool,
-    /// Paces the attempts that follow early closes.
-    resume_not_before: Time,
+    early_closes: Pace,
     lists: listing::Habits,
     long_watches: LongWatches,
 }
@@ -127,9 +130,10 @@ impl Machine {
             held_up: Duration::ZERO,
             backoff: Backoff::default(),
             troubled: true,
+            connected_at: now,
             was_interrupted: false,
             on_probation: false,
-            resume_not_before: now,
+            early_closes: Pace::default(),
             lists: listing::Habits::new(settings.streaming_lists),
             long_watches: LongWatches::default(),
             settings,

@@ -15,8 +15,6 @@ use crate::{
 const HEALTHY_AFTER: Duration = Duration::from_secs(5);
 /// An empty close sooner than this is a failure. A later one is a server's or balancer's habit.
 const AT_ONCE: Duration = Duration::from_secs(2);
-/// Each early close costs a check and a watch, so this allows 16 requests in 30 s.
-const BETWEEN_EARLY_CLOSES: Duration = Duration::from_secs(4);
 const LONG_WATCH: (Duration, Duration) = (Duration::from_secs(240), Duration::from_secs(360));
 /// Bookmarks come about every 60 s, so they cannot keep a shorter limit.
 const LIMIT_FOR_BOOKMARKS: Duration = Duration::from_secs(75);
@@ -38,7 +36,8 @@ pub(super) struct Stream {
 /// Where bookmarks confirm the view, a watch may outlast the silence limit and save requests.
 #[derive(Default)]
 pub(super) struct LongWatches {
-    bookmarks_flow: bool,
+    /// Streams in a row that had one. A single bookmark may follow from our own audit's read.
+    pub(super) with_bookmarks: u32,
     /// A long watch that falls silent costs two requests. These short ones pay for them.
     short_ones_owed: u32,
 }
@@ -91,8 +90,7 @@ impl Machine {
         if let Position::At { needs_check, .. } = &mut self.position {
             *needs_check = false;
         }
-        let bookmarks_flow = std::mem::take(&mut self.long_watches.bookmarks_flow);
-        let is_long = bookmarks_flow
+        let is_long = self.long_watches.with_bookmarks >= 2
             && self.long_watches.short_ones_owed == 0
             && self.liveness.limit() >= LIMIT_FOR_BOOKMARKS;
         let timeout = if is_long {
@@ -143,9 +141,10 @@ impl Machine {
             Input::Accepted(_) => {
                 stream.accept(now);
                 if std::mem::take(&mut self.was_interrupted) {
+                    self.connected_at = now;
                     self.audit.distrust_stream(now);
                 }
-                self.on_connected();
+                self.on_connected(now);
                 if self.is_relay() {
                     self.mark_synced(now);
                 }
@@ -170,8 +169,9 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_connected(&mut self) {
+    pub(super) fn on_connected(&mut self, now: Time) {
         if std::mem::take(&mut self.troubled) {
+            self.connected_at = now;
             self.notify(Notice::Connected);
         }
     }
@@ -232,7 +232,8 @@ impl Machine {
         }
 
         self.cancel(false, now);
-        self.long_watches.bookmarks_flow = stream.has_bookmark;
+        let streak = &mut self.long_watches.with_bookmarks;
+        *streak = if stream.has_bookmark { streak.saturating_add(1) } else { 0 };
         if on_time {
             self.confirm(Proof::OnTimeClose, now, now);
         } else {
@@ -241,7 +242,9 @@ impl Machine {
         if on_time || stream.has_data {
             self.mark_synced(now);
         }
-        if self.stale.is_none() && (on_time || age >= HEALTHY_AFTER) {
+        // Watches may be briefer than a healthy period, so a run of on-time closes makes one too.
+        let trouble_free = age.max(now.saturating_sub(self.connected_at));
+        if self.stale.is_none() && trouble_free >= HEALTHY_AFTER {
             self.mark_healthy();
         }
         if !on_time {
@@ -254,8 +257,7 @@ impl Machine {
     /// One early close is mended at once. A run of them is paced, unless that would make us stale.
     fn resume_after_early_close(&mut self, now: Time) {
         let latest = if self.stale.is_none() { self.liveness.renew_at() } else { Time::MAX };
-        let until = self.resume_not_before.min(latest).max(now);
-        self.resume_not_before = until + BETWEEN_EARLY_CLOSES;
+        let until = self.early_closes.next_turn(now).min(latest).max(now);
         self.phase = Phase::Waiting { until };
         if until == now {
             self.attempt(now);
@@ -270,7 +272,7 @@ impl Machine {
 
     fn healthy_at(&self, stream: &Stream) -> Option<Time> {
         let matters = !stream.is_healthy && self.stale.is_none();
-        stream.accepted_at.filter(|_| matters).map(|accepted| accepted + HEALTHY_AFTER)
+        stream.accepted_at.filter(|_| matters).map(|at| at.max(self.connected_at + HEALTHY_AFTER))
     }
 
     pub(super) fn on_watch_deadline(&mut self, now: Time) {

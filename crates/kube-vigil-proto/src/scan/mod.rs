@@ -2,7 +2,7 @@
 
 pub(crate) mod syntax;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
 pub use syntax::MAX_DEPTH;
 use syntax::{Step, Stop};
@@ -103,11 +103,16 @@ pub(crate) fn object(json: &[u8], at: usize) -> Step<(Scanned<'_>, usize)> {
         Ok(end)
     })?;
     scanned.json = &json[start..end];
-    if simdutf8::basic::from_utf8(scanned.json).is_err() {
-        let valid = str::from_utf8(scanned.json).map_or_else(|error| error.valid_up_to(), str::len);
-        return Err(Stop::Invalid { at: start + valid });
-    }
+    utf8(json, start..end)?;
     Ok((scanned, end))
+}
+
+pub(crate) fn utf8(json: &[u8], part: Range<usize>) -> Step<()> {
+    let (start, text) = (part.start, &json[part]);
+    simdutf8::basic::from_utf8(text).map(drop).map_err(|_| {
+        let valid = str::from_utf8(text).map_or_else(|error| error.valid_up_to(), str::len);
+        Stop::Invalid { at: start + valid }
+    })
 }
 
 pub(crate) fn metadata(json: &[u8], at: usize) -> Step<(Metadata<'_>, usize)> {

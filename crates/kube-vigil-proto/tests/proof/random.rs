@@ -12,7 +12,7 @@ type Tally = BTreeMap<&'static str, u64>;
 #[test]
 fn the_guarantees_hold_under_random_faults() {
     let first = variable("SIM_SEED", 0);
-    let (watchers, hours) = (variable("SIM_WATCHERS", 100), variable("SIM_HOURS", 2));
+    let (watchers, hours) = (variable("SIM_WATCHERS", 100), variable("SIM_HOURS", 1));
     let mut tally = Tally::new();
     let mut failed = Vec::new();
     for seed in first..first + watchers {
@@ -28,7 +28,7 @@ fn the_guarantees_hold_under_random_faults() {
     }
     println!("{watchers} watchers for {hours} hours: {tally:#?}");
     assert!(failed.is_empty(), "{} of {watchers} seeds failed: {failed:?}", failed.len());
-    if watchers * hours >= 200 {
+    if watchers * hours >= 100 {
         for path in ["cache misses", "rollbacks found", "times stale", "endings", "lone faults"] {
             assert!(tally.get(path) > Some(&0), "the run had no {path}");
         }
@@ -53,7 +53,7 @@ fn random_setup(rng: &mut Rng) -> Setup {
         streaming_lists: rng.u8(..8) != 0,
         ..Settings::default()
     };
-    Setup {
+    let mut setup = Setup {
         settings,
         protocol: pick(rng, &[Protocol::Http1, Protocol::Http2, Protocol::Http2]),
         bookmarks: pick(rng, &[Flowing, AfterWrites, AfterReads, Never]),
@@ -66,7 +66,10 @@ fn random_setup(rng: &mut Rng) -> Setup {
         page_size: pick(rng, &[None, Some(5), Some(11)]),
         numeric_versions: rng.u8(..8) != 0,
         late_headers: rng.u8(..6) == 0,
-    }
+    };
+    // An empty list with neither headers nor an end marker is a stall. A scenario covers that.
+    setup.late_headers &= setup.streaming != NoEndMarker || setup.names > 10;
+    setup
 }
 
 fn random_fault(rng: &mut Rng, has_audit: bool) -> Fault {

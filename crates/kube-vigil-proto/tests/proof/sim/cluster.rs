@@ -20,6 +20,8 @@ pub enum Message {
         ends_initial: bool,
     },
     Closed,
+    /// To the client this is a clean close too.
+    ClosedEarly,
     Failed(Failure),
 }
 
@@ -35,6 +37,7 @@ pub struct Replica {
 pub struct Cluster {
     pub store: Store,
     pub replicas: [Replica; 2],
+    pub page_size: Option<usize>,
     setup: Setup,
     /// Where the watch caches began.
     cache_start: u64,
@@ -50,6 +53,12 @@ pub struct Watcher {
     closes_at: Time,
 }
 
+impl Message {
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Closed | Self::ClosedEarly | Self::PageEnd(_) | Self::Failed(_))
+    }
+}
+
 pub fn refused(code: u16) -> Failure {
     Failure::Refused { code, retry_after: None }
 }
@@ -58,7 +67,14 @@ impl Cluster {
     pub fn new(setup: &Setup) -> Self {
         let store = Store::new(setup.names);
         let (replicas, setup) = (Default::default(), setup.clone());
-        Self { cache_start: store.version, last_read: 0, store, replicas, setup }
+        Self {
+            cache_start: store.version,
+            last_read: 0,
+            page_size: setup.page_size,
+            store,
+            replicas,
+            setup,
+        }
     }
 
     pub fn write(&mut self, name: Name, delete: bool, withheld: bool, now: Time) -> Change {
@@ -101,7 +117,7 @@ impl Cluster {
                     _ => (self.store.version, 0),
                 };
                 let asked = limit.map_or(usize::MAX, |limit| limit as usize);
-                (self.list(self.setup.page_size.unwrap_or(asked), version, first), None)
+                (self.list(self.page_size.unwrap_or(asked), version, first), None)
             }
             Request::Watch { from, timeout_seconds } => {
                 assert!(*timeout_seconds > 0, "a timeout of 0 leaves the choice to the server");

@@ -60,6 +60,7 @@ pub enum Trouble {
     Garbage,
     /// Each request waits this long for the server.
     Slow(Duration),
+    SlowLists(Duration),
 }
 
 impl World {
@@ -102,7 +103,7 @@ impl World {
         let mut lasts = Duration::ZERO;
         match fault {
             Fault::Reset => self.network.reset(now),
-            Fault::Close => watches.for_each(|watch| watch.cut(now, Message::Closed)),
+            Fault::Close => watches.for_each(|watch| watch.cut(now, Message::ClosedEarly)),
             Fault::CutMidEvent => watches.for_each(|watch| watch.cut(now, cut_off.clone())),
             Fault::Blackhole => self.network.silence(false, now),
             Fault::StallConnections => self.network.silence(true, now),
@@ -142,7 +143,7 @@ impl World {
                 lasts = lasting;
                 match trouble {
                     Trouble::Partition => self.network.silence(false, now),
-                    Trouble::Slow(delay) => lasts += delay,
+                    Trouble::Slow(delay) | Trouble::SlowLists(delay) => lasts += delay,
                     Trouble::RefuseSome(_) => {}
                     _ => self.network.reset(now),
                 }

@@ -10,6 +10,7 @@ mod world;
 
 use std::time::Duration;
 
+pub use cluster::refused;
 pub use faults::{Fault, Trouble};
 pub use setup::{Bookmarks, Setup, Streaming};
 pub use world::World;

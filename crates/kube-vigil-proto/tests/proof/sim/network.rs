@@ -78,7 +78,7 @@ impl Exchange {
             self.inbox.push_back((at, Message::Headers, timeline));
             at += millis(1);
         }
-        if matches!(message, Message::Closed | Message::Failed(_) | Message::PageEnd(_)) {
+        if message.is_last() {
             (self.server, self.cut) = (Server::Done, None);
         }
         self.inbox.push_back((at, message, timeline));
@@ -100,7 +100,9 @@ impl Network {
         let mut arrives_at = now + self.setup.latency * if pooled.is_some() { 1 } else { 5 };
         let connection = pooled.unwrap_or_else(|| self.dial(cluster, now));
         for (_, trouble) in self.troubles.iter().filter(|(until, _)| now < *until) {
-            if let Trouble::Slow(delay) = trouble {
+            if let (Trouble::Slow(delay), _) | (Trouble::SlowLists(delay), Request::List { .. }) =
+                (trouble, &request)
+            {
                 arrives_at = arrives_at.max(now + *delay);
             }
         }
@@ -209,8 +211,11 @@ impl Network {
                 Trouble::RefuseSome(with) if self.rng.bool() => failure = Some(with),
                 Trouble::ForbidWatches if is_watch => failure = Some(refused(403)),
                 Trouble::Flap { after, clean } if is_watch => {
-                    let last =
-                        if clean { Message::Closed } else { Message::Failed(Failure::Network) };
+                    let last = if clean {
+                        Message::ClosedEarly
+                    } else {
+                        Message::Failed(Failure::Network)
+                    };
                     exchange.cut = Some((now + after, last));
                 }
                 Trouble::Garbage if messages.len() > 1 || watcher.is_some() => {
@@ -249,7 +254,7 @@ impl Network {
         let broken = (now, Message::Failed(Failure::Network), 0);
         let (id, (_, message, timeline)) =
             (exchange.id, exchange.inbox.pop_front().unwrap_or(broken));
-        if matches!(message, Message::Closed | Message::PageEnd(_) | Message::Failed(_)) {
+        if message.is_last() {
             let Exchange { connection, .. } = self.exchanges.remove(index);
             let is_reusable = !matches!(message, Message::Failed(_))
                 && connection.fails_at == Time::MAX

@@ -197,7 +197,7 @@ impl World {
                 text = self.setup.format(version);
                 Input::Bookmark { version: &text, ends_initial_events: ends_initial }
             }
-            Message::Closed => Input::Closed,
+            Message::Closed | Message::ClosedEarly => Input::Closed,
             Message::Failed(failure) => Input::Failed(failure),
         };
         self.machine.handle(id, input, self.now);

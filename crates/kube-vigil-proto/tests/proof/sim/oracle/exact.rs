@@ -8,7 +8,6 @@ use super::{Flight, Purpose};
 use crate::sim::{
     Setup,
     cluster::Message,
-    secs,
     store::{Change, Name, Object, State, Store, set},
 };
 
@@ -24,6 +23,8 @@ pub(super) struct Exact {
     cursor: u64,
     /// The last change of each object that the server hid, and that has not been made up for.
     hidden: BTreeMap<Name, u64>,
+    /// The server hid all changes up to here behind an early close that looked on time.
+    passed_over: u64,
     /// No list has followed a rollback. It is evident while the server's version is below ours.
     rollback: Option<Evident>,
     list: Option<List>,
@@ -97,6 +98,7 @@ impl Exact {
     pub(super) fn rolled_back(&mut self, is_evident: bool, store: &Store, now: Time) {
         self.rollback = Some(is_evident && self.rollback.is_none());
         self.hidden.retain(|_, version| *version <= store.version);
+        self.passed_over = 0;
         self.compare_all(store, now);
     }
 
@@ -153,10 +155,15 @@ impl Exact {
             (_, Message::Failed(Failure::Expired | Failure::TooNew)) => {
                 self.excuse = Excuse::NoHistory;
             }
-            (_, Message::Closed) if now >= flight.sent_at + secs(4).min(flight.timeout) => {}
+            // It looks as if the server had nothing more to send.
+            (_, Message::ClosedEarly) if flight.is_due(now) => {
+                let unsent = store.after(self.cursor).iter().map(|change| change.object);
+                self.hidden.extend(unsent.map(|object| (object.name, object.version)));
+                self.passed_over = store.version;
+            }
             (
                 purpose,
-                Message::Closed
+                Message::ClosedEarly
                 | Message::Failed(Failure::BadData(_) | Failure::Refused { code: 400 | 500, .. }),
             ) => {
                 self.odd_failures += 1;
@@ -270,7 +277,10 @@ impl Exact {
     }
 
     fn assert_none_skipped(&self, up_to: u64, store: &Store) {
-        let passed = store.after(self.cursor).iter().take_while(|it| it.object.version <= up_to);
+        let passed = store
+            .after(self.cursor.max(self.passed_over))
+            .iter()
+            .take_while(|it| it.object.version <= up_to);
         for change in passed {
             assert!(change.is_hidden(), "exact: {change:?} is skipped");
         }

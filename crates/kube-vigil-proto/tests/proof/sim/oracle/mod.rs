@@ -45,6 +45,13 @@ struct Flight {
     timeout: Duration,
 }
 
+impl Flight {
+    /// A client has nothing but the time to tell an on-time close by.
+    fn is_due(&self, now: Time) -> bool {
+        now >= self.sent_at + self.timeout * 19 / 20
+    }
+}
+
 impl Oracle {
     pub fn new(setup: &Setup) -> Self {
         Self {
@@ -116,7 +123,7 @@ impl Oracle {
         let flight = *open;
         match message {
             Message::Bookmark { ends_initial: true, .. } => open.purpose = Purpose::Watch,
-            Message::Closed | Message::PageEnd(_) | Message::Failed(_) => {
+            _ if message.is_last() => {
                 self.in_flight.retain(|flight| flight.id != id);
             }
             _ => {}

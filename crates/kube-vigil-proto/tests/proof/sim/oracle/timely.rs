@@ -51,7 +51,7 @@ impl Timely {
     pub(super) fn received(&mut self, flight: Flight, message: &Message, now: Time) {
         let confirms = match message {
             Message::Change(..) | Message::Bookmark { .. } => true,
-            Message::Closed => now >= flight.sent_at + flight.timeout * 19 / 20,
+            Message::Closed | Message::ClosedEarly => flight.is_due(now),
             _ => false,
         };
         if confirms && flight.purpose == Purpose::Watch {

@@ -1,0 +1,150 @@
+//! What the audit finds, when it runs, and what it leaves alone.
+
+use super::*;
+
+fn gaps(times: &[Duration]) -> Vec<Duration> {
+    times.windows(2).map(|pair| pair[1] - pair[0]).collect()
+}
+
+fn flowing() -> Setup {
+    Setup { bookmarks: Bookmarks::Flowing, ..Setup::default() }
+}
+
+#[test]
+fn a_withheld_event_is_mended_within_ten_minutes_and_reported_once() {
+    for (numeric_versions, delete) in [(true, true), (true, false), (false, true), (false, false)] {
+        for seed in SEEDS {
+            let mut world = World::new(Setup { numeric_versions, ..Setup::default() }, seed);
+            world.run(secs(1));
+            world.forget();
+            world.write(3, delete, true);
+            assert!(world.time_until_right() <= secs(600));
+            world.run(secs(1800));
+            assert_eq!((world.misses(), world.journal.events.len()), (1, 1));
+        }
+    }
+}
+
+#[test]
+fn a_frozen_replica_is_left_within_ten_minutes() {
+    for reads_fail in [false, true] {
+        for seed in SEEDS {
+            let mut world = settled(&flowing(), seed);
+            world.inject(Fault::Freeze { lasting: DAY, reads_fail });
+            assert!(world.time_to_see_a_write() <= secs(600));
+            assert!(world.time_to_see_a_write() < secs(1));
+        }
+    }
+}
+
+#[test]
+fn steady_writes_cause_no_repair() {
+    let often = with(Settings { audit_interval: Some(secs(5)), ..Settings::default() });
+    for (gap, numeric_versions) in [(30, true), (30, false), (1500, true), (1500, false)] {
+        let (write_gap, cache_lag, page_size) = (Some(millis(gap)), millis(900), Some(3));
+        let setup = Setup { write_gap, cache_lag, page_size, numeric_versions, ..often.clone() };
+        let mut world = World::new(setup, 0);
+        world.run(secs(300));
+        assert!(world.audits() > 40);
+        assert_eq!((world.misses(), world.lists()), (0, 1));
+    }
+}
+
+#[test]
+fn a_repair_under_steady_writes_drops_nothing_even_if_its_list_is_refused() {
+    let mut world = settled(&Setup::default(), 0);
+    let mut answers = vec![refused(429), Failure::Network];
+    world.script(secs(60), move |request| answers.pop_if(|_| is_list(request)));
+    world.write(1, false, true);
+    world.machine.audit_now();
+    for _ in 0..200 {
+        world.write(0, false, false);
+        world.run(millis(50));
+    }
+    assert_eq!((world.misses(), world.failures().len()), (1, 2));
+    assert_eq!(world.journal.events.len(), 201);
+}
+
+#[test]
+fn audits_are_jittered_and_stretch_to_twenty_objects_a_second() {
+    for (names, least, most) in [(20, 480, 600), (11_900, 595, 600), (24_000, 1200, 1300)] {
+        let mut world = World::new(Setup { names, ..Setup::default() }, 0);
+        world.run(secs(most * 3 + 10));
+        let gaps = gaps(&world.times_of(is_audit));
+        assert!(gaps.len() >= 2, "{gaps:?}");
+        assert!(gaps.iter().all(|gap| (secs(least)..=secs(most)).contains(gap)), "{gaps:?}");
+        // Just below 12,000 objects the pace and the bound leave no room for jitter.
+        assert!(gaps[0] != gaps[1] || names == 11_900, "{gaps:?}");
+        assert_eq!(world.machine.snapshot().audit_interval, Some(secs(least.max(600))));
+    }
+}
+
+#[test]
+fn slow_lists_stretch_the_audit() {
+    let mut world = settled(&Setup { page_size: Some(2), ..Setup::default() }, 0);
+    world.inject(Fault::For(DAY, Trouble::Slow(secs(4))));
+    world.run(secs(4000));
+    let gaps = gaps(&world.times_of(is_audit));
+    assert!(gaps.len() >= 2 && gaps.iter().all(|gap| *gap > secs(1000)), "{gaps:?}");
+}
+
+#[test]
+fn a_short_silence_limit_does_not_rule_out_slow_audits() {
+    let setup = with(Settings { max_staleness: Some(secs(5)), ..Settings::default() });
+    let mut world = settled(&setup, 0);
+    world.inject(Fault::For(DAY, Trouble::SlowLists(secs(20))));
+    world.machine.audit_now();
+    world.run(secs(21));
+    assert_eq!((world.audits(), world.failures()), (1, vec![]));
+}
+
+#[test]
+fn without_an_interval_audits_come_only_on_demand() {
+    let mut world = settled(&with(Settings { audit_interval: None, ..Settings::default() }), 0);
+    world.run(secs(7200));
+    assert_eq!(world.times_of(is_audit), []);
+    world.write(0, false, true);
+    world.machine.audit_now();
+    assert!(world.time_until_right() < secs(8));
+    world.run(secs(7200));
+    assert_eq!(world.times_of(is_audit).len(), 1);
+}
+
+#[test]
+fn a_clean_audit_advances_the_version() {
+    let mut world = settled(&Setup::default(), 0);
+    let audited_at = world.cluster.store.version;
+    assert!(world.version() < Some(audited_at));
+    world.machine.audit_now();
+    world.run(secs(180));
+    assert_eq!(world.version(), Some(audited_at));
+}
+
+/// History can be as short as five minutes, so the first 410 is what shortens the interval.
+#[test]
+fn a_quiet_kind_without_bookmarks_meets_one_410_a_day_at_most() {
+    for seed in 0..5 {
+        let mut world = World::new(Setup { bookmarks: Bookmarks::Never, ..Setup::default() }, seed);
+        world.run(DAY);
+        assert!(world.failures().len() <= 1 && world.lists() <= 2, "{:?}", world.failures());
+        assert_eq!(world.journal.events.len(), 20);
+    }
+}
+
+#[test]
+fn bookmarks_advance_the_version() {
+    let mut world = settled(&flowing(), 0);
+    let server = world.cluster.store.version;
+    world.run(secs(63));
+    assert!(world.version() >= Some(server));
+    assert_eq!(world.journal.events, []);
+}
+
+#[test]
+fn a_refused_audit_is_tried_again_and_leaves_the_stream_alone() {
+    let mut world = settled(&Setup::default(), 0);
+    world.script(secs(3600), |request| is_audit(request).then(|| refused(429)));
+    world.run(secs(3600));
+    assert!((5..20).contains(&world.failures().len()), "{:?}", world.failures());
+    assert_eq!(world.delays(), []);
+}
