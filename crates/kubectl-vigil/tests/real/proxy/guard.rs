@@ -13,7 +13,7 @@ async fn without_the_token_nothing_goes_upstream() {
     let token = &sidecar.token;
     assert!(sidecar.address.starts_with("127.0.0.1:"));
     for target in ["/version".to_owned(), format!("{}?watch=1", stage.configmaps)] {
-        sidecar.open(Request::get(&target)).await.is_refused(401).await;
+        sidecar.open(Request::get(&target)).await.refused_with(401).await;
         for wrong in [
             "Bearer ".into(),
             format!("Bearer {}", &token[1..]),
@@ -24,7 +24,7 @@ async fn without_the_token_nothing_goes_upstream() {
             sidecar
                 .open(Request::get(&target).header("authorization", wrong))
                 .await
-                .is_refused(401)
+                .refused_with(401)
                 .await;
         }
     }
@@ -78,9 +78,11 @@ async fn a_client_may_impersonate_unless_the_proxy_does() {
     }
     let limited = Sidecar::start(&stage, "--as nobody").await;
     for target in [stage.configmaps.clone(), format!("{}?watch=1", stage.configmaps)] {
-        assert!(limited.get(&target).await.is_refused(403).await.contains("nobody"));
+        assert!(limited.get(&target).await.refused_with(403).await.contains("nobody"));
         let request = limited.request(&target).header("impersonate-group", "system:masters");
-        assert!(limited.open(request).await.is_refused(400).await.contains("already impersonates"));
+        assert!(
+            limited.open(request).await.refused_with(400).await.contains("already impersonates")
+        );
     }
 }
 
@@ -93,7 +95,7 @@ async fn an_absolute_url_does_not_choose_the_server() {
     sidecar
         .open(sidecar.request(&other.addr().to_string()).method("CONNECT"))
         .await
-        .is_refused(405)
+        .refused_with(405)
         .await;
     assert_eq!(other.total_connections(), 0);
 }

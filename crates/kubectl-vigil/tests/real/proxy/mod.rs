@@ -140,7 +140,7 @@ impl Lines {
         event["object"]["message"].to_string()
     }
 
-    async fn is_refused(mut self, code: u16) -> String {
+    async fn refused_with(mut self, code: u16) -> String {
         let status = self.next().await.unwrap();
         assert_eq!((self.head.status.as_u16(), &status["code"]), (code, &code.into()), "{status}");
         status["message"].to_string()

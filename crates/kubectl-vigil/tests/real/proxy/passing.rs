@@ -38,7 +38,7 @@ async fn kubectl_reads_and_writes() {
     assert_eq!(sidecar.kubectl(&stage, "delete configmap big").exit_code().await, Some(0));
     sidecar.kubectl(&stage, "get configmap big").fails(1, &["NotFound"]).await;
     stage.relay.refuse();
-    assert!(sidecar.get("/version").await.is_refused(503).await.contains("kube-vigil proxy"));
+    assert!(sidecar.get("/version").await.refused_with(503).await.contains("kube-vigil proxy"));
 }
 
 /// Stands in for a server with a kubelet: it echoes bodies, and upgraded streams.

@@ -122,7 +122,7 @@ async fn an_outage_is_not_hidden() {
 
     stage.relay.refuse();
     assert!(events.ends_with_error(503).await.contains("stale"));
-    sidecar.get(&target).await.is_refused(503).await;
+    sidecar.get(&target).await.refused_with(503).await;
     assert_eq!(
         (sidecar.run.probe("/readyz").await.0, sidecar.run.probe("/livez").await.0),
         (503, 200)
@@ -156,7 +156,7 @@ async fn refusals_keep_their_status() {
     ] {
         let direct = stage.admin.send("GET", &target, None).await.unwrap();
         assert_eq!(
-            sidecar.get(&target).await.is_refused(direct.code).await,
+            sidecar.get(&target).await.refused_with(direct.code).await,
             direct.body["message"].to_string()
         );
     }
