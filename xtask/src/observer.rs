@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -66,6 +67,17 @@ impl Observer {
             Ok(Err(_)) => Err(Miss::Exited),
             Err(_) => Err(Miss::TimedOut),
         }
+    }
+
+    /// The names under which the view and `state` differ.
+    pub fn differences(&self, state: &State) -> BTreeSet<String> {
+        let view = self.view.borrow();
+        let seen = view.replay.state();
+        seen.keys()
+            .chain(state.keys())
+            .filter(|name| seen.get(*name) != state.get(*name))
+            .cloned()
+            .collect()
     }
 
     pub fn events(&self) -> usize {

@@ -51,6 +51,10 @@ impl Replay {
             "ADDED" | "MODIFIED" => {
                 self.state.insert(name.to_owned(), (uid.to_owned(), version.to_owned()))
             }
+            // The late deletion of a predecessor is inexact, but leaves the object that replaced it.
+            "DELETED" if self.state.get(name).is_some_and(|(known, _)| known != uid) => {
+                self.state.get(name).cloned()
+            }
             "DELETED" => self.state.remove(name),
             _ => bail!("unknown event type {kind:?}"),
         };
@@ -127,6 +131,13 @@ mod tests {
             let error = started().try_apply(kind, name, uid, version).unwrap_err().to_string();
             assert!(error.contains(complaint), "{error}");
         }
+    }
+
+    #[test]
+    fn deleting_another_uid_leaves_the_object() {
+        let mut replay = started();
+        assert!(replay.try_apply("DELETED", "a", "u0", "11").is_err());
+        assert_eq!(replay.state(), started().state());
     }
 
     #[test]

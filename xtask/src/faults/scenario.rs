@@ -4,6 +4,7 @@ use super::Lab;
 use super::client::Client;
 use super::table::{Cell, Row, Target};
 use super::trial::{Subject, Trial};
+use crate::peers::Peer;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use futures_util::future::join_all;
@@ -144,10 +145,9 @@ async fn restore(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Res
     plane.restore(&backup).await;
     let since = Instant::now();
     let cells = trial.recoveries(&trial.change().await, since, turn).await;
-    Ok(vec![
-        Row::new("etcd restored, from the server's return", cells, Target::Seconds(12))
-            .for_proxy(Target::Recovers),
-    ])
+    let row = Row::new("etcd restored, from the server's return", cells, Target::Seconds(12));
+    // It lists again, but ignores an object whose version is lower than the one that it knows.
+    Ok(vec![row.for_proxy(Target::Recovers).excusing(Client::Proxied(Peer::FluentClient))])
 }
 
 async fn expired(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Vec<Row> {

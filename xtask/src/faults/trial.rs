@@ -48,7 +48,8 @@ impl<'a> Trial<'a> {
         }
         let clients: Vec<_> =
             lab.clients.iter().copied().filter(|client| scenario.includes(*client)).collect();
-        for batch in clients.chunks(4) {
+        // Ours comes last: a watch that is about to be renewed anyway would notice a fault sooner.
+        for batch in clients.chunks(4).rev() {
             for client in batch {
                 trial.subjects.push(trial.launch(plane, *client, &namespace).await?);
             }
@@ -169,7 +170,11 @@ impl<'a> Trial<'a> {
                 Err(Miss::TimedOut) => Cell::Over(self.lab.cutoff),
                 Err(Miss::Exited) => Cell::Exited,
             };
-            eprintln!("{}: {}: {cell}", self.scenario, subject.client);
+            let wrong = match cell {
+                Cell::Seconds(_) => String::new(),
+                _ => format!(", wrong about {:?}", subject.observer.differences(state)),
+            };
+            eprintln!("{}: {}: {cell}{wrong}", self.scenario, subject.client);
             (subject.client, cell)
         };
         let mut all = std::pin::pin!(join_all(self.subjects.iter().map(recovery)));
