@@ -254,6 +254,8 @@ impl Machine {
             self.emit(Event::Deleted { id, inferred: true });
         }
         self.position = Position::At { version, needs_check: false, strikes: 0 };
+        // If the version has expired by now, the consumer is to blame and not the server.
+        self.on_probation &= self.held_up < LAGGING;
         self.emit(Event::ListEnded);
         self.emit(Event::Reached);
         self.notify(Notice::Listed { objects: self.known.len() });

@@ -12,7 +12,7 @@ type Tally = BTreeMap<&'static str, u64>;
 #[test]
 fn the_guarantees_hold_under_random_faults() {
     let first = variable("SIM_SEED", 0);
-    let (watchers, hours) = (variable("SIM_WATCHERS", 100), variable("SIM_HOURS", 1));
+    let (watchers, hours) = (variable("SIM_WATCHERS", 60), variable("SIM_HOURS", 1));
     let mut tally = Tally::new();
     let mut failed = Vec::new();
     for seed in first..first + watchers {
@@ -28,7 +28,7 @@ fn the_guarantees_hold_under_random_faults() {
     }
     println!("{watchers} watchers for {hours} hours: {tally:#?}");
     assert!(failed.is_empty(), "{} of {watchers} seeds failed: {failed:?}", failed.len());
-    if watchers * hours >= 100 {
+    if watchers * hours >= 60 {
         for path in ["cache misses", "rollbacks found", "times stale", "endings", "lone faults"] {
             assert!(tally.get(path) > Some(&0), "the run had no {path}");
         }

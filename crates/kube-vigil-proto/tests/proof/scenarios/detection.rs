@@ -159,6 +159,14 @@ fn a_slow_consumer_is_not_a_dead_link_and_misses_nothing() {
 }
 
 #[test]
+fn a_list_that_the_consumer_makes_outlast_history_counts_as_no_failure() {
+    let mut world = World::new(Setup { bookmarks: Bookmarks::Never, ..Setup::default() }, 0);
+    world.inject(Fault::SlowConsumer { each: secs(40), lasting: secs(900) });
+    world.run(secs(1000));
+    assert_eq!((world.lists(), world.delays()), (2, vec![]));
+}
+
+#[test]
 fn a_consumer_that_stops_for_an_hour_is_never_stale() {
     let mut world = settled(&Setup { write_gap: Some(secs(1)), ..Setup::default() }, 0);
     world.inject(Fault::SlowConsumer { each: secs(3600), lasting: secs(5) });

@@ -66,6 +66,7 @@ impl Gentle {
     pub(super) fn notified(&mut self, notice: &Notice, now: Time) {
         match *notice {
             Notice::Failed(_, failure) => self.last_failure = Some(failure),
+            Notice::CacheMiss(_) => self.calm = None,
             Notice::RolledBack { .. } => self.last_failure = Some(Failure::TooNew),
             Notice::ReconnectPending { attempt, delay } => {
                 let chosen = self.setup.settings.retry_delay.map(|it| it.min(secs(1 << 28)));
