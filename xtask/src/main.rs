@@ -1,5 +1,6 @@
 //! The project's own commands: `cargo xtask --help`.
 
+mod bench;
 mod demo;
 mod faults;
 mod install_check;
@@ -20,6 +21,8 @@ enum Task {
     Demo(demo::Options),
     /// Compare how quickly kube-vigil and other clients recover from faults
     Faults(faults::Options),
+    /// Measure the CPU, time and memory of kube-vigil and other clients
+    Bench(bench::Options),
     /// Run all tests, those on a real API server included
     Test(suite::Options),
     /// Run the real-server tests on old and new Kubernetes versions
@@ -49,6 +52,7 @@ async fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo(options) => demo::run(&options).await,
         Task::Faults(options) => faults::run(&options).await,
+        Task::Bench(options) => bench::run(&options).await,
         Task::Test(options) => suite::test(&options),
         Task::Matrix(options) => suite::matrix(&options),
         Task::InstallCheck(options) => install_check::run(&options).await,

@@ -20,7 +20,7 @@ pub use machine::{Machine, Snapshot};
 pub use message::{
     Ending, Event, Failure, Input, Notice, Output, Protocol, Request, RequestId, Step,
 };
-pub use scan::{MAX_DEPTH, MAX_OBJECT_BYTES, Scanned, scan_object};
+pub use scan::{MAX_DEPTH, MAX_OBJECT_BYTES, Outline, Scanned, scan_object};
 pub use settings::{MIN_STALENESS, Settings, Start};
 
 /// A moment, as the time since any origin that the caller likes.

@@ -1,9 +1,11 @@
 //! One pass over an object: checks that it is JSON, and finds its metadata.
 
+mod outline;
 pub(crate) mod syntax;
 
 use std::{borrow::Cow, ops::Range};
 
+pub use outline::Outline;
 pub use syntax::MAX_DEPTH;
 use syntax::{Step, Stop};
 
@@ -18,6 +20,7 @@ pub struct Scanned<'a> {
     pub json: &'a [u8],
     pub has_kind: bool,
     pub has_api_version: bool,
+    pub outline: Outline,
     pub(crate) metadata: Metadata<'a>,
 }
 
@@ -26,6 +29,7 @@ pub struct Scanned<'a> {
 pub(crate) struct Metadata<'a> {
     namespace: &'a [u8],
     name: &'a [u8],
+    generate_name: &'a [u8],
     uid: &'a [u8],
     pub(crate) version: &'a [u8],
     labels: &'a [u8],
@@ -49,6 +53,10 @@ impl<'a> Scanned<'a> {
 
     pub fn version(&self) -> Cow<'a, str> {
         text(self.metadata.version)
+    }
+
+    pub fn generate_name(&self) -> Cow<'a, str> {
+        text(self.metadata.generate_name)
     }
 
     pub fn for_each_label(&self, label: impl FnMut(&str, &str)) {
@@ -95,13 +103,16 @@ pub(crate) fn object(json: &[u8], at: usize) -> Step<(Scanned<'_>, usize)> {
     let end = syntax::members(json, start, |key, at| {
         scanned.has_kind |= key == b"kind";
         scanned.has_api_version |= key == b"apiVersion";
-        if key != b"metadata" {
-            return syntax::value(json, at);
-        }
         let end;
-        (scanned.metadata, end) = metadata(json, at)?;
+        if key == b"metadata" {
+            (scanned.metadata, end) = metadata(json, at)?;
+        } else {
+            end = syntax::value(json, at)?;
+        }
+        scanned.outline.note(at..end);
         Ok(end)
     })?;
+    scanned.outline.finish(end);
     scanned.json = &json[start..end];
     utf8(json, start..end)?;
     Ok((scanned, end))
@@ -125,6 +136,7 @@ pub(crate) fn metadata(json: &[u8], at: usize) -> Step<(Metadata<'_>, usize)> {
         let field = match key {
             b"namespace" => &mut found.namespace,
             b"name" => &mut found.name,
+            b"generateName" => &mut found.generate_name,
             b"uid" => &mut found.uid,
             b"resourceVersion" => &mut found.version,
             b"labels" => &mut found.labels,

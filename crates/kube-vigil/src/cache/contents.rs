@@ -13,6 +13,8 @@ pub(super) type Key<'a> = (&'a str, &'a str);
 
 pub(super) struct Contents<K> {
     entries: HashTable<Entry<K>>,
+    /// What the objects take up.
+    pub(super) bytes: usize,
     indexes: Vec<HashMap<String, HashTable<Object<K>>>>,
     hasher: DefaultHashBuilder,
     pub(super) positions: Vec<Position>,
@@ -39,6 +41,7 @@ impl<K> Contents<K> {
     pub(super) fn new(feeds: usize, indexes: usize) -> Self {
         Self {
             entries: HashTable::new(),
+            bytes: 0,
             indexes: (0..indexes).map(|_| HashMap::new()).collect(),
             hasher: DefaultHashBuilder::default(),
             positions: vec![Position::default(); feeds],
@@ -69,6 +72,7 @@ impl<K> Contents<K> {
         let old = self.take(key(&entry.object));
         let hash_of = |object: &Object<K>| self.hasher.hash_one(key(object));
         let hash = hash_of(&entry.object);
+        self.bytes += entry.object.size();
         for (index, index_key) in &entry.filed_under {
             let filed = self.indexes[*index].entry_ref(index_key).or_default();
             filed.insert_unique(hash, entry.object.clone(), hash_of);
@@ -91,6 +95,7 @@ impl<K> Contents<K> {
         let hash = self.hasher.hash_one(wanted);
         let (entry, _) =
             self.entries.find_entry(hash, |entry| key(&entry.object) == wanted).ok()?.remove();
+        self.bytes -= entry.object.size();
         for (index, index_key) in &entry.filed_under {
             let index = &mut self.indexes[*index];
             let Some(filed) = index.get_mut(index_key) else { continue };

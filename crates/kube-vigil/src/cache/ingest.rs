@@ -1,6 +1,9 @@
 //! Takes a watch's deliveries into the store: transformed, compressed and indexed.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use kube_vigil_proto::scan_object;
 use parking_lot::Mutex;
@@ -8,6 +11,7 @@ use parking_lot::Mutex;
 use super::{
     Store,
     contents::{Entry, Position, key},
+    reclaim::Reclaimer,
     store::Change,
 };
 use crate::{
@@ -43,6 +47,7 @@ pub(super) struct Ingest<K> {
     store: Arc<Store<K>>,
     recipe: Recipe<K>,
     packer: Mutex<Packer>,
+    reclaimer: Mutex<Reclaimer>,
 }
 
 /// The sink of one watch.
@@ -55,7 +60,8 @@ pub(super) struct Feed<K> {
 
 impl<K> Ingest<K> {
     pub(super) fn new(store: Arc<Store<K>>, recipe: Recipe<K>) -> Arc<Self> {
-        Arc::new(Self { store, packer: Mutex::new(Packer::new(recipe.keep_decoded)), recipe })
+        let packer = Mutex::new(Packer::new(recipe.keep_decoded));
+        Arc::new(Self { store, recipe, packer, reclaimer: Mutex::default() })
     }
 
     pub(super) fn feed(self: &Arc<Self>, number: usize) -> Feed<K> {
@@ -152,6 +158,12 @@ impl<K: 'static> Sink for Feed<K> {
         if self.staged.is_none() {
             self.ingest.release_a_dictionary();
         }
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let bytes = self.ingest.store.contents.read().bytes;
+        self.ingest.reclaimer.lock().poll(bytes, cx);
+        Poll::Ready(())
     }
 
     fn end(&mut self, error: Option<Error>) {

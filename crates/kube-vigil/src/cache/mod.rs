@@ -4,6 +4,7 @@ mod backlog;
 mod builder;
 mod contents;
 mod ingest;
+mod reclaim;
 mod store;
 mod subscription;
 

@@ -1,5 +1,7 @@
 //! Configuration, credentials, TLS and the connection pool.
 
+#[cfg(target_os = "linux")]
+mod batching;
 mod body;
 mod builder;
 mod config;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use kube_vigil_proto::{Identity, Scanned};
+use kube_vigil_proto::{Identity, Outline, Scanned};
 
 use super::{Object, ObjectId, packing::Packed};
 
@@ -15,7 +15,7 @@ impl Body {
     pub(super) fn json(&self) -> Cow<'_, [u8]> {
         match self {
             Self::Plain(json) => Cow::Borrowed(json),
-            Self::Packed(packed) => Cow::Owned(packed.unpack()),
+            Self::Packed(packed) => packed.unpack(),
         }
     }
 
@@ -52,13 +52,18 @@ pub(crate) struct Incoming<'a> {
 impl<'a> Incoming<'a> {
     /// Makes a copy that keeps no shared buffer alive.
     pub(crate) fn to_object<K>(self) -> Object<K> {
-        let body = Body::Plain(self.json().into());
-        Object::new(ObjectId(self.id.clone()), labels(self.scanned), body, false)
+        let (json, outline) = self.outlined_json();
+        let body = Body::Plain(json.into());
+        Object::new(ObjectId(self.id.clone()), labels(self.scanned), body, outline, false)
     }
 
     /// On one line, with kind and apiVersion.
     pub(crate) fn json(self) -> Cow<'a, [u8]> {
-        let Scanned { json, has_kind, has_api_version, .. } = *self.scanned;
+        self.outlined_json().0
+    }
+
+    pub(super) fn outlined_json(self) -> (Cow<'a, [u8]>, Outline) {
+        let Scanned { json, has_kind, has_api_version, mut outline, .. } = *self.scanned;
         let kind = if has_kind { "" } else { &self.types.kind };
         let api_version = if has_api_version { "" } else { &self.types.api_version };
         let mut json = match json {
@@ -71,8 +76,9 @@ impl<'a> Incoming<'a> {
         // In valid JSON a line break is never inside a string.
         if memchr::memchr2(b'\n', b'\r', &json).is_some() {
             json.to_mut().retain(|byte| !matches!(byte, b'\n' | b'\r'));
+            outline = Outline::default();
         }
-        json
+        (json, outline)
     }
 }
 

@@ -1,9 +1,12 @@
 //! Objects that stay bytes until someone asks for more than their metadata.
 
 mod body;
+mod compression;
 mod decode;
 mod id;
 mod packing;
+mod patch;
+mod view;
 
 use std::{
     any::Any,
@@ -13,6 +16,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use kube_vigil_proto::Outline;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
@@ -35,6 +39,7 @@ struct Stored {
     /// Keys and values in turn, each ended by a NUL.
     labels: Box<str>,
     body: Body,
+    outline: Outline,
     /// Present in a cache that keeps objects decoded.
     decoded: Option<Box<OnceLock<Arc<dyn Any + Send + Sync>>>>,
 }
@@ -116,7 +121,7 @@ impl<K> Object<K> {
     /// }
     /// ```
     pub fn view<T: DeserializeOwned>(&self) -> Result<T> {
-        decode_json(&self.json())
+        view::decode_outlined(&self.json(), self.stored.outline)
             .map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
     }
 
@@ -134,11 +139,23 @@ impl<K> Object<K> {
     #[cfg(test)]
     pub(crate) fn from_json(id: ObjectId, json: Vec<u8>) -> Self {
         let labels = kube_vigil_proto::scan_object(&json).map(|scanned| body::labels(&scanned));
-        Self::new(id, labels.unwrap_or_default(), Body::Plain(json.into()), false)
+        Self::new(
+            id,
+            labels.unwrap_or_default(),
+            Body::Plain(json.into()),
+            Outline::default(),
+            false,
+        )
     }
 
-    fn new(id: ObjectId, labels: Box<str>, body: Body, keep_decoded: bool) -> Self {
-        let stored = Stored { id, labels, body, decoded: keep_decoded.then(Box::default) };
+    fn new(
+        id: ObjectId,
+        labels: Box<str>,
+        body: Body,
+        outline: Outline,
+        keep_decoded: bool,
+    ) -> Self {
+        let stored = Stored { id, labels, body, outline, decoded: keep_decoded.then(Box::default) };
         Self { stored: Arc::new(stored), kind: PhantomData }
     }
 }

@@ -1,0 +1,108 @@
+//! The programs that are measured.
+
+use crate::peers::{Driver, Peer};
+use crate::shell;
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde_json::Value;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use testkit::ControlPlane;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Client {
+    #[value(name = "kube-vigil")]
+    Ours,
+    /// Decodes every object in full, as kube-rs does
+    #[value(name = "kube-vigil-decoding")]
+    OursDecoding,
+    #[value(name = "client-go")]
+    ClientGo,
+    KubeRs,
+    #[value(name = "client-node")]
+    Node,
+    #[value(name = "fluent-client")]
+    Fluent,
+}
+
+impl Client {
+    pub fn title(self) -> &'static str {
+        match self.peer() {
+            Some(peer) => peer.title(),
+            None if self == Self::Ours => "kube-vigil",
+            None => "kube-vigil, decoding all",
+        }
+    }
+
+    pub fn is_ours(self) -> bool {
+        self.peer().is_none()
+    }
+
+    pub fn is_slow(self) -> bool {
+        matches!(self, Self::Node | Self::Fluent)
+    }
+
+    fn peer(self) -> Option<Peer> {
+        match self {
+            Self::Ours | Self::OursDecoding => None,
+            Self::ClientGo => Some(Peer::ClientGo),
+            Self::KubeRs => Some(Peer::KubeRs),
+            Self::Node => Some(Peer::ClientNode),
+            Self::Fluent => Some(Peer::FluentClient),
+        }
+    }
+}
+
+/// Release builds.
+pub struct Programs {
+    pub command: PathBuf,
+    pub cache_reads: PathBuf,
+    drivers: Vec<(Client, Driver)>,
+}
+
+/// What a client is to cache.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub kubeconfig: &'a Path,
+    pub resource: &'a str,
+    pub namespace: &'a str,
+    pub objects: usize,
+    /// It says `done` after this many further events.
+    pub events: usize,
+}
+
+impl Programs {
+    pub fn build(clients: &[Client]) -> Result<Self> {
+        let mut build = shell::cargo();
+        build.args(["build", "--release", "--message-format", "json-render-diagnostics"]);
+        build.args(["--package", "kubectl-vigil", "--bin", "kubectl-vigil"]);
+        build.args(["--package", "kube-vigil", "--example", "cache_pods"]);
+        let messages = shell::read(build.args(["--example", "cache_reads"]))?;
+        let built = |name: &str| {
+            let messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
+            let mut named = messages.filter(|message| message["target"]["name"] == name);
+            let path = named.find_map(|message| message["executable"].as_str().map(PathBuf::from));
+            path.with_context(|| format!("cargo did not build {name}"))
+        };
+        let ours = Driver { program: built("cache_pods")?, script: None };
+        let drivers = clients
+            .iter()
+            .map(|&client| Ok((client, client.peer().map_or(Ok(ours.clone()), Peer::build)?)));
+        Ok(Self {
+            command: built("kubectl-vigil")?,
+            cache_reads: built("cache_reads")?,
+            drivers: drivers.collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn driver(&self, client: Client, plane: &ControlPlane, job: Job<'_>) -> Result<Command> {
+        let found = self.drivers.iter().find(|(built, _)| *built == client);
+        let (_, driver) = found.with_context(|| format!("{} was not built", client.title()))?;
+        let mut command = driver.command(plane, job.kubeconfig, job.resource, job.namespace);
+        command.env("PEER_QUIET", "1").env("PEER_OBJECTS", job.objects.to_string());
+        command.env("PEER_EVENTS", (job.objects + job.events).to_string());
+        command.env("PEER_DECODE", if client == Client::OursDecoding { "1" } else { "0" });
+        command.env_remove("PEER_JSON");
+        Ok(command)
+    }
+}
