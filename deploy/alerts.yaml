@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: "The view of {{ $labels.resource }} on {{ $labels.instance }} is stale"
           description: "The server has not confirmed it within its silence limit. /readyz gives the last error."
+      - alert: KubeVigilUnready
+        expr: kube_vigil_ready == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has had no current view for 5 minutes"
+          description: "It cannot reach the API server, or a watch is unsynced or stale. /readyz gives the cause."
       - alert: KubeVigilOftenStale
         expr: avg_over_time(kube_vigil_stale[1h]) > 0.05
         labels:

@@ -63,8 +63,10 @@ spec:
           ports:
             - name: vigil-admin
               containerPort: 9090
+          # Not /readyz, which an API outage fails: the kubelet would restart the proxy for it.
           startupProbe:
-            httpGet: {path: /readyz, port: vigil-admin}
+            exec:
+              command: [test, -s, /run/vigil/kubeconfig]
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:

@@ -66,7 +66,8 @@ spec:
       containers:
         - name: vigil
           image: kubectl-vigil:0.1.0
-          # Metadata only, because a pod's spec may hold what does not belong in a log.
+          # Metadata only keeps the log small. Annotations are part of it, and one that
+          # `kubectl apply` writes repeats the whole object.
           args:
             - watch
             - pods

@@ -2,8 +2,6 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use serde::Deserialize;
-
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -50,6 +48,8 @@ pub enum ErrorKind {
     Stale,
     /// The watch was closed first.
     Closed,
+    /// A watch's task panicked, as in an index's closure, or its runtime shut down.
+    Aborted,
     /// What was waited for failed or vanished.
     WaitFailed,
     /// A checkpoint could not be opened or saved.
@@ -73,8 +73,7 @@ pub struct Status {
 }
 
 /// One particular of a [`Status`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StatusCause {
     /// A word for machines, such as `FieldValueInvalid`.

@@ -1,13 +1,15 @@
 //! For `kubectl-vigil` alone, which is released together with this crate. It promises no stability.
 
-pub use crate::connect::{
-    ResponseBody,
-    internal::{send, send_streaming, with_environment},
-};
 use std::borrow::Cow;
 
-pub use crate::watch::relay::{Relay, RelayRequest, Relayed, relay};
-use crate::{Object, Query, wait::Wait};
+use crate::{HandlerBuilder, Object, Query, wait::Wait};
+pub use crate::{
+    connect::{
+        ResponseBody,
+        internal::{send, send_in_time, send_streaming, with_environment},
+    },
+    watch::relay::{Relay, RelayRequest, Relayed, relay},
+};
 
 /// An object as valid JSON on one line.
 pub fn json<K>(object: &Object<K>) -> Cow<'_, [u8]> {
@@ -36,4 +38,10 @@ pub async fn resolve_once(
     names: &[&str],
 ) -> crate::Result<Vec<crate::ApiKind>> {
     client.resolve_names(names, false).await
+}
+
+/// A handler that falls behind then holds the watch up, and misses no event. It must not fail.
+pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
+    handler.merges = false;
+    handler
 }

@@ -1,60 +1,63 @@
 //! A Kubernetes watch that is either current or says that it is not.
+//!
+//! A [`Client`] finds its cluster as kubectl does. [`Client::kind`] gives a [`Query`], which reads
+//! and writes, and starts all that watches:
+//!
+//! | Call | Gives |
+//! |---|---|
+//! | [`Query::watch`] | Events that add up to the server's state after any fault |
+//! | [`Query::cache`] | A small store that knows its age |
+//! | [`Query::watch_with`] | A handler that is retried, and can survive a crash |
+//! | [`Query::wait_until`] | The moment at which a [condition](wait) holds |
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::Secret;
+//! use kube_vigil::{Client, DurationExt};
+//!
+//! # async fn example() -> kube_vigil::Result<()> {
+//! let secrets = Client::infer().await?.kind::<Secret>().in_namespace("auth");
+//! let tokens = secrets.max_staleness(30.seconds()).cache().await?;
+//! // While the view is stale this is an error, and not old data.
+//! let token = tokens.fresh()?.get("auth", "token");
+//! # Ok(()) }
+//! ```
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `kube-5` | yes | The types of k8s-openapi and `kube` 5 as kinds, and a `kube::Client` from ours |
+//! | `metrics` | no | Prometheus metrics |
 #![warn(missing_docs)]
 
 mod cache;
-
 mod checkpoint;
-
 mod connect;
-
 mod discovery;
-
 mod duration;
-
 mod error;
-
 mod fluent;
-
 mod handler;
-
-#[cfg(feature = "kube-5")]
-mod interop;
-
 #[doc(hidden)]
 pub mod internal;
-
+#[cfg(feature = "kube-5")]
+mod interop;
 mod kind;
-
 #[cfg(feature = "metrics")]
 pub mod metrics;
-
 mod object;
-
 mod refusal;
-
 pub mod wait;
-
 mod watch;
 
 pub use cache::{Cache, CacheBuilder, Subscription};
-
 pub use checkpoint::{Checkpoint, FileCheckpoint};
-
 pub use connect::{Client, ClientBuilder};
-
 pub use duration::DurationExt;
-
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
-
 pub use fluent::{
     Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query,
     RawRequest, RawResponse,
 };
-
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
-
 pub use kind::{ApiKind, Kind};
-
 pub use object::{Object, ObjectId};
-
 pub use watch::{Confirmation, Counters, Event, Health, Monitor, Notice, Notices, State, Watch};

@@ -17,8 +17,8 @@ type Counter = (&'static str, &'static str, fn(&Counters) -> u64);
 
 const GAUGES: [Gauge; 8] = [
     ("synced", "Whether the initial state is complete.", |h| Some(h.synced.into())),
-    ("stale", "Whether the view has gone unconfirmed past its silence limit.", |h| {
-        Some((h.state == State::Stale).into())
+    ("stale", "Whether the view is unconfirmed past its silence limit, or was given up.", |h| {
+        Some(matches!(h.state, State::Stale | State::Ended).into())
     }),
     ("confirmed_age_seconds", "Time since the view was last confirmed.", |h| {
         h.confirmed_ago.map(|ago| ago.as_secs_f64())
@@ -81,7 +81,10 @@ impl Metrics {
 
     fn current(&self) -> parking_lot::MutexGuard<'_, Vec<Monitor>> {
         let mut monitors = self.0.lock();
-        monitors.retain(|monitor| !monitor.is_closing());
+        monitors.retain(|monitor| {
+            let health = monitor.health();
+            health.state != State::Ended || health.last_error.is_some()
+        });
         monitors
     }
 }

@@ -47,8 +47,15 @@ pub(crate) fn parse_status(json: &[u8]) -> Option<Status> {
     #[derive(Default, Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Details {
-        causes: Option<Vec<StatusCause>>,
+        causes: Option<Vec<Cause>>,
         retry_after_seconds: Option<u64>,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Cause {
+        reason: String,
+        message: String,
+        field: String,
     }
 
     let wire: Wire = serde_json::from_slice(json).ok()?;
@@ -56,11 +63,12 @@ pub(crate) fn parse_status(json: &[u8]) -> Option<Status> {
         return None;
     }
     let details = wire.details.unwrap_or_default();
+    let cause = |Cause { reason, message, field }| StatusCause { reason, message, field };
     Some(Status {
         code: wire.code.unwrap_or(500),
         reason: wire.reason.unwrap_or_default(),
         message: wire.message.unwrap_or_default(),
-        causes: details.causes.unwrap_or_default(),
+        causes: details.causes.into_iter().flatten().map(cause).collect(),
         retry_after: details.retry_after_seconds.map(Duration::from_secs),
     })
 }

@@ -115,7 +115,13 @@ impl Admin {
     fn metrics(&self) -> String {
         let metrics = Metrics::new();
         self.monitors().iter().for_each(|monitor| metrics.add(monitor));
-        metrics.render()
+        // A proxy that cannot reach the server has no watch left to speak for it.
+        format!(
+            "# HELP kube_vigil_ready Whether /readyz passes.\n# TYPE kube_vigil_ready gauge\n\
+             kube_vigil_ready {}\n{}",
+            u8::from(self.reasons_unready().is_empty()),
+            metrics.render()
+        )
     }
 
     async fn answer(self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {

@@ -4,7 +4,6 @@ use super::Lab;
 use super::client::Client;
 use super::table::{Cell, Row, Target};
 use super::trial::{Subject, Trial};
-use crate::peers::Peer;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use futures_util::future::join_all;
@@ -146,8 +145,7 @@ async fn restore(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Res
     let since = Instant::now();
     let cells = trial.recoveries(&trial.change().await, since, turn).await;
     let row = Row::new("etcd restored, from the server's return", cells, Target::Seconds(12));
-    // It lists again, but ignores an object whose version is lower than the one that it knows.
-    Ok(vec![row.for_proxy(Target::Recovers).excusing(Client::Proxied(Peer::FluentClient))])
+    Ok(vec![row.for_proxy(Target::Recovers)])
 }
 
 async fn expired(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Vec<Row> {

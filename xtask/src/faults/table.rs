@@ -9,8 +9,6 @@ pub struct Row {
     cells: Vec<(Client, Cell)>,
     ours: Target,
     proxied: Target,
-    /// A client that cannot meet the target, whatever the proxy does.
-    excused: Option<Client>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,15 +31,11 @@ pub enum Target {
 
 impl Row {
     pub fn new(title: impl Into<String>, cells: Vec<(Client, Cell)>, ours: Target) -> Self {
-        Self { title: title.into(), cells, ours, proxied: Target::None, excused: None }
+        Self { title: title.into(), cells, ours, proxied: Target::None }
     }
 
     pub fn for_proxy(self, proxied: Target) -> Self {
         Self { proxied, ..self }
-    }
-
-    pub fn excusing(self, client: Client) -> Self {
-        Self { excused: Some(client), ..self }
     }
 
     pub fn ignore_timing(&mut self) {
@@ -62,7 +56,6 @@ impl Row {
 
     fn target(&self, client: Client) -> Target {
         match client {
-            _ if self.excused == Some(client) => Target::None,
             Client::Ours => self.ours,
             Client::Proxied(_) => self.proxied,
             Client::Peer(_) => Target::None,

@@ -303,9 +303,9 @@ impl Machine {
             // A repair must not cut a backoff short. The next stream gives the verdict.
         } else if let Some(ours) = self.version().filter(|ours| version::has_reached(ours, version))
         {
-            self.repair(Plan::Repair(ours.to_owned()), now);
+            self.repair(Some(ours.to_owned()), now);
         } else if !version::is_ordered(version) && now >= *since + LONGEST_WAIT {
-            self.repair(Plan::Current, now);
+            self.repair(None, now);
         }
     }
 
@@ -318,21 +318,23 @@ impl Machine {
         if let Some((version, _)) = self.audit.vouched.take_if(|(_, at)| now >= *at + SETTLE) {
             self.advance_if_later(&version);
         }
-        let plan = match self.audit.run.as_ref().map(|run| &run.stage) {
+        let exactly_at = match self.audit.run.as_ref().map(|run| &run.stage) {
             Some(Stage::Settling { since, .. }) if now < *since + SETTLE => return false,
             Some(Stage::Settling { version, .. }) if version::is_ordered(version) => {
                 let ours = self.version().filter(|ours| version::precedes(version, ours));
-                Plan::Repair(ours.unwrap_or(version).to_owned())
+                Some(ours.unwrap_or(version).to_owned())
             }
-            Some(Stage::Settling { .. }) => Plan::Current,
+            Some(Stage::Settling { .. }) => None,
             _ => return false,
         };
-        self.repair(plan, now);
+        self.repair(exactly_at, now);
         true
     }
 
-    fn repair(&mut self, plan: Plan, now: Time) {
-        let Some(Run { suspects, .. }) = self.audit.run.take() else { return };
+    fn repair(&mut self, exactly_at: Option<String>, now: Time) {
+        let Some(Run { suspects, started_at: as_of, .. }) = self.audit.run.take() else { return };
+        let plan = exactly_at.map_or(Plan::Current, |version| Plan::Repair { version, as_of });
+        self.is_disproved = true;
         let misses = suspects.len();
         suspects.into_values().for_each(|(id, _)| self.notify(Notice::CacheMiss(id)));
         self.notify(Notice::Audited { misses });

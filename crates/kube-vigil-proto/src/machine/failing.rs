@@ -23,10 +23,15 @@ impl Machine {
                 self.lists.count_cut_stream();
                 Step::Watch
             }
-            // A relay's client may have the right to watch and not to list.
-            (Phase::Checking { .. }, Failure::Refused { code: 403, .. }) if self.is_relay() => {
-                self.cancel(false, now);
-                return self.start_watch(now);
+            // One may have the right to watch and not to list. But a server that has just started
+            // forbids everything for a moment, and may be a restored one.
+            (Phase::Checking { .. }, Failure::Refused { code: 403, .. }) => {
+                self.forbidden_checks = self.forbidden_checks.saturating_add(1);
+                if self.is_relay() || self.forbidden_checks >= STRIKES {
+                    self.cancel(false, now);
+                    return self.start_watch(now);
+                }
+                Step::Check
             }
             (Phase::Priming(priming), _) => {
                 if priming.stream.is_accepted() && !matches!(failure, Failure::Refused { .. }) {
@@ -50,7 +55,10 @@ impl Machine {
         self.require_check();
         // Kinds that cannot be watched, such as those of the metrics API, list without a version.
         let is_unwatchable = step == Step::List && failure == Failure::BadData(BadData::NoVersion);
-        if !self.synced && (failure.is_permanent() || is_unwatchable) {
+        // A list alone gives the first sync, and does not show that we may watch.
+        let may_only_list = (step, self.watches_sent) == (Step::Watch, 1)
+            && matches!(failure, Failure::Refused { code: 403 | 405, .. });
+        if may_only_list || !self.synced && (failure.is_permanent() || is_unwatchable) {
             return self.end(Ending::Fatal(step, failure));
         }
         let was_cut = matches!(failure, Failure::Network | Failure::BadData(BadData::CutOff));
@@ -66,9 +74,10 @@ impl Machine {
                 matches!(failure, Failure::Expired | Failure::TooNew)
             }
             // Moving on to the current state would skip events that the server still has.
-            Position::MustList(Plan::Repair(_)) if !failure.could_be_about_version() => false,
+            Position::MustList(Plan::Repair { .. }) if !failure.could_be_about_version() => false,
             Position::MustList(plan) => {
-                let was_repair = matches!(std::mem::replace(plan, Plan::Current), Plan::Repair(_));
+                let was_repair =
+                    matches!(std::mem::replace(plan, Plan::Current), Plan::Repair { .. });
                 self.on_probation &= !(was_repair && failure == Failure::Expired);
                 failure == Failure::Expired
             }
@@ -161,6 +170,7 @@ impl Machine {
     pub(super) fn on_checked(&mut self, server: &str, now: Time) {
         let Some(ours) = self.version().map(str::to_owned) else { return };
         self.phase = Phase::Waiting { until: now };
+        self.forbidden_checks = 0;
         if version::precedes(server, &ours) {
             self.roll_back(ours, server, now)
         } else {
@@ -170,6 +180,7 @@ impl Machine {
 
     pub(super) fn roll_back(&mut self, ours: String, server: &str, now: Time) {
         self.cancel(false, now);
+        self.is_disproved = true;
         self.notify(Notice::RolledBack { ours, server: server.to_owned() });
         self.relist(Plan::Current, Failure::TooNew, now);
     }

@@ -20,7 +20,8 @@ pub(super) enum Plan {
     /// What the consumer already has: it is recorded, and not delivered.
     Baseline(String),
     /// The state at the stream's own position, so that mending a miss skips no later event.
-    Repair(String),
+    /// However late it comes, it shows that the view was right only as of the audit.
+    Repair { version: String, as_of: Time },
 }
 
 /// What this watch has learned about listing from its server.
@@ -149,7 +150,7 @@ impl Machine {
                 return;
             }
             Plan::Current => self.lists.pager(None, false, now),
-            Plan::Repair(version) => self.lists.pager(Some(version), false, now),
+            Plan::Repair { version, .. } => self.lists.pager(Some(version), false, now),
             Plan::Baseline(version) => self.lists.pager(Some(version), true, now),
         };
         self.phase = Phase::Listing(Listing { request: self.send(request), heard_at: now, pager });
@@ -253,7 +254,12 @@ impl Machine {
         for id in self.known.remove_not_met() {
             self.emit(Event::Deleted { id, inferred: true });
         }
+        let as_of = match self.position {
+            Position::MustList(Plan::Repair { as_of, .. }) => as_of,
+            _ => now,
+        };
         self.position = Position::At { version, needs_check: false, strikes: 0 };
+        self.is_disproved = false;
         // If the version has expired by now, the consumer is to blame and not the server.
         self.on_probation &= self.held_up < LAGGING;
         self.emit(Event::ListEnded);
@@ -262,7 +268,7 @@ impl Machine {
         if self.is_relay() {
             self.known = Known::default();
         }
-        self.confirm(Proof::List, now, now);
+        self.confirm(Proof::List, as_of, now);
         self.mark_synced(now);
         self.schedule_audit(now);
     }

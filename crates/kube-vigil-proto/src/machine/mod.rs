@@ -30,11 +30,13 @@ pub struct Machine {
     rng: Rng,
     outputs: VecDeque<Output>,
     requests_sent: u64,
+    watches_sent: u64,
 
     phase: Phase,
     position: Position,
     known: Known,
     synced: bool,
+    is_disproved: bool,
     audit: Audit,
 
     liveness: Liveness,
@@ -55,6 +57,8 @@ pub struct Machine {
     was_interrupted: bool,
     /// A list began, and no healthy period has followed.
     on_probation: bool,
+    /// In a row.
+    forbidden_checks: u32,
     early_closes: Pace,
     lists: listing::Habits,
     long_watches: LongWatches,
@@ -87,6 +91,8 @@ enum Position {
 pub struct Snapshot {
     pub synced: bool,
     pub recovering: bool,
+    /// A miss or a rollback showed that the view is wrong, and no list has mended it yet.
+    pub disproved: bool,
     pub objects: usize,
     pub confirmed: Option<(Time, Proof)>,
     /// Stands still while paused.
@@ -118,10 +124,12 @@ impl Machine {
             rng: Rng::with_seed(seed),
             outputs: VecDeque::new(),
             requests_sent: 0,
+            watches_sent: 0,
             phase: Phase::Waiting { until: now },
             position,
             known,
             synced: false,
+            is_disproved: false,
             audit: Audit::default(),
             liveness: Liveness::new(settings.max_staleness, now),
             stale: None,
@@ -133,6 +141,7 @@ impl Machine {
             connected_at: now,
             was_interrupted: false,
             on_probation: false,
+            forbidden_checks: 0,
             early_closes: Pace::default(),
             lists: listing::Habits::new(settings.streaming_lists),
             long_watches: LongWatches::default(),
@@ -241,6 +250,7 @@ impl Machine {
         Snapshot {
             synced: self.synced,
             recovering: self.troubled,
+            disproved: self.is_disproved,
             objects: self.known.len(),
             confirmed: self.liveness.confirmed,
             stale_at: self.stale.unwrap_or(self.liveness.stale_at()),

@@ -122,6 +122,7 @@ impl Machine {
 
     fn open(&mut self, timeout: Duration, now: Time) -> Stream {
         let from = self.version().map(str::to_owned);
+        self.watches_sent += 1;
         Stream {
             request: self.send(Request::Watch { from, timeout_seconds: timeout.as_secs() }),
             sent_at: now,

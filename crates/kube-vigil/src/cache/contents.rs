@@ -49,6 +49,12 @@ impl<K> Contents<K> {
         }
     }
 
+    /// After a rollback, the versions that were reached will be given out again.
+    pub(super) fn forget_versions(&mut self, feed: usize) {
+        self.positions[feed] = Position::default();
+        self.recent.clear();
+    }
+
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }

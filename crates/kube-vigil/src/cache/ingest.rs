@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{
     Store,
-    contents::{Entry, Position, key},
+    contents::{Entry, key},
     reclaim::Reclaimer,
     store::Change,
 };
@@ -131,8 +131,7 @@ impl<K: 'static> Sink for Feed<K> {
                 last: last.map(|incoming| ingest.object(incoming)),
             },
             Delivery::ListStarted => {
-                // After a rollback the versions that we had reached mean nothing.
-                ingest.store.contents.write().positions[*number] = Position::default();
+                ingest.store.contents.write().forget_versions(*number);
                 *staged = Some(staged.take().map(without_superseded).unwrap_or_default());
                 return;
             }

@@ -78,11 +78,19 @@ impl<K> Cache<K> {
         self.len() == 0
     }
 
-    /// The cache, if its view was confirmed within the silence limit. Otherwise the error is
-    /// [`ErrorKind::Stale`], or the one that ended the watch. Call it for each read.
+    /// The cache, if its view was confirmed within the silence limit and is not known to be wrong.
+    /// Otherwise the error is [`ErrorKind::Stale`], or the one that ended the watch. Call it for
+    /// each read.
     pub fn fresh(&self) -> Result<&Self> {
         for monitor in self.monitors() {
             match monitor.state() {
+                State::Reconnecting if monitor.is_disproved() => {
+                    let resource = monitor.subject().0;
+                    let message = format!(
+                        "the cache of {resource} differs from the server, and is being listed again"
+                    );
+                    return Err(Error::new(ErrorKind::Stale, message));
+                }
                 State::Live | State::Reconnecting if !monitor.is_closing() => {}
                 State::Stale | State::Syncing => {
                     let message =

@@ -57,7 +57,10 @@ impl<K> Store<K> {
                     }
                 }
                 Change::Remove { id, last } => {
-                    contents.note_change(&id);
+                    // An inferred deletion has the version of an earlier write.
+                    if last.is_some() {
+                        contents.note_change(&id);
+                    }
                     let Some(old) = contents.remove(id.0.key()) else { continue };
                     Event::Deleted { id, inferred: last.is_none(), last: last.or(Some(old.object)) }
                 }

@@ -27,11 +27,13 @@ pub(super) struct Batching {
     tally: (usize, Instant),
     /// Present during a burst.
     burst_end: Option<Pin<Box<Sleep>>>,
+    /// A burst has ended, and its last bytes may still wait.
+    is_draining: bool,
 }
 
 impl Batching {
     pub(super) fn new(socket: TcpStream) -> Self {
-        Self { socket, tally: (0, Instant::now()), burst_end: None }
+        Self { socket, tally: (0, Instant::now()), burst_end: None, is_draining: false }
     }
 
     fn count(&mut self, bytes: usize) {
@@ -74,9 +76,12 @@ impl AsyncRead for Batching {
         }
         if self.burst_end.take_if(|end| end.as_mut().poll(cx).is_ready()).is_some() {
             self.wake_at(1)?;
-            // Linux wakes us now if bytes wait, but what only imitates it may not.
+            self.is_draining = true;
+        }
+        // Linux wakes us if bytes wait, but what only imitates it may not.
+        if self.is_draining {
             match (&*socket2::SockRef::from(&self.socket)).read(buffer.initialize_unfilled()) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_draining = false,
                 result => return Poll::Ready(result.map(|len| buffer.advance(len))),
             }
         }

@@ -3,18 +3,40 @@
 use std::path::Path;
 
 use bytes::Bytes;
+use futures_util::stream;
 use http::{Request, Response};
 use http_body::Body;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
+use tokio::time::timeout;
 
-use super::{Client, ClientBuilder, RequestBody, ResponseBody};
-use crate::{Error, ErrorKind, Result};
+use super::{Carrier, Client, ClientBuilder, RequestBody, ResponseBody};
+use crate::{Error, ErrorKind, Result, fluent::timed_out};
 
 /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
 ///
 /// With an `Upgrade` header it goes over HTTP/1.1, and `hyper::upgrade::on` takes the response.
 pub async fn send(client: &Client, request: Request<Bytes>) -> Result<Response<ResponseBody>> {
     client.send(request).await
+}
+
+/// Like [`send`], but the head, and then each piece of the body, must come within the client's
+/// request timeout.
+pub async fn send_in_time(
+    client: &Client,
+    mut request: Request<Bytes>,
+) -> Result<Response<UnsyncBoxBody<Bytes, Error>>> {
+    let (carrier, limit) = (Carrier::default(), client.request_timeout());
+    request.extensions_mut().insert(carrier.clone());
+    let response =
+        timeout(limit, client.send(request)).await.map_err(|_| timed_out(&carrier, limit))??;
+    Ok(response.map(|body| {
+        let frames = stream::try_unfold((body, carrier), move |(mut body, carrier)| async move {
+            let frame =
+                timeout(limit, body.frame()).await.map_err(|_| timed_out(&carrier, limit))?;
+            Ok(frame.transpose()?.map(|frame| (frame, (body, carrier))))
+        });
+        StreamBody::new(frames).boxed_unsync()
+    }))
 }
 
 /// Like [`send`], with a body that is passed on as it arrives, and so cannot be sent again.

@@ -164,15 +164,18 @@ impl Reply {
     pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>> {
         loop {
             let started = Instant::now();
-            let frame = timeout(self.time_left, self.body.frame())
-                .await
-                .map_err(|_| timed_out(&self.carrier, self.timeout))?;
+            let frame = timeout(self.time_left, self.body.frame()).await;
             self.time_left = self.time_left.saturating_sub(started.elapsed());
+            let frame = frame.map_err(|_| timed_out(&self.carrier, self.timeout))?;
             let Some(frame) = frame.transpose()? else { return Ok(None) };
             if let Ok(data) = frame.into_data() {
                 return Ok(Some(data));
             }
         }
+    }
+
+    pub(super) fn has_time_left(&self) -> bool {
+        !self.time_left.is_zero()
     }
 
     /// For a body that is meant to go on for ever.
@@ -205,6 +208,11 @@ fn without_quoted_object(error: Error) -> Error {
     Error::from_status(status)
 }
 
+/// A timeout may be a dial's or a PING's, with most of the request's own time left.
+pub(super) fn is_link_fault(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout)
+}
+
 /// `None` where another attempt is unsafe or pointless.
 fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<Duration> {
     let status = error.status();
@@ -217,7 +225,7 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
         _ if !repeatable => 0,
         Some(500..) if asked.is_some() => THROTTLE_RETRIES,
         Some(502..=504) => FAULT_RETRIES,
-        None if error.kind() == ErrorKind::Network => FAULT_RETRIES,
+        None if is_link_fault(error) => FAULT_RETRIES,
         _ => 0,
     };
     (retries < allowed).then(|| asked.unwrap_or_default().saturating_add(backoff(retries)))
@@ -259,6 +267,7 @@ mod tests {
             (refused(503, Some(1)), 10, 0),
             (refused(502, None), 4, 0),
             (Error::new(ErrorKind::Network, "reset"), 4, 0),
+            (Error::new(ErrorKind::Timeout, "a PING went unanswered"), 4, 0),
             (refused(500, None), 0, 0),
             (refused(409, Some(1)), 0, 0),
             (Error::new(ErrorKind::Certificate, "untrusted"), 0, 0),

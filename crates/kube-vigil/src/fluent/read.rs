@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::{
     Call, Query,
-    call::{Reply, backoff},
+    call::{Reply, backoff, is_link_fault},
     target::unless_missing,
 };
 use crate::{
@@ -55,7 +55,8 @@ impl<K: 'static> Query<K> {
                     Err(error) => break error,
                 }
             };
-            let broke_off = pages.page.is_some() && error.kind() == ErrorKind::Network;
+            let is_in_time = pages.page.as_ref().is_some_and(|(reply, _)| reply.has_time_left());
+            let broke_off = is_in_time && is_link_fault(&error);
             if restarts == LIST_RESTARTS || !(broke_off || error.code() == Some(410)) {
                 return Err(error);
             }

@@ -29,9 +29,10 @@ impl Settings {
 
 /// Settings for the verbs. Watches have their own.
 impl<K> Query<K> {
-    /// The deadline for each request, its retries included. The default is the client's.
+    /// The deadline for each request, its retries included. The default, or zero, is the client's.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.timeout = timeout;
+        self.settings.timeout =
+            if timeout.is_zero() { self.client.request_timeout() } else { timeout };
         self
     }
 

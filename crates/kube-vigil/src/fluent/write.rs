@@ -144,7 +144,7 @@ impl<K> Apply<K> {
     }
 
     /// Applies to the `status` subresource.
-    pub fn to_status(mut self) -> Self {
+    pub fn on_status(mut self) -> Self {
         self.status = true;
         self
     }

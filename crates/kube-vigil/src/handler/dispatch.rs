@@ -31,6 +31,8 @@ pub(super) struct Dispatcher<K> {
     finish: CancellationToken,
     /// Drop the running ones too.
     cancel: CancellationToken,
+    /// The user closes the watch. One that gave up no longer tells of that.
+    closed: Fuse<BoxFuture<'static, ()>>,
     running: JoinSet<Finished>,
     resting: BTreeSet<(Instant, Key)>,
 }
@@ -47,13 +49,15 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         calls: Calls<K>,
         finish: CancellationToken,
         cancel: CancellationToken,
+        closed: BoxFuture<'static, ()>,
     ) -> Self {
-        Self { intake, calls, finish, cancel, running: JoinSet::new(), resting: BTreeSet::new() }
+        let (closed, running, resting) = (closed.fuse(), JoinSet::new(), BTreeSet::new());
+        Self { intake, calls, finish, cancel, closed, running, resting }
     }
 
     pub(super) async fn run(mut self, mut journal: Option<Journal>) -> Result<()> {
         if let Some(journal) = &mut journal
-            && !self.check_cluster(journal).await?
+            && !Self::check_cluster(&self.intake, journal).await?
         {
             return self.ending();
         }
@@ -66,8 +70,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     }
 
     /// False if the watch ends first. Until the server answers the watch, it alone retries.
-    async fn check_cluster(&self, journal: &mut Journal) -> Result<bool> {
-        let intake = &self.intake;
+    async fn check_cluster(intake: &Intake<K>, journal: &mut Journal) -> Result<bool> {
         intake.news.notified().await;
         let ended = async {
             while intake.end.get().is_none() {
@@ -89,7 +92,8 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         let mut is_cancelled = false;
         loop {
             let end = self.intake.end.get();
-            let was_closed = matches!(end, Some(None)) && !self.finish.is_cancelled();
+            let was_closed = (matches!(end, Some(None)) || self.closed.is_terminated())
+                && !self.finish.is_cancelled();
             if !is_cancelled && (was_closed || self.cancel.is_cancelled()) {
                 is_cancelled = true;
                 self.running.abort_all();
@@ -122,6 +126,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             let wake_at = retry_at.into_iter().chain(save_at).min();
             tokio::select! {
                 () = self.intake.news.notified() => {}
+                () = &mut self.closed => {}
                 () = self.cancel.cancelled(), if !is_cancelled => {}
                 () = sleep_until(wake_at.unwrap_or(now)), if wake_at.is_some() => {}
                 saved = &mut saving => match saved {
@@ -135,6 +140,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
                         joined.into_iter().for_each(|finished| self.settle(finished));
                         next = self.running.try_join_next();
                     }
+                    self.intake.held_up.wake();
                 }
             }
         }

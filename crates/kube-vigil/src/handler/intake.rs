@@ -1,7 +1,11 @@
-//! Takes the engine's events into the ledger. It never holds the engine up.
+//! Takes the engine's events into the ledger.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    task::{Context, Poll},
+};
 
+use futures_util::task::AtomicWaker;
 use kube_vigil_proto::Identity;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
@@ -20,6 +24,8 @@ pub(super) struct Intake<K> {
     pub(super) monitor: Monitor,
     /// There is something new in the ledger, or the watch has ended.
     pub(super) news: Notify,
+    /// The engine, while the ledger is full.
+    pub(super) held_up: AtomicWaker,
     /// A close has no error.
     pub(super) end: OnceLock<Option<Error>>,
 }
@@ -30,6 +36,7 @@ impl<K> Intake<K> {
             ledger: Mutex::new(ledger),
             monitor,
             news: Notify::new(),
+            held_up: AtomicWaker::new(),
             end: OnceLock::new(),
         })
     }
@@ -49,6 +56,15 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
             return;
         }
         self.news.notify_one();
+    }
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let ledger = self.ledger();
+        if !ledger.is_full() {
+            return Poll::Ready(());
+        }
+        self.held_up.register(cx.waker());
+        Poll::Pending
     }
 
     fn end(&mut self, error: Option<Error>) {

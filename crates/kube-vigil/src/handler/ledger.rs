@@ -30,6 +30,8 @@ pub(super) struct Ledger<B> {
     /// What an earlier run left pending and the watch has not mentioned since.
     interrupted: HashMap<Key, Identity>,
     skipping_initial_state: bool,
+    /// Without it, a long backlog makes the ledger [full](Self::is_full) instead.
+    pub(super) merges: bool,
 
     received: u64,
     latest_done: u64,
@@ -69,7 +71,8 @@ impl<B: Clone> Ledger<B> {
             interrupted: pending
                 .map(|record| (key(&record.identity), record.identity.clone()))
                 .collect(),
-            skipping_initial_state: changes_only && version.is_none(),
+            skipping_initial_state: changes_only && header.is_none(),
+            merges: true,
             received: done,
             latest_done: done,
             position: Position { version: version.map(Into::into), covers: 0 },
@@ -101,8 +104,7 @@ impl<B: Clone> Ledger<B> {
         if waiting == 1 {
             self.promote(key);
         } else if backlog.failures > 0
-            || waiting > OBJECT_BACKLOG
-            || self.outstanding.len() > TOTAL_BACKLOG
+            || self.merges && (waiting > OBJECT_BACKLOG || self.outstanding.len() > TOTAL_BACKLOG)
         {
             self.merge(key);
         }
@@ -160,6 +162,10 @@ impl<B: Clone> Ledger<B> {
         self.outstanding.len()
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        !self.merges && self.backlog() > TOTAL_BACKLOG
+    }
+
     /// When the oldest of them came.
     pub(super) fn oldest(&self) -> Option<Duration> {
         self.outstanding.values().next().map(|(_, at)| *at)
@@ -172,8 +178,9 @@ impl<B: Clone> Ledger<B> {
         needed > self.unsaved.as_ref().map(|unsaved| unsaved.saves_done)
     }
 
+    /// A skipped initial state is saved whole or not at all, so that no later start skips anything.
     pub(super) fn has_unsaved(&self) -> bool {
-        self.unsaved.as_ref().is_some_and(|unsaved| {
+        self.unsaved.as_ref().filter(|_| !self.skipping_initial_state).is_some_and(|unsaved| {
             !unsaved.records.is_empty() || unsaved.saved_progress != Some(self.progress())
         })
     }

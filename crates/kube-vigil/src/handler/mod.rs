@@ -28,6 +28,7 @@ pub struct HandlerBuilder<K> {
     query: Query<K>,
     calls: Calls<K>,
     changes_only: bool,
+    pub(crate) merges: bool,
     store: Option<Box<dyn Store>>,
 }
 
@@ -97,7 +98,13 @@ impl<K: Send + Sync + 'static> Query<K> {
         let words = |outcome: Result<(), E>| outcome.map_err(|error| format!("{error:#}"));
         let handler = Arc::new(move |event| handler(event).map(words).boxed());
         let calls = Calls { handler, concurrency: 1, timeout: None, on_failure: Box::new(|_| ()) };
-        HandlerBuilder { query: self.clone(), calls, changes_only: false, store: None }
+        HandlerBuilder {
+            query: self.clone(),
+            calls,
+            changes_only: false,
+            merges: true,
+            store: None,
+        }
     }
 }
 
@@ -140,7 +147,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Loads the checkpoint and starts, without waiting for the server. What only the server can
     /// show, such as a checkpoint from another cluster, is reported by [`Handling::ended`].
     pub async fn start(self) -> Result<Handling> {
-        let Self { query, calls, changes_only, store } = self;
+        let Self { query, calls, changes_only, merges, store } = self;
         if calls.concurrency == 0 {
             return Err(invalid("a handler's concurrency must be 1 or more"));
         }
@@ -155,17 +162,21 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             Some(store) => Some(Journal::load(store, &query, monitor.id()).await?).unzip(),
             None => (None, None),
         };
-        let intake = Intake::new(Ledger::new(saved.as_ref(), changes_only), monitor.clone());
+        let mut ledger = Ledger::new(saved.as_ref(), changes_only);
+        ledger.merges = merges;
+        let intake = Intake::new(ledger, monitor.clone());
         if let Some(saved) = saved.filter(|saved| saved.header.is_some()) {
             let version = saved.resume_version().map(Into::into);
             engine.restore(ledger::known(saved), version);
         }
+        let closed = engine.closed();
         engine.start(intake.clone());
 
         let (finish, cancel) = (CancellationToken::new(), CancellationToken::new());
-        let dispatcher = Dispatcher::new(intake.clone(), calls, finish.clone(), cancel.clone());
+        let dispatcher =
+            Dispatcher::new(intake.clone(), calls, finish.clone(), cancel.clone(), closed);
         let lost = |_| {
-            Error::new(ErrorKind::Closed, "the handler's task panicked, or its runtime shut down")
+            Error::new(ErrorKind::Aborted, "the handler's task panicked, or its runtime shut down")
         };
         let outcome =
             tokio::spawn(dispatcher.run(journal)).map(move |joined| joined.map_err(lost)?);

@@ -223,7 +223,7 @@ impl Drop for Driver {
         (self.exchanges, self.next_page, self.renewal) = (Vec::new(), None, None);
         let error = self.core.end.take().unwrap_or_else(|| {
             Some(Error::new(
-                ErrorKind::Closed,
+                ErrorKind::Aborted,
                 "the watch's task panicked, or its runtime shut down",
             ))
         });

@@ -105,13 +105,13 @@ pub(super) struct Published {
 impl Published {
     /// Staleness is judged here, by the reader's clock, so that it shows even if the task is wedged.
     pub(super) fn state(&self, now: Time) -> State {
-        let Snapshot { synced, recovering, stale_at, paused_at, .. } = self.snapshot;
+        let Snapshot { synced, recovering, disproved, stale_at, paused_at, .. } = self.snapshot;
         match () {
             () if self.ended => State::Ended,
             () if !synced => State::Syncing,
             () if paused_at.unwrap_or(now) >= stale_at => State::Stale,
             // Between the first list and the first watch, nothing has gone wrong.
-            () if recovering && self.last_error.is_some() => State::Reconnecting,
+            () if disproved || recovering && self.last_error.is_some() => State::Reconnecting,
             () => State::Live,
         }
     }

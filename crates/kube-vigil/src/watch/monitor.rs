@@ -18,6 +18,7 @@ use tokio::{
     sync::Notify,
     time::{Instant, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
 use crate::{Error, ErrorKind, Result};
@@ -37,7 +38,7 @@ struct Shared {
     on_publish: Notify,
     backlog_since: Mutex<Option<Time>>,
     audience: Mutex<Audience>,
-    close: AtomicBool,
+    close: CancellationToken,
     audit: AtomicBool,
     task: AtomicWaker,
 }
@@ -110,7 +111,7 @@ impl Monitor {
 
     /// Stops the watch: its dial, read or backoff is cancelled, and nothing reconnects.
     pub fn close(&self) {
-        self.0.close.store(true, Ordering::Relaxed);
+        self.0.close.cancel();
         self.0.task.wake();
     }
 
@@ -124,7 +125,7 @@ impl Monitor {
             on_publish: Notify::new(),
             backlog_since: Mutex::default(),
             audience: Mutex::default(),
-            close: AtomicBool::new(false),
+            close: CancellationToken::new(),
             audit: AtomicBool::new(false),
             task: AtomicWaker::new(),
         }))
@@ -157,7 +158,17 @@ impl Monitor {
     }
 
     pub(crate) fn is_closing(&self) -> bool {
-        self.0.close.load(Ordering::Relaxed)
+        self.0.close.is_cancelled()
+    }
+
+    /// Completes on [`Self::close`], also after the watch has ended.
+    pub(crate) fn closing(&self) -> impl Future<Output = ()> + use<> {
+        self.0.close.clone().cancelled_owned()
+    }
+
+    /// Whether a miss or a rollback showed that the view is wrong, and no list has mended it yet.
+    pub(crate) fn is_disproved(&self) -> bool {
+        self.0.published.read().snapshot.disproved
     }
 
     pub(crate) fn why_ended(&self) -> Error {

@@ -38,7 +38,8 @@ pub enum Notice {
     /// The server refused the watch, or ended it with an error.
     #[non_exhaustive]
     WatchRefused { error: Error },
-    /// A response was malformed, cut off or past a limit. No event is lost: it is asked for again.
+    /// A response was malformed, cut off or past a limit. It is asked for again, and after three
+    /// failures at one version a list takes its place.
     #[non_exhaustive]
     BadData { error: Error },
     /// The server sent a bookmark, and the watch is now at this version.

@@ -50,6 +50,7 @@ impl fmt::Debug for Options {
 }
 
 /// These options apply to everything that watches: `watch`, `watch_with`, `cache` and `wait_until`.
+/// Only the first two can start from a version.
 impl<K> Query<K> {
     /// Asks the server for each object's `metadata` alone. Read it with
     /// [`view`](crate::Object::view): the objects' kind is `PartialObjectMetadata`.

@@ -2,6 +2,10 @@
 
 use std::task::{Context, Poll};
 
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_all},
+};
 use kube_vigil_proto::{Identity, Settings, Start};
 
 use super::{Monitor, driver, options::Cancellation, target::Target};
@@ -83,6 +87,12 @@ impl Engine {
 
     pub(crate) fn monitor(&self) -> &Monitor {
         &self.monitor
+    }
+
+    /// Completes on [`Monitor::close`] or the query's cancellation, also after the watch has ended.
+    pub(crate) fn closed(&self) -> BoxFuture<'static, ()> {
+        let cancelled = self.cancellation.clone().map(FutureExt::boxed);
+        select_all(cancelled.into_iter().chain([self.monitor.closing().boxed()])).map(drop).boxed()
     }
 
     /// Carries on from an earlier run, which delivered `known` and all events up to `version`.

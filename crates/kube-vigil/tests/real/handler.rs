@@ -10,12 +10,16 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube_vigil::{Checkpoint, ErrorKind, Event, FileCheckpoint, HandlerBuilder, Query};
+use kube_vigil::{Checkpoint, ErrorKind, Event, FileCheckpoint, HandlerBuilder, Query, State};
 use parking_lot::Mutex;
-use testkit::{ControlPlane, Replay, Writer, configmap, eventually, soon};
+use testkit::{ControlPlane, Relay, Replay, Writer, configmap, eventually, soon};
 use tokio::sync::{Barrier, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
-use crate::fluent::{Bench, assert_fails, connect};
+use crate::{
+    fluent::{Bench, assert_fails, connect},
+    stage::Stage,
+};
 
 type Done = Result<(), String>;
 
@@ -206,6 +210,33 @@ async fn dropping_closing_and_cancelling_stop_a_running_call() {
             }
         }
         soon("the call's end", gone).await.unwrap_err();
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_outlives_a_give_up_can_still_be_stopped() {
+    let stage = Stage::shared().await;
+    for by_token in [false, true] {
+        let relay = Relay::start(stage.plane.addr());
+        let (token, began) = (CancellationToken::new(), CancellationToken::new());
+        let query =
+            stage.via(relay.addr()).await.retry_limit(0).cancel_on(token.clone().cancelled_owned());
+        let tell = began.clone();
+        let hang = move |_| {
+            tell.cancel();
+            std::future::pending::<Done>()
+        };
+        let handling = query.watch_with(hang).start().await.unwrap();
+        soon("the call", began.cancelled()).await;
+        relay.refuse();
+        let monitor = handling.monitor();
+        soon("giving up", monitor.until(|health| health.state == State::Ended)).await.unwrap();
+        if by_token {
+            token.cancel()
+        } else {
+            monitor.close()
+        }
+        assert_eq!(soon("the end", handling.ended()).await.unwrap_err().kind(), ErrorKind::GaveUp);
     }
 }
 

@@ -15,7 +15,14 @@ const NOT_FOUND: u8 = 127;
 pub struct Launcher {
     command: Command,
     #[cfg(unix)]
-    signals: tokio::sync::mpsc::UnboundedReceiver<rustix::process::Signal>,
+    signals: tokio::sync::mpsc::UnboundedReceiver<Caught>,
+}
+
+#[cfg(unix)]
+struct Caught {
+    signal: rustix::process::Signal,
+    /// The terminal sent it, to our whole process group.
+    was_typed: bool,
 }
 
 impl Launcher {
@@ -59,12 +66,15 @@ impl Launcher {
 
     #[cfg(unix)]
     async fn wait(&mut self, mut child: Child) -> io::Result<ExitStatus> {
-        use rustix::process::{Pid, kill_process};
+        use rustix::process::{Pid, getpgid, getpgrp, kill_process};
         loop {
             tokio::select! {
                 status = child.wait() => return status,
-                Some(signal) = self.signals.recv() => {
-                    if let Some(process) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+                Some(Caught { signal, was_typed }) = self.signals.recv() => {
+                    let process = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));
+                    // A second Ctrl-C often means "abort", so the command must not get one twice.
+                    let has_it = |process| was_typed && getpgid(Some(process)) == Ok(getpgrp());
+                    if let Some(process) = process.filter(|process| !has_it(*process)) {
                         let _ = kill_process(process, signal);
                     }
                 }
@@ -100,12 +110,9 @@ fn exit_code(status: ExitStatus) -> u8 {
 }
 
 #[cfg(unix)]
-fn catch_signals() -> io::Result<tokio::sync::mpsc::UnboundedReceiver<rustix::process::Signal>> {
+fn catch_signals() -> io::Result<tokio::sync::mpsc::UnboundedReceiver<Caught>> {
     use rustix::process::Signal;
-    use signal_hook::{
-        iterator::{SignalsInfo, exfiltrator::WithOrigin},
-        low_level::siginfo::Cause,
-    };
+    use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
 
     // Under nohup, the command inherits that SIGHUP is ignored only if we leave it alone.
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -123,12 +130,9 @@ fn catch_signals() -> io::Result<tokio::sync::mpsc::UnboundedReceiver<rustix::pr
     std::thread::Builder::new().name("signals".into()).spawn(move || {
         for origin in &mut caught {
             let Some(signal) = Signal::from_named_raw(origin.signal) else { continue };
-            // The terminal gives these to the command too, and a second Ctrl-C often means "abort".
             let was_typed =
-                origin.cause == Cause::Kernel && [Signal::INT, Signal::QUIT].contains(&signal);
-            if !was_typed {
-                let _ = sender.send(signal);
-            }
+                origin.process.is_none() && [Signal::INT, Signal::QUIT].contains(&signal);
+            let _ = sender.send(Caught { signal, was_typed });
         }
     })?;
     Ok(receiver)

@@ -8,10 +8,7 @@ use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
-use kube_vigil::{
-    Client, ErrorKind,
-    internal::{self, ResponseBody},
-};
+use kube_vigil::{Client, ErrorKind, internal};
 
 use super::{server::Response, status::Status, upstream::Upstream};
 
@@ -50,7 +47,9 @@ pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -
             Ok(body) => send(&upstream.client, head, body.to_bytes()).await,
             Err(error) => return Status::ours(400, "BadRequest", error).into_response(),
         },
-        _ => internal::send_streaming(&upstream.client, Request::from_parts(head, body)).await,
+        _ => internal::send_streaming(&upstream.client, Request::from_parts(head, body))
+            .await
+            .map(|response| response.map(BodyExt::boxed_unsync)),
     };
     let mut response = match outcome {
         Ok(response) => response,
@@ -65,24 +64,45 @@ pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -
         tokio::spawn(splice(client_side, hyper::upgrade::on(&mut response)));
     }
     *response.version_mut() = Default::default();
-    response.map(BodyExt::boxed_unsync)
+    response
 }
 
 /// A read that meets a dead connection gets a second try, on a new one.
-pub async fn send(
-    client: &Client,
-    head: Parts,
-    body: Bytes,
-) -> kube_vigil::Result<http::Response<ResponseBody>> {
+pub async fn send(client: &Client, head: Parts, body: Bytes) -> kube_vigil::Result<Response> {
     let is_read = head.method.is_safe() && !head.headers.contains_key(header::UPGRADE);
-    match internal::send(client, Request::from_parts(head.clone(), body.clone())).await {
+    match send_once(client, Request::from_parts(head.clone(), body.clone())).await {
         Err(error)
             if is_read && matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout) =>
         {
-            internal::send(client, Request::from_parts(head, body)).await
+            send_once(client, Request::from_parts(head, body)).await
         }
         outcome => outcome,
     }
+}
+
+async fn send_once(client: &Client, request: Request<Bytes>) -> kube_vigil::Result<Response> {
+    if may_be_silent(&request) {
+        return Ok(internal::send(client, request).await?.map(BodyExt::boxed_unsync));
+    }
+    internal::send_in_time(client, request).await
+}
+
+/// Whether the server itself sets this request no deadline.
+fn may_be_silent<B>(request: &Request<B>) -> bool {
+    let segments: Vec<_> = request.uri().path().split('/').filter(|it| !it.is_empty()).collect();
+    let (["api", _, rest @ ..] | ["apis", _, _, rest @ ..]) = &segments[..] else { return false };
+    let has_streaming_path = matches!(
+        rest,
+        ["watch", ..] | ["namespaces", _, _, _, "log" | "proxy", ..] | ["nodes", _, "proxy", ..]
+    );
+    let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    has_streaming_path
+        || request.headers().contains_key(header::UPGRADE)
+        || query.any(|(name, value)| {
+            ["watch", "follow"].contains(&&*name)
+                && value != "0"
+                && !value.eq_ignore_ascii_case("false")
+        })
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
@@ -103,5 +123,30 @@ async fn splice(client_side: OnUpgrade, server_side: OnUpgrade) {
     if let Ok((client, server)) = tokio::try_join!(client_side, server_side) {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
             .await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_streams_may_be_silent() {
+        for (target, is_stream) in [
+            ("/api/v1/pods?watch", true),
+            ("/apis/apps/v1/watch/deployments", true),
+            ("/api/v1/namespaces/a/pods/b/log?follow=true", true),
+            ("/api/v1/namespaces/a/services/b/proxy/long/poll", true),
+            ("/api/v1/nodes/a/proxy/", true),
+            ("/api/v1/pods?watch=False&limit=500", false),
+            ("/api/v1/namespaces/proxy/pods/log", false),
+            ("/version", false),
+        ] {
+            assert_eq!(
+                may_be_silent(&Request::get(target).body(()).unwrap()),
+                is_stream,
+                "{target}"
+            );
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The API server as all requests share it, and what the probes and stderr say about it.
 
 use std::{
+    fmt::Display,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -65,28 +66,31 @@ impl Upstream {
     /// A client was given this error. If it is an outage, we are unready until the server answers:
     /// with no watch left open, nothing else would say so.
     pub fn failed(self: &Arc<Self>, error: &Error) {
-        let is_outage = match error.status() {
-            Some(status) => status.code >= 500 && status.reason.is_empty(),
-            None => !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::VersionExpired),
-        };
-        if !is_outage {
-            return;
-        }
-        self.tell_trouble(error);
-        self.admin.set_unready(error);
-        if !self.is_probed.swap(true, Relaxed) {
-            tokio::spawn(Arc::clone(self).probe());
+        match (error.status(), error.kind()) {
+            (Some(status), _) if status.code >= 500 && status.reason.is_empty() => {
+                self.suspect(error)
+            }
+            (Some(_), _) | (_, ErrorKind::InvalidInput | ErrorKind::VersionExpired) => {}
+            (None, _) => {
+                self.declare_outage(error);
+                self.suspect(error);
+            }
         }
     }
 
-    async fn probe(self: Arc<Self>) {
-        loop {
-            let mut request = Request::new(Bytes::new());
-            *request.uri_mut() = Uri::from_static("/version");
+    /// A client was told of trouble that may be one aggregated API's alone. The server is asked.
+    pub fn suspect(self: &Arc<Self>, cause: impl Display) {
+        if !self.is_probed.swap(true, Relaxed) {
+            tokio::spawn(Arc::clone(self).probe(cause.to_string()));
+        }
+    }
+
+    async fn probe(self: Arc<Self>, cause: String) {
+        if !self.is_answering().await {
+            self.declare_outage(&cause);
             sleep(PROBE_INTERVAL).await;
-            match timeout(PROBE_DEADLINE, internal::send(&self.client, request)).await {
-                Ok(Ok(response)) if !response.status().is_server_error() => break,
-                _ => {}
+            while !self.is_answering().await {
+                sleep(PROBE_INTERVAL).await;
             }
         }
         self.is_probed.store(false, Relaxed);
@@ -94,7 +98,19 @@ impl Upstream {
         self.tell_recovery();
     }
 
-    fn tell_trouble(&self, error: &Error) {
+    async fn is_answering(&self) -> bool {
+        let mut request = Request::new(Bytes::new());
+        *request.uri_mut() = Uri::from_static("/version");
+        let answer = timeout(PROBE_DEADLINE, internal::send(&self.client, request)).await;
+        matches!(answer, Ok(Ok(response)) if !response.status().is_server_error())
+    }
+
+    fn declare_outage(&self, cause: &impl Display) {
+        self.tell_trouble(cause);
+        self.admin.set_unready(cause);
+    }
+
+    fn tell_trouble(&self, error: &impl Display) {
         if !self.is_troubled.swap(true, Relaxed) {
             terminal::say(format_args!("proxy: {error}"));
         }

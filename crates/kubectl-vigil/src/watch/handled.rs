@@ -108,8 +108,8 @@ async fn start(
         None => None,
     };
 
-    let concurrency =
-        if outlet.program.is_some() { args.concurrency.into() } else { PRINTS_IN_FLIGHT };
+    let only_prints = outlet.program.is_none();
+    let concurrency = if only_prints { PRINTS_IN_FLIGHT } else { args.concurrency.into() };
     let mut handlings = Vec::new();
     for target in targets {
         let (outlet, label) = (outlet.clone(), Arc::<str>::from(target.label()));
@@ -121,6 +121,9 @@ async fn start(
                     terminal::say(format_args!("{label}: {failure}"));
                 }
             });
+        if only_prints {
+            builder = kube_vigil::internal::without_merging(builder);
+        }
         if args.watch_only {
             builder = builder.changes_only();
         }

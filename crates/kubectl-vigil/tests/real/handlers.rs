@@ -133,6 +133,39 @@ async fn watch_only_skips_the_first_state_and_nothing_after_it() {
 }
 
 #[tokio::test]
+async fn watch_only_skips_nothing_that_an_earlier_run_left_undone() {
+    let stage = Stage::shared().await;
+    let state = stage.file("state");
+    stage.create("failing").await;
+    let mut run = stage.start(&format!("watch cm --state {} -- false", state.display()));
+    run.until_stderr("failed").await;
+    run.signal(Signal::TERM);
+    assert_eq!(run.exit_code().await, Some(143));
+    stage.create("missed").await;
+    assert_eq!(
+        catch_up(&stage, "cm --watch-only", &state).await,
+        ["ADDED failing", "ADDED missed"]
+    );
+}
+
+#[tokio::test]
+async fn a_slow_reader_misses_no_event_with_a_state_file() {
+    let stage = Stage::shared().await;
+    stage.admin.create(&stage.configmaps, &configmap("large", &"x".repeat(900_000))).await;
+    let flags = format!("-o json --admin-addr 0 --state {}", stage.file("state").display());
+    let mut run = Run::unread(&mut stage.command(&format!("watch cm {flags}")));
+    run.until("readiness", async |run| run.probe("/readyz").await.0 == 200).await;
+    stage.create("busy").await;
+    for _ in 0..1200 {
+        stage.admin.touch(&stage.configmaps, "busy").await;
+    }
+    stage.admin.delete(&stage.configmaps, "busy").await;
+    run.read_stdout();
+    run.until_stdout("DELETED").await;
+    assert_eq!(run.replay().events(), 1203);
+}
+
+#[tokio::test]
 async fn what_stdout_did_not_take_is_not_done() {
     let stage = Stage::shared().await;
     let state = stage.file("state");

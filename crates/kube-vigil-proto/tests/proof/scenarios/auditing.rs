@@ -66,6 +66,21 @@ fn a_repair_under_steady_writes_drops_nothing_even_if_its_list_is_refused() {
 }
 
 #[test]
+fn a_repair_that_comes_late_does_not_make_an_old_state_current() {
+    let mut world = settled(&Setup::default(), 0);
+    world.script(secs(200), |request| is_list(request).then_some(Failure::Network));
+    world.write(1, false, true);
+    world.machine.audit_now();
+    world.run(secs(180));
+    assert!(world.machine.snapshot().disproved);
+    world.script(secs(60), |request| is_watch(request).then_some(Failure::Network));
+    world.run(secs(30));
+    let health = world.machine.snapshot();
+    assert_eq!((world.lists(), health.disproved), (1, false));
+    assert!(health.stale_at < world.now && world.count(|notice| *notice == Notice::Live) == 0);
+}
+
+#[test]
 fn audits_are_jittered_and_stretch_to_twenty_objects_a_second() {
     for (names, least, most) in [(20, 480, 600), (11_900, 595, 600), (24_000, 1200, 1300)] {
         let mut world = World::new(Setup { names, ..Setup::default() }, 0);

@@ -80,6 +80,30 @@ fn before_the_first_sync_only_what_cannot_be_mended_ends_the_watch() {
 }
 
 #[test]
+fn the_right_to_list_alone_ends_the_watch_with_or_without_streaming_lists() {
+    for streaming_lists in [true, false] {
+        let mut world = World::new(with(Settings { streaming_lists, ..Settings::default() }), 0);
+        world.script(secs(60), |request| {
+            matches!(request, Request::Watch { .. }).then(|| refused(403))
+        });
+        world.run(secs(5));
+        assert_eq!(world.journal.ending.unwrap().1, Ending::Fatal(Step::Watch, refused(403)));
+    }
+}
+
+#[test]
+fn the_right_to_watch_alone_is_enough_to_resume() {
+    let setup = with(Settings { audit_interval: None, ..Settings::default() });
+    let mut world = settled(&setup, 0);
+    world.script(secs(60), |request| (*request == Request::Check).then(|| refused(403)));
+    for most in [secs(3), secs(1)] {
+        world.inject(Fault::Reset);
+        assert!(world.time_to_see_a_write() <= most);
+        world.run(secs(20));
+    }
+}
+
+#[test]
 fn the_retry_limit_counts_failures_in_a_row() {
     for limit in [0, 3] {
         let setup = with(Settings { retry_limit: Some(limit), ..Settings::default() });

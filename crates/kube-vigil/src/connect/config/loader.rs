@@ -112,10 +112,7 @@ impl Loader {
                 Err(cause)
                     if cause.kind() == io::ErrorKind::NotFound
                         && self.overrides.kubeconfig.is_none() => {}
-                // People put a kubeconfig's content where its path belongs.
-                Err(_)
-                    if path.to_string_lossy().contains('\n') || path.as_os_str().len() > 1024 =>
-                {
+                Err(_) if self.is_given_content() => {
                     return Err(misconfigured(
                         "the kubeconfig setting should be a file's path, not its content",
                     ));
@@ -129,6 +126,17 @@ impl Loader {
             }
         }
         Ok(Merged(documents))
+    }
+
+    /// People put a kubeconfig's content where its path belongs, and an error must not quote that.
+    fn is_given_content(&self) -> bool {
+        self.paths.iter().filter(|path| !path.exists()).any(|path| {
+            let text = path.to_string_lossy();
+            text.len() > 255
+                || text.contains('\n')
+                || text.trim_start().starts_with('{')
+                || ["apiVersion", "current-context"].iter().any(|key| text.contains(key))
+        })
     }
 
     fn nothing_found(&self, merged: &Merged, context: Option<&str>, not_in_pod: &str) -> Error {
@@ -145,7 +153,7 @@ impl Loader {
                 contexts.join(", ")
             ));
         }
-        if self.environment.text("KUBECONFIG").is_some_and(|value| value.contains('\n')) {
+        if self.is_given_content() {
             return misconfigured("KUBECONFIG should be a file's path, not its content");
         }
         let describe = |path: &PathBuf| {

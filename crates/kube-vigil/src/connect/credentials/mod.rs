@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use self::files::Files;
 use super::{
-    config::{Environment, Loader, Profile},
+    config::{Environment, Loader, Oidc, Profile},
     flight::Flight,
     tls::{Identity, Settings, Tls},
 };
@@ -158,7 +158,11 @@ impl Keeper {
         });
         if let Ok(files) = reread.await {
             let (old, new) = (&state.files.profile.user, &files.profile.user);
-            if old.exec != new.exec || old.oidc != new.oidc || !files.needs_issuer() {
+            // Our own save of a rotated refresh token is no new login.
+            let rotated = state.issued.as_ref().and_then(|issued| issued.refresh_token.clone());
+            let as_saved = old.oidc.clone().map(|oidc| Oidc { refresh_token: rotated, ..oidc });
+            let is_other_login = new.oidc != old.oidc && new.oidc != as_saved;
+            if old.exec != new.exec || is_other_login || !files.needs_issuer() {
                 state.issued = None;
             }
             state.files = files;

@@ -7,9 +7,10 @@ use std::{
 
 use kube_vigil::{DurationExt, ErrorKind};
 use serde_json::{Value, json};
-use testkit::{PATIENCE, Process, Relay, eventually, path, soon};
+use testkit::{ControlPlane, PATIENCE, Process, Proxy, Relay, eventually, path, soon};
+use tokio_util::sync::CancellationToken;
 
-use crate::stage::Stage;
+use crate::stage::{Stage, script_paged};
 
 fn version(written: &Value) -> &str {
     written["metadata"]["resourceVersion"].as_str().unwrap()
@@ -41,6 +42,48 @@ async fn fresh_holds_on_a_quiet_cache_and_fails_while_stale_or_closed() {
     assert!(cache.is_empty());
     cache.close();
     assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[tokio::test]
+async fn fresh_fails_from_a_miss_until_its_repair() {
+    let stage = Stage::shared().await;
+    let (proxy, may_repair) = (Proxy::start(stage.plane), CancellationToken::new());
+    let gate = may_repair.clone();
+    script_paged(&proxy, move |call, _| {
+        let gate = gate.clone();
+        async move {
+            if call.param("resourceVersionMatch") == Some("Exact") {
+                gate.cancelled().await;
+            }
+            let is_watch = call.is_watch();
+            let reply = call.forward().await;
+            reply.map_lines(move |line| (!is_watch || !line.contains("lost")).then(|| line.into()))
+        }
+    });
+    let cache = stage.via(proxy.addr()).await.cache().await.unwrap();
+    stage.create("lost").await;
+    cache.monitors()[0].audit_now();
+    eventually("the miss", async || cache.health().counters.cache_misses == 1).await;
+    assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::Stale);
+    may_repair.cancel();
+    eventually("the repair", async || cache.fresh().is_ok()).await;
+    assert_eq!(cache.len(), 1);
+}
+
+#[tokio::test]
+async fn a_version_from_before_a_restore_counts_as_reached_no_more() {
+    let plane = ControlPlane::private(&[]).await;
+    let stage = Stage::on(&plane).await;
+    let (cache, backup) = (stage.direct().await.cache().await.unwrap(), plane.backup());
+    let mut last = stage.create("a").await;
+    for _ in 0..300 {
+        last = stage.touch("a").await;
+    }
+    cache.reach(version(&last), PATIENCE).await.unwrap();
+    plane.restore(&backup).await;
+    eventually("the relist", async || cache.is_empty()).await;
+    let error = cache.reach(version(&last), 1.seconds()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Timeout);
 }
 
 #[tokio::test]

@@ -153,6 +153,21 @@ async fn broken_files_name_the_file_the_entry_and_the_cause() {
 }
 
 #[tokio::test]
+async fn content_in_place_of_a_path_is_not_quoted() {
+    let mut setup = Setup::new().await;
+    let (yaml, token) = (yaml(&setup), setup.user.token.clone());
+    let json = json!({"users": [{"user": {"token": token}}]}).to_string();
+    let encoded = base64(format!("{json:300}"));
+    for content in [yaml.replace('\n', " "), yaml, json, encoded] {
+        setup.variable("KUBECONFIG", &content);
+        for builder in [setup.builder(), setup.builder().kubeconfig(&content)] {
+            let error = builder.build().await.unwrap_err().to_string();
+            assert!(error.ends_with("path, not its content") && !error.contains(&token), "{error}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn several_files_merge_and_the_first_wins() {
     let mut setup = Setup::new().await;
     let (other, url) = (setup.plane.user(), setup.plane.url());

@@ -276,6 +276,20 @@ async fn oidc_tokens_are_renewed_and_saved_for_kubectl() {
     accept("another", "third");
     let error = whoami(&client).await.unwrap_err().to_string();
     assert!(error.contains("invalid_grant") && !error.contains("after-second"), "{error}");
+
+    // With no id-token in the file, only the refresh token is saved. That asks for no renewal.
+    let mut config = config;
+    config["users"][0]["user"]["auth-provider"]["config"]
+        .as_object_mut()
+        .unwrap()
+        .remove("id-token");
+    setup.write("config", config.to_string());
+    accept("initial", "fourth");
+    let client = setup.client().await;
+    let renewals = || proxy.requests().iter().filter(|seen| seen.path == "/token").count();
+    let before = renewals();
+    tokio::time::sleep(Duration::from_secs(6)).await;
+    assert_eq!((whoami(&client).await.unwrap(), renewals()), (setup.user.name.clone(), before));
 }
 
 #[tokio::test]

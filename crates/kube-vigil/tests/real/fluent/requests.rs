@@ -53,6 +53,36 @@ async fn only_what_is_safe_is_retried() {
 }
 
 #[tokio::test]
+async fn reads_outlive_a_silently_dropped_connection() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    let relay = Arc::new(Relay::start(bench.proxy.addr()));
+    let client = connect(&bench.plane.kubeconfig_for(relay.addr())).await;
+    let maps = client.kind::<ConfigMap>().in_namespace(&bench.namespace);
+    maps.list().await.unwrap();
+
+    relay.freeze();
+    soon("a second try", maps.clone().named("a").get()).await.unwrap();
+
+    let (first, link) = (bench.proxy.lists().len(), relay.clone());
+    bench.proxy.script(move |call| {
+        let link = link.clone();
+        async move {
+            if call.earlier_lists != first {
+                return call.forward().await;
+            }
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                link.freeze();
+            });
+            Reply::new(200, "{\"items\":[").then_stall()
+        }
+    });
+    assert_eq!(soon("a second list", maps.list()).await.unwrap().len(), 1);
+    assert_eq!(relay.total_connections(), 3);
+}
+
+#[tokio::test]
 async fn every_request_has_a_deadline() {
     let bench = Bench::new().await;
     bench.add_configmap("a").await;

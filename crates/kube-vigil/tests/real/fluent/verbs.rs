@@ -105,7 +105,7 @@ where
     let (other, six) = (a.clone().field_manager("other"), json!({"spec": {"replicas": 6}}));
     assert!(other.apply(&six).await.unwrap_err().is_conflict());
     other.apply(&six).force().await.unwrap();
-    other.apply(&json!({"status": {"replicas": 6}})).to_status().force().await.unwrap();
+    other.apply(&json!({"status": {"replicas": 6}})).on_status().force().await.unwrap();
     assert_eq!(
         (stored("/spec/replicas").await, stored("/status/replicas").await),
         (json!(6), json!(6))

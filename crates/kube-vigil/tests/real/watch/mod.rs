@@ -4,6 +4,7 @@ mod audit;
 mod bad_input;
 mod lists;
 mod liveness;
+mod metrics;
 mod options;
 mod recovery;
 mod stopping;

@@ -170,7 +170,7 @@ impl Session {
 
     async fn next_rows(&mut self, page: Option<String>) -> Result<Bytes, End> {
         let rows = Rows::fetch(&self.upstream.client, &self.wanted, page.as_deref()).await;
-        let rows = rows.map_err(|missing| end_without(missing, page.is_some()))?;
+        let rows = rows.map_err(|missing| self.end_without(missing, page.is_some()))?;
         let events = if self.wanted.initial_events == InitialEvents::Omitted {
             Bytes::new()
         } else {
@@ -243,7 +243,9 @@ impl Session {
             Some(types) => Ok(types),
             None => TypeMeta::discover(&self.upstream.client, &self.wanted).await,
         };
-        types.map(|types| types.end_marker(version)).map_err(|missing| end_without(missing, false))
+        types
+            .map(|types| types.end_marker(version))
+            .map_err(|missing| self.end_without(missing, false))
     }
 
     fn fail(&self, error: &Error) -> End {
@@ -255,18 +257,34 @@ impl Session {
         }
     }
 
+    /// A passing fault must not turn the watch into one that is merely passed through.
+    fn end_without(&self, missing: Missing, has_begun: bool) -> End {
+        match missing {
+            _ if has_begun => End::Failed(initial_events_broke()),
+            Missing::ForNow(cause) => {
+                self.unavailable(503, "ServiceUnavailable", &format!("cannot list: {cause}"))
+            }
+            Missing::ForGood => End::CannotList(initial_events_broke()),
+        }
+    }
+
+    fn unavailable(&self, code: u16, reason: &str, message: &str) -> End {
+        self.upstream.suspect(message);
+        End::Failed(Status::ours(code, reason, message))
+    }
+
     /// A clean close says that nothing was missed up to the last event, and that all is well.
     fn time_out(&self) -> End {
         let Source::Relay(relay) = &self.source else { return End::OnTime };
         let health = relay.monitor().health();
         match health.state {
             _ if !self.is_resumable && health.objects > 0 => End::Failed(initial_events_broke()),
-            _ if self.tracked.is_none() => End::Failed(Status::ours(
+            _ if self.tracked.is_none() => self.unavailable(
                 504,
                 "Timeout",
                 "the server did not begin the watch within timeoutSeconds",
-            )),
-            State::Stale => End::Failed(Status::ours(503, "ServiceUnavailable", health)),
+            ),
+            State::Stale => self.unavailable(503, "ServiceUnavailable", &health.to_string()),
             _ => End::OnTime,
         }
     }
@@ -280,19 +298,6 @@ fn relay(wanted: &Wanted, upstream: &Arc<Upstream>) -> Relay {
     );
     upstream.follow(relay.monitor(), wanted.relay.resource.clone());
     relay
-}
-
-/// A passing fault must not turn the watch into one that is merely passed through.
-fn end_without(missing: Missing, has_begun: bool) -> End {
-    match missing {
-        _ if has_begun => End::Failed(initial_events_broke()),
-        Missing::ForNow(cause) => End::Failed(Status::ours(
-            503,
-            "ServiceUnavailable",
-            format_args!("cannot list: {cause}"),
-        )),
-        Missing::ForGood => End::CannotList(initial_events_broke()),
-    }
 }
 
 fn initial_events_broke() -> Status {

@@ -41,6 +41,25 @@ async fn kubectl_reads_and_writes() {
     assert!(sidecar.get("/version").await.refused_with(503).await.contains("kube-vigil proxy"));
 }
 
+#[tokio::test]
+async fn a_request_that_stalls_has_a_deadline_and_a_read_gets_a_second_try() {
+    let stage = Stage::shared().await;
+    let upstream = super::script_upstream(&stage);
+    let sidecar = Sidecar::start(&stage, "--request-timeout 3s").await;
+    upstream.script(async |call| {
+        if call.earlier_lists == 0 { std::future::pending().await } else { call.forward().await }
+    });
+    assert_eq!(sidecar.get(&stage.configmaps).await.head.status, 200);
+    assert_eq!((upstream.lists().len(), stage.relay.total_connections()), (2, 2));
+
+    upstream.script(async |_| testkit::Reply::new(200, "{").then_stall());
+    let half = sidecar.get(&stage.configmaps).await;
+    assert!(soon("the cut", half.body.collect()).await.is_err());
+    upstream.script(|_| std::future::pending());
+    let write = sidecar.open(sidecar.request(&stage.configmaps).method("POST")).await;
+    assert!(write.refused_with(503).await.contains("within 3s"));
+}
+
 /// Stands in for a server with a kubelet: it echoes bodies, and upgraded streams.
 async fn start_echo(stage: &Stage<'_>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

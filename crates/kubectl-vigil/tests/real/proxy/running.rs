@@ -43,6 +43,31 @@ async fn signals_and_the_exit_code_pass_and_the_file_goes() {
     stage.start("proxy").fails(2, &["--write-kubeconfig"]).await;
 }
 
+/// `script` gives it a terminal, and `setsid` takes the command out of that terminal's reach.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_typed_ctrl_c_reaches_the_command_once_in_any_process_group() {
+    let stage = Stage::shared().await;
+    for prefix in ["", "setsid"] {
+        let started = stage.file("started").display().to_string();
+        let counter = format!(
+            "n=0; trap 'n=$((n+1))' INT; touch {started}; while [ $n = 0 ]; do sleep 0.05; done
+            sleep 0.5; exit $((40+n))"
+        );
+        let counter = stage.plane.scratch().write("counter", counter);
+        let proxy =
+            format!("exec {} proxy -- {prefix} sh {}", crate::harness::BINARY, counter.display());
+        let typist = format!("until [ -e {started} ]; do sleep 0.05; done; printf '\\003'");
+        let mut shell = stage.plane.command("sh", &stage.kubeconfig);
+        shell.arg("-c").arg(format!("({typist}) | script -qec '{proxy}' /dev/null"));
+        assert_eq!(
+            Run::start(shell.env("SHELL", "/bin/sh")).exit_code().await,
+            Some(41),
+            "{prefix}"
+        );
+    }
+}
+
 #[tokio::test]
 async fn the_command_does_not_take_a_corporate_proxy_to_reach_ours() {
     let stage = Stage::shared().await;

@@ -127,10 +127,38 @@ async fn an_outage_is_not_hidden() {
         (sidecar.run.probe("/readyz").await.0, sidecar.run.probe("/livez").await.0),
         (503, 200)
     );
-    assert!(!sidecar.run.probe("/metrics").await.1.contains("resource=\"configmaps\""));
+    let (_, metrics) = sidecar.run.probe("/metrics").await;
+    assert!(metrics.contains("\nkube_vigil_ready 0\n") && !metrics.contains("resource="));
 
     stage.relay.heal();
     sidecar.run.until("readiness", async |run| run.probe("/readyz").await.0 == 200).await;
+    assert!(sidecar.run.probe("/metrics").await.1.contains("\nkube_vigil_ready 1\n"));
+}
+
+#[tokio::test]
+async fn one_broken_api_is_no_outage_but_a_broken_balancer_is() {
+    let stage = Stage::shared().await;
+    let upstream = script_upstream(&stage);
+    let mut sidecar = Sidecar::start(&stage, "--admin-addr 0").await;
+    let target = from_now(&stage).await;
+    upstream.script(async |call| match &*call.request.path {
+        "/version" => call.forward().await,
+        _ => Reply::text(503, "service unavailable"),
+    });
+    sidecar.get(&target).await.refused_with(503).await;
+    assert_eq!(sidecar.run.probe("/readyz").await.0, 200);
+
+    upstream.script(async |_| Reply::text(503, "no healthy upstream"));
+    let table = "application/json;as=Table;v=v1;g=meta.k8s.io";
+    let is_unready = async |run: &crate::harness::Run| run.probe("/readyz").await.0 == 503;
+    eventually("the outage to show", async || {
+        let request = sidecar.request(&watch(&stage, "")).header("accept", table);
+        sidecar.open(request).await.refused_with(503).await;
+        is_unready(&sidecar.run).await
+    })
+    .await;
+    upstream.pass();
+    sidecar.run.until("readiness", async |run| !is_unready(run).await).await;
 }
 
 #[tokio::test]

@@ -257,8 +257,9 @@ impl Exact {
         }
     }
 
-    pub(super) fn ended(&self, ending: Ending, is_synced: bool) {
+    pub(super) fn ended(&self, ending: Ending, is_synced: bool, watches: u64) {
         let is_right = match ending {
+            Ending::Fatal(_, Failure::Refused { code: 403, .. }) if watches <= 1 => true,
             Ending::Fatal(..) => !is_synced,
             Ending::VersionGone => {
                 self.excuse == Excuse::NoHistory && (self.setup.is_relay() || !is_synced)

@@ -24,6 +24,8 @@ pub struct Oracle {
     in_flight: Vec<Flight>,
     /// Further pages are for the same purpose as the first.
     is_paging_audit: bool,
+    /// Sent since the start.
+    watches: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +62,7 @@ impl Oracle {
             gentle: Gentle::new(setup),
             in_flight: Vec::new(),
             is_paging_audit: false,
+            watches: 0,
         }
     }
 
@@ -94,6 +97,7 @@ impl Oracle {
 
     pub(super) fn started(&mut self, start: &Start, store: &Store, now: Time) {
         self.in_flight.clear();
+        self.watches = 0;
         self.exact.started(start, store, now);
         self.timely.started(now);
         self.gentle.started();
@@ -141,6 +145,8 @@ impl Oracle {
                 let rival = self.in_flight.iter().find(|it| is_audit(it) == is_audit(&flight));
                 assert!(rival.is_none(), "gentle: {flight:?} is sent while {rival:?} is in flight");
                 self.in_flight.push(flight);
+                self.watches += u64::from(matches!(request, Request::Watch { .. }));
+                self.timely.sent(flight, request);
                 self.exact.sent(flight, store);
                 self.gentle.sent(flight, self.is_settled(now), now);
             }
@@ -156,7 +162,7 @@ impl Oracle {
             }
             Output::End(ending) => {
                 assert!(self.in_flight.is_empty(), "{:?} outlives the end", self.in_flight);
-                self.exact.ended(*ending, self.timely.is_synced);
+                self.exact.ended(*ending, self.timely.is_synced, self.watches);
             }
         }
     }

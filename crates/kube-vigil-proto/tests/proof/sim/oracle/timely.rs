@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_vigil_proto::{Event, Failure, Machine, Notice, Time};
+use kube_vigil_proto::{Event, Failure, Machine, Notice, Request, Time};
 
 use super::{Exact, Flight, Purpose};
 use crate::sim::{Setup, Streaming, cluster::Message, millis, secs};
@@ -17,6 +17,8 @@ pub(super) struct Timely {
     is_stale: bool,
     /// The last confirmation, plus the time since then that the consumer took.
     confirmed_at: Time,
+    /// The list is of an earlier version, and so no news from the server.
+    is_list_old: bool,
     /// A slow or large audit may put off the next one until then.
     audit_excused_until: Time,
     /// Comparing each wrong object with its bound at each step would be quadratic.
@@ -48,6 +50,14 @@ impl Timely {
         self.confirmed_at += duration;
     }
 
+    pub(super) fn sent(&mut self, flight: Flight, request: &Request) {
+        if matches!(flight.purpose, Purpose::List | Purpose::StreamingList)
+            && !flight.is_further_page
+        {
+            self.is_list_old = matches!(request, Request::List { exact: Some(_), .. });
+        }
+    }
+
     pub(super) fn received(&mut self, flight: Flight, message: &Message, now: Time) {
         let confirms = match message {
             Message::Change(..) | Message::Bookmark { .. } => true,
@@ -61,7 +71,7 @@ impl Timely {
 
     pub(super) fn delivered(&mut self, event: &Event, now: Time) {
         match event {
-            Event::ListEnded => self.confirmed_at = now,
+            Event::ListEnded if !self.is_list_old => self.confirmed_at = now,
             Event::Synced => {
                 assert!(!self.is_synced, "timely: synced twice");
                 (self.is_synced, self.confirmed_at) = (true, now);
@@ -89,7 +99,7 @@ impl Timely {
                 is_stale
             }
             Notice::Audited { .. } | Notice::Listed { .. } => {
-                if *notice == (Notice::Audited { misses: 0 }) {
+                if matches!(notice, Notice::Audited { .. }) {
                     self.confirmed_at = now;
                 }
                 let in_force = machine.snapshot().audit_interval;
