@@ -6,6 +6,7 @@ use super::figures::{Runs, Table, rounded};
 use super::meter::Metered;
 use super::replay::Replay;
 use anyhow::{Context, Result, ensure};
+use std::time::Duration;
 use testkit::{Relay, path, pod};
 
 pub async fn reads(lab: &Lab) -> Result<String> {
@@ -62,7 +63,7 @@ pub async fn start(lab: &Lab) -> Result<String> {
                     times[column].push(1000.0 * wall);
                 }
                 // Lets the server finish the list that nobody reads any more.
-                tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+                tokio::time::sleep(Duration::from_millis(200)).await;
             }
         }
     }
@@ -84,6 +85,8 @@ pub async fn relist(lab: &Lab) -> Result<String> {
     let kubeconfig = plane.kubeconfig_as(relay.addr(), &user);
     let job = Job { kubeconfig: &kubeconfig, events: pods / 10, ..cluster.job() };
     let (mut process, _) = lab.sync(Client::Ours, job).await?;
+    // A 410 that comes before the watch has proved healthy would enlarge the pages.
+    tokio::time::sleep(Duration::from_secs(6)).await;
     let steady = process.rss()?;
     process.forget_peak()?;
     relay.refuse();

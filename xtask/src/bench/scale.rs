@@ -6,7 +6,7 @@ use super::figures::{Runs, Table, rounded};
 use super::meter::Metered;
 use super::replay::{Change, Replay};
 use anyhow::Result;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub async fn growth(lab: &Lab) -> Result<String> {
     let sizes = [1, 10].map(|times| times * lab.cluster.job().objects);
@@ -74,6 +74,8 @@ pub async fn endurance(lab: &Lab) -> Result<String> {
     }
     replay.delete_all().await?;
     process.expect("done").await?;
+    // The cache waits for a run of deletions to end.
+    tokio::time::sleep(Duration::from_secs(2)).await;
     note("deleting all pods", &process).await?;
     Ok(table.finish())
 }

@@ -48,6 +48,11 @@ impl Compressed {
         self.dictionary.as_ref().is_some_and(|own| Arc::ptr_eq(own, dictionary))
     }
 
+    #[cfg(test)]
+    pub(super) fn dictionary(&self) -> Option<&Dictionary> {
+        self.dictionary.as_ref()
+    }
+
     pub(super) fn expand(&self) -> Cow<'_, [u8]> {
         let Some(dictionary) = &self.dictionary else { return Cow::Borrowed(&self.bytes) };
         let mut json = Vec::with_capacity(self.expanded_len);

@@ -133,8 +133,7 @@ impl Loader {
         self.paths.iter().filter(|path| !path.exists()).any(|path| {
             let text = path.to_string_lossy();
             text.len() > 255
-                || text.contains('\n')
-                || text.trim_start().starts_with('{')
+                || text.contains(['\n', '"'])
                 || ["apiVersion", "current-context"].iter().any(|key| text.contains(key))
         })
     }

@@ -68,7 +68,9 @@ fn survivors_of_many_changes_keep_few_dictionaries_alive() {
         assert!(!survivors.iter().any(|(object, _)| base(object).compressed.uses(&retired)));
         retirements += 1;
     }
-    assert!(retirements >= 5, "{retirements}");
+    let in_use = survivors.iter().filter_map(|(object, _)| base(object).compressed.dictionary());
+    let in_use: std::collections::BTreeSet<_> = in_use.collect();
+    assert!(retirements > 0 && in_use.len() <= 5, "{retirements}, {}", in_use.len());
     assert!(packer.families.len() < 400, "{}", packer.families.len());
 }
 

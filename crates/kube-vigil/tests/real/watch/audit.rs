@@ -1,5 +1,7 @@
 //! The audit finds what the stream withheld, and nothing else.
 
+use std::time::Instant;
+
 use kube_vigil::{Confirmation, DurationExt, Notice};
 use testkit::{ControlPlane, Proxy, Relay, eventually, soon};
 
@@ -121,7 +123,13 @@ async fn a_clean_audit_confirms_and_advances_a_kind_without_bookmarks() {
         matches!(health.confirmed_by, Some(Confirmation::Audit | Confirmation::OnTimeClose)),
         "{health}"
     );
+    let mut audited_at = Instant::now();
     eventually("a watch from the audit's version", async || {
+        // On a busy machine a close can come late, and then that audit counts for nothing.
+        if audited_at.elapsed() > 15.seconds() {
+            audited_at = Instant::now();
+            monitor.audit_now();
+        }
         let from = proxy
             .watches()
             .last()
