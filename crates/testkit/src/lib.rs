@@ -33,6 +33,7 @@ mod proxy;
 mod relay;
 mod replay;
 mod reply;
+mod tunnel;
 mod writer;
 
 pub use admin::{Admin, Answer};
@@ -50,4 +51,5 @@ pub use proxy::{Call, Proxy, Seen};
 pub use relay::Relay;
 pub use replay::{Replay, State};
 pub use reply::Reply;
+pub use tunnel::Tunnel;
 pub use writer::Writer;

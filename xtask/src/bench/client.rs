@@ -17,7 +17,7 @@ pub enum Client {
     #[value(name = "kube-vigil-decoding")]
     OursDecoding,
     #[value(name = "client-go")]
-    ClientGo,
+    Go,
     KubeRs,
     #[value(name = "client-node")]
     Node,
@@ -45,7 +45,7 @@ impl Client {
     fn peer(self) -> Option<Peer> {
         match self {
             Self::Ours | Self::OursDecoding => None,
-            Self::ClientGo => Some(Peer::ClientGo),
+            Self::Go => Some(Peer::ClientGo),
             Self::KubeRs => Some(Peer::KubeRs),
             Self::Node => Some(Peer::ClientNode),
             Self::Fluent => Some(Peer::FluentClient),

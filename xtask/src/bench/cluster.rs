@@ -35,7 +35,7 @@ impl Cluster {
             admin.create(&as_controller, &pod.manifest()).await;
             report_status(&admin, &collection, pod).await;
         };
-        stream::iter(&pods).for_each_concurrent(WRITERS, |pod| create(pod)).await;
+        stream::iter(&pods).for_each_concurrent(WRITERS, create).await;
 
         let mut kubectl = plane.command(plane.kubectl(), &kubeconfig);
         let list = shell::read(kubectl.args(["get", "--raw", &collection]))?;

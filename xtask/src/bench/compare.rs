@@ -7,6 +7,7 @@ use super::{Lab, chart};
 use anyhow::{Context, Result};
 use std::path::Path;
 use std::time::Duration;
+use testkit::Tunnel;
 
 /// Longer than the minute between two bookmarks.
 const IDLE: Duration = Duration::from_secs(65);
@@ -61,6 +62,27 @@ pub async fn secrets(lab: &Lab) -> Result<String> {
     let costs = measure(lab, &clients, job, lab.runs_if_slow()).await?;
     let title = format!("{} Secrets of 4 KiB of random bytes", job.objects);
     Ok(table(&title, &clients, &costs, &[SYNC_CPU, SYNC_WALL, PEAK_RSS]))
+}
+
+pub async fn link(lab: &Lab) -> Result<String> {
+    let plane = &lab.cluster.plane;
+    let tunnel = Tunnel::start(plane, 100e6);
+    let columns = ["Client", SYNC_CPU.0, SYNC_WALL.0, "Downloaded, MB"];
+    let mut table = Table::new("The pods over a link of 100 Mbit/s", &columns);
+    for (client, is_off) in [(Client::Ours, false), (Client::Ours, true), (Client::Go, false)] {
+        let kubeconfig = tunnel.kubeconfig(plane, is_off);
+        let [mut cpu, mut wall, mut megabytes]: [Runs; 3] = Default::default();
+        for _ in 0..lab.runs_if_slow() {
+            let (_, sync) =
+                lab.sync(client, Job { kubeconfig: &kubeconfig, ..lab.cluster.job() }).await?;
+            cpu.push(sync.cpu);
+            wall.push(sync.wall);
+            megabytes.push(tunnel.take_downloaded() as f64 / 1e6);
+        }
+        let name = format!("{}{}", client.title(), if is_off { ", gzip off" } else { "" });
+        table.row(&[&name, &cpu, &wall, &rounded(megabytes.median())]);
+    }
+    Ok(table.finish())
 }
 
 pub async fn idle(lab: &Lab) -> Result<String> {
@@ -118,7 +140,7 @@ fn table(title: &str, clients: &[Client], costs: &[Costs], columns: &[Column]) -
     }
     let costs_of = |wanted| Some(&costs[clients.iter().position(|client| *client == wanted)?]);
     for (name, ours, theirs) in [
-        ("**kube-vigil ÷ client-go**", Client::Ours, Client::ClientGo),
+        ("**kube-vigil ÷ client-go**", Client::Ours, Client::Go),
         ("**decoding all ÷ kube-rs**", Client::OursDecoding, Client::KubeRs),
     ] {
         if let Some((ours, theirs)) = costs_of(ours).zip(costs_of(theirs)) {

@@ -48,6 +48,8 @@ enum Section {
     Pods,
     /// Sync and memory for objects that do not compress
     Secrets,
+    /// Sync over a link of 100 Mbit/s
+    Link,
     /// Reading from the cache
     Reads,
     /// The command's time to its first event
@@ -81,7 +83,7 @@ impl Lab {
 pub async fn run(options: &Options) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
     let chosen = |client: &Client| {
-        let always = matches!(client, Client::Ours | Client::ClientGo);
+        let always = matches!(client, Client::Ours | Client::Go);
         always || options.clients.is_empty() || options.clients.contains(client)
     };
     let clients: Vec<_> = Client::value_variants().iter().copied().filter(chosen).collect();
@@ -100,6 +102,7 @@ pub async fn run(options: &Options) -> Result<()> {
         let markdown = match section {
             Section::Pods => compare::pods(&lab, &chart).await,
             Section::Secrets => compare::secrets(&lab).await,
+            Section::Link => compare::link(&lab).await,
             Section::Reads => ours::reads(&lab).await,
             Section::Start => ours::start(&lab).await,
             Section::Idle => compare::idle(&lab).await,

@@ -1,6 +1,7 @@
 //! Takes a watch's deliveries into the store: transformed, compressed and indexed.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -173,14 +174,13 @@ impl<K: 'static> Sink for Feed<K> {
 /// A list that keeps starting over must not pile up states. Each object keeps its first removal,
 /// which may be that of the stored one, and its last change.
 fn without_superseded<K>(changes: Vec<Change<K>>) -> Vec<Change<K>> {
-    let mut kept: std::collections::BTreeMap<_, (Option<Change<K>>, Option<Change<K>>)> =
-        Default::default();
+    let mut kept = BTreeMap::<_, [Option<Change<K>>; 2]>::new();
     for change in changes {
         let id = match &change {
             Change::Put(entry) => entry.object.id(),
             Change::Remove { id, .. } => id,
         };
-        let (removal, put) =
+        let [removal, put] =
             kept.entry((id.0.namespace().to_owned(), id.name().to_owned())).or_default();
         *put = None;
         match change {
@@ -188,5 +188,5 @@ fn without_superseded<K>(changes: Vec<Change<K>>) -> Vec<Change<K>> {
             Change::Remove { .. } => drop(removal.get_or_insert(change)),
         }
     }
-    kept.into_values().flat_map(|(removal, put)| removal.into_iter().chain(put)).collect()
+    kept.into_values().flatten().flatten().collect()
 }

@@ -41,8 +41,8 @@ impl Reclaimer {
     }
 }
 
-// By itself glibc returns only the end of its heap, so an emptied cache would keep nearly all of
-// its memory. The function takes no pointer, and any thread may call it at any time.
+// By itself glibc returns only the end of its heap, so an emptied cache would keep all of its
+// memory in place of a sixth. The function takes no pointer, and any thread may call it at any time.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[allow(unsafe_code)]
 unsafe extern "C" {

@@ -10,7 +10,10 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 
-use super::pool::{http1, http2};
+use super::{
+    gzip::Inflating,
+    pool::{http1, http2},
+};
 use crate::{Error, Result};
 
 pub(crate) enum RequestBody {
@@ -63,6 +66,7 @@ pub struct ResponseBody(pub(super) Incoming);
 pub(super) enum Incoming {
     Http1(http1::Incoming),
     Http2(http2::Incoming),
+    Gzip(Box<Inflating>),
     Ended,
 }
 
@@ -77,6 +81,7 @@ impl Body for ResponseBody {
         let frame = std::task::ready!(match &mut self.0 {
             Incoming::Http1(body) => body.poll_frame(cx),
             Incoming::Http2(body) => body.poll_frame(cx),
+            Incoming::Gzip(body) => body.poll_frame(cx),
             Incoming::Ended => Poll::Ready(None),
         });
         if !matches!(frame, Some(Ok(_))) {

@@ -181,6 +181,7 @@ impl ClientBuilder {
         let server = profile.server.clone();
         let proxy = Proxy::choose(&server, profile.cluster.proxy_url.as_deref(), &environment)
             .map_err(|error| error.context(&profile.cluster.origin))?;
+        let gzip_pays = super::gzip::pays(&profile, &environment, proxy.is_some());
         let dialer = Dialer::new(server.clone(), profile.cluster.tls_server_name.as_deref(), proxy)
             .map_err(|error| error.context(&profile.cluster.origin))?;
         Ok(Client(Arc::new(Shared {
@@ -188,6 +189,7 @@ impl ClientBuilder {
             default_namespace: profile.namespace.clone(),
             headers,
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
+            gzip_pays,
             keeper: Keeper::start(profile, loader, environment).await?,
             pool: Pool::new(dialer, self.http1_only),
             no_streaming_lists: false.into(),

@@ -73,6 +73,11 @@ impl Endpoint {
         self.host.parse().ok()
     }
 
+    pub(super) fn is_loopback(&self) -> bool {
+        self.host.eq_ignore_ascii_case("localhost")
+            || self.ip().is_some_and(|ip| ip.to_canonical().is_loopback())
+    }
+
     pub(super) fn host_and_port(&self) -> String {
         host_and_port(&self.host, self.port)
     }

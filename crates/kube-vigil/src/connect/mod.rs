@@ -9,6 +9,7 @@ mod credentials;
 mod dial;
 mod endpoint;
 mod flight;
+mod gzip;
 pub(crate) mod internal;
 mod pool;
 mod tls;
@@ -22,9 +23,9 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, Request, Response, StatusCode, header, request::Parts};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
 
-pub(crate) use self::{body::RequestBody, pool::Carrier};
+pub(crate) use self::{body::RequestBody, gzip::Compressible, pool::Carrier};
 pub use self::{body::ResponseBody, builder::ClientBuilder};
 use self::{
     credentials::{Credentials, Keeper},
@@ -43,6 +44,7 @@ struct Shared {
     /// The User-Agent and impersonation.
     headers: HeaderMap,
     request_timeout: Duration,
+    gzip_pays: bool,
     keeper: Arc<Keeper>,
     pool: Arc<Pool>,
     no_streaming_lists: AtomicBool,
@@ -99,8 +101,13 @@ impl Client {
     /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
     ///
     /// Only the dial has a deadline. A request is repeated only if the server did not act on it.
-    pub(crate) async fn send(&self, request: Request<Bytes>) -> Result<Response<ResponseBody>> {
-        self.send_body(request.map(RequestBody::Whole)).await
+    pub(crate) async fn send(&self, mut request: Request<Bytes>) -> Result<Response<ResponseBody>> {
+        let wants_gzip = self.0.gzip_pays && request.extensions().get::<Compressible>().is_some();
+        if wants_gzip {
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        }
+        let response = self.send_body(request.map(RequestBody::Whole)).await?;
+        Ok(if wants_gzip { gzip::inflate(response) } else { response })
     }
 
     /// Like [`send`](Self::send), with a body that may be a stream. A stream is sent once at most.

@@ -164,7 +164,7 @@ async fn send(io: &mut Box<dyn Io>, bytes: &[u8]) -> io::Result<()> {
 fn is_exempt(server: &Endpoint, no_proxy: &str) -> bool {
     let host = server.host.to_ascii_lowercase();
     let ip = server.ip().map(|ip| ip.to_canonical());
-    if host == "localhost" || ip.is_some_and(|ip| ip.is_loopback()) {
+    if server.is_loopback() {
         return true;
     }
     no_proxy.to_ascii_lowercase().split(',').map(str::trim).any(|rule| {

@@ -75,7 +75,7 @@ impl Client {
     /// Reads, in order of priority, as much as it takes to settle these names.
     async fn discover(&self, names: &[Name], retries: bool) -> Result<Catalog> {
         let get = |path| {
-            let mut call = Call::new(self, Method::GET, path);
+            let mut call = Call::new(self, Method::GET, path).compressible();
             call.retries = retries;
             call
         };

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Client, Error, ErrorKind, Result,
-    connect::{Carrier, ResponseBody},
+    connect::{Carrier, Compressible, ResponseBody},
     refusal,
 };
 
@@ -33,6 +33,7 @@ pub(crate) struct Call {
     pub(crate) repeatable: bool,
     /// False for a caller that has a retry loop of its own.
     pub(crate) retries: bool,
+    is_compressible: bool,
 }
 
 /// A successful answer whose body is still to be read.
@@ -51,6 +52,7 @@ impl Call {
             client: client.clone(),
             repeatable: method.is_safe(),
             retries: true,
+            is_compressible: false,
             method,
             target: target.into(),
             headers: HeaderMap::new(),
@@ -62,6 +64,12 @@ impl Call {
 
     pub(crate) fn accept(mut self, media_types: &'static str) -> Self {
         self.headers.insert(header::ACCEPT, HeaderValue::from_static(media_types));
+        self
+    }
+
+    /// For an answer that may be large.
+    pub(crate) fn compressible(mut self) -> Self {
+        self.is_compressible = true;
         self
     }
 
@@ -145,6 +153,9 @@ impl Call {
             .body(self.body.clone())
             .map_err(|error| Error::caused_by(ErrorKind::InvalidInput, "invalid path", &error))?;
         *request.headers_mut() = self.headers.clone();
+        if self.is_compressible {
+            request.extensions_mut().insert(Compressible);
+        }
 
         let response = timeout(time_left, self.client.send(request))
             .await

@@ -81,6 +81,7 @@ impl<K: 'static> Query<K> {
         let collection = self.collection()?;
         let first = self
             .call(Method::GET, collection.path)
+            .compressible()
             .param("limit", &self.settings.page_size.to_string())
             .param("labelSelector", &collection.label_selector)
             .param("fieldSelector", &collection.field_selector);

@@ -15,7 +15,7 @@ use kube_vigil_proto::{
 
 use crate::{
     Client, Error, ErrorKind, Result,
-    connect::{Carrier, ResponseBody},
+    connect::{Carrier, Compressible, ResponseBody},
     refusal,
 };
 
@@ -50,8 +50,12 @@ impl Exchange {
     ) -> Self {
         let carrier = Carrier::default();
         let (client, on_request) = (client.clone(), carrier.clone());
+        let is_list = matches!(request, Request::List { .. });
         let send = async move {
             let mut http = http?;
+            if is_list {
+                http.extensions_mut().insert(Compressible);
+            }
             http.extensions_mut().insert(on_request);
             let response = client.send(http).await?;
             if response.status().is_success() {

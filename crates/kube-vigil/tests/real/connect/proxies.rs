@@ -2,16 +2,18 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube_vigil::ErrorKind;
 use parking_lot::Mutex;
 use serde_json::json;
-use testkit::{Authority, Proxy};
+use testkit::{Authority, Proxy, Tunnel};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
 };
 
 use super::{Setup, base64, get};
+use crate::{fluent::connect, stage::Stage};
 
 const LOGIN: &str = "me:p%40ss@";
 
@@ -156,4 +158,24 @@ async fn plain_http_is_forwarded_and_carries_no_credentials() {
     let (_, head) = get(&setup.client().await, "/api").await.unwrap();
     assert!(head.starts_with("GET http://api.test:8001/api HTTP/1.1\r\n"), "{head}");
     assert!(head.contains(&base64("me:p@ss")) && !head.contains(&setup.user.token), "{head}");
+}
+
+#[tokio::test]
+async fn lists_come_compressed_over_a_long_link_unless_that_is_turned_off() {
+    let stage = Stage::shared().await;
+    let value = "compressible ".repeat(40_000);
+    stage.admin.create(&stage.path, &testkit::configmap("large", &value)).await;
+    let tunnel = Tunnel::start(stage.plane, f64::INFINITY);
+    for is_off in [false, true] {
+        let client = connect(&tunnel.kubeconfig(stage.plane, is_off)).await;
+        let maps = client.kind::<ConfigMap>().in_namespace(&stage.namespace);
+        let listed = maps.list().await.unwrap().decode().unwrap().remove(0);
+        assert!(listed.data.as_ref().unwrap().values().eq([&value]));
+        assert_eq!(tunnel.take_downloaded() > 500_000, is_off);
+
+        let cache = maps.cache().await.unwrap();
+        assert_eq!(cache.list()[0].decode().unwrap().data, listed.data);
+        let was_streamed = cache.health().counters.requests == 1;
+        assert_eq!(tunnel.take_downloaded() > 500_000, is_off || was_streamed);
+    }
 }
