@@ -160,18 +160,24 @@ impl Exact {
                 let unsent = store.after(self.cursor).iter().map(|change| change.object);
                 self.hidden.extend(unsent.map(|object| (object.name, object.version)));
                 self.passed_over = store.version;
+                // So close to its time, a client may take it either way.
+                if now < flight.sent_at + flight.timeout {
+                    self.count_odd_failure(Purpose::Watch);
+                }
             }
             (
                 purpose,
                 Message::ClosedEarly
                 | Message::Failed(Failure::BadData(_) | Failure::Refused { code: 400 | 500, .. }),
-            ) => {
-                self.odd_failures += 1;
-                if self.odd_failures >= 3 || purpose == Purpose::List {
-                    self.excuse = Excuse::NoHistory;
-                }
-            }
+            ) => self.count_odd_failure(purpose),
             _ => {}
+        }
+    }
+
+    fn count_odd_failure(&mut self, purpose: Purpose) {
+        self.odd_failures += 1;
+        if self.odd_failures >= 3 || purpose == Purpose::List {
+            self.excuse = Excuse::NoHistory;
         }
     }
 

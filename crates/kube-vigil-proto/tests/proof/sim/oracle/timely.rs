@@ -108,6 +108,11 @@ impl Timely {
                 }
                 false
             }
+            // A repair cuts short the healthy period that would have reset the failures.
+            Notice::CacheMiss(_) if machine.snapshot().failures > 0 => {
+                self.calm_from = self.calm_from.max(now + self.setup.silence_limit() + secs(10));
+                false
+            }
             Notice::Failed(_, failure) => *failure != Failure::Expired,
             Notice::FailureCount(count) => *count > 0,
             _ => false,
@@ -142,6 +147,8 @@ impl Timely {
     /// Where audits are off, the tests ask for one at least every nine minutes.
     fn audit_bound(&self) -> Duration {
         let interval = self.setup.settings.audit_interval.unwrap_or(secs(600)).min(secs(1 << 32));
-        if interval == secs(600) { interval } else { interval + secs(30) }
+        // After a fault an audit waits for the watch's headers, which may come only with its close.
+        let headers = if self.setup.late_headers { self.setup.silence_limit() } else { secs(0) };
+        if interval == secs(600) { interval } else { interval.max(headers) + secs(30) }
     }
 }
