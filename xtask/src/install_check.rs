@@ -130,15 +130,7 @@ fn install(scratch: &Scratch, source: &[&str]) -> Result<PathBuf> {
 /// Packages the published crates, and returns the directory that they are unpacked in.
 fn package(scratch: &Scratch, repository: &Path) -> Result<PathBuf> {
     // Installing them verifies them.
-    let package = [
-        "package",
-        "--workspace",
-        "--exclude=testkit",
-        "--exclude=xtask",
-        "--no-verify",
-        "--quiet",
-    ];
-    shell::run(cargo_in(repository).args(package))?;
+    shell::run(cargo_in(repository).args(["package", "--workspace", "--no-verify", "--quiet"]))?;
     let crates = scratch.fresh("crates");
     fs::create_dir(&crates)?;
     for name in ["kube-vigil-proto", "kube-vigil", "kubectl-vigil"] {

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 /// The checkout.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the checkout")
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("testkit lies in crates/")
 }
 
 /// Cargo in the checkout, without the variables that `cargo xtask` itself was given. Those would
