@@ -45,3 +45,8 @@ pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
     handler.merges = false;
     handler
 }
+
+/// What a watch is of, such as `deployments.apps`.
+pub fn resource(monitor: &crate::Monitor) -> &str {
+    monitor.subject().0
+}

@@ -98,7 +98,7 @@ impl Admin {
         for monitor in self.monitors() {
             let health = monitor.health();
             if !health.synced || !matches!(health.state, State::Live | State::Reconnecting) {
-                reasons.push(format!("{}: {health}", monitor.id()));
+                reasons.push(format!("{}: {health}", label(&monitor)));
             }
         }
         reasons
@@ -107,7 +107,7 @@ impl Admin {
     async fn reasons_wedged(&self) -> Vec<String> {
         let checks = self.monitors().into_iter().map(|monitor| async move {
             let wedged = !monitor.is_responsive().await;
-            wedged.then(|| format!("{}: the watcher does not respond", monitor.id()))
+            wedged.then(|| format!("{}: the watcher does not respond", label(&monitor)))
         });
         join_all(checks).await.into_iter().flatten().collect()
     }
@@ -139,6 +139,10 @@ impl Admin {
         response.headers_mut().insert(header::CONTENT_TYPE, content_type);
         Ok(response)
     }
+}
+
+fn label(monitor: &Monitor) -> String {
+    format!("{} (watch {})", kube_vigil::internal::resource(monitor), monitor.id())
 }
 
 fn verdict(reasons: Vec<String>) -> (StatusCode, &'static str, String) {

@@ -78,6 +78,9 @@ fn remedy(error: &Error) -> Option<&'static str> {
         (ErrorKind::Certificate, _) => {
             "check the kubeconfig's certificates, or give --certificate-authority or --tls-server-name"
         }
+        (ErrorKind::Checkpoint, _) if error.to_string().contains("locked by another") => {
+            "stop the other process first: with a file each, both would handle every event"
+        }
         (ErrorKind::Checkpoint, _) => {
             "mend the cause and start again, or give --state a new file to start over"
         }
@@ -87,6 +90,9 @@ fn remedy(error: &Error) -> Option<&'static str> {
         }
         (_, Some(403)) => {
             "watching needs the verbs list and watch; `kubectl auth can-i --list` shows yours"
+        }
+        (_, Some(400)) if error.status().is_some_and(|status| status.reason.is_empty()) => {
+            "no API server answered this: check the server's scheme, host and port"
         }
         (_, Some(400 | 422)) => "check --selector, --field-selector and --resource-version",
         (_, Some(405)) => "`kubectl api-resources --verbs=list,watch` lists what can be watched",

@@ -13,7 +13,10 @@ mod watch;
 
 use std::{io::Write, process::ExitCode};
 
-use clap::{CommandFactory, Parser};
+use clap::{
+    CommandFactory, Parser,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
 
 use crate::{
     args::ConnectionArgs,
@@ -60,9 +63,23 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let code = run(Cli::parse()).unwrap_or_else(Failure::report);
+    let cli = Cli::try_parse().unwrap_or_else(|error| with_our_tips(error).exit());
+    let code = run(cli).unwrap_or_else(Failure::report);
     terminal::finish();
     ExitCode::from(code)
+}
+
+/// clap advises `--` before any unknown flag, which here would make it a program to run.
+fn with_our_tips(mut error: clap::Error) -> clap::Error {
+    if error.kind() == ErrorKind::UnknownArgument {
+        error.remove(ContextKind::Suggested);
+        let word = error.get(ContextKind::InvalidArg).map(ToString::to_string);
+        if word.is_some_and(|word| !word.starts_with('-')) {
+            let tip = "a program to run goes after --".into();
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip]));
+        }
+    }
+    error
 }
 
 fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
@@ -86,7 +103,10 @@ fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
 fn print_completion(shell: clap_complete::Shell) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "kubectl-vigil", &mut script);
-    output::stdout::outcome(std::io::stdout().write_all(&script).map(|()| Ok(exit::DONE)))
+    // For bash, the hyphen in our name is spelled in two ways that then never match.
+    let script =
+        String::from_utf8_lossy(&script).replace("kubectl__subcmd__vigil", "kubectl__vigil");
+    output::stdout::outcome(std::io::stdout().write_all(script.as_bytes()).map(|()| Ok(exit::DONE)))
 }
 
 #[cfg(test)]

@@ -160,7 +160,12 @@ impl Condition {
                     let why = status::words(entry).map(|why| format!(" ({why})"));
                     format!("{kind} is {found}{}", why.unwrap_or_default())
                 }
-                None => format!("no {kind} condition yet"),
+                None => {
+                    let types = status::conditions(object).filter_map(|it| it["type"].as_str());
+                    let others = Some(Vec::from_iter(types).join(", ")).filter(|it| !it.is_empty());
+                    let others = others.map(|others| format!(" (it has {others})"));
+                    format!("no {kind} condition yet{}", others.unwrap_or_default())
+                }
             },
             Rule::Phase(phase) => match &object["status"]["phase"] {
                 found if is(found, phase) => return Ok(Finding::Holds),
@@ -319,7 +324,7 @@ mod tests {
             ("condition=up", ""),
             ("condition=Ready=false", ""),
             ("condition=Ready", "Ready is False (Slow)"),
-            ("condition=Done=False", "no Done condition yet"),
+            ("condition=Done=False", "no Done condition yet (it has Ready, Up)"),
             ("phase=running", ""),
             ("jsonpath='{.status.n}'='2'", ""),
             ("jsonpath=status.n=3", "status.n is 2"),

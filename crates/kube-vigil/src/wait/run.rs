@@ -23,16 +23,27 @@ enum Step<K> {
 }
 
 pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
-    let Wait { queries, goal, timeout, started, mut on_progress } = wait;
+    let Wait { mut queries, goal, timeout, started, mut on_progress } = wait;
     let mut judge =
         Judge::new(goal, queries.iter().map(Query::collection).collect::<Result<_>>()?)?;
     if queries.iter().any(|query| query.watch_options.from_version.is_some()) {
         return Err(invalid("a wait judges the current state, and cannot start from a version"));
     }
-    let (monitors, watches): (Vec<_>, Vec<_>) = queries.iter().enumerate().map(watch).unzip();
-    let mut steps = stream::select_all(watches);
-
+    // One check needs only the right to list, and a streaming list is a watch.
     let once = timeout == Some(Duration::ZERO);
+    queries.iter_mut().for_each(|query| query.watch_options.settings.streaming_lists &= !once);
+    let (monitors, watches): (Vec<_>, Vec<_>) = queries.iter().enumerate().map(watch).unzip();
+    // What follows a single check's list is of no account, not even a refused watch.
+    let until_listed = |steps| {
+        let mut is_listed = false;
+        StreamExt::take_while(steps, move |step: &Result<(usize, Step<K>)>| {
+            let is_wanted = !is_listed;
+            is_listed = once && matches!(step, Ok((_, Step::Whole(true))));
+            std::future::ready(is_wanted)
+        })
+    };
+    let mut steps = stream::select_all(watches.into_iter().map(until_listed));
+
     let limit =
         if once { queries.first().map(|query| query.client.request_timeout()) } else { timeout };
     let spent = started.as_ref().map_or(Duration::ZERO, Instant::elapsed);

@@ -179,7 +179,7 @@ impl fmt::Display for Confirmation {
         f.pad(match self {
             Self::Event => "an event",
             Self::Bookmark => "a bookmark",
-            Self::OnTimeClose => "an on-time close",
+            Self::OnTimeClose => "a renewal of the watch",
             Self::List => "a list",
             Self::Audit => "an audit",
         })

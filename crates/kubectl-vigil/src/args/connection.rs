@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use kube_vigil::{Client, ClientBuilder};
 
 use super::duration;
@@ -16,7 +17,9 @@ pub struct ConnectionArgs {
     namespace: Option<String>,
 
     /// The kubeconfig, instead of KUBECONFIG or ~/.kube/config
+    // Empty means unset, as for kubectl.
     #[arg(long, global = true, value_name = "FILE")]
+    #[arg(value_parser = OsStringValueParser::new().map(PathBuf::from))]
     kubeconfig: Option<PathBuf>,
 
     /// The kubeconfig's context, instead of the current one

@@ -31,6 +31,8 @@ pub struct TargetArgs {
 pub struct Target {
     pub query: Query<Untyped>,
     pub name: Option<String>,
+    /// None for all, and for a cluster-scoped kind.
+    pub namespace: Option<String>,
 }
 
 impl Target {
@@ -39,6 +41,14 @@ impl Target {
         let resource = resource_name(self.query.api_kind());
         self.name.as_ref().map_or(resource.clone(), |name| format!("{resource}/{name}"))
     }
+}
+
+/// Such as `no pods or services in namespace web`.
+pub fn none_of(targets: &[Target]) -> String {
+    let labels: Vec<_> = targets.iter().map(Target::label).collect();
+    let namespace = targets.iter().find_map(|target| target.namespace.as_ref());
+    let place = namespace.map(|namespace| format!(" in namespace {namespace}"));
+    format!("no {}{}", labels.join(" or "), place.unwrap_or_default())
 }
 
 /// How long to keep asking a server that cannot be reached. The default is for good.
@@ -52,7 +62,16 @@ pub struct Patience {
 impl TargetArgs {
     /// Finds the mistakes that need no server.
     pub fn check(&self) -> Result<(), Failure> {
-        split(&self.words).map(drop).map_err(Failure::usage)
+        let is_path = |word: &&String| ["./", "../", "/"].iter().any(|it| word.starts_with(it));
+        if let Some(path) = self.words.iter().find(is_path) {
+            let cause = format!("{path:?} is no resource");
+            return Err(Failure::usage(cause).remedy("a program to run goes after --"));
+        }
+        let groups = split(&self.words).map_err(Failure::usage)?;
+        if !self.selector.is_empty() && groups.iter().any(|group| group.names != [None]) {
+            return Err(Failure::usage("give names or --selector, not both"));
+        }
+        Ok(())
     }
 
     /// Asks the server what the words mean. Each target comes once, in the order given.
@@ -85,7 +104,7 @@ impl TargetArgs {
         query = name.iter().fold(query, Query::named);
         query = self.selector.iter().fold(query, Query::with_label_selector);
         query = self.field_selector.iter().fold(query, Query::with_field_selector);
-        Target { query, name: name.map(Into::into) }
+        Target { query, name: name.map(Into::into), namespace }
     }
 }
 
@@ -140,7 +159,10 @@ async fn resolve_patiently(
                 Err(error) => return Err(Failure::from(error)),
             };
             if patience.retry_max.is_some_and(|limit| failures >= limit) {
-                return Err(Failure::error(format!("gave up after {failures} retries: {error}")));
+                return Err(match failures {
+                    0 => Failure::error(error),
+                    _ => Failure::error(format!("gave up after {failures} retries: {error}")),
+                });
             }
             let text = error.to_string();
             if last_error.replace(text.clone()) != Some(text) {

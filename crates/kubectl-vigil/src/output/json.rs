@@ -2,13 +2,17 @@
 
 use std::io::Write;
 
-use super::{Change, Verb};
+use super::{Change, Verb, resource_name};
 
-pub fn change(out: &mut Vec<u8>, change: &Change) {
+pub fn change(out: &mut Vec<u8>, change: &Change, names_resource: bool) {
     out.extend_from_slice(b"{\"type\":\"");
     out.extend_from_slice(change.verb.word().as_bytes());
     out.extend_from_slice(b"\",\"object\":");
     copy(out, &change.json());
+    if names_resource {
+        out.extend_from_slice(b",\"resource\":");
+        copy(out, serde_json::Value::from(resource_name(&change.kind)).to_string().as_bytes());
+    }
     if change.verb == (Verb::Deleted { inferred: true }) {
         out.extend_from_slice(b",\"inferred\":true");
     }

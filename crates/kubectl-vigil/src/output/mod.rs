@@ -45,6 +45,8 @@ impl Palette {
 }
 
 pub struct Formatter {
+    /// For events whose object does not tell its kind.
+    pub names_resource: bool,
     format: Format,
     palette: Palette,
     table: Table,
@@ -56,17 +58,17 @@ impl Formatter {
     pub fn new(format: Format, several_kinds: bool, several_namespaces: bool) -> Self {
         let palette = Palette { colour: terminal::wants_colour(&std::io::stdout()) };
         let table = Table::new(palette, several_kinds, several_namespaces);
-        Self { format, palette, table, bodies: HashMap::new() }
+        Self { names_resource: false, format, palette, table, bodies: HashMap::new() }
     }
 
     pub fn change(&mut self, out: &mut Vec<u8>, change: &Change) {
         let mut text = String::new();
         match self.format {
-            Format::Json => return json::change(out, change),
+            Format::Json => return json::change(out, change, self.names_resource),
             Format::Name => text = format!("{}\n", escape(&object_name(change))),
             Format::Yaml => {
                 let mut line = Vec::new();
-                json::change(&mut line, change);
+                json::change(&mut line, change, self.names_resource);
                 yaml::document(&mut text, Node(String::from_utf8_lossy(&line).trim_end()));
             }
             Format::Table | Format::Diff => {
@@ -121,4 +123,17 @@ impl Formatter {
         }
         out.extend_from_slice(text.as_bytes());
     }
+}
+
+/// One whole object, as `wait -o` prints it.
+pub fn object(json: &[u8], as_yaml: bool) -> Vec<u8> {
+    if as_yaml {
+        let mut text = String::new();
+        yaml::document(&mut text, Node(&String::from_utf8_lossy(json)));
+        return text.into();
+    }
+    let mut line = Vec::new();
+    json::copy(&mut line, json);
+    line.push(b'\n');
+    line
 }

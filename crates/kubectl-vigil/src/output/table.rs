@@ -22,8 +22,8 @@ impl Table {
         Self {
             palette,
             shows_kind,
-            namespace_width: shows_namespace.then_some(16),
-            name_width: if shows_kind { 44 } else { 32 },
+            namespace_width: shows_namespace.then_some(12),
+            name_width: if shows_kind { 36 } else { 32 },
             has_header: false,
         }
     }

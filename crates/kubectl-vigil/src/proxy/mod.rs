@@ -34,10 +34,11 @@ The exit code is the command's.";
 /// Give an unmodified program watches that recover
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
+#[command(group = clap::ArgGroup::new("client").args(["command", "write_kubeconfig"]).required(true).multiple(true))]
 pub struct ProxyArgs {
     /// Write the proxy's kubeconfig here. With no command, keep serving, and keep the port,
     /// certificate and token in FILE.state for the next start
-    #[arg(long, value_name = "FILE", required_unless_present = "command")]
+    #[arg(long, value_name = "FILE")]
     write_kubeconfig: Option<PathBuf>,
 
     /// Listen on this port of 127.0.0.1 [default: the last start's, or a free one]
@@ -45,6 +46,7 @@ pub struct ProxyArgs {
     port: Option<u16>,
 
     /// Notice any silent break within this time (5s or more), at about one request per interval
+    /// [default: 90s; 30s on HTTP/1.1]
     #[arg(long, value_name = "D", value_parser = crate::watch::staleness)]
     max_staleness: Option<Duration>,
 

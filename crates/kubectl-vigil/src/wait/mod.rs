@@ -1,8 +1,6 @@
 //! `wait`: blocks until objects meet conditions, fail or run out of time.
 
-use std::{
-    convert::Infallible, fmt::Write as _, io::Write as _, num::NonZeroUsize, time::Duration,
-};
+use std::{convert::Infallible, io::Write as _, time::Duration};
 
 use kube_vigil::{
     Error, ErrorKind, Object, Query, internal,
@@ -15,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    args::{ConnectionArgs, Patience, TargetArgs, Untyped, duration},
+    args::{ConnectionArgs, Patience, TargetArgs, Untyped, duration, none_of},
     exit::{self, Failure, Outcome},
     output,
     signals::Signals,
@@ -62,12 +60,12 @@ pub struct WaitArgs {
     fail_on: Vec<Condition>,
 
     /// Exit 4 after this long; 0 checks once [default: none]
-    #[arg(long, value_name = "D", value_parser = duration::parse)]
+    #[arg(long, value_name = "D", value_parser = time_limit)]
     timeout: Option<Duration>,
 
     /// This many objects must meet --for, whatever the others do
-    #[arg(long, value_name = "N")]
-    min: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    min: Option<u32>,
 
     /// One object that meets --for is enough
     #[arg(long, conflicts_with = "min")]
@@ -77,7 +75,16 @@ pub struct WaitArgs {
     #[arg(long)]
     ignore_generation: bool,
 
-    /// Exit 1 once the view has been stale for this long
+    /// Print the objects that met it in this form, instead of "NAME condition met"
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
+
+    /// Notice any silent break within this time (5s or more), at about one request per interval
+    /// [default: 90s; 30s on HTTP/1.1]
+    #[arg(long, value_name = "D", value_parser = crate::watch::staleness)]
+    max_staleness: Option<Duration>,
+
+    /// Exit 1 once the view has been stale for this long, which starts after --max-staleness
     #[arg(long, value_name = "D", value_parser = duration::positive)]
     give_up_after: Option<Duration>,
 
@@ -86,12 +93,28 @@ pub struct WaitArgs {
     all: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Format {
+    Name,
+    Json,
+    Yaml,
+}
+
+/// To kubectl a negative timeout means a week.
+fn time_limit(text: &str) -> Result<Duration, String> {
+    duration::parse(if text.strip_prefix('-').is_some_and(|it| duration::parse(it).is_ok()) {
+        "7d"
+    } else {
+        text
+    })
+}
+
 pub async fn run(args: WaitArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
     args.targets.check()?;
     let waited = signals.unless_signalled(wait(&args, connection)).await;
     terminal::clear_progress();
     match waited {
-        Ok(met) => print(&met?, args.targets.all_namespaces),
+        Ok(met) => print(&met?, &args),
         Err(signal) => Ok(signal.exit_code()),
     }
 }
@@ -121,19 +144,26 @@ async fn wait(
             )
         })??,
     };
-    let mut queries = targets
-        .into_iter()
-        .map(|target| args.give_up_after.into_iter().fold(target.query, Query::give_up_after));
+    let nothing = none_of(&targets);
+    let mut queries = targets.into_iter().map(|target| {
+        let query = args.max_staleness.into_iter().fold(target.query, Query::max_staleness);
+        args.give_up_after.into_iter().fold(query, Query::give_up_after)
+    });
     let first = queries.next().ok_or_else(|| Failure::usage("there is nothing to wait for"))?;
 
     let (news, latest) = watch::channel(String::new());
     let wait = internal::widen_wait(args.goal(&first)?, queries.collect(), started);
     let wait =
         wait.on_progress(move |progress| drop(news.send_replace(format!("waiting: {progress}"))));
-    tokio::select! {
-        met = wait.into_future() => met.map_err(failure),
+    let met = tokio::select! {
+        met = wait.into_future() => met.map_err(failure)?,
         never = show_progress(latest) => match never {},
+    };
+    // A deletion is met by what never existed, and so by a typo too.
+    if met.is_empty() {
+        terminal::say(format_args!("{nothing} to wait for"));
     }
+    Ok(met)
 }
 
 fn failure(error: Error) -> Failure {
@@ -157,7 +187,7 @@ impl WaitArgs {
         wait = self.timeout.into_iter().fold(wait, Wait::timeout);
         wait = self
             .min
-            .map(NonZeroUsize::get)
+            .map(|least| least as usize)
             .or(self.any.then_some(1))
             .into_iter()
             .fold(wait, Wait::at_least);
@@ -183,7 +213,7 @@ async fn show_progress(mut latest: watch::Receiver<String>) -> Infallible {
 }
 
 /// As kubectl does: `job.batch/build condition met`.
-fn print(met: &[Object<Untyped>], with_namespace: bool) -> Outcome {
+fn print(met: &[Object<Untyped>], args: &WaitArgs) -> Outcome {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Type {
@@ -191,22 +221,25 @@ fn print(met: &[Object<Untyped>], with_namespace: bool) -> Outcome {
         kind: String,
     }
 
-    let mut text = String::new();
+    let mut out = Vec::new();
     for object in met {
+        if let Some(format @ (Format::Json | Format::Yaml)) = args.output {
+            out.extend(output::object(&internal::json(object), format == Format::Yaml));
+            continue;
+        }
         let Type { api_version, kind } = object.view()?;
         let group = api_version.split_once('/').map(|(group, _)| format!(".{group}"));
-        let place = object
-            .namespace()
-            .filter(|_| with_namespace)
-            .map(|namespace| format!(" in {namespace}"));
-        let (kind, group, place) =
-            (kind.to_lowercase(), group.unwrap_or_default(), place.unwrap_or_default());
-        let _ = writeln!(
-            text,
-            "{}",
-            terminal::escape(&format!("{kind}{group}/{} condition met{place}", object.name()))
-        );
+        let name =
+            format!("{}{}/{}", kind.to_lowercase(), group.unwrap_or_default(), object.name());
+        let line = match (args.output, object.namespace()) {
+            (Some(_), _) => name,
+            (None, Some(place)) if args.targets.all_namespaces => {
+                format!("{name} condition met in {place}")
+            }
+            (None, _) => format!("{name} condition met"),
+        };
+        let _ = writeln!(out, "{}", terminal::escape(&line));
     }
-    let printed = terminal::above_progress(|| std::io::stdout().write_all(text.as_bytes()));
+    let printed = terminal::above_progress(|| std::io::stdout().write_all(&out));
     output::stdout::outcome(printed.map(|()| Ok(exit::DONE)))
 }

@@ -34,7 +34,11 @@ pub struct WatchArgs {
 
     /// How to print events
     #[arg(short, long, value_name = "FORMAT", default_value = "table", conflicts_with = "handler")]
-    pub output: Format,
+    output: Format,
+
+    /// For kubectl's sake
+    #[arg(short, long, hide = true)]
+    watch: bool,
 
     /// Leave out the objects that exist at the start
     #[arg(long)]
@@ -42,7 +46,7 @@ pub struct WatchArgs {
 
     /// Fetch only each object's metadata
     #[arg(long)]
-    metadata_only: bool,
+    pub metadata_only: bool,
 
     /// Print only what changed after this version
     #[arg(long, value_name = "V", value_parser = NonEmptyStringValueParser::new())]
@@ -58,6 +62,7 @@ pub struct WatchArgs {
     pub status_events: bool,
 
     /// Notice any silent break within this time (5s or more), at about one request per interval
+    /// [default: 90s; 30s on HTTP/1.1]
     #[arg(long, value_name = "D", value_parser = staleness, help_heading = "Recovery")]
     max_staleness: Option<Duration>,
 
@@ -73,7 +78,7 @@ pub struct WatchArgs {
     #[arg(long, value_name = "D", value_parser = duration::positive, help_heading = "Recovery")]
     retry_delay: Option<Duration>,
 
-    /// Exit 1 once the view has been stale for this long
+    /// Exit 1 once the view has been stale for this long, which starts after --max-staleness
     #[arg(long, value_name = "D", value_parser = duration::positive, help_heading = "Recovery")]
     give_up_after: Option<Duration>,
 
@@ -101,6 +106,11 @@ pub struct WatchArgs {
 }
 
 impl WatchArgs {
+    /// Beside a handler's own output, status events are JSON, as its input is.
+    pub fn format(&self) -> Format {
+        if self.handler.is_empty() { self.output } else { Format::Json }
+    }
+
     pub fn patience(&self) -> Patience {
         let Self { retry_max, retry_delay, give_up_after, .. } = *self;
         Patience { retry_max, retry_delay, give_up_after }

@@ -62,7 +62,7 @@ pub async fn run(
         Err(signal) => return Ok(signal.exit_code()),
     };
     let monitors: Vec<_> = handlings.iter().map(Handling::monitor).collect();
-    let _news = News::start(targets, &monitors, admin);
+    let _news = News::start(args, targets, &monitors, admin);
 
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
     let statuses = news::statuses(args, targets, &monitors);

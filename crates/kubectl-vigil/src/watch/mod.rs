@@ -33,7 +33,8 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     let several_kinds = kinds().any(|kind| Some(kind) != kinds().next());
     let several_namespaces =
         args.targets.all_namespaces && kinds().any(|kind| kind.is_namespaced());
-    let formatter = Formatter::new(args.output, several_kinds, several_namespaces);
+    let mut formatter = Formatter::new(args.format(), several_kinds, several_namespaces);
+    formatter.names_resource = several_kinds && args.metadata_only;
     match args.state.is_some() || !args.handler.is_empty() {
         true => handled::run(&args, &targets, formatter, &admin, signals).await,
         false => plain::run(&args, &targets, formatter, &admin, signals).await,

@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 use super::WatchArgs;
 use crate::{
     admin::{Admin, Tracked},
-    args::Target,
-    output::{Status, StatusKind, stdout::Item},
+    args::{Target, none_of},
+    output::{Format, Status, StatusKind, stdout::Item},
     terminal,
 };
 
@@ -24,14 +24,23 @@ pub struct News {
 }
 
 impl News {
-    pub fn start(targets: &[Target], monitors: &[Monitor], admin: &Admin) -> Self {
+    pub fn start(
+        args: &WatchArgs,
+        targets: &[Target],
+        monitors: &[Monitor],
+        admin: &Admin,
+    ) -> Self {
         let tracked = monitors.iter().map(|monitor| admin.track(monitor.clone())).collect();
         admin.set_ready();
 
         let labels: Vec<String> = targets.iter().map(Target::label).collect();
         let mut tasks = JoinSet::new();
-        if terminal::is_smart_terminal(&std::io::stderr()) {
+        let is_live = terminal::is_smart_terminal(&std::io::stderr());
+        if is_live {
             tasks.spawn(show_progress(labels.clone(), monitors.to_vec()));
+        }
+        if is_live || matches!(args.format(), Format::Table | Format::Diff) {
+            tasks.spawn(explain_silence(none_of(targets), monitors.to_vec()));
         }
         let numbered = |(watch, monitor): (usize, &Monitor)| {
             // The fault that ends a watch is told as the command's error, and not twice.
@@ -149,17 +158,22 @@ async fn show_progress(labels: Vec<String>, monitors: Vec<Monitor>) {
         let counts: Vec<_> =
             syncing.map(|(label, health)| format!("{label} ({} so far)", health.objects)).collect();
         if counts.is_empty() {
-            terminal::clear_progress();
-            let is_idle = |monitor: &Monitor| {
-                let health = monitor.health();
-                health.state == State::Live && health.objects == 0 && health.counters.events == 0
-            };
-            if monitors.iter().all(is_idle) {
-                terminal::say(format_args!("no {} yet; watching", labels.join(" or ")));
-            }
-            return;
+            return terminal::clear_progress();
         }
         terminal::progress(format_args!("listing {}", counts.join(", ")));
         tokio::time::sleep(PROGRESS_INTERVAL).await;
+    }
+}
+
+/// A watch that matches nothing looks like a hang.
+async fn explain_silence(nothing: String, monitors: Vec<Monitor>) {
+    future::join_all(monitors.iter().map(|monitor| monitor.until(|health| health.synced))).await;
+    tokio::time::sleep(PROGRESS_DELAY).await;
+    let is_idle = |monitor: &Monitor| {
+        let health = monitor.health();
+        health.state == State::Live && health.objects == 0 && health.counters.events == 0
+    };
+    if monitors.iter().all(is_idle) {
+        terminal::say(format_args!("{nothing} yet; watching"));
     }
 }

@@ -30,7 +30,7 @@ pub async fn run(
 ) -> Outcome {
     let watches: Vec<_> = targets.iter().map(|target| target.query.watch()).collect();
     let monitors: Vec<_> = watches.iter().map(|watch| watch.monitor()).collect();
-    let _news = News::start(targets, &monitors, admin);
+    let _news = News::start(args, targets, &monitors, admin);
 
     let events = watches.into_iter().zip(targets).map(|(watch, target)| items(args, target, watch));
     let mut printing = std::pin::pin!(stdout::print(stream::select_all(events), formatter));

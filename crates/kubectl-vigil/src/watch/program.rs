@@ -18,6 +18,8 @@ use crate::{
     output::{Change, json, resource_name},
 };
 
+const EXEC_FORMAT_ERROR: i32 = 8;
+
 pub struct Program {
     path: OsString,
     args: Vec<OsString>,
@@ -48,10 +50,16 @@ impl Program {
         #[cfg(unix)]
         command.process_group(0);
         let cannot_run = |error| format!("cannot run {}: {error}", self.path.display());
-        let mut running = Running(command.spawn().map_err(cannot_run)?);
+        let mut running = Running(command.spawn().map_err(|error| {
+            // The file was there at the start, so what is missing is most likely its interpreter.
+            let is_script_fault = error.kind() == std::io::ErrorKind::NotFound
+                || cfg!(unix) && error.raw_os_error() == Some(EXEC_FORMAT_ERROR);
+            let hint = "; a script needs a valid #! line that does not end in CRLF";
+            cannot_run(error) + if is_script_fault { hint } else { "" }
+        })?);
 
         let mut event = Vec::new();
-        json::change(&mut event, &change);
+        json::change(&mut event, &change, false);
         match tokio::time::timeout(self.timeout, running.feed_and_wait(&event)).await {
             Ok(Ok(status)) if status.success() => Ok(()),
             Ok(Ok(status)) => Err(status.to_string()),

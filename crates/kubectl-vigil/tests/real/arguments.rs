@@ -3,7 +3,7 @@
 use serde_json::json;
 use testkit::{Authority, Relay, configmap};
 
-use crate::harness::{Run, Stage};
+use crate::harness::{BINARY, Run, Stage};
 
 #[tokio::test]
 async fn help_version_and_completions_need_no_server() {
@@ -23,6 +23,28 @@ async fn help_version_and_completions_need_no_server() {
     assert_eq!(stage.relay.total_connections(), 0);
 }
 
+#[cfg(unix)]
+#[tokio::test]
+async fn bash_completes_a_subcommands_flags_and_values() {
+    let stage = Stage::shared().await;
+    let script = r#"eval "$("$0" completion bash)"; COMP_WORDS=(kubectl-vigil "$@"); COMP_CWORD=$#
+        _kubectl__vigil kubectl-vigil "${COMP_WORDS[$#]}" "${COMP_WORDS[$#-1]}"; echo "${COMPREPLY[@]}""#;
+    for (words, offer) in [("wait --fail", "--fail-on\n"), ("watch pods -o j", "json\n")] {
+        let mut bash = stage.plane.command("bash", &stage.kubeconfig);
+        let mut run = Run::start(bash.args(["-c", script, BINARY]).args(words.split(' ')));
+        assert_eq!((run.exit_code().await, &*run.stdout()), (Some(0), offer), "{}", run.stderr());
+    }
+}
+
+#[tokio::test]
+async fn kubectl_habits_work_and_a_watch_of_nothing_says_so() {
+    let stage = Stage::shared().await;
+    let mut run = stage.start("watch pods,cm -w --kubeconfig= -n tpyo");
+    run.until_stderr("no pods or configmaps in namespace tpyo yet").await;
+    let mut unknown = stage.start("watch pods -f file");
+    assert!(unknown.exit_code().await == Some(2) && !unknown.stderr().contains("-- -f"));
+}
+
 #[tokio::test]
 async fn usage_errors_exit_2_and_dial_nothing() {
     let stage = Stage::shared().await;
@@ -33,6 +55,10 @@ async fn usage_errors_exit_2_and_dial_nothing() {
         ("watch pods --max-staleness 1s", "5s or more"),
         ("watch pods --give-up-after 99999999999999999999h", "longest"),
         ("watch pod/a b", "RESOURCE/NAME"),
+        ("watch pods a -l b=c", "not both"),
+        ("watch pods ./handler.sh", "after --"),
+        ("proxy kubectl get pods", "after --"),
+        ("proxy", "COMMAND"),
         ("watch pods --admin-addr 70000", "PORT"),
         ("watch pods --concurrency 2", "HANDLER"),
         ("watch pods --state s --resource-version 5", "cannot be used with"),

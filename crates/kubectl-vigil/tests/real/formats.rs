@@ -131,3 +131,12 @@ async fn several_kinds_share_one_table() {
     rows.sort();
     assert_eq!(rows[..2], ["ADDED configmap/settings 1 key", "ADDED pod/web Pending"]);
 }
+
+#[tokio::test]
+async fn metadata_of_several_kinds_names_its_resource() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    let mut run = stage.start("watch pods,cm --metadata-only -o json");
+    run.until_stdout("one").await;
+    assert_eq!(run.events()[0]["resource"], "configmaps");
+}

@@ -63,6 +63,19 @@ async fn failures_and_timeouts_are_retried_while_others_proceed() {
 }
 
 #[tokio::test]
+async fn a_script_that_cannot_start_gets_a_hint_and_status_events_are_json() {
+    let stage = Stage::shared().await;
+    let mut run = stage.start("watch cm --status-events -- true");
+    run.until_stdout("SYNCED").await;
+    assert_eq!(run.summary(), ["SYNCED"]);
+
+    stage.create("one").await;
+    let script = stage.plane.scratch().write("script", "#!/bin/sh\r\ntrue\r\n");
+    fs::set_permissions(&script, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    stage.start(&format!("watch cm -- {}", script.display())).until_stderr("CRLF").await;
+}
+
+#[tokio::test]
 async fn one_signal_lets_handlers_finish_and_two_do_not() {
     let stage = Stage::shared().await;
     stage.create("one").await;

@@ -118,6 +118,39 @@ async fn an_unreachable_server_is_a_timeout_or_a_give_up() {
 }
 
 #[tokio::test]
+async fn what_met_it_is_printed_in_each_form() {
+    let stage = Stage::shared().await;
+    stage.add_pods(&["a"]).await;
+    let printed = async |flags| {
+        let mut run = stage.start(&format!("wait pod/a --for create --max-staleness 5s {flags}"));
+        assert_eq!(run.exit_code().await, Some(0), "{}", run.stderr());
+        run.stdout()
+    };
+    assert_eq!(printed("-o name --timeout=-1s").await, "pod/a\n");
+    let object: Value = printed("-o json").await.parse().unwrap();
+    assert_eq!(object["metadata"]["name"], "a");
+    assert_eq!(serde_saphyr::from_str::<Value>(&printed("-o yaml").await).unwrap(), object);
+
+    let mut typo = stage.start("wait pod/a -n tpyo --for delete");
+    assert_eq!(typo.exit_code().await, Some(0));
+    assert!(typo.stderr().contains("no pods/a in namespace tpyo"), "{}", typo.stderr());
+}
+
+#[tokio::test]
+async fn the_right_to_list_is_enough_for_one_check_and_not_for_a_wait() {
+    let stage = Stage::shared().await;
+    stage.add_pods(&["a", "b"]).await;
+    let user = stage.plane.user();
+    stage.admin.grant(&user, &stage.namespace, "pods", &["list"]).await;
+    let wait = |rest| stage.start(&format!("wait --token {} {rest}", user.token));
+    for names in ["pod/a", "pod/a pod/b"] {
+        let mut once = wait(format!("{names} --for create --timeout 0"));
+        assert_eq!(once.exit_code().await, Some(0), "{}", once.stderr());
+    }
+    wait("pod/a --for phase=Running".into()).fails(1, &["403"]).await;
+}
+
+#[tokio::test]
 async fn mistakes_exit_2() {
     let stage = Stage::shared().await;
     for (line, words) in [
