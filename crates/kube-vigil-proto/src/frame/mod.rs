@@ -27,7 +27,7 @@ pub enum BadData {
     NotAList,
     #[error("an object has no name")]
     NoName,
-    #[error("a list or an event has no resourceVersion, which a watch needs")]
+    #[error("a list or an object has no resourceVersion, which a watch needs")]
     NoVersion,
     #[error("a page of the list names itself as the next one")]
     PageRepeats,

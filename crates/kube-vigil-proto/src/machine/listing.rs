@@ -241,6 +241,9 @@ impl Machine {
         if id.name().is_empty() {
             return self.fail(Failure::BadData(BadData::NoName), now);
         }
+        if id.version().is_empty() {
+            return self.fail(Failure::BadData(BadData::NoVersion), now);
+        }
         self.lists.items += 1;
         if self.lists.items > self.lists.most_items {
             (self.lists.most_items, self.progressed_at) = (self.lists.items, now);

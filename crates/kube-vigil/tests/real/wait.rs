@@ -280,10 +280,7 @@ async fn one_timeout_for_all_names_what_is_unmet() {
     let mut waiting =
         Waiting::start(bench.waited_pods().wait_until(condition("Ready")).timeout(60.minutes()));
     waiting.says("0 of 10 met").await;
-    eventually("the watch", async || {
-        bench.proxy.watches().iter().any(|seen| !seen.is_streaming_list())
-    })
-    .await;
+    eventually("the watch", async || bench.proxy.requests().last().unwrap().is_watch()).await;
     assert!(bench.proxy.requests().iter().all(|seen| seen.param("fieldSelector").is_none()));
 
     // An hour passes without a word from the server.

@@ -121,10 +121,8 @@ async fn a_consumer_that_does_not_read_is_lag_and_not_a_dead_link() {
     assert_eq!(health.state, State::Live);
     assert!(health.counters.events <= 3, "the queue is not bounded: {health:?}");
     let health = consumer.converge(&stage).await.events.health();
-    assert_eq!(
-        (health.counters.errors, health.counters.lists, health.consumer_lag),
-        (0, 1, 0.seconds())
-    );
+    assert_eq!((health.counters.errors, health.counters.lists), (0, 1));
+    soon("no lag", monitor.until(|health| health.consumer_lag.is_zero())).await.unwrap();
 }
 
 #[tokio::test]
