@@ -71,7 +71,7 @@ async fn sees_pods_across_a_reset(stage: &Stage<'_>, run: &mut Run) {
         run.until_stdout(name).await;
         stage.relay.reset();
     }
-    assert!(!run.stderr().contains("403"), "{}", run.stderr());
+    assert!(!run.stderr().contains("Forbidden"), "{}", run.stderr());
 }
 
 #[tokio::test]
@@ -83,7 +83,7 @@ async fn the_watcher_runs_on_its_own_rights() {
     pass_probes(&mut run, container).await;
     sees_pods_across_a_reset(&stage, &mut run).await;
     let mut other_kind = stage.plane.command(BINARY, &kubeconfig);
-    Run::start(other_kind.args(["watch", "secrets"])).fails(1, &["403"]).await;
+    Run::start(other_kind.args(["watch", "secrets"])).fails(1, &["403 Forbidden"]).await;
 }
 
 #[tokio::test]

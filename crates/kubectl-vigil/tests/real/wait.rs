@@ -147,7 +147,7 @@ async fn the_right_to_list_is_enough_for_one_check_and_not_for_a_wait() {
         let mut once = wait(format!("{names} --for create --timeout 0"));
         assert_eq!(once.exit_code().await, Some(0), "{}", once.stderr());
     }
-    wait("pod/a --for phase=Running".into()).fails(1, &["403"]).await;
+    wait("pod/a --for phase=Running".into()).fails(1, &["403 Forbidden"]).await;
 }
 
 #[tokio::test]
