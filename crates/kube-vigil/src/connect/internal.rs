@@ -9,8 +9,8 @@ use http_body::Body;
 use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
 use tokio::time::timeout;
 
-use super::{Carrier, Client, ClientBuilder, RequestBody, ResponseBody};
-use crate::{Error, ErrorKind, Result, fluent::timed_out};
+use super::{Client, ClientBuilder, RequestBody, ResponseBody, timed_out};
+use crate::{Error, ErrorKind, Result};
 
 /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
 ///
@@ -23,12 +23,10 @@ pub async fn send(client: &Client, request: Request<Bytes>) -> Result<Response<R
 /// request timeout.
 pub async fn send_in_time(
     client: &Client,
-    mut request: Request<Bytes>,
+    request: Request<Bytes>,
 ) -> Result<Response<UnsyncBoxBody<Bytes, Error>>> {
-    let (carrier, limit) = (Carrier::default(), client.request_timeout());
-    request.extensions_mut().insert(carrier.clone());
-    let response =
-        timeout(limit, client.send(request)).await.map_err(|_| timed_out(&carrier, limit))??;
+    let limit = client.request_timeout();
+    let (response, carrier) = client.send_within(request, limit, limit).await?;
     Ok(response.map(|body| {
         let frames = stream::try_unfold((body, carrier), move |(mut body, carrier)| async move {
             let frame =

@@ -110,6 +110,19 @@ impl Client {
         Ok(if wants_gzip { gzip::inflate(response) } else { response })
     }
 
+    /// Like [`send`](Self::send), with `time_left` of `limit` for the head of the answer.
+    pub(crate) async fn send_within(
+        &self,
+        mut request: Request<Bytes>,
+        time_left: Duration,
+        limit: Duration,
+    ) -> Result<(Response<ResponseBody>, Carrier)> {
+        let carrier = Carrier::default();
+        request.extensions_mut().insert(carrier.clone());
+        let answer = tokio::time::timeout(time_left, self.send(request)).await;
+        Ok((answer.map_err(|_| timed_out(&carrier, limit))??, carrier))
+    }
+
     /// Like [`send`](Self::send), with a body that may be a stream. A stream is sent once at most.
     pub(crate) async fn send_body(
         &self,
@@ -161,6 +174,12 @@ impl Client {
         }
         Ok(head)
     }
+}
+
+/// The connection may be dead, so the next request gets another.
+pub(crate) fn timed_out(carrier: &Carrier, limit: Duration) -> Error {
+    carrier.evict();
+    Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
 }
 
 impl fmt::Debug for Client {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Client, Error, ErrorKind, Result,
-    connect::{Carrier, Compressible, ResponseBody},
+    connect::{Carrier, Compressible, ResponseBody, timed_out},
     refusal,
 };
 
@@ -145,11 +145,9 @@ impl Call {
 
     async fn attempt(&self, time_left: Duration) -> Result<Reply> {
         let started = Instant::now();
-        let carrier = Carrier::default();
         let mut request = http::Request::builder()
             .method(&self.method)
             .uri(&self.target)
-            .extension(carrier.clone())
             .body(self.body.clone())
             .map_err(|error| Error::caused_by(ErrorKind::InvalidInput, "invalid path", &error))?;
         *request.headers_mut() = self.headers.clone();
@@ -157,9 +155,7 @@ impl Call {
             request.extensions_mut().insert(Compressible);
         }
 
-        let response = timeout(time_left, self.client.send(request))
-            .await
-            .map_err(|_| timed_out(&carrier, self.timeout))??;
+        let (response, carrier) = self.client.send_within(request, time_left, self.timeout).await?;
         log_warnings(response.headers());
         if !response.status().is_success() {
             return Err(without_quoted_object(refusal::from_response(response).await));
@@ -193,12 +189,6 @@ impl Reply {
     pub(super) fn lift_deadline(&mut self) {
         self.time_left = Duration::MAX;
     }
-}
-
-/// The connection may be dead, so the next request gets another.
-pub(crate) fn timed_out(carrier: &Carrier, limit: Duration) -> Error {
-    carrier.evict();
-    Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
 }
 
 /// A server that cannot decode a patched object quotes all of it, a Secret's data included.

@@ -14,9 +14,9 @@ mod write;
 
 use std::{fmt, marker::PhantomData};
 
+pub(crate) use self::call::Call;
 #[cfg(feature = "kube-5")]
 pub(crate) use self::call::log_warnings;
-pub(crate) use self::call::{Call, timed_out};
 use self::fields::FieldSelector;
 pub(crate) use self::labels::LabelSelector;
 use self::labels::Test;

@@ -7,8 +7,8 @@ use kube::{Resource, client::Body, core::ClusterResourceScope};
 
 use crate::{
     ApiKind, Client, ClientBuilder, Error, ErrorKind, Kind, Result,
-    connect::{Carrier, Http1Only, ResponseBody},
-    fluent::{log_warnings, timed_out},
+    connect::{Http1Only, ResponseBody},
+    fluent::log_warnings,
 };
 
 /// Covers every k8s-openapi kind and every `#[derive(CustomResource)]`.
@@ -54,11 +54,8 @@ async fn forward(client: Client, request: Request<Body>) -> Result<Response<Resp
     if head.headers.contains_key(header::UPGRADE) {
         head.extensions.insert(Http1Only);
     }
-    let (carrier, limit) = (Carrier::default(), client.request_timeout());
-    head.extensions.insert(carrier.clone());
-    let response = tokio::time::timeout(limit, client.send(Request::from_parts(head, body)))
-        .await
-        .map_err(|_| timed_out(&carrier, limit))??;
+    let limit = client.request_timeout();
+    let (response, _) = client.send_within(Request::from_parts(head, body), limit, limit).await?;
     log_warnings(response.headers());
     Ok(response)
 }

@@ -18,7 +18,6 @@ use tokio::{
     sync::Notify,
     time::{Instant, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
 use crate::{Error, ErrorKind, Result};
@@ -38,7 +37,8 @@ struct Shared {
     on_publish: Notify,
     backlog_since: Mutex<Option<Time>>,
     audience: Mutex<Audience>,
-    close: CancellationToken,
+    close: AtomicBool,
+    on_close: Notify,
     audit: AtomicBool,
     task: AtomicWaker,
 }
@@ -111,7 +111,8 @@ impl Monitor {
 
     /// Stops the watch: its dial, read or backoff is cancelled, and nothing reconnects.
     pub fn close(&self) {
-        self.0.close.cancel();
+        self.0.close.store(true, Ordering::Relaxed);
+        self.0.on_close.notify_waiters();
         self.0.task.wake();
     }
 
@@ -125,7 +126,8 @@ impl Monitor {
             on_publish: Notify::new(),
             backlog_since: Mutex::default(),
             audience: Mutex::default(),
-            close: CancellationToken::new(),
+            close: AtomicBool::new(false),
+            on_close: Notify::new(),
             audit: AtomicBool::new(false),
             task: AtomicWaker::new(),
         }))
@@ -158,12 +160,15 @@ impl Monitor {
     }
 
     pub(crate) fn is_closing(&self) -> bool {
-        self.0.close.is_cancelled()
+        self.0.close.load(Ordering::Relaxed)
     }
 
     /// Completes on [`Self::close`], also after the watch has ended.
-    pub(crate) fn closing(&self) -> impl Future<Output = ()> + use<> {
-        self.0.close.clone().cancelled_owned()
+    pub(crate) async fn closing(self) {
+        let closed = self.0.on_close.notified();
+        if !self.is_closing() {
+            closed.await;
+        }
     }
 
     /// Whether a miss or a rollback showed that the view is wrong, and no list has mended it yet.

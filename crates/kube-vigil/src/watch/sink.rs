@@ -92,7 +92,9 @@ impl Engine {
     /// Completes on [`Monitor::close`] or the query's cancellation, also after the watch has ended.
     pub(crate) fn closed(&self) -> BoxFuture<'static, ()> {
         let cancelled = self.cancellation.clone().map(FutureExt::boxed);
-        select_all(cancelled.into_iter().chain([self.monitor.closing().boxed()])).map(drop).boxed()
+        select_all(cancelled.into_iter().chain([self.monitor.clone().closing().boxed()]))
+            .map(drop)
+            .boxed()
     }
 
     /// Carries on from an earlier run, which delivered `known` and all events up to `version`.

@@ -98,11 +98,12 @@ fn may_be_silent<B>(request: &Request<B>) -> bool {
     let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
     has_streaming_path
         || request.headers().contains_key(header::UPGRADE)
-        || query.any(|(name, value)| {
-            ["watch", "follow"].contains(&&*name)
-                && value != "0"
-                && !value.eq_ignore_ascii_case("false")
-        })
+        || query.any(|(name, value)| ["watch", "follow"].contains(&&*name) && is_true(&value))
+}
+
+/// A query parameter as the server reads it.
+pub fn is_true(value: &str) -> bool {
+    value != "0" && !value.eq_ignore_ascii_case("false")
 }
 
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {

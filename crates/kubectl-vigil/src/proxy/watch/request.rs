@@ -59,8 +59,7 @@ impl Wanted {
         let mut query: Vec<(String, String)> = query.into_owned().collect();
         let text =
             |name: &str| query.iter().find(|pair| pair.0 == name).map(|pair| pair.1.as_str());
-        let flag =
-            |name| text(name).map(|value| value != "0" && !value.eq_ignore_ascii_case("false"));
+        let flag = |name| text(name).map(crate::proxy::forward::is_true);
         let place = Place::parse(request.uri().path(), flag("watch") == Some(true))?;
         let (shape, accept) = negotiate(request.headers().get(header::ACCEPT))?;
 
