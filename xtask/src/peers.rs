@@ -154,7 +154,7 @@ fn build_python() -> Result<Driver> {
 
 /// Copies a directory of the checkout into the cache and runs `build` there, once for each
 /// version of its files.
-pub fn cached_build(source: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+fn cached_build(source: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let files = sources(&shell::root().join(source), Path::new(""))?;
     let mut hasher = DefaultHasher::new();
     files.hash(&mut hasher);

@@ -1,11 +1,9 @@
 //! `cargo xtask test` and `cargo xtask matrix`.
 
-use crate::{peers, shell};
+use crate::shell;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use std::fs;
-use std::process::Command;
-use testkit::{Assets, KUBERNETES_VERSION, install_once};
+use testkit::{Assets, KUBERNETES_VERSION};
 
 #[derive(Args)]
 pub struct Options {
@@ -31,9 +29,9 @@ enum Server {
     /// Has streaming lists behind a feature gate
     #[value(name = "1.29.4")]
     Older,
-    /// On an etcd that is new enough for streaming lists
-    #[value(name = "1.34.3-etcd3.6")]
-    Streaming,
+    /// On an etcd that is too old for streaming lists and consistent reads from the cache
+    #[value(name = "1.34.3-etcd3.4")]
+    OldEtcd,
 }
 
 pub fn test(options: &Options) -> Result<()> {
@@ -51,7 +49,7 @@ pub fn matrix(options: &MatrixOptions) -> Result<()> {
         eprintln!("Testing on Kubernetes {name}");
         let assets = match server {
             Server::Oldest | Server::Older => Assets::from_conda(&name),
-            Server::Streaming => with_new_etcd(),
+            Server::OldEtcd => Assets::from_conda(KUBERNETES_VERSION),
         };
         outcomes.push((name, assets.and_then(|assets| cargo_test(&assets, &args))));
     }
@@ -76,25 +74,7 @@ fn cargo_test(assets: &Assets, args: &[String]) -> Result<()> {
     let mut test = shell::cargo();
     test.args(["test", "--all-features", "--no-fail-fast"])
         .args((!names_package).then_some("--workspace"));
-    shell::run(test.args(args).env("KUBEBUILDER_ASSETS", assets.dir()))
-}
-
-/// conda-forge's etcd is too old for streaming lists, so this one is built from its Go module.
-fn with_new_etcd() -> Result<Assets> {
-    let etcd = shell::executable("etcd");
-    let built = peers::cached_build("xtask/etcd", |dir| {
-        let build = ["build", "-buildvcs=false", "-o", &etcd, "go.etcd.io/etcd/server/v3"];
-        shell::run(Command::new("go").args(build).env("CGO_ENABLED", "0").current_dir(dir))
-    })?;
-    let dir = built.join(KUBERNETES_VERSION);
-    install_once(&dir, || {
-        let stock = Assets::from_conda(KUBERNETES_VERSION)?;
-        fs::create_dir(&dir)?;
-        fs::copy(built.join(&etcd), dir.join(&etcd))?;
-        for name in ["kube-apiserver", "kubectl"] {
-            fs::copy(stock.program(name), dir.join(shell::executable(name)))?;
-        }
-        Ok(())
-    })?;
-    Assets::at(dir)
+    let etcd = if assets.has_current_etcd()? { "current" } else { "old" };
+    test.env("KUBEBUILDER_ASSETS", assets.dir()).env("KUBE_VIGIL_ETCD", etcd);
+    shell::run(test.args(args))
 }

@@ -6,12 +6,20 @@ use std::env::{self, consts};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::OnceLock;
 
 /// The version fetched from conda-forge unless another is asked for.
 pub const KUBERNETES_VERSION: &str = "1.34.3";
 
 const PROGRAMS: [&str; 3] = ["kube-apiserver", "etcd", "kubectl"];
 const ARCHIVES: &str = include_str!("archives.txt");
+/// conda-forge's etcd is too old for what current clusters do, so one is built from these.
+const ETCD_MODULE: [(&str, &str); 2] =
+    [("go.mod", include_str!("../etcd/go.mod")), ("go.sum", include_str!("../etcd/go.sum"))];
+const OLD_ETCD_WARNING: &str = "\
+*** WARNING: THIS RUN USES AN OLD ETCD. ***
+*** The API server then has no streaming lists and no consistent reads from its cache, ***
+*** unlike any current cluster. Faults may stay hidden, and timings do not carry over. ***";
 
 /// A directory that holds kube-apiserver, etcd and kubectl.
 #[derive(Clone, Debug)]
@@ -20,17 +28,86 @@ pub struct Assets {
 }
 
 impl Assets {
-    /// Takes `KUBEBUILDER_ASSETS` if it is set, else conda-forge's packages, else Kubernetes' archive.
+    /// Takes `KUBEBUILDER_ASSETS` if it is set, else a server with a current etcd, else
+    /// conda-forge's with its old one. `KUBE_VIGIL_ETCD=current` or `old` insists on one of them.
     pub fn locate() -> Result<Self> {
-        if let Some(dir) = env::var_os("KUBEBUILDER_ASSETS").filter(|dir| !dir.is_empty()) {
-            return Self::at(dir).context("KUBEBUILDER_ASSETS is set");
+        static FOUND: OnceLock<Assets> = OnceLock::new();
+        if let Some(found) = FOUND.get() {
+            return Ok(found.clone());
         }
-        Self::from_conda(KUBERNETES_VERSION).or_else(|conda| {
+        let wanted = env::var("KUBE_VIGIL_ETCD").unwrap_or_default();
+        let given = env::var_os("KUBEBUILDER_ASSETS").filter(|dir| !dir.is_empty());
+        let assets = match (given, &*wanted) {
+            (Some(dir), "" | "current" | "old") => {
+                Self::at(dir).context("KUBEBUILDER_ASSETS is set")?
+            }
+            (None, "current") => Self::with_current_etcd()?,
+            (None, "old") => Self::from_conda(KUBERNETES_VERSION)?,
+            (None, "") => Self::with_current_etcd().or_else(|cause| {
+                eprintln!("No current etcd can be had: {cause:#}");
+                Self::from_conda(KUBERNETES_VERSION).with_context(|| {
+                    format!("no server binaries: set KUBEBUILDER_ASSETS to a directory with {PROGRAMS:?}")
+                })
+            })?,
+            _ => bail!("KUBE_VIGIL_ETCD is {wanted:?}: write current or old"),
+        };
+        match (assets.has_current_etcd()?, &*wanted) {
+            (true, "old") | (false, "current") => {
+                bail!(
+                    "KUBE_VIGIL_ETCD is {wanted}, but the etcd in {} is not",
+                    assets.dir.display()
+                )
+            }
+            (false, "") => eprintln!("{OLD_ETCD_WARNING}"),
+            _ => {}
+        }
+        Ok(FOUND.get_or_init(|| assets).clone())
+    }
+
+    /// conda-forge's Kubernetes with an etcd built from its Go module, else Kubernetes' archive.
+    fn with_current_etcd() -> Result<Self> {
+        Self::from_conda_and_go().or_else(|built| {
             let (sha512, url) = archive_for(consts::OS, consts::ARCH)?;
-            Self::from_archive(url, sha512, &cache_dir()?.join(format!("archive-{}", &sha512[..12]))).with_context(|| {
-                format!("no server binaries: set KUBEBUILDER_ASSETS to a directory with {PROGRAMS:?}. conda-forge: {conda:#}")
-            })
+            let dir = cache_dir()?.join(format!("archive-{}", &sha512[..12]));
+            Self::from_archive(url, sha512, &dir)
+                .with_context(|| format!("conda-forge and Go: {built:#}; Kubernetes' archive"))
         })
+    }
+
+    fn from_conda_and_go() -> Result<Self> {
+        let stock = Self::from_conda(KUBERNETES_VERSION)?;
+        let module = hex(&Sha512::digest(ETCD_MODULE[0].1)[..6]);
+        let assets = Self { dir: cache_dir()?.join(format!("{KUBERNETES_VERSION}-etcd-{module}")) };
+        install_once(&assets.dir, || {
+            let go = match find_program("go") {
+                Some(go) => go,
+                None => conda_environment("go", &["go-nocgo>=1.26"])?.join("go"),
+            };
+            eprintln!("Building etcd in {}", assets.dir.display());
+            fs::create_dir(&assets.dir)?;
+            for (name, contents) in ETCD_MODULE {
+                fs::write(assets.dir.join(name), contents)?;
+            }
+            let mut build = Command::new(go);
+            build.args(["build", "-buildvcs=false", "-o"]).arg(assets.program("etcd"));
+            build.arg("go.etcd.io/etcd/server/v3").env("CGO_ENABLED", "0");
+            output_of(build.current_dir(&assets.dir))?;
+            for name in ["kube-apiserver", "kubectl"] {
+                fs::copy(stock.program(name), assets.program(name))?;
+            }
+            Ok(())
+        })?;
+        Ok(assets)
+    }
+
+    /// Whether the API server trusts this etcd's progress notifications. Without them it has
+    /// neither streaming lists nor consistent reads from its watch cache.
+    pub fn has_current_etcd(&self) -> Result<bool> {
+        let text = output_of(Command::new(self.program("etcd")).arg("--version"))?;
+        let version = text.split_whitespace().nth(2).unwrap_or_default();
+        let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+        ensure!(numbers.len() >= 2, "cannot read etcd's version from {text:?}");
+        Ok(numbers >= vec![3, 5, 13] || (vec![3, 4, 31]..vec![3, 5]).contains(&numbers))
     }
 
     pub fn at(dir: impl AsRef<Path>) -> Result<Self> {
@@ -70,8 +147,7 @@ impl Assets {
                 "cannot download {url}: {}",
                 String::from_utf8_lossy(&download.stderr)
             );
-            let found: String =
-                Sha512::digest(&download.stdout).iter().map(|byte| format!("{byte:02x}")).collect();
+            let found = hex(&Sha512::digest(&download.stdout));
             ensure!(found == sha512, "{url} has the SHA-512 {found}, not {sha512}");
             unpack(&download.stdout, dir)?;
             Self::at(dir).map(drop)
@@ -139,16 +215,25 @@ pub fn conda_environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
             "conda-forge",
             "--prefix",
         ]);
-        let output = create.arg(&prefix).args(packages).output()?;
-        ensure!(
-            output.status.success(),
-            "{} failed: {}",
-            tool.display(),
-            String::from_utf8_lossy(&output.stderr)
-        );
-        Ok(())
+        output_of(create.arg(&prefix).args(packages)).map(drop)
     })?;
     Ok(prefix.join(if cfg!(windows) { "Library/bin" } else { "bin" }))
+}
+
+/// Runs a command that must succeed.
+fn output_of(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn archive_for(os: &str, arch: &str) -> Result<(&'static str, &'static str)> {

@@ -184,6 +184,11 @@ impl ControlPlane {
         command
     }
 
+    /// Whether the server has streaming lists, and answers consistent reads from its watch cache.
+    pub fn has_current_etcd(&self) -> bool {
+        self.assets.has_current_etcd().expect("etcd tells its version")
+    }
+
     /// The kubectl that matches the server.
     pub fn kubectl(&self) -> PathBuf {
         self.assets.program("kubectl")
