@@ -8,7 +8,7 @@ groups:
           severity: critical
         annotations:
           summary: "The view of {{ $labels.resource }} on {{ $labels.instance }} is stale"
-          description: "The server has not confirmed it within its silence limit. /readyz gives the last error."
+          description: "It is older than its limit, or known to be wrong. /readyz gives the last error."
       - alert: KubeVigilUnready
         expr: kube_vigil_ready == 0
         for: 5m
@@ -24,6 +24,14 @@ groups:
         annotations:
           summary: "The view of {{ $labels.resource }} on {{ $labels.instance }} was stale for over 5% of the last hour"
           description: "Something on the path to the API server keeps breaking or stalling the watch."
+      - alert: KubeVigilAgeUnproven
+        expr: kube_vigil_age_proven == 0 and kube_vigil_stale == 0 and kube_vigil_synced == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The age of the view of {{ $labels.resource }} on {{ $labels.instance }} is only presumed"
+          description: "Old data could pass as current. Most often the role lacks the right to list; the log gives the cause."
       - alert: KubeVigilNotSynced
         expr: kube_vigil_synced == 0
         for: 10m

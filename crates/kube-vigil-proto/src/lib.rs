@@ -4,24 +4,27 @@
 
 mod backoff;
 mod frame;
+mod freshness;
 mod identity;
 mod known;
-mod liveness;
 mod machine;
 mod message;
 mod scan;
 mod settings;
+mod snapshot;
 pub mod version;
 
 pub use frame::{BadData, EventFramer, EventType, ListFrame, ListFramer, Page, WatchFrame};
+pub use freshness::{Basis, Claim, Unproven};
 pub use identity::Identity;
-pub use liveness::Proof;
-pub use machine::{Machine, Snapshot};
+pub use machine::{FORBIDDEN_GRACE, Machine, STREAMING_REST};
 pub use message::{
-    Ending, Event, Failure, Input, Notice, Output, Protocol, Request, RequestId, Step,
+    Ending, Event, Failure, Input, Notice, Output, Probed, Protocol, Quirk, Request, RequestId,
+    Route, Step,
 };
 pub use scan::{MAX_DEPTH, MAX_OBJECT_BYTES, Outline, Scanned, scan_object};
-pub use settings::{MIN_STALENESS, Settings, Start};
+pub use settings::{MIN_STALENESS, Settings, Start, StreamingLists};
+pub use snapshot::{Snapshot, Standing};
 
 /// A moment, as the time since any origin that the caller likes.
 pub type Time = std::time::Duration;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{BadData, EventType, Identity, Page};
+use crate::{BadData, EventType, Identity, Page, Time, Unproven};
 
 /// Ties a response to its request. Input for a request that was cancelled is ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -17,9 +17,14 @@ pub enum Request {
         page_token: Option<String>,
         metadata_only: bool,
     },
-    /// The cheapest consistent list there is: only its version matters.
-    Check,
-    /// Without a version this is a streaming list.
+    /// A consistent read of no object: only its version matters. Another watch's probe of the
+    /// same resource will do, if it was sent at `not_before` or later.
+    Probe { not_before: Time },
+    /// A consistent list of at most one object. For a query with selectors it leaves them out, and
+    /// so tells how many objects the server must scan for that query.
+    Count,
+    /// Without a version this is a streaming list. With an empty one, the server chooses where to
+    /// start, and may first repeat all that exists.
     Watch { from: Option<String>, timeout_seconds: u64 },
 }
 
@@ -29,13 +34,35 @@ pub enum Protocol {
     Http2,
 }
 
+/// The way that an answer came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub protocol: Protocol,
+    /// Equal for answers over one connection, which usually means one API server.
+    pub connection: u64,
+    /// The headers name a front that holds bodies back unless it is told not to.
+    pub may_buffer: bool,
+}
+
+/// The answer to a probe.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probed {
+    /// Empty if the server gave none.
+    pub version: String,
+    pub sent_at: Time,
+    pub answered_at: Time,
+    pub route: Route,
+}
+
 /// Part of the response to one request.
 #[derive(Clone, Debug)]
 pub enum Input<'a> {
     /// Headers with a status of success.
-    Accepted(Protocol),
-    /// More bytes of a list.
+    Accepted(Route),
+    /// More bytes of a list, or bytes of a watch that leave an event incomplete.
     Progress,
+    /// All that a probe gives, unless it fails.
+    Probed(&'a Probed),
     Item(Identity),
     /// A page arrived whole.
     PageEnded(&'a Page),
@@ -81,7 +108,7 @@ pub enum Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     List,
-    Check,
+    Probe,
     Watch,
     Audit,
 }
@@ -116,6 +143,27 @@ pub enum Event {
     Synced,
     /// Everything up to [`Machine::version`](crate::Machine::version) has been delivered.
     Reached,
+    /// The [claim](crate::Snapshot::claim) has changed. It speaks of the events before this one.
+    Claimed,
+    /// The events that follow contradict the claim. It holds again only with the next `Claimed`.
+    Withdrawn,
+    /// A list or an audit has compared all that was delivered with the server's state.
+    Verified,
+}
+
+/// A way in which the server or the path departs from the protocol, and what we do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quirk {
+    /// Events are held back until the watch ends, so no watch lasts longer than this.
+    Buffering { longest_watch: Duration },
+    /// A stream is cut when it has been quiet for this long, so watches are shorter.
+    IdleCutoff { after: Duration },
+    /// Watches outlive `timeoutSeconds`, so we end them.
+    TimeoutIgnored,
+    /// A watch cannot resume from a version, so a list comes before each.
+    NoResume,
+    /// Probes give versions that are lower than the server's, so those are not compared.
+    LowProbeVersions,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,6 +193,14 @@ pub enum Notice {
     Audited {
         misses: usize,
     },
+    /// Our version moved on without the stream. An object that came and went meanwhile is not seen.
+    HistoryMerged {
+        from: String,
+        to: String,
+    },
+    Quirk(Quirk),
+    /// From here on the age is presumed.
+    Unproven(Unproven),
     Stale,
     Live,
 }
@@ -183,7 +239,9 @@ impl Failure {
     pub(crate) fn may_stick_to_version(self) -> bool {
         matches!(
             self,
-            Self::BadData(_) | Self::ClosedAtOnce | Self::Refused { code: 400 | 422 | 500, .. }
+            Self::BadData(_)
+                | Self::ClosedAtOnce
+                | Self::Refused { code: 400 | 422 | 500 | 504, .. }
         )
     }
 

@@ -12,14 +12,25 @@ const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub start: Start,
-    /// Replaces both default silence limits.
+    /// Replaces both default limits on the view's age.
     pub max_staleness: Option<Duration>,
     /// `None` leaves only audits on demand.
     pub audit_interval: Option<Duration>,
     pub retry_limit: Option<u32>,
     pub retry_delay: Option<Duration>,
     pub give_up_after: Option<Duration>,
-    pub streaming_lists: bool,
+    pub streaming_lists: StreamingLists,
+    /// The query has selectors, so the server may scan far more objects than it returns.
+    pub is_selective: bool,
+}
+
+/// Whether to try a streaming list before a paged one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamingLists {
+    Try,
+    /// They failed for this resource a short while ago.
+    Later,
+    Never,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -29,8 +40,9 @@ pub enum Start {
     Fresh,
     /// Only what changed after this version is delivered.
     At { version: String, relist_if_expired: bool },
-    /// An earlier run delivered `known`, and all events up to `version`.
-    Restored { known: Vec<Identity>, version: Option<String> },
+    /// An earlier run delivered `known`, and all events up to `version`. If it is not known when
+    /// that was last compared with the server, an audit is due.
+    Restored { known: Vec<Identity>, version: Option<String>, verified_ago: Option<Duration> },
     /// Events pass through to a client that keeps its own state and relists by itself.
     Relay { version: Option<String> },
 }
@@ -44,7 +56,8 @@ impl Default for Settings {
             retry_limit: None,
             retry_delay: None,
             give_up_after: None,
-            streaming_lists: true,
+            streaming_lists: StreamingLists::Try,
+            is_selective: false,
         }
     }
 }

@@ -44,7 +44,7 @@ pub enum ErrorKind {
     VersionExpired,
     /// A watch reached its retry limit or was stale for too long.
     GaveUp,
-    /// The view has gone unconfirmed for longer than its silence limit.
+    /// The view is older than its limit, is known to be wrong, or cannot be proven current.
     Stale,
     /// The watch was closed first.
     Closed,

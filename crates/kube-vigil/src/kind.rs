@@ -1,5 +1,7 @@
 //! Names a kind of resource.
 
+use std::hash::{Hash, Hasher};
+
 /// A Rust type that stands for one kind of resource.
 pub trait Kind {
     /// Where the API serves it.
@@ -7,19 +9,21 @@ pub trait Kind {
 }
 
 /// A kind of resource and where the API serves it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct ApiKind {
     api_version: String,
     kind: String,
     plural: String,
     namespaced: bool,
+    /// Nobody asked for this version, so a watch may follow the server to another.
+    pub(crate) is_any_version: bool,
 }
 
 impl ApiKind {
     /// A kind whose objects live in namespaces, such as `("apps/v1", "Deployment", "deployments")`.
     pub fn namespaced(api_version: &str, kind: &str, plural: &str) -> Self {
         let (api_version, kind, plural) = (api_version.into(), kind.into(), plural.into());
-        Self { api_version, kind, plural, namespaced: true }
+        Self { api_version, kind, plural, namespaced: true, is_any_version: false }
     }
 
     /// A kind whose objects have no namespace, such as `("v1", "Node", "nodes")`.
@@ -50,5 +54,24 @@ impl ApiKind {
     /// Whether its objects live in namespaces.
     pub fn is_namespaced(&self) -> bool {
         self.namespaced
+    }
+
+    /// All but how it was found.
+    fn key(&self) -> (&str, &str, &str, bool) {
+        (&self.api_version, &self.kind, &self.plural, self.namespaced)
+    }
+}
+
+impl PartialEq for ApiKind {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for ApiKind {}
+
+impl Hash for ApiKind {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.key().hash(state);
     }
 }

@@ -60,4 +60,6 @@ pub use fluent::{
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
 pub use object::{Object, ObjectId};
-pub use watch::{Confirmation, Counters, Event, Health, Monitor, Notice, Notices, State, Watch};
+pub use watch::{
+    Confirmation, Counters, Event, Health, Monitor, Notice, Notices, State, Unproven, Watch,
+};

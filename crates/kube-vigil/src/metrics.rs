@@ -15,15 +15,17 @@ use crate::{Counters, Health, Monitor, State};
 type Gauge = (&'static str, &'static str, fn(&Health) -> Option<f64>);
 type Counter = (&'static str, &'static str, fn(&Counters) -> u64);
 
-const GAUGES: [Gauge; 8] = [
+const GAUGES: [Gauge; 10] = [
     ("synced", "Whether the initial state is complete.", |h| Some(h.synced.into())),
-    ("stale", "Whether the view is unconfirmed past its silence limit, or was given up.", |h| {
+    ("stale", "Whether the view is older than its limit, known to be wrong, or given up.", |h| {
         Some(matches!(h.state, State::Stale | State::Ended).into())
     }),
-    ("confirmed_age_seconds", "Time since the view was last confirmed.", |h| {
-        h.confirmed_ago.map(|ago| ago.as_secs_f64())
+    ("age_seconds", "How old the view may be, at most.", |h| h.age().map(|age| age.as_secs_f64())),
+    ("age_proven", "Whether the view has an age, and that is proven.", |h| {
+        Some((h.age().is_some() && h.unproven.is_none()).into())
     }),
-    ("silence_limit_seconds", "How long the view may go unconfirmed.", |h| {
+    ("confirmed_age_seconds", "The same as age_seconds.", |h| h.age().map(|age| age.as_secs_f64())),
+    ("silence_limit_seconds", "How old the view may be before it is stale.", |h| {
         Some(h.silence_limit.as_secs_f64())
     }),
     ("consumer_lag_seconds", "How long the oldest event not taken has waited.", |h| {

@@ -1,4 +1,4 @@
-//! Reads what a server, or something in front of it, says when it refuses a request.
+//! Reads what a server, or something in front of it, says when it refuses a request or warns of one.
 
 use std::time::Duration;
 
@@ -70,6 +70,16 @@ pub(crate) fn parse_status(json: &[u8]) -> Option<Status> {
         message: wire.message.unwrap_or_default(),
         causes: details.causes.into_iter().flatten().map(cause).collect(),
         retry_after: details.retry_after_seconds.map(Duration::from_secs),
+    })
+}
+
+/// Deprecation notices and the like, which arrive as `Warning: 299 - "text"`.
+pub(crate) fn warnings(headers: &http::HeaderMap) -> impl Iterator<Item = String> {
+    headers.get_all(http::header::WARNING).iter().map(|value| {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        let quoted = value.split_once('"').and_then(|(_, rest)| rest.rsplit_once('"'));
+        let text = quoted.map_or(&*value, |(text, _)| text).replace("\\\"", "\"");
+        format!("the server warns: {}", text.replace(char::is_control, " "))
     })
 }
 

@@ -58,6 +58,7 @@ struct Subjects {
     monitors: BTreeMap<u64, Monitor>,
     next_key: u64,
     unready: Option<String>,
+    spares_new_watches: bool,
 }
 
 /// Keeps a watch in the probes and the metrics until it is dropped.
@@ -84,6 +85,11 @@ impl Admin {
         self.0.lock().unready = None;
     }
 
+    /// A watch that is still catching up then fails no probe. A proxy starts such watches all day.
+    pub fn spare_new_watches(&self) {
+        self.0.lock().spares_new_watches = true;
+    }
+
     /// Fails `/readyz` with this reason, whatever the watches say.
     pub fn set_unready(&self, reason: impl ToString) {
         self.0.lock().unready = Some(reason.to_string());
@@ -95,9 +101,11 @@ impl Admin {
 
     fn reasons_unready(&self) -> Vec<String> {
         let mut reasons = Vec::from_iter(self.0.lock().unready.clone());
+        let spares_new_watches = self.0.lock().spares_new_watches;
         for monitor in self.monitors() {
             let health = monitor.health();
-            if !health.synced || !matches!(health.state, State::Live | State::Reconnecting) {
+            let is_spared = spares_new_watches && health.state == State::Syncing;
+            if !is_spared && !matches!(health.state, State::Live | State::Reconnecting) {
                 reasons.push(format!("{}: {health}", label(&monitor)));
             }
         }

@@ -25,6 +25,7 @@ mod background;
 mod etcd;
 mod eventually;
 mod net;
+mod nginx;
 mod objects;
 mod pki;
 mod plane;
@@ -43,6 +44,7 @@ pub use assets::{
 pub use etcd::Backup;
 pub use eventually::{PATIENCE, eventually, soon};
 pub use net::free_addr;
+pub use nginx::Nginx;
 pub use objects::{configmap, path, pod};
 pub use pki::{Authority, Identity};
 pub use plane::{ControlPlane, Replica, User};

@@ -1,4 +1,4 @@
-//! Loopback ports, and HTTP/1.1 client connections.
+//! Loopback ports, HTTP/1.1 client connections, and slow links.
 
 use crate::background;
 use anyhow::Result;
@@ -11,8 +11,10 @@ use rustls::ClientConfig;
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
-use tokio::io::{AsyncRead, AsyncWrite};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep_until};
 use tokio_rustls::TlsConnector;
 
 pub(crate) type Sender = http1::SendRequest<Full<Bytes>>;
@@ -61,4 +63,31 @@ async fn handshake(io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> 
     let (sender, connection) = http1::handshake(TokioIo::new(io)).await?;
     tokio::spawn(connection);
     Ok(sender)
+}
+
+/// Copies at the speed that `bytes_per_second` gives each time, and tells `count` of each piece.
+pub(crate) async fn copy_paced(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+    bytes_per_second: impl Fn() -> f64,
+    count: impl Fn(usize),
+) -> std::io::Result<()> {
+    let (mut buffer, mut free_at) = (vec![0; 1 << 16], Instant::now());
+    while let length @ 1.. = from.read(&mut buffer).await? {
+        let mut rest = &buffer[..length];
+        while !rest.is_empty() {
+            let speed = bytes_per_second();
+            let piece;
+            (piece, rest) = rest.split_at(rest.len().min((speed / 20.0).ceil() as usize));
+            // The credit makes up for a timer that counts in milliseconds.
+            free_at = free_at.max(Instant::now() - Duration::from_millis(5))
+                + Duration::from_secs_f64(piece.len() as f64 / speed);
+            if free_at > Instant::now() {
+                sleep_until(free_at).await;
+            }
+            count(piece.len());
+            to.write_all(piece).await?;
+        }
+    }
+    to.shutdown().await
 }

@@ -2,7 +2,7 @@
 
 use crate::{background, net};
 use parking_lot::Mutex;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,10 @@ pub struct Relay {
 }
 
 struct State {
-    upstream: SocketAddr,
+    /// New connections take these in turn.
+    upstreams: VecDeque<SocketAddr>,
+    /// Towards the client, for each connection.
+    bytes_per_second: f64,
     admission: Admission,
     total: usize,
     open: HashMap<usize, Link>,
@@ -48,7 +51,8 @@ impl Relay {
         let listener = net::listen(addr);
         let addr = listener.local_addr().expect("a listener has an address");
         let state = Arc::new(Mutex::new(State {
-            upstream,
+            upstreams: [upstream].into(),
+            bytes_per_second: f64::INFINITY,
             admission: Admission::Pass,
             total: 0,
             open: HashMap::new(),
@@ -100,7 +104,17 @@ impl Relay {
 
     /// Sends new connections to another server.
     pub fn switch_to(&self, upstream: SocketAddr) {
-        self.state.lock().upstream = upstream;
+        self.balance(&[upstream]);
+    }
+
+    /// Sends new connections to these servers in turn, whether they work or not.
+    pub fn balance(&self, upstreams: &[SocketAddr]) {
+        self.state.lock().upstreams = upstreams.iter().copied().collect();
+    }
+
+    /// Limits the speed towards the client. The rest waits in the kernel's deep buffers.
+    pub fn throttle(&self, bytes_per_second: f64) {
+        self.state.lock().bytes_per_second = bytes_per_second;
     }
 
     /// Connections that neither side has closed, frozen ones included.
@@ -128,17 +142,25 @@ async fn accept(
             state.total += 1;
             let id = state.total;
             state.open.insert(id, link.clone());
-            (id, state.upstream, state.admission)
+            let upstream = state.upstreams[0];
+            state.upstreams.rotate_left(1);
+            (id, upstream, state.admission)
         };
         let state = state.clone();
         tokio::spawn(async move {
-            serve(client, upstream, admission, link).await;
+            serve(client, upstream, admission, link, || state.lock().bytes_per_second).await;
             state.lock().open.remove(&id);
         });
     }
 }
 
-async fn serve(mut client: TcpStream, upstream: SocketAddr, admission: Admission, link: Link) {
+async fn serve(
+    mut client: TcpStream,
+    upstream: SocketAddr,
+    admission: Admission,
+    link: Link,
+    speed: impl Fn() -> f64,
+) {
     let mut lifetime = Duration::MAX;
     match admission {
         Admission::Pass => {}
@@ -150,7 +172,7 @@ async fn serve(mut client: TcpStream, upstream: SocketAddr, admission: Admission
         biased;
         () = link.reset.cancelled() => false,
         () = tokio::time::sleep(lifetime) => false,
-        result = carry(&mut client, upstream, &link.freeze) => result.is_ok(),
+        result = carry(&mut client, upstream, &link.freeze, speed) => result.is_ok(),
     };
     if !closed_cleanly {
         // Closing without lingering sends RST.
@@ -162,6 +184,7 @@ async fn carry(
     client: &mut TcpStream,
     upstream: SocketAddr,
     freeze: &CancellationToken,
+    speed: impl Fn() -> f64,
 ) -> std::io::Result<()> {
     // Declared here so that it stays open while frozen.
     let mut server = None;
@@ -169,7 +192,11 @@ async fn carry(
         let server = server.insert(TcpStream::connect(upstream).await?);
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
-        tokio::io::copy_bidirectional_with_sizes(client, server, 1 << 16, 1 << 16).await.map(drop)
+        let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+            (client.split(), server.split());
+        let up = net::copy_paced(&mut from_client, &mut to_server, || f64::INFINITY, drop);
+        let down = net::copy_paced(&mut from_server, &mut to_client, speed, drop);
+        tokio::try_join!(up, down).map(drop)
     };
     tokio::select! {
         biased;

@@ -5,10 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// Leads every CONNECT to the control plane.
@@ -65,20 +63,9 @@ async fn carry(
     while from_client.read_line(&mut String::new()).await? > 2 {}
     to_client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
 
-    let download = async {
-        let (mut buffer, mut free_at) = (vec![0; 1 << 16], Instant::now());
-        while let len @ 1.. = from_server.read(&mut buffer).await? {
-            // The credit makes up for a timer that counts in milliseconds.
-            free_at = free_at.max(Instant::now() - Duration::from_millis(5))
-                + Duration::from_secs_f64(8.0 * len as f64 / bits_per_second);
-            if free_at > Instant::now() {
-                sleep_until(free_at).await;
-            }
-            downloaded.fetch_add(len as u64, Relaxed);
-            to_client.write_all(&buffer[..len]).await?;
-        }
-        Ok(())
-    };
+    let count = |length: usize| _ = downloaded.fetch_add(length as u64, Relaxed);
+    let download =
+        net::copy_paced(&mut from_server, &mut to_client, || bits_per_second / 8.0, count);
     tokio::select! {
         result = download => result,
         result = tokio::io::copy(&mut from_client, &mut to_server) => result.map(drop),

@@ -50,6 +50,11 @@ impl EventFramer {
         self.hold(chunk)
     }
 
+    /// Whether the bytes so far end in the middle of an event.
+    pub fn is_mid_event(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// Call at a clean end of the body, whose last line may lack its newline.
     pub fn finish(&mut self, mut emit: impl FnMut(WatchFrame<'_>)) -> Result<(), BadData> {
         let result = read(&self.pending, &mut emit);

@@ -1,79 +1,88 @@
-//! Compares what was delivered with a consistent list, while the stream runs on.
+//! Compares what was delivered with a list, while the stream runs on.
 //!
 //! A difference is at first only a suspect, because its event may be on the way. It is a miss once
 //! the stream has passed the list's version, or has shown by an idle, on-time close that it has
 //! nothing more to send.
+//!
+//! A current server answers a consistent list from the very cache that feeds the stream, so the two
+//! agree even about an event that the cache has lost. A list at an exact version may reach etcd.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    Machine, Phase, Plan,
-    listing::{Pager, Turn},
+    Delivery, Machine, Phase, Plan, Relist,
+    pager::{Pager, Turn},
+    schedule::MOST_PATIENCE,
+    stream::IDLE,
 };
 use crate::{
-    Failure, Identity, Input, Notice, Output, Proof, RequestId, Step, Time, backoff::between,
-    known::Known, liveness::MOST_PATIENCE, version,
+    Basis, Event, Failure, Identity, Input, Notice, Output, Page, Request, RequestId, Step, Time,
+    freshness::Moment, known::Known, version,
 };
 
-const OBJECTS_PER_SECOND: u32 = 20;
-/// The server spends at most one part in this many of its time on our audit.
-const DUTY_CYCLE: u32 = 30;
-/// The server keeps at least five minutes of history.
-const INTERVAL_WITHIN_HISTORY: Duration = Duration::from_secs(270);
-/// For a silent list. The silence limit is about the stream, and may be less than a list needs.
+/// For a silent list. The limit on the view's age may be less than a list needs.
 const PATIENCE: Duration = Duration::from_secs(25);
-const RETRY_AFTER: Duration = Duration::from_secs(30);
-/// A stream with no event for this long is not working through a backlog.
-const IDLE: Duration = Duration::from_secs(1);
 /// How far a healthy watch cache may lag behind a consistent read.
 const SETTLE: Duration = Duration::from_millis(2500);
-const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
-/// Where versions have no order, a stream that is never idle gives no verdict by itself.
-const LONGEST_WAIT: Duration = Duration::from_secs(15);
+/// A stream that closes within this long is left to give the verdict.
+const SOON: Duration = Duration::from_secs(4);
+/// Where versions have no order, a stream that is never idle gives no verdict by itself. After
+/// this many brief ones have closed on time, a suspect's event is no longer on the way.
+const BUSY_CLOSES: u32 = 5;
+/// A probe's version that is older than this may have been compacted.
+const RECENT: Duration = Duration::from_secs(90);
 
 type Key = (String, String);
 
-#[derive(Default)]
+/// An audit that is under way.
 pub(super) struct Audit {
-    run: Option<Run>,
-    due: Option<Time>,
-    demanded: bool,
-    /// What Retry-After asked for. It holds for an audit on demand too.
-    not_before: Time,
-    last_took: Duration,
-    failures: u32,
-    expires_when_quiet: bool,
-    /// A clean audit's version and time. Events before it may still be on the way.
-    vouched: Option<(String, Time)>,
-}
-
-struct Run {
+    purpose: Purpose,
     stage: Stage,
     started_at: Time,
+    /// The list is current as of then.
+    as_of: Moment,
+    version_at_start: String,
     /// How the list has each object that differs. The flag is false if it is not in the list.
     suspects: BTreeMap<Key, (Identity, bool)>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// To find what the stream has lost.
+    Routine,
+    /// To prove the view's age where a probe cannot. The watch cache's own list will do for that.
+    Proof,
+}
+
 enum Stage {
+    /// Learns the server's version, and how much it would scan.
+    Counting { request: RequestId, heard_at: Time, items: u64 },
     Listing {
         request: RequestId,
         heard_at: Time,
         pager: Pager,
-        version_at_start: String,
+        is_exact: bool,
         /// The last event of each object that changed meanwhile.
         changes: BTreeMap<Key, Identity>,
     },
-    Settling {
-        version: String,
-        since: Time,
-    },
+    /// Waits for the stream to explain the suspects.
+    Settling { version: String, since: Time, busy_closes: u32 },
 }
 
 fn key_of(id: &Identity) -> Key {
     (id.namespace().to_owned(), id.name().to_owned())
 }
 
-impl Run {
+impl Audit {
+    pub(super) fn excuse(&mut self, pause: Duration) {
+        self.started_at += pause;
+        match &mut self.stage {
+            Stage::Counting { heard_at: since, .. }
+            | Stage::Listing { heard_at: since, .. }
+            | Stage::Settling { since, .. } => *since += pause,
+        }
+    }
+
     fn acquit_if_explained(
         &mut self,
         key: &Key,
@@ -91,162 +100,177 @@ impl Run {
     }
 }
 
-impl Audit {
-    pub(super) fn request(&self) -> Option<RequestId> {
-        match self.run.as_ref()?.stage {
-            Stage::Listing { request, .. } => Some(request),
+impl Machine {
+    pub(super) fn audit_request(&self) -> Option<RequestId> {
+        match self.audit.as_ref()?.stage {
+            Stage::Counting { request, .. } | Stage::Listing { request, .. } => Some(request),
             Stage::Settling { .. } => None,
         }
     }
 
-    pub(super) fn excuse(&mut self, pause: Duration) {
-        match self.run.as_mut().map(|run| &mut run.stage) {
-            Some(Stage::Listing { heard_at, pager, .. }) => {
-                *heard_at += pause;
-                pager.started_at += pause;
-            }
-            Some(Stage::Settling { since, .. }) => *since += pause,
-            None => {}
-        }
-    }
-
-    /// The stream broke off. Its silence meant nothing, and the next may be on another history.
-    pub(super) fn distrust_stream(&mut self, now: Time) {
-        self.vouched = None;
-        if let Some(Run { stage: Stage::Settling { since, .. }, .. }) = &mut self.run {
-            *since = now;
-        }
-    }
-
-    /// A healthy watch met a 410, so this kind gets no bookmarks and only audits advance it.
-    pub(super) fn expect_expiry_when_quiet(&mut self) {
-        self.expires_when_quiet = true;
+    pub(super) fn is_auditing_for_proof(&self) -> bool {
+        self.audit_request().is_some()
+            && self.audit.as_ref().is_some_and(|audit| audit.purpose == Purpose::Proof)
     }
 
     /// While suspects wait, watches are brief: their close is the verdict.
-    pub(super) fn verdict_timeout(&self) -> Option<Duration> {
-        matches!(self.run, Some(Run { stage: Stage::Settling { .. }, .. }))
-            .then_some(VERDICT_TIMEOUT)
+    pub(super) fn awaits_audit_verdict(&self) -> bool {
+        matches!(self.audit, Some(Audit { stage: Stage::Settling { .. }, .. }))
     }
 
-    pub(super) fn note_change(&mut self, id: Identity, known: &Known) {
+    /// The stream broke off. Its silence meant nothing, and the next may be on another history.
+    pub(super) fn distrust_earlier_streams(&mut self, now: Time) {
+        self.audits.vouched = None;
+        if let Some(Audit { stage: Stage::Settling { since, busy_closes, .. }, .. }) =
+            &mut self.audit
+        {
+            (*since, *busy_closes) = (now, 0);
+        }
+    }
+
+    pub(super) fn audit_change(&mut self, id: Identity) {
         // The stream is behind the audit, and could have more to send.
-        self.vouched.take_if(|(version, _)| version::precedes(id.version(), version));
-        let Some(run) = &mut self.run else { return };
-        match &mut run.stage {
+        self.audits.vouched.take_if(|(version, _)| version::precedes(id.version(), version));
+        let Some(audit) = &mut self.audit else { return };
+        match &mut audit.stage {
+            Stage::Counting { .. } => {}
             Stage::Listing { changes, .. } => drop(changes.insert(key_of(&id), id)),
             Stage::Settling { version, .. } => {
                 let version = version.clone();
-                run.acquit_if_explained(&key_of(&id), Some(&id), &version, known);
+                // One that came and went before the list is a suspect until it has gone.
+                if version::precedes(id.version(), &version) {
+                    audit.suspects.entry(key_of(&id)).or_insert_with(|| (id.clone(), false));
+                }
+                audit.acquit_if_explained(&key_of(&id), Some(&id), &version, &self.known);
             }
         }
-    }
-}
-
-impl Machine {
-    /// Audits as soon as the watch is connected and no audit is under way.
-    pub fn audit_now(&mut self) {
-        self.audit.demanded = !self.is_relay();
-    }
-
-    pub(super) fn audit_interval(&self) -> Option<Duration> {
-        Some(self.chosen_audit_interval()?.max(self.gentlest_audit_interval()))
-    }
-
-    fn chosen_audit_interval(&self) -> Option<Duration> {
-        let chosen = self.settings.audit_interval.filter(|_| !self.is_relay())?;
-        Some(if self.audit.expires_when_quiet {
-            chosen.min(INTERVAL_WITHIN_HISTORY)
-        } else {
-            chosen
-        })
-    }
-
-    fn gentlest_audit_interval(&self) -> Duration {
-        let by_size = Duration::from_secs(self.known.len() as u64) / OBJECTS_PER_SECOND;
-        by_size.max(self.audit.last_took * DUTY_CYCLE)
-    }
-
-    /// The jitter is downward from the chosen interval, which is a bound, and upward from the gentlest.
-    pub(super) fn schedule_audit(&mut self, last_look: Time) {
-        let gentlest = self.gentlest_audit_interval();
-        self.audit.failures = 0;
-        self.audit.due = self.chosen_audit_interval().map(|chosen| {
-            let least = gentlest.max(chosen * 17 / 20);
-            let most = if gentlest > chosen { gentlest * 21 / 20 } else { chosen * 19 / 20 };
-            last_look + between(least, most, &mut self.rng)
-        });
     }
 
     pub(super) fn audit_deadline(&self) -> Option<Time> {
-        let stream = match &self.phase {
-            Phase::Watching(stream) if !self.troubled && self.synced => Some(stream),
-            _ => None,
-        };
-        match self.audit.run.as_ref().map(|run| &run.stage) {
-            None if self.audit.demanded => stream.map(|_| self.audit.not_before),
-            None => stream.and(self.audit.due).map(|due| due.max(self.audit.not_before)),
-            Some(Stage::Listing { heard_at, .. }) => Some(*heard_at + self.audit_patience()),
+        let is_comparable = !self.recovery.is_recovering() && self.delivery != Delivery::Replayed;
+        let stream = self.stream().filter(|_| is_comparable);
+        match self.audit.as_ref().map(|audit| &audit.stage) {
+            None => {
+                self.last_resort_audit_at(stream?).into_iter().chain(self.routine_audit_at()).min()
+            }
+            Some(Stage::Counting { heard_at, .. } | Stage::Listing { heard_at, .. }) => {
+                Some(*heard_at + (PATIENCE * (1 << self.audits.failures.min(2))).min(MOST_PATIENCE))
+            }
             Some(Stage::Settling { since, .. }) => {
                 let stream = stream?;
-                let idle_at = stream.idle_since.max(*since) + IDLE;
-                let is_soon_over = stream.lasts_at_most(VERDICT_TIMEOUT)
-                    || stream.closes_at() <= idle_at + 2 * VERDICT_TIMEOUT;
-                (!is_soon_over).then_some(idle_at)
+                let idle_at =
+                    self.stops_flowing_at(stream).max(*since).max(stream.quiet_since()) + 2 * IDLE;
+                (stream.closes_at() > idle_at + SOON).then_some(idle_at)
             }
         }
-    }
-
-    fn audit_patience(&self) -> Duration {
-        (PATIENCE * (1 << self.audit.failures.min(2))).min(MOST_PATIENCE)
     }
 
     pub(super) fn on_audit_deadline(&mut self, now: Time) {
-        match self.audit.run.as_ref().map(|run| &run.stage) {
-            None => self.start_audit(now),
-            Some(Stage::Listing { heard_at, .. }) => {
-                self.fail_audit(
-                    Failure::Stalled { silent_for: now.saturating_sub(*heard_at) },
-                    now,
-                );
+        match self.audit.as_ref().map(|audit| &audit.stage) {
+            None if self.routine_audit_at().is_some_and(|at| now >= at) => {
+                self.start_routine_audit(now)
+            }
+            None => self.audit_for_proof(now),
+            Some(Stage::Counting { heard_at, .. } | Stage::Listing { heard_at, .. }) => {
+                let silent_for = now.saturating_sub(*heard_at);
+                self.fail_audit(Failure::Stalled { silent_for }, now);
             }
             Some(Stage::Settling { .. }) => {
                 self.cancel(false, now);
-                self.attempt(now);
+                self.resume(true, now);
             }
         }
     }
 
-    fn start_audit(&mut self, now: Time) {
-        self.audit.demanded = false;
-        self.known.start_pass();
-        let (pager, request) = self.lists.pager(None, true, now);
-        let stage = Stage::Listing {
-            request: self.send(request),
-            heard_at: now,
-            pager,
-            version_at_start: self.version().unwrap_or_default().to_owned(),
-            changes: BTreeMap::new(),
+    pub(super) fn audit_for_proof(&mut self, now: Time) {
+        self.audits.last_resort_for = self.freshness.as_of();
+        if self.audit.is_none() && self.is_ready_for_another_audit(now) {
+            let stage = self.list_for_audit(None, now);
+            self.begin_audit(Purpose::Proof, stage, self.freshness.moment(now), now);
+        }
+    }
+
+    fn start_routine_audit(&mut self, now: Time) {
+        // One that somebody asked for must see the writes before the call.
+        let may_be_earlier = !std::mem::take(&mut self.audits.demanded)
+            && !self.settings.is_selective
+            && self.audits.failures == 0;
+        let recent = self.probes.latest.clone().filter(|(_, sent)| {
+            may_be_earlier
+                && sent.at + RECENT.min(self.audit_interval().unwrap_or_default() / 3) >= now
+        });
+        let is_ordered = self.has_ordered_versions();
+        let (stage, as_of) = match recent {
+            Some((version, sent)) if self.exact_version(&version).is_some() => {
+                (self.list_for_audit(self.exact_version(&version), now), sent)
+            }
+            _ if is_ordered => {
+                let request = self.send(Request::Count);
+                (Stage::Counting { request, heard_at: now, items: 0 }, self.freshness.moment(now))
+            }
+            _ => (self.list_for_audit(None, now), self.freshness.moment(now)),
         };
-        self.audit.run = Some(Run { stage, started_at: now, suspects: BTreeMap::new() });
+        self.begin_audit(Purpose::Routine, stage, as_of, now);
+    }
+
+    fn begin_audit(&mut self, purpose: Purpose, stage: Stage, as_of: Moment, now: Time) {
+        let version_at_start = self.version().unwrap_or_default().to_owned();
+        let suspects = BTreeMap::new();
+        self.audit =
+            Some(Audit { purpose, stage, started_at: now, as_of, version_at_start, suspects });
+    }
+
+    /// The version to list at, given the server's. It must not be behind what we have delivered.
+    fn exact_version(&self, server: &str) -> Option<String> {
+        let ours = self.version().filter(|_| self.is_exact_list_cheap())?;
+        Some(if version::compare(ours, server)?.is_gt() { ours } else { server }.to_owned())
+    }
+
+    fn list_for_audit(&mut self, exact: Option<String>, now: Time) -> Stage {
+        self.known.start_pass();
+        let is_exact = exact.is_some();
+        let (pager, request) = Pager::start(self.lists.page_size, exact, true);
+        let request = self.send(request);
+        Stage::Listing { request, heard_at: now, pager, is_exact, changes: BTreeMap::new() }
+    }
+
+    fn set_audit_stage(&mut self, stage: Stage) {
+        if let Some(audit) = &mut self.audit {
+            audit.stage = stage;
+        }
     }
 
     pub(super) fn on_audit_input(&mut self, input: Input<'_>, now: Time) {
-        let Some(Run { stage: Stage::Listing { heard_at, pager, .. }, suspects, .. }) =
-            &mut self.audit.run
-        else {
-            return;
-        };
-        *heard_at = now;
-        match input {
-            Input::Item(id) if !self.known.tick_off(&id) => {
-                drop(suspects.insert(key_of(&id), (id, true)))
+        let Some(Audit { stage, suspects, .. }) = &mut self.audit else { return };
+        if let Stage::Counting { heard_at, .. } | Stage::Listing { heard_at, .. } = stage {
+            *heard_at = now;
+        }
+        match (stage, input) {
+            (Stage::Counting { items, .. }, Input::Item(_)) => *items += 1,
+            (Stage::Counting { items, .. }, Input::PageEnded(page)) => {
+                let items = *items;
+                self.on_counted(items, page, now);
             }
-            Input::PageEnded(page) => match pager.turn(page) {
+            // A role may be limited to what the selectors match.
+            (Stage::Counting { .. }, Input::Failed(failure)) if failure.is_permanent() => {
+                let stage = self.list_for_audit(None, now);
+                self.set_audit_stage(stage);
+            }
+            (
+                Stage::Listing { is_exact: true, .. },
+                Input::Failed(Failure::Refused { code: 400 | 422, .. }),
+            ) => {
+                self.audits.exact_is_refused = true;
+                self.restart_audit();
+            }
+            (Stage::Listing { .. }, Input::Item(id)) if !self.known.tick_off(&id) => {
+                suspects.insert(key_of(&id), (id, true));
+            }
+            (Stage::Listing { pager, .. }, Input::PageEnded(page)) => match pager.turn(page) {
                 Ok(Turn::Next(next)) => {
                     let next = self.send(next);
-                    if let Some(Run { stage: Stage::Listing { request, .. }, .. }) =
-                        &mut self.audit.run
+                    if let Some(Audit { stage: Stage::Listing { request, .. }, .. }) =
+                        &mut self.audit
                     {
                         *request = next;
                     }
@@ -254,133 +278,172 @@ impl Machine {
                 Ok(Turn::Last { version }) => self.on_audit_listed(&version, now),
                 Err(bad) => self.fail_audit(Failure::BadData(bad), now),
             },
-            Input::Failed(failure) => self.fail_audit(failure, now),
+            (_, Input::Failed(failure)) => self.fail_audit(failure, now),
             _ => {}
         }
     }
 
+    fn on_counted(&mut self, items: u64, page: &Page, now: Time) {
+        if self.settings.is_selective {
+            let rest = if page.next.is_some() { page.remaining } else { Some(0) };
+            self.audits.scanned = rest.map(|rest| rest.saturating_add(items));
+        }
+        // A lower version is a rollback, which only a list of the current state can confirm.
+        let is_lower = self
+            .audit
+            .as_ref()
+            .is_some_and(|audit| version::precedes(&page.version, &audit.version_at_start));
+        let exact = self.exact_version(&page.version).filter(|_| !is_lower);
+        let stage = self.list_for_audit(exact, now);
+        self.set_audit_stage(stage);
+    }
+
     fn on_audit_listed(&mut self, version: &str, now: Time) {
-        let Some(run) = &mut self.audit.run else { return };
-        let settling = Stage::Settling { version: version.to_owned(), since: now };
-        let Stage::Listing { pager, version_at_start, changes, .. } =
-            std::mem::replace(&mut run.stage, settling)
-        else {
+        let Some(started_at) = self.audit.as_ref().map(|audit| audit.started_at) else { return };
+        self.note_audit_took(now.saturating_sub(started_at), now);
+        let Some(audit) = &mut self.audit else { return };
+        let settling = Stage::Settling { version: version.to_owned(), since: now, busy_closes: 0 };
+        let Stage::Listing { changes, .. } = std::mem::replace(&mut audit.stage, settling) else {
             return;
         };
-        self.audit.last_took = now.saturating_sub(pager.started_at);
-        if version::precedes(version, &version_at_start) {
+        if version::precedes(version, &audit.version_at_start) {
+            let ours = std::mem::take(&mut audit.version_at_start);
             if matches!(self.phase, Phase::Watching(_)) {
-                return self.roll_back(version_at_start, version, now);
+                return self.roll_back(ours, version, now);
             }
             // A relist must not cut a backoff short.
-            (self.audit.run, self.audit.demanded) = (None, true);
+            (self.audit, self.audits.demanded) = (None, true);
             return;
         }
         for id in self.known.not_met() {
-            run.suspects.entry(key_of(id)).or_insert_with(|| (id.clone(), false));
+            audit.suspects.entry(key_of(id)).or_insert_with(|| (id.clone(), false));
         }
-        for key in run.suspects.keys().cloned().collect::<Vec<_>>() {
-            run.acquit_if_explained(&key, changes.get(&key), version, &self.known);
+        for key in audit.suspects.keys().cloned().collect::<Vec<_>>() {
+            audit.acquit_if_explained(&key, changes.get(&key), version, &self.known);
         }
         self.judge_audit(now);
     }
 
     /// Gives the verdict, if the stream has come far enough for one.
     pub(super) fn judge_audit(&mut self, now: Time) {
-        let Some(Run { stage: Stage::Settling { version, since }, suspects, started_at }) =
-            &self.audit.run
+        let Some(Audit { stage: Stage::Settling { version, since, .. }, suspects, .. }) =
+            &self.audit
         else {
             return;
         };
         if suspects.is_empty() {
-            let started_at = *started_at;
-            self.audit.vouched = version::is_ordered(version).then(|| (version.clone(), *since));
-            self.audit.run = None;
-            self.notify(Notice::Audited { misses: 0 });
-            self.confirm(Proof::Audit, started_at, now);
-            self.schedule_audit(started_at);
+            self.pass_audit(version.clone(), *since, now);
         } else if !matches!(self.phase, Phase::Watching(_)) {
             // A repair must not cut a backoff short. The next stream gives the verdict.
         } else if let Some(ours) = self.version().filter(|ours| version::has_reached(ours, version))
         {
             self.repair(Some(ours.to_owned()), now);
-        } else if !version::is_ordered(version) && now >= *since + LONGEST_WAIT {
-            self.repair(None, now);
         }
+    }
+
+    fn pass_audit(&mut self, version: String, listed_at: Time, now: Time) {
+        let Some(Audit { purpose, started_at, as_of, .. }) = self.audit.take() else { return };
+        self.notify(Notice::Audited { misses: 0 });
+        if purpose == Purpose::Routine {
+            self.emit(Event::Verified);
+            self.schedule_audit(started_at, as_of.at);
+        }
+        // Without an order, an event that acquits an object may be older than the list.
+        if version::is_ordered(&version) {
+            self.claim(as_of, Basis::Audit, &version, now);
+            self.audits.vouched = Some((version, listed_at));
+        }
+        self.sync_if_ready(now);
     }
 
     /// A stream closed on time. If it was idle, it had sent all that its server knew. Tells
     /// whether that led to a repair.
-    pub(super) fn settle_audit(&mut self, idle_since: Time, now: Time) -> bool {
-        if now < idle_since + IDLE {
+    pub(super) fn settle_audit(&mut self, was_idle: bool, closed_at: Time, now: Time) -> bool {
+        if let Some((version, _)) =
+            self.audits.vouched.take_if(|(_, at)| was_idle && closed_at >= *at + SETTLE)
+            && self.audits.expires_when_quiet
+        {
+            self.tell_of_merge(&version);
+            self.advance(&version, now);
+        }
+        let Some(Audit { stage: Stage::Settling { version, since, busy_closes }, .. }) =
+            &mut self.audit
+        else {
+            return false;
+        };
+        *busy_closes += 1;
+        let is_ordered = version::is_ordered(version);
+        if closed_at < *since + SETTLE || !was_idle && (is_ordered || *busy_closes < BUSY_CLOSES) {
             return false;
         }
-        if let Some((version, _)) = self.audit.vouched.take_if(|(_, at)| now >= *at + SETTLE) {
-            self.advance_if_later(&version);
-        }
-        let exactly_at = match self.audit.run.as_ref().map(|run| &run.stage) {
-            Some(Stage::Settling { since, .. }) if now < *since + SETTLE => return false,
-            Some(Stage::Settling { version, .. }) if version::is_ordered(version) => {
-                let ours = self.version().filter(|ours| version::precedes(version, ours));
-                Some(ours.unwrap_or(version).to_owned())
-            }
-            Some(Stage::Settling { .. }) => None,
-            _ => return false,
-        };
+        let exactly_at = is_ordered.then(|| version.clone());
         self.repair(exactly_at, now);
         true
     }
 
+    fn tell_of_merge(&mut self, to: &str) {
+        if let Some(ours) = self.version().filter(|ours| !version::has_reached(ours, to)) {
+            self.notify(Notice::HistoryMerged { from: ours.to_owned(), to: to.to_owned() });
+        }
+    }
+
     fn repair(&mut self, exactly_at: Option<String>, now: Time) {
-        let Some(Run { suspects, started_at: as_of, .. }) = self.audit.run.take() else { return };
-        let plan = exactly_at.map_or(Plan::Current, |version| Plan::Repair { version, as_of });
-        self.is_disproved = true;
+        let Some(Audit { suspects, as_of, .. }) = self.audit.take() else { return };
         let misses = suspects.len();
-        suspects.into_values().for_each(|(id, _)| self.notify(Notice::CacheMiss(id)));
+        for (id, _) in suspects.into_values() {
+            self.notify(Notice::CacheMiss(id));
+        }
         self.notify(Notice::Audited { misses });
+        let exactly_at = exactly_at.and_then(|version| self.exact_version(&version));
+        self.tell_of_merge(exactly_at.as_deref().unwrap_or_default());
+        self.disprove(now);
         // The replica behind this connection may be frozen.
         let id = self.request().unwrap_or(RequestId(self.requests_sent));
         self.outputs.push_back(Output::Cancel { id, evict: true });
         self.phase = Phase::Waiting { until: now };
-        self.on_probation = false;
-        self.relist(plan, Failure::Expired, now);
+        let plan = exactly_at.map_or(Plan::Current, |version| Plan::Repair { version, as_of });
+        self.relist(plan, Relist::Repair, now);
     }
 
     fn fail_audit(&mut self, failure: Failure, now: Time) {
         let evict = failure.spoils_connection();
-        self.outputs.extend(self.audit.request().map(|id| Output::Cancel { id, evict }));
-        self.audit.run = None;
-        self.audit.failures = self.audit.failures.saturating_add(1);
+        self.outputs.extend(self.audit_request().map(|id| Output::Cancel { id, evict }));
+        self.audit = None;
         if failure == Failure::Expired {
             self.lists.enlarge_pages();
         }
-        self.audit.not_before = now + failure.retry_after().unwrap_or_default();
-        let longest = (RETRY_AFTER * (1 << (self.audit.failures - 1).min(4)))
-            .min(self.audit_interval().unwrap_or(Duration::MAX));
-        self.audit.due = Some(now + between(longest / 2, longest, &mut self.rng));
-
-        // A replica that has lost etcd keeps its streams open and closes them on time. Only a
-        // consistent read shows it, so the stream must pass a check before it is believed again.
-        if evict && matches!(self.phase, Phase::Watching(_)) {
-            self.cancel(true, now);
-            self.fail_in(Step::Audit, failure, now);
+        // A role that may only watch is no fault. If probes turn out to work, the next refusal is one.
+        if matches!(failure, Failure::Refused { code: 403, .. })
+            && self.audits.failures == 0
+            && !self.probes.is_failing()
+        {
+            self.note_refusal(true, now);
         } else {
             self.notify(Notice::Failed(Step::Audit, failure));
         }
+        self.schedule_audit_retry(failure, now);
+        // The probe takes another connection, and a quiet stream then follows it there.
+        if evict && self.stream().is_some() {
+            self.abandon_connection();
+            self.cancel_probe();
+            self.owe_check(now);
+        }
+        // An audit that cannot be had does not keep a restored watch from syncing.
+        self.audits.holds_sync = false;
+        self.sync_if_ready(now);
     }
 
     /// An audit that shares a spoiled connection would stall too, and report the same fault again.
     pub(super) fn restart_audit(&mut self) {
-        if self.audit.request().is_some() {
+        if self.audit_request().is_some() {
+            self.audits.demanded |= !self.is_auditing_for_proof();
             self.abandon_audit();
-            self.audit.demanded = true;
         }
     }
 
     /// A list does all that an audit does.
     pub(super) fn abandon_audit(&mut self) {
-        self.outputs.extend(self.audit.request().map(|id| Output::Cancel { id, evict: false }));
-        self.audit.run = None;
-        self.audit.vouched = None;
+        self.outputs.extend(self.audit_request().map(|id| Output::Cancel { id, evict: false }));
+        (self.audit, self.audits.vouched) = (None, None);
     }
 }

@@ -2,31 +2,41 @@
 
 use std::time::Duration;
 
-use super::{LAGGING, Machine, Phase, Position, Stream};
+use super::{
+    Delivery, LAGGING, Machine, Phase, Position,
+    pager::{Pager, Turn},
+    stream::Stream,
+};
 use crate::{
-    BadData, Event, EventType, Failure, Identity, Input, Notice, Output, Page, Proof, Request,
-    RequestId, Time, known::Known, liveness::Liveness,
+    BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Output, Quirk, RequestId,
+    StreamingLists, Time, freshness::Moment, known::Known, version,
 };
 
 const PAGE_SIZE: u32 = 500;
 /// A server that works sends its initial events in a burst. One that will never mark their end
 /// falls silent or trickles. Mistaking a slow link for that costs only a paged list.
 const BURST: (u32, Duration) = (50, Duration::from_secs(3));
+/// How long streaming lists rest after they failed. A slow start passes, and servers are upgraded.
+pub const STREAMING_REST: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub(super) enum Plan {
     /// The current state.
     Current,
+    /// The same in pages, which no front holds back.
+    Paged,
+    /// The same, after the server seemed to be behind our version.
+    AfterRollback { ours: String },
     /// What the consumer already has: it is recorded, and not delivered.
     Baseline(String),
     /// The state at the stream's own position, so that mending a miss skips no later event.
     /// However late it comes, it shows that the view was right only as of the audit.
-    Repair { version: String, as_of: Time },
+    Repair { version: String, as_of: Moment },
 }
 
 /// What this watch has learned about listing from its server.
-pub(super) struct Habits {
-    page_size: Option<u32>,
+pub(super) struct Lists {
+    pub(super) page_size: Option<u32>,
     streaming: Streaming,
     /// In this list, and in the longest so far. Reading the same pages again is no progress.
     items: u64,
@@ -40,40 +50,34 @@ enum Streaming {
     },
     /// It failed. If a paged list works, the request was fine and the feature is missing.
     Suspect,
-    Off,
+    Resting {
+        until: Time,
+    },
+    Never,
 }
 
 pub(super) struct Listing {
     pub(super) request: RequestId,
     pub(super) heard_at: Time,
-    pub(super) pager: Pager,
-}
-
-/// The progress of a paged list.
-pub(super) struct Pager {
-    pub(super) started_at: Time,
-    /// That of the first page, which later pages share.
-    version: Option<String>,
-    token: Option<String>,
-    limit: Option<u32>,
-    metadata_only: bool,
-}
-
-pub(super) enum Turn {
-    Next(Request),
-    Last { version: String },
+    asked: Moment,
+    pager: Pager,
 }
 
 /// A streaming list before its end marker.
 pub(super) struct Priming {
     pub(super) stream: Stream,
+    asked: Moment,
     burst_since: Time,
     items_in_burst: u32,
 }
 
-impl Habits {
-    pub(super) fn new(streaming: bool) -> Self {
-        let streaming = if streaming { Streaming::Try { cuts: 0 } } else { Streaming::Off };
+impl Lists {
+    pub(super) fn new(streaming: StreamingLists, now: Time) -> Self {
+        let streaming = match streaming {
+            StreamingLists::Try => Streaming::Try { cuts: 0 },
+            StreamingLists::Later => Streaming::Resting { until: now + STREAMING_REST },
+            StreamingLists::Never => Streaming::Never,
+        };
         Self { page_size: Some(PAGE_SIZE), streaming, items: 0, most_items: 0 }
     }
 
@@ -82,83 +86,71 @@ impl Habits {
         self.page_size = self.page_size.map(|size| size * 4).filter(|size| *size <= 16 * PAGE_SIZE);
     }
 
-    pub(super) fn count_cut_stream(&mut self) {
-        if let Streaming::Try { cuts } = self.streaming {
-            self.streaming = if cuts == 0 { Streaming::Try { cuts: 1 } } else { Streaming::Off };
+    pub(super) fn count_cut_stream(&mut self, now: Time) {
+        match self.streaming {
+            Streaming::Try { cuts: 0 } => self.streaming = Streaming::Try { cuts: 1 },
+            _ => self.rest_streaming(now),
         }
     }
 
-    pub(super) fn pager(
-        &self,
-        exact: Option<String>,
-        metadata_only: bool,
-        now: Time,
-    ) -> (Pager, Request) {
-        let limit = self.page_size;
-        let pager = Pager { started_at: now, version: None, token: None, limit, metadata_only };
-        (pager, Request::List { limit, exact, page_token: None, metadata_only })
+    /// A role that may only watch has no other way to the state.
+    pub(super) fn retry_streaming(&mut self) {
+        if self.streaming != Streaming::Never {
+            self.streaming = Streaming::Try { cuts: 0 };
+        }
     }
-}
 
-impl Pager {
-    pub(super) fn turn(&mut self, page: &Page) -> Result<Turn, BadData> {
-        let version = self.version.get_or_insert_with(|| page.version.clone());
-        if version.is_empty() {
-            return Err(BadData::NoVersion);
-        }
-        if page.next.is_none() {
-            return Ok(Turn::Last { version: version.clone() });
-        }
-        if page.next == self.token {
-            return Err(BadData::PageRepeats);
-        }
-        self.token.clone_from(&page.next);
-        let Self { limit, metadata_only, .. } = *self;
-        Ok(Turn::Next(Request::List {
-            limit,
-            exact: None,
-            page_token: page.next.clone(),
-            metadata_only,
-        }))
+    fn rest_streaming(&mut self, now: Time) {
+        self.streaming = Streaming::Resting { until: now + STREAMING_REST };
     }
 }
 
 impl Priming {
-    pub(super) fn deadline(&self, liveness: &Liveness) -> Time {
-        self.burst_since
-            + if self.stream.is_accepted() { BURST.1 } else { liveness.list_patience() }
+    pub(super) fn deadline(&self) -> Time {
+        self.burst_since + BURST.1
     }
 
     pub(super) fn excuse(&mut self, pause: Duration) {
         self.burst_since += pause;
-        self.stream.excuse(pause);
     }
 }
 
 impl Machine {
     pub(super) fn start_list(&mut self, plan: Plan, now: Time) {
         self.abandon_audit();
-        self.on_probation = true;
+        self.cancel_probe();
+        self.probes.reset();
+        self.recovery.list_started();
         self.lists.items = 0;
         self.known.start_pass();
         self.emit(Event::ListStarted);
+        if matches!(self.lists.streaming, Streaming::Resting { until } if now >= until) {
+            self.lists.retry_streaming();
+        }
+        let may_stream =
+            matches!(self.lists.streaming, Streaming::Try { .. }) && !self.quirks.cannot_resume;
+        let (asked, limit) = (self.freshness.moment(now), self.lists.page_size);
         let (pager, request) = match plan {
-            Plan::Current if matches!(self.lists.streaming, Streaming::Try { .. }) => {
+            Plan::Current | Plan::AfterRollback { .. } if may_stream => {
                 let stream = self.open_streaming_list(now);
                 self.phase =
-                    Phase::Priming(Priming { stream, burst_since: now, items_in_burst: 0 });
+                    Phase::Priming(Priming { stream, asked, burst_since: now, items_in_burst: 0 });
                 return;
             }
-            Plan::Current => self.lists.pager(None, false, now),
-            Plan::Repair { version, .. } => self.lists.pager(Some(version), false, now),
-            Plan::Baseline(version) => self.lists.pager(Some(version), true, now),
+            Plan::Current | Plan::Paged | Plan::AfterRollback { .. } => {
+                Pager::start(limit, None, false)
+            }
+            Plan::Repair { version, .. } => Pager::start(limit, Some(version), false),
+            Plan::Baseline(version) => Pager::start(limit, Some(version), true),
         };
-        self.phase = Phase::Listing(Listing { request: self.send(request), heard_at: now, pager });
+        let request = self.send(request);
+        self.phase = Phase::Listing(Listing { request, heard_at: now, asked, pager });
     }
 
     pub(super) fn on_list_input(&mut self, input: Input<'_>, now: Time) {
         let Phase::Listing(listing) = &mut self.phase else { return };
         listing.heard_at = now;
+        let asked = listing.asked;
         match input {
             Input::Item(id) => self.on_item(id, now),
             Input::PageEnded(page) => match listing.pager.turn(page) {
@@ -168,30 +160,37 @@ impl Machine {
                         listing.request = next;
                     }
                 }
-                Ok(Turn::Last { version }) => {
-                    if self.lists.streaming == Streaming::Suspect {
-                        self.lists.streaming = Streaming::Off;
-                        self.notify(Notice::StreamingListsUnsupported);
-                    }
-                    self.finish_list(version, now);
-                    // A page that waited for the consumer says nothing about the server of now.
-                    if self.held_up >= LAGGING {
-                        self.require_check();
-                    }
-                    self.attempt(now);
-                }
+                Ok(Turn::Last { version }) => self.on_last_page(version, asked, now),
                 Err(bad) => self.fail(Failure::BadData(bad), now),
             },
             _ => {}
         }
     }
 
+    fn on_last_page(&mut self, version: String, asked: Moment, now: Time) {
+        if self.lists.streaming == Streaming::Suspect {
+            self.lists.rest_streaming(now);
+            self.notify(Notice::StreamingListsUnsupported);
+        }
+        self.finish_list(version, asked, now);
+        if matches!(self.position, Position::Unversioned) {
+            return self.start_unversioned_watch(now.saturating_sub(asked.at), now);
+        }
+        // A page that waited for the consumer says nothing about the server of now.
+        if self.held_up >= LAGGING {
+            self.owe_check(now);
+        }
+        self.attempt(now);
+    }
+
     pub(super) fn on_priming_input(&mut self, input: Input<'_>, now: Time) {
         let Phase::Priming(priming) = &mut self.phase else { return };
         match input {
-            Input::Accepted(_) => {
-                priming.stream.accept(now);
+            Input::Accepted(route) => {
+                priming.stream.accepted = Some((now, route));
                 priming.burst_since = now;
+                self.recovery.has_watched = true;
+                self.quirks.headers_came(route.may_buffer);
             }
             Input::Change(EventType::Added, id) => {
                 priming.items_in_burst += 1;
@@ -204,16 +203,18 @@ impl Machine {
                 self.fail(Failure::BadData(BadData::NoVersion), now)
             }
             Input::Bookmark { version, ends_initial_events: true } => {
-                let mut stream = priming.stream.clone();
+                let (mut stream, asked) = (priming.stream.clone(), priming.asked);
                 stream.end_initial_events(now);
                 self.phase = Phase::Watching(stream);
-                self.finish_list(version.to_owned(), now);
-                self.on_connected(now);
+                self.lists.retry_streaming();
+                self.quirks.streaming_list_worked();
+                self.finish_list(version.to_owned(), asked, now);
+                self.on_connected(now, now);
             }
             // The initial events are over, and the server did not say so.
             Input::Change(..) | Input::Bookmark { .. } => self.fall_back_to_pages(now),
             Input::Closed => {
-                self.lists.streaming = Streaming::Off;
+                self.lists.rest_streaming(now);
                 self.cancel(false, now);
                 self.attempt(now);
             }
@@ -222,13 +223,11 @@ impl Machine {
     }
 
     pub(super) fn on_priming_deadline(&mut self, now: Time) {
-        let Phase::Priming(priming) = &self.phase else { return };
-        if priming.stream.is_accepted() {
-            return self.fall_back_to_pages(now);
+        // A front that buffers holds the end marker back, and may hold the headers too.
+        if matches!(&self.phase, Phase::Priming(priming) if priming.stream.accepted.is_none()) {
+            self.quirks.headers_came(true);
         }
-        let since = priming.burst_since;
-        self.lists.streaming = Streaming::Off;
-        self.stall(since, now);
+        self.fall_back_to_pages(now);
     }
 
     pub(super) fn fall_back_to_pages(&mut self, now: Time) {
@@ -253,26 +252,68 @@ impl Machine {
             .put(id, true, |event| self.outputs.extend(deliver.then_some(Output::Event(event))));
     }
 
-    fn finish_list(&mut self, version: String, now: Time) {
+    fn finish_list(&mut self, listed: String, asked: Moment, now: Time) {
         for id in self.known.remove_not_met() {
             self.emit(Event::Deleted { id, inferred: true });
         }
-        let as_of = match self.position {
-            Position::MustList(Plan::Repair { as_of, .. }) => as_of,
-            _ => now,
+        let Position::MustList(plan) = &self.position else { return };
+        let (version, as_of) = self.check_list_version(plan.clone(), listed, asked);
+        self.quirks.cannot_resume |= version.is_empty();
+        self.position = if self.quirks.cannot_resume && as_of.is_some() {
+            self.tell_once(Quirk::NoResume);
+            self.delivery = Delivery::Differences;
+            Position::Unversioned
+        } else {
+            Position::At { version: version.clone(), since: now, strikes: 0 }
         };
-        self.position = Position::At { version, needs_check: false, strikes: 0 };
-        self.is_disproved = false;
-        // If the version has expired by now, the consumer is to blame and not the server.
-        self.on_probation &= self.held_up < LAGGING;
+        self.heard_at = now;
+        self.freshness.mend();
+        self.recovery.list_ended(self.held_up >= LAGGING);
         self.emit(Event::ListEnded);
         self.emit(Event::Reached);
+        self.emit(Event::Verified);
         self.notify(Notice::Listed { objects: self.known.len() });
-        if self.is_relay() {
+        if self.delivery == Delivery::Relayed {
             self.known = Known::default();
         }
-        self.confirm(Proof::List, as_of, now);
+        self.schedule_audit(now, now);
+        if let Some(as_of) = as_of {
+            self.claim(as_of, Basis::List, &version, now);
+        }
         self.mark_synced(now);
-        self.schedule_audit(now);
+    }
+
+    /// Compares the list's version with what we asked for. Gives the version to watch from, and
+    /// as of when the list is current, if of any time that we know.
+    fn check_list_version(
+        &mut self,
+        plan: Plan,
+        listed: String,
+        asked: Moment,
+    ) -> (String, Option<Moment>) {
+        match plan {
+            Plan::Current | Plan::Paged => (listed, Some(asked)),
+            Plan::AfterRollback { ours } => {
+                let was_false = version::has_reached(&listed, &ours);
+                self.quirks.false_rollbacks =
+                    if was_false { self.quirks.false_rollbacks + 1 } else { 0 };
+                if self.quirks.false_rollbacks == 2 {
+                    self.tell_once(Quirk::LowProbeVersions);
+                }
+                (listed, Some(asked))
+            }
+            Plan::Baseline(version) => {
+                if listed != version {
+                    self.delivery = Delivery::Replayed;
+                }
+                (version, None)
+            }
+            Plan::Repair { version, as_of } => {
+                if listed != version {
+                    self.notify(Notice::HistoryMerged { from: version, to: listed.clone() });
+                }
+                (listed, Some(as_of))
+            }
+        }
     }
 }

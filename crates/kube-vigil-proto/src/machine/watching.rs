@@ -1,168 +1,72 @@
-//! Follows the stream, and renews it in time to keep the view confirmed.
-//!
-//! A quiet stream sends nothing at all, so only its close at the time that we asked for shows that
-//! it was alive. Each watch therefore asks to end just before the view would be stale.
+//! What a stream's events, bookmarks and close mean.
 
 use std::time::Duration;
 
-use super::{LAGGING, Machine, Phase, Position};
+use super::{
+    Delivery, LAGGING, Machine, Phase, Plan, Position, Relist,
+    probing::Marker,
+    quirks::Bookmarks,
+    schedule::{CACHE_LAG, Move, WATCH_WITH_BOOKMARK},
+    stream::{Frame, IDLE, Stream, Term},
+};
 use crate::{
-    BadData, Event, EventType, Failure, Identity, Input, Notice, Output, Proof, Request, RequestId,
-    Time, backoff::between, liveness::Liveness, version,
+    BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Output, Quirk, Time,
+    Unproven, version,
 };
 
-/// A stream that has been open this long shows that the trouble is over.
-const HEALTHY_AFTER: Duration = Duration::from_secs(5);
 /// An empty close sooner than this is a failure. A later one is a server's or balancer's habit.
 const AT_ONCE: Duration = Duration::from_secs(2);
-const LONG_WATCH: (Duration, Duration) = (Duration::from_secs(240), Duration::from_secs(360));
-/// Bookmarks come about every 60 s, so they cannot keep a shorter limit.
-const LIMIT_FOR_BOOKMARKS: Duration = Duration::from_secs(75);
+/// Bytes that come this close together were sent on together.
+const TOGETHER: Duration = Duration::from_millis(200);
 
-#[derive(Clone)]
-pub(super) struct Stream {
-    pub(super) request: RequestId,
-    sent_at: Time,
-    accepted_at: Option<Time>,
-    timeout: Duration,
-    /// The last event, or the start, plus the time spent on a slow consumer.
-    pub(super) idle_since: Time,
-    has_data: bool,
-    has_bookmark: bool,
-    is_long: bool,
-    is_healthy: bool,
-}
-
-/// Where bookmarks confirm the view, a watch may outlast the silence limit and save requests.
-#[derive(Default)]
-pub(super) struct LongWatches {
-    /// Streams in a row that had one. A single bookmark may follow from our own audit's read.
-    pub(super) with_bookmarks: u32,
-    /// A long watch that falls silent costs two requests. These short ones pay for them.
-    short_ones_owed: u32,
-}
-
-impl Stream {
-    pub(super) fn is_accepted(&self) -> bool {
-        self.accepted_at.is_some()
-    }
-
-    pub(super) fn accept(&mut self, now: Time) {
-        self.accepted_at = Some(now);
-    }
-
-    pub(super) fn end_initial_events(&mut self, now: Time) {
-        (self.idle_since, self.has_data) = (now, true);
-    }
-
-    pub(super) fn excuse(&mut self, pause: Duration) {
-        self.idle_since += pause;
-    }
-
-    /// The server's timer starts between our request and its headers.
-    pub(super) fn closes_at(&self) -> Time {
-        self.accepted_at.unwrap_or(self.sent_at) + self.timeout
-    }
-
-    /// Whether it was opened for an audit's verdict, or is as brief as that.
-    pub(super) fn lasts_at_most(&self, limit: Duration) -> bool {
-        self.timeout <= limit
-    }
-
-    /// When we must end the stream ourselves, because the server's close would come too late.
-    fn renew_at(&self, liveness: &Liveness) -> Option<Time> {
-        // Headers that a proxy held back until the end come just ahead of the close.
-        let is_closing = self.accepted_at.is_some_and(|at| at >= self.sent_at + self.timeout);
-        let closes_too_late =
-            !is_closing && self.closes_at() + liveness.margin() / 2 > liveness.due_at();
-        let is_worth_it = self.sent_at + AT_ONCE / 2 < liveness.renew_at();
-        (closes_too_late && is_worth_it).then(|| liveness.renew_at())
-    }
-
-    fn stall_at(&self, liveness: &Liveness) -> Time {
-        liveness.stall_at(self.sent_at, self.closes_at().max(self.idle_since))
-    }
+/// Who ended a stream at its time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closer {
+    Server,
+    Us,
 }
 
 impl Machine {
-    pub(super) fn start_watch(&mut self, now: Time) {
-        self.held_up = Duration::ZERO;
-        if let Position::At { needs_check, .. } = &mut self.position {
-            *needs_check = false;
-        }
-        let is_long = self.long_watches.with_bookmarks >= 2
-            && self.long_watches.short_ones_owed == 0
-            && self.liveness.limit() >= LIMIT_FOR_BOOKMARKS;
-        let timeout = if is_long {
-            self.long_timeout()
-        } else {
-            self.long_watches.short_ones_owed = self.long_watches.short_ones_owed.saturating_sub(1);
-            self.liveness.confirming_timeout(now, &mut self.rng)
-        };
-        // A restored watch has caught up when its first stream closes, so that one is brief.
-        let is_catching_up = !self.synced && !self.is_relay();
-        let brief = if is_catching_up {
-            Some(Duration::from_secs(1))
-        } else {
-            self.audit.verdict_timeout()
-        };
-        let timeout = brief.map_or(timeout, |brief| brief.min(timeout));
-        self.phase = Phase::Watching(Stream { is_long, ..self.open(timeout, now) });
-    }
-
-    /// It must outlast initial events of any size.
-    pub(super) fn open_streaming_list(&mut self, now: Time) -> Stream {
-        let timeout = self.long_timeout();
-        self.open(timeout, now)
-    }
-
-    fn long_timeout(&mut self) -> Duration {
-        Duration::from_secs(between(LONG_WATCH.0, LONG_WATCH.1, &mut self.rng).as_secs())
-    }
-
-    fn open(&mut self, timeout: Duration, now: Time) -> Stream {
-        let from = self.version().map(str::to_owned);
-        self.watches_sent += 1;
-        Stream {
-            request: self.send(Request::Watch { from, timeout_seconds: timeout.as_secs() }),
-            sent_at: now,
-            accepted_at: None,
-            timeout,
-            idle_since: now,
-            has_data: false,
-            has_bookmark: false,
-            is_long: false,
-            is_healthy: false,
-        }
-    }
-
     pub(super) fn on_watch_input(&mut self, input: Input<'_>, now: Time) {
         let Phase::Watching(stream) = &mut self.phase else { return };
         match input {
-            Input::Accepted(_) => {
-                stream.accept(now);
-                if std::mem::take(&mut self.was_interrupted) {
-                    self.connected_at = now;
-                    self.audit.distrust_stream(now);
-                }
-                self.on_connected(now);
+            Input::Accepted(route) => {
+                stream.accepted = Some((now, route));
+                let (sent_at, are_late) =
+                    (stream.sent_at, now + TOGETHER >= stream.closes_no_sooner_than());
+                self.quirks.headers_came(route.may_buffer || are_late);
+                self.on_connected(if are_late { sent_at } else { now }, now);
                 if self.is_relay() {
                     self.mark_synced(now);
                 }
             }
+            Input::Progress => {
+                stream.hear(Frame::Partial, now);
+                (stream.event_at, self.heard_at) = (Some(now), now);
+            }
             Input::Change(event_type, id) => {
-                (stream.idle_since, stream.has_data) = (now, true);
+                stream.hear(Frame::Whole, now);
+                (stream.event_at, self.heard_at) = (Some(now), now);
+                let was_committed_earlier = self.probes.markers.iter().any(|marker| {
+                    marker.answered_at + CACHE_LAG <= now
+                        && version::has_reached(&marker.version, id.version())
+                });
+                if was_committed_earlier {
+                    stream.early_frame_at = Some(now);
+                }
                 self.on_change(event_type, id, now);
             }
             Input::Bookmark { version: "", .. } => {
                 self.fail(Failure::BadData(BadData::NoVersion), now)
             }
             Input::Bookmark { version, .. } => {
-                (stream.has_bookmark, stream.has_data) = (true, true);
-                self.advance_if_later(version);
+                stream.hear(Frame::Whole, now);
+                (stream.bookmark_at, stream.early_frame_at) = (Some(now), Some(now));
+                self.heard_at = now;
+                self.advance(version, now);
                 self.notify(Notice::Bookmark);
-                self.confirm(Proof::Bookmark, now, now);
-                self.mark_synced(now);
+                let has_proven = self.reach_markers(Basis::Bookmark, now);
+                self.quirks.bookmark_came(has_proven);
                 self.judge_audit(now);
             }
             Input::Closed => self.on_closed(now),
@@ -170,130 +74,249 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_connected(&mut self, now: Time) {
-        if std::mem::take(&mut self.troubled) {
-            self.connected_at = now;
-            self.notify(Notice::Connected);
-        }
-    }
-
     fn on_change(&mut self, event_type: EventType, id: Identity, now: Time) {
         if id.version().is_empty() {
             return self.fail(Failure::BadData(BadData::NoVersion), now);
         }
-        match event_type {
-            EventType::Added if self.is_relay() => self.emit(Event::Added(id.clone())),
-            EventType::Modified if self.is_relay() => self.emit(Event::Modified(id.clone())),
-            EventType::Deleted if self.is_relay() => {
-                self.emit(Event::Deleted { id: id.clone(), inferred: false })
-            }
-            _ if id.name().is_empty() => return self.fail(Failure::BadData(BadData::NoName), now),
-            EventType::Deleted => {
-                self.outputs.extend(self.known.remove(id.clone()).map(Output::Event))
-            }
-            _ => self
-                .known
-                .put(id.clone(), false, |event| self.outputs.push_back(Output::Event(event))),
+        if id.name().is_empty() && self.delivery != Delivery::Relayed {
+            return self.fail(Failure::BadData(BadData::NoName), now);
         }
-        self.advance(id.version());
+        let is_before_the_start =
+            self.stream().is_some_and(|stream| version::precedes(id.version(), &stream.from));
+        if event_type == EventType::Added
+            && is_before_the_start
+            && self.delivery != Delivery::Relayed
+        {
+            // The server starts from what exists, so it will never tell of what was deleted.
+            self.quirks.cannot_resume = true;
+            self.tell_once(Quirk::NoResume);
+            self.cancel(false, now);
+            return self.relist(Plan::Current, Relist::Routine, now);
+        }
+        let is_contradiction = self.freshness.withdraw_if_contradicted(id.version());
+        if is_contradiction {
+            self.emit(Event::Withdrawn);
+            self.review_freshness(now);
+        }
+        self.deliver(event_type, &id);
+        if is_contradiction {
+            self.emit(Event::Claimed);
+        }
+        self.advance(id.version(), now);
         self.progressed_at = now;
-        self.confirm(Proof::Event, now, now);
-        self.audit.note_change(id, &self.known);
+        let is_newer = |marker: &Marker| version::precedes(&marker.version, id.version());
+        if let Some(stream) = self.stream()
+            && stream.accepted.is_some_and(|(at, _)| at < stream.closes_no_sooner_than())
+            && self
+                .probes
+                .markers
+                .iter()
+                .any(|it| it.sent.at > self.overdue_at(stream) + CACHE_LAG && is_newer(it))
+        {
+            self.quirks.outlived_timeout();
+        }
+        self.reach_markers(Basis::Event, now);
+        self.audit_change(id);
         self.judge_audit(now);
     }
 
-    fn advance(&mut self, to: &str) {
-        if let Position::At { version, strikes, .. } = &mut self.position
-            && version != to
+    fn deliver(&mut self, event_type: EventType, id: &Identity) {
+        let (id, is_verbatim) = (id.clone(), self.delivery != Delivery::Differences);
+        if is_verbatim {
+            self.emit(match event_type {
+                EventType::Added => Event::Added(id.clone()),
+                EventType::Modified => Event::Modified(id.clone()),
+                EventType::Deleted => Event::Deleted { id: id.clone(), inferred: false },
+            });
+        }
+        if self.delivery == Delivery::Relayed || !is_verbatim && self.is_superseded(&id) {
+            return;
+        }
+        let outputs = &mut self.outputs;
+        let mut emit = |event| outputs.extend((!is_verbatim).then_some(Output::Event(event)));
+        if event_type != EventType::Deleted {
+            self.known.put(id, false, emit);
+        } else if let Some(event) = self.known.remove(id) {
+            emit(event);
+        }
+    }
+
+    /// A list whose pages are not one snapshot leaves some objects ahead of the stream.
+    fn is_superseded(&self, id: &Identity) -> bool {
+        self.known.get(id.key()).is_some_and(|known| {
+            version::precedes(id.version(), known.version())
+                && self.version().is_none_or(|ours| version::precedes(ours, known.version()))
+        })
+    }
+
+    /// A lagging replica's bookmark, or a deletion with its object's old version, never takes us back.
+    pub(super) fn advance(&mut self, to: &str, now: Time) {
+        if let Position::At { version, since, strikes } = &mut self.position
+            && !version::has_reached(version, to)
         {
             to.clone_into(version);
-            *strikes = 0;
+            (*since, *strikes) = (now, 0);
             self.emit(Event::Reached);
         }
     }
 
-    /// A lagging replica's bookmark, or an audit that events have overtaken, must not take us back.
-    pub(super) fn advance_if_later(&mut self, to: &str) {
-        if self.version().is_some_and(|ours| !version::precedes(to, ours)) {
-            self.advance(to);
+    pub(super) fn on_watch_deadline(&mut self, now: Time) {
+        let Some(stream) = self.stream().cloned() else { return };
+        match self.next_move(&stream).1 {
+            Move::Close => {
+                self.quirks.outlived_timeout();
+                self.tell_once(Quirk::TimeoutIgnored);
+                self.end_on_time(&stream, Closer::Us, now);
+            }
+            Move::RenewIfBuffered if stream.has_flushed(now) => self.quirks.stream_flushed(),
+            Move::RenewIfBuffered => {
+                self.quirks.headers_came(true);
+                self.renew(now);
+            }
+            Move::Renew if !self.has_stalled(&stream, now) => {
+                let was_due_a_bookmark = stream.term == Term::Long
+                    && self
+                        .own_markers(&stream)
+                        .any(|it| it.answered_at + self.bookmark_lead() < now);
+                if was_due_a_bookmark {
+                    self.quirks.bookmark_missed();
+                }
+                self.renew(now);
+            }
+            Move::Renew | Move::Stall if stream.is_abandoned => self.renew(now),
+            Move::Renew | Move::Stall => {
+                let is_reachable = self.probes.request().is_none() && !self.probes.is_failing();
+                if stream.accepted.is_some() && !stream.is_mid_event() && is_reachable {
+                    self.learn_of_overdue_stream();
+                }
+                self.stall(stream.quiet_since(), now);
+            }
         }
+    }
+
+    /// Whether it should have closed by now, and has said nothing since.
+    fn has_stalled(&self, stream: &Stream, now: Time) -> bool {
+        now >= self.overdue_at(stream)
+            && stream.quiet_since() + IDLE <= now
+            && stream.quiet_since() < stream.closes_no_later_than()
+            && !self.quirks.ignores_timeout()
+    }
+
+    fn renew(&mut self, now: Time) {
+        self.cancel(false, now);
+        if self.version().is_some() { self.resume(true, now) } else { self.attempt(now) }
     }
 
     fn on_closed(&mut self, now: Time) {
-        let Phase::Watching(stream) = &self.phase else { return };
-        let stream = stream.clone();
+        let Some(stream) = self.stream().cloned() else { return };
         let age = now.saturating_sub(stream.sent_at);
         // The two clocks may differ by a little. And a close that is read late, after a pause or a
         // suspended process, could have been sent at any time.
-        let on_time = age >= stream.timeout * 49 / 50
-            && self.held_up < LAGGING
-            && now <= stream.closes_at() + self.liveness.margin();
-        if !on_time && age < AT_ONCE && !stream.has_data {
+        let is_early = age < stream.timeout * 49 / 50;
+        let is_late =
+            self.held_up >= LAGGING || now > stream.closes_no_later_than() + self.margin();
+        if !is_early && !is_late {
+            self.learn_from_close(&stream, now);
+            return self.end_on_time(&stream, Closer::Server, now);
+        }
+        if is_early && age < AT_ONCE && stream.last_byte.is_none() {
             return self.fail(Failure::ClosedAtOnce, now);
         }
-
+        if is_early {
+            self.learn_of_cut(now.saturating_sub(stream.quiet_since()), now);
+        }
         self.cancel(false, now);
-        let streak = &mut self.long_watches.with_bookmarks;
-        *streak = if stream.has_bookmark { streak.saturating_add(1) } else { 0 };
-        if on_time {
-            self.confirm(Proof::OnTimeClose, now, now);
-        } else {
-            self.require_check();
-        }
-        if on_time || stream.has_data {
-            self.mark_synced(now);
-        }
-        // Watches may be briefer than a healthy period, so a run of on-time closes makes one too.
-        let trouble_free = age.max(now.saturating_sub(self.connected_at));
-        if self.stale.is_none() && trouble_free >= HEALTHY_AFTER {
-            self.mark_healthy();
-        }
-        if !on_time {
-            self.resume_after_early_close(now);
-        } else if !self.settle_audit(stream.idle_since, now) {
-            self.attempt(now);
+        self.resume_after_early_end(now);
+    }
+
+    fn learn_from_close(&mut self, stream: &Stream, now: Time) {
+        self.quirks.closed_on_time(stream.timeout, now.saturating_sub(stream.quiet_since()));
+        let came_with_the_close = |at: Option<Time>| at.is_some_and(|at| at + TOGETHER >= now);
+        if stream.has_flushed(now) {
+            self.quirks.stream_flushed();
+        } else if came_with_the_close(stream.early_frame_at)
+            || came_with_the_close(stream.event_at) && self.quirks.may_buffer()
+        {
+            self.learn_of_held_data();
         }
     }
 
-    /// One early close is mended at once. A run of them is paced, unless that would make us stale.
-    fn resume_after_early_close(&mut self, now: Time) {
-        let latest = if self.stale.is_none() { self.liveness.renew_at() } else { Time::MAX };
-        let until = self.early_closes.next_turn(now).min(latest).max(now);
-        self.phase = Phase::Waiting { until };
-        if until == now {
-            self.attempt(now);
+    fn end_on_time(&mut self, stream: &Stream, closer: Closer, now: Time) {
+        self.cancel(false, now);
+        self.heard_at = now;
+        self.recovery.forget_stalls();
+        if let Position::At { strikes, .. } = &mut self.position {
+            *strikes = 0;
         }
-    }
-
-    pub(super) fn watch_deadline(&self, stream: &Stream) -> Time {
-        let end =
-            stream.renew_at(&self.liveness).unwrap_or_else(|| stream.stall_at(&self.liveness));
-        self.healthy_at(stream).map_or(end, |healthy| healthy.min(end))
-    }
-
-    fn healthy_at(&self, stream: &Stream) -> Option<Time> {
-        let matters = !stream.is_healthy && self.stale.is_none();
-        stream.accepted_at.filter(|_| matters).map(|at| at.max(self.connected_at + HEALTHY_AFTER))
-    }
-
-    pub(super) fn on_watch_deadline(&mut self, now: Time) {
-        let Phase::Watching(stream) = &self.phase else { return };
-        let mut stream = stream.clone();
-        if self.healthy_at(&stream).is_some_and(|at| now >= at) {
-            stream.is_healthy = true;
-            self.phase = Phase::Watching(stream);
-            self.mark_healthy();
-        } else if now < stream.stall_at(&self.liveness) {
-            // Bookmarks may simply have stopped, so this is no fault. But it is an early end.
-            if stream.is_long {
-                self.long_watches.short_ones_owed = 16;
+        // What never filled a front's buffer never made the server wait.
+        let has_drained = stream.had_drained_by(stream.closes_no_sooner_than())
+            || self.quirks.may_buffer() && stream.came_whole_since(now.saturating_sub(TOGETHER));
+        if !self.probes.markers.is_empty() {
+            let rounds = &mut self.probes.unproven_rounds;
+            *rounds = rounds.saturating_add((has_drained || *rounds < 2).into());
+        }
+        self.prove_by_close(stream, closer, has_drained, now);
+        let is_idle = match closer {
+            Closer::Server => stream.had_drained_by(now.saturating_sub(IDLE)),
+            // With no close, only a new stream's silence tells an idle one from a dead one.
+            Closer::Us => {
+                stream.event_at.is_none()
+                    && stream.timeout <= WATCH_WITH_BOOKMARK
+                    && stream.accepted.is_some_and(|(at, _)| at < stream.closes_no_sooner_than())
             }
-            self.cancel(false, now);
-            self.require_check();
+        };
+        // The close may have been long on its way.
+        let closed_at = stream.closes_no_sooner_than().min(now);
+        if !self.settle_audit(has_drained && is_idle, closed_at, now) {
             self.attempt(now);
-        } else {
-            let heard_at = self.liveness.due_at() - self.liveness.limit();
-            self.stall(heard_at.max(stream.sent_at), now);
         }
+    }
+
+    /// Makes the most of a stream that ended on time with a probe unreached.
+    fn prove_by_close(&mut self, stream: &Stream, closer: Closer, has_drained: bool, now: Time) {
+        let closed_at = stream.closes_no_sooner_than().min(now);
+        if self.probes.is_refused() {
+            let moment = self.freshness.moment(closed_at);
+            return self.claim(moment, Basis::Presumed(Unproven::MayNotList), "", now);
+        }
+        let answered_in_time = |marker: &&Marker| marker.answered_at + CACHE_LAG <= closed_at;
+        let Some(marker) = self.own_markers(stream).rfind(answered_in_time).cloned() else {
+            return;
+        };
+        let is_ordered = version::is_ordered(&marker.version) && self.has_ordered_versions();
+        if !has_drained {
+            if !is_ordered && marker.was_prompt() {
+                self.claim(marker.sent, Basis::Presumed(Unproven::UnorderedVersions), "", now);
+            }
+            return;
+        }
+
+        let is_strict = self.expects_bookmark() && self.quirks.bookmarks() == Bookmarks::Certain;
+        let was_due_a_bookmark =
+            stream.timeout > 2 * CACHE_LAG && self.is_in_time_for_close(marker.answered_at, stream);
+        if was_due_a_bookmark {
+            self.quirks.bookmark_missed();
+        }
+        if !marker.was_prompt() || is_strict && !was_due_a_bookmark {
+            // This replica's cache may be frozen, and another connection may reach a better one.
+            if self.probes.unproven_rounds > 1 || !marker.was_prompt() {
+                self.outputs.push_back(Output::Cancel { id: stream.request, evict: true });
+            }
+        } else if self.can_audit_for_proof()
+            && (is_strict || closer == Closer::Us && self.is_ready_for_another_audit(now))
+        {
+            // A front may have sent the probe to one replica and the watch to another, which
+            // could have lost etcd. An audit depends on neither.
+            self.audit_for_proof(now);
+        } else if closer == Closer::Us {
+            self.claim(marker.sent, Basis::Presumed(Unproven::TimeoutIgnored), "", now);
+        } else {
+            self.claim(marker.sent, Basis::DrainedClose, &marker.version, now);
+        }
+    }
+
+    fn own_markers(&self, stream: &Stream) -> impl DoubleEndedIterator<Item = &Marker> {
+        let connection = stream.connection();
+        self.probes.markers.iter().filter(move |marker| Some(marker.connection) == connection)
     }
 }

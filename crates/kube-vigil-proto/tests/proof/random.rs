@@ -3,9 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
-use kube_vigil_proto::{Failure, Notice, Protocol, Settings, Start};
+use kube_vigil_proto::{Failure, Notice, Protocol, Settings, Start, StreamingLists};
 
-use crate::sim::{Bookmarks, Fault, Setup, Streaming, Trouble, World, between, millis, secs};
+use crate::sim::{
+    Bend, Bookmarks, Fault, Front, Reads, Setup, Streaming, Trouble, World, between, millis, secs,
+};
 
 type Tally = BTreeMap<&'static str, u64>;
 
@@ -29,7 +31,15 @@ fn the_guarantees_hold_under_random_faults() {
     println!("{watchers} watchers for {hours} hours: {tally:#?}");
     assert!(failed.is_empty(), "{} of {watchers} seeds failed: {failed:?}", failed.len());
     if watchers * hours >= 60 {
-        for path in ["cache misses", "rollbacks found", "times stale", "endings", "lone faults"] {
+        for path in [
+            "cache misses",
+            "rollbacks found",
+            "times stale",
+            "times unproven",
+            "quirks met",
+            "endings",
+            "lone faults",
+        ] {
             assert!(tally.get(path) > Some(&0), "the run had no {path}");
         }
     }
@@ -50,7 +60,8 @@ fn random_setup(rng: &mut Rng) -> Setup {
         max_staleness: rng.bool().then(|| secs(pick(rng, &[5, 8, 20, 60, 200]))),
         audit_interval: pick(rng, &[Some(600), Some(600), Some(600), Some(45), None]).map(secs),
         retry_delay: (rng.u8(..8) == 0).then(|| between(rng, secs(1), secs(4))),
-        streaming_lists: rng.u8(..8) != 0,
+        streaming_lists: if rng.u8(..8) == 0 { StreamingLists::Never } else { StreamingLists::Try },
+        is_selective: rng.u8(..4) == 0,
         ..Settings::default()
     };
     let mut setup = Setup {
@@ -65,14 +76,54 @@ fn random_setup(rng: &mut Rng) -> Setup {
             .map(millis),
         page_size: pick(rng, &[None, Some(5), Some(11)]),
         numeric_versions: rng.u8(..8) != 0,
-        late_headers: rng.u8(..6) == 0,
+        front: match rng.u8(..12) {
+            0 | 1 => Front::HoldsHeaders,
+            2 | 3 => Front::Buffers { holds_headers: rng.bool() },
+            _ => Front::Nothing,
+        },
+        balances_requests: rng.u8(..8) == 0,
+        bend: match rng.u8(..16) {
+            0 => Bend::IgnoresTimeout,
+            1 => Bend::IgnoresExact,
+            2 => Bend::NoListVersion,
+            3 => Bend::WatchOnly,
+            _ => Bend::Nothing,
+        },
+        unselected: pick(rng, &[0, 0, 5000]),
     };
-    // An empty list with neither headers nor an end marker is a stall. A scenario covers that.
-    setup.late_headers &= setup.streaming != NoEndMarker || setup.names > 10;
+    // Streaming lists take the same of etcd as moving the cache on does.
+    if (setup.streaming, setup.bookmarks) == (Works, AfterWrites) {
+        setup.bookmarks = AfterReads;
+    }
+    // Servers that bend the protocol are aggregated ones, with no watch cache and no front.
+    match setup.bend {
+        Bend::Nothing => {}
+        Bend::WatchOnly => {
+            (setup.streaming, setup.front) = (Works, Front::Nothing);
+            setup.settings.streaming_lists = StreamingLists::Try;
+        }
+        _ => {
+            (setup.streaming, setup.bookmarks, setup.front) = (Rejected, Never, Front::Nothing);
+            if setup.cannot_resume() {
+                setup.settings.start = Start::Fresh;
+            }
+        }
+    }
+    // A limit under 10 s is promised only where the first attempt at a proof works.
+    let redials_slowly = setup.protocol == Protocol::Http1 && setup.latency > millis(50);
+    let is_buffered = matches!(setup.front, Front::Buffers { .. }) && !setup.numeric_versions;
+    if setup.balances_requests
+        || is_buffered
+        || setup.bend == Bend::IgnoresTimeout
+        || redials_slowly
+    {
+        setup.settings.max_staleness =
+            setup.settings.max_staleness.map(|limit| limit.max(secs(10)));
+    }
     setup
 }
 
-fn random_fault(rng: &mut Rng, has_audit: bool) -> Fault {
+fn random_fault(rng: &mut Rng, setup: &Setup) -> Fault {
     let longest = pick(rng, &[2, 10, 10, 40, 150]);
     let lasting = between(rng, secs(1), secs(longest));
     let retry_after = rng.bool().then(|| secs(rng.u64(1..=32)));
@@ -84,7 +135,13 @@ fn random_fault(rng: &mut Rng, has_audit: bool) -> Fault {
     };
     let flap =
         Trouble::Flap { after: millis(pick(rng, &[0, 0, 900, 2500, 6000])), clean: rng.bool() };
-    match rng.u8(..if has_audit { 24 } else { 20 }) {
+    // Only an audit finds the last of these, and only a watch cache has the very last.
+    let sorts = match (setup.has_audit(), setup.bend) {
+        (false, _) => 23,
+        (true, Bend::Nothing) => 27,
+        (true, _) => 25,
+    };
+    match rng.u8(..sorts) {
         0 | 1 => Fault::Reset,
         2 => Fault::Close,
         3 => Fault::CutMidEvent,
@@ -103,9 +160,12 @@ fn random_fault(rng: &mut Rng, has_audit: bool) -> Fault {
         16 | 17 => Fault::For(lasting, flap),
         18 => Fault::For(lasting, pick(rng, &[Trouble::Garbage, Trouble::ForbidWatches])),
         19 => Fault::For(lasting, Trouble::Slow(between(rng, millis(500), secs(12)))),
-        20 | 21 => Fault::Withhold,
-        22 => Fault::Lag { by: between(rng, secs(1), secs(20)), lasting },
-        _ => Fault::Freeze { lasting: lasting * 6, reads_fail: rng.bool() },
+        20 => Fault::For(lasting, Trouble::Delay(between(rng, millis(300), secs(40)))),
+        21 => Fault::For(lasting, Trouble::Throttle(millis(pick(rng, &[100, 800, 3000])))),
+        22 => Fault::Freeze { lasting, reads: Reads::Hang },
+        23 | 24 => Fault::Withhold,
+        25 => Fault::Lag { by: between(rng, secs(1), secs(20)), lasting },
+        _ => Fault::Freeze { lasting: lasting * 6, reads: pick(rng, &[Reads::Work, Reads::Fail]) },
     }
 }
 
@@ -153,11 +213,12 @@ impl Run {
             self.strike();
             match self.world.rng.u8(..8) {
                 0 | 1 => {
-                    let fault = random_fault(&mut self.world.rng, !self.world.setup.is_relay());
+                    let fault = random_fault(&mut self.world.rng, &self.world.setup);
                     self.world.ambush = Some((self.world.rng.u32(..12), fault));
                 }
                 2 => self.world.machine.audit_now(),
                 3 => (0..self.world.rng.u8(..40)).for_each(|_| self.world.write_any(false)),
+                4 => self.world.ask_to_catch_up(secs(5)),
                 _ => {}
             }
             let wait = between(&mut self.world.rng, secs(0), gap);
@@ -171,7 +232,7 @@ impl Run {
             self.count("faults", 1);
             return self.restart();
         }
-        let fault = random_fault(&mut self.world.rng, !self.world.setup.is_relay());
+        let fault = random_fault(&mut self.world.rng, &self.world.setup);
         self.world.inject(fault);
     }
 
@@ -179,10 +240,26 @@ impl Run {
         let world = &mut self.world;
         let back = pick(&mut world.rng, &[0, 10, 200, 3000]);
         let version = world.setup.format(world.cluster.store.version - back);
+        let has_lost = world
+            .cluster
+            .store
+            .after(world.cluster.store.version - back)
+            .iter()
+            .any(|it| it.withheld);
         let (name, start) = match (world.setup.is_relay(), world.rng.u8(..4)) {
             (true, n) => {
                 ("starts as a relay", Start::Relay { version: (n > 1).then_some(version) })
             }
+            _ if world.setup.cannot_resume() => ("fresh starts", Start::Fresh),
+            // Limit: without a baseline nothing shows an event that was lost since the version,
+            // and where versions have no order, nothing shows a restore either.
+            (_, 1)
+                if world.setup.bend == Bend::IgnoresExact
+                    && (has_lost || !world.setup.numeric_versions) =>
+            {
+                ("fresh starts", Start::Fresh)
+            }
+            (_, 1) if world.setup.bend == Bend::WatchOnly => ("fresh starts", Start::Fresh),
             (_, 0) => ("fresh starts", Start::Fresh),
             (_, 1) => {
                 ("starts at a version", Start::At { version, relist_if_expired: world.rng.bool() })
@@ -222,6 +299,8 @@ impl Run {
                 Notice::CacheMiss(_) => "cache misses",
                 Notice::Audited { .. } => "audits",
                 Notice::Stale => "times stale",
+                Notice::Unproven(_) => "times unproven",
+                Notice::Quirk(_) => "quirks met",
                 _ => continue,
             };
             self.count(name, 1);

@@ -10,9 +10,10 @@ use super::{
     Cache, Running, Store,
     ingest::{Ingest, Recipe},
 };
-use crate::{Error, ErrorKind, Monitor, Object, Query, Result, object::decode_json};
+use crate::{Error, ErrorKind, Monitor, Object, Query, Result, State, object::decode_json};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
+const FIRST_PROOF: Duration = Duration::from_secs(5);
 
 /// A [`Cache`] being set up. Await it to start the watch and get the cache once it has synced.
 #[must_use = "a cache starts when this is awaited"]
@@ -153,7 +154,12 @@ async fn first_sync(monitor: &Monitor, patience: Duration) -> Result<()> {
             Err(_) => monitor.health(),
         };
         if health.synced {
-            return Ok(());
+            // A list that took longer than the limit is stale at once, and a probe soon mends that.
+            let current = monitor.until(|health| health.state != State::Stale);
+            return timeout(FIRST_PROOF.min(patience), current)
+                .await
+                .unwrap_or(Ok(health))
+                .map(drop);
         }
         if health.objects <= objects {
             let what = format!("the cache of {} did not sync in {patience:?}", monitor.subject().0);

@@ -30,7 +30,8 @@ pub(super) struct Entry<K> {
 #[derive(Clone, Default)]
 pub(super) struct Position {
     pub(super) streamed: String,
-    pub(super) audited: String,
+    /// The server's version at the last proof, which the stream need not have reached.
+    pub(super) proven: String,
 }
 
 pub(super) fn key<K>(object: &Object<K>) -> Key<'_> {
@@ -128,7 +129,7 @@ impl<K> Contents<K> {
     }
 
     pub(super) fn has_reached(&self, feed: usize, version: &str) -> bool {
-        let Position { streamed, audited } = &self.positions[feed];
-        has_reached(streamed, version) || has_reached(audited, version)
+        let Position { streamed, proven } = &self.positions[feed];
+        has_reached(streamed, version) || has_reached(proven, version)
     }
 }

@@ -141,16 +141,19 @@ impl<K: 'static> Sink for Feed<K> {
                 return version
                     .clone_into(&mut ingest.store.contents.write().positions[*number].streamed);
             }
-            Delivery::Synced | Delivery::Bookmark(_) => return,
+            Delivery::Claimed { version, .. } => {
+                return version
+                    .clone_into(&mut ingest.store.contents.write().positions[*number].proven);
+            }
+            Delivery::Synced
+            | Delivery::Verified
+            | Delivery::Bookmark(_)
+            | Delivery::Warnings(_) => return,
         };
         match staged {
             Some(staged) => staged.push(change),
             None => ingest.store.apply([change]),
         }
-    }
-
-    fn audited(&mut self, version: &str) {
-        version.clone_into(&mut self.ingest.store.contents.write().positions[self.number].audited);
     }
 
     fn flush(&mut self) {

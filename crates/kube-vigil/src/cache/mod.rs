@@ -10,12 +10,16 @@ mod subscription;
 
 use std::{fmt, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::future::try_join_all;
-use tokio::time::timeout;
+use futures_util::{TryFutureExt, future::try_join_all};
+use kube_vigil_proto::version;
+use tokio::time::{Instant, timeout};
 
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
 use crate::{Error, ErrorKind, Health, Monitor, Object, Result, State, fluent::LabelSelector};
+
+/// How long a write's own event gets before we spend a probe.
+const EVENT_GRACE: Duration = Duration::from_millis(100);
 
 /// The objects that match a query, kept current by a watch. Clones share it, and the watch stops
 /// when the last clone and the last subscription are dropped.
@@ -78,19 +82,12 @@ impl<K> Cache<K> {
         self.len() == 0
     }
 
-    /// The cache, if its view was confirmed within the silence limit and is not known to be wrong.
+    /// The cache, if its view is no older than `max_staleness` and is not known to be wrong.
     /// Otherwise the error is [`ErrorKind::Stale`], or the one that ended the watch. Call it for
     /// each read.
     pub fn fresh(&self) -> Result<&Self> {
         for monitor in self.monitors() {
             match monitor.state() {
-                State::Reconnecting if monitor.is_disproved() => {
-                    let resource = monitor.subject().0;
-                    let message = format!(
-                        "the cache of {resource} differs from the server, and is being listed again"
-                    );
-                    return Err(Error::new(ErrorKind::Stale, message));
-                }
                 State::Live | State::Reconnecting if !monitor.is_closing() => {}
                 State::Stale | State::Syncing => {
                     let message =
@@ -103,10 +100,48 @@ impl<K> Cache<K> {
         Ok(self)
     }
 
-    /// Waits until the cache reflects the write that returned this resourceVersion.
+    /// Like [`fresh`](Self::fresh), with a stricter limit on the [age](Health::age) for this read.
     ///
-    /// A write outside the cache's filter sends it no event. If none comes soon, an audit proves
-    /// that the cache is current all the same, at the cost of a metadata-only list.
+    /// It asks the server nothing, and a healthy cache's age swings up to nearly `max_staleness`.
+    /// When it fails, [`catch_up`](Self::catch_up) renews the proof.
+    ///
+    /// ```
+    /// # use kube_vigil::{Cache, DurationExt};
+    /// # async fn example(tokens: Cache<serde_json::Value>) -> kube_vigil::Result<()> {
+    /// if tokens.fresh_within(5.seconds()).is_err() {
+    ///     tokens.catch_up(3.seconds()).await?;
+    /// }
+    /// let token = tokens.get("auth", "token");
+    /// # Ok(()) }
+    /// ```
+    pub fn fresh_within(&self, limit: Duration) -> Result<&Self> {
+        let health = self.fresh()?.health();
+        if health.age().is_some_and(|age| age <= limit) {
+            return Ok(self);
+        }
+        let resource = self.monitors()[0].subject().0;
+        let message =
+            format!("the cache of {resource} may be older than {limit:?}: it is {health}");
+        Err(Error::new(ErrorKind::Stale, message))
+    }
+
+    /// A barrier: once it returns, the cache shows every write that was committed before the call,
+    /// by any client, deletions included. See [`Monitor::catch_up`] for its cost and its errors.
+    pub async fn catch_up(&self, deadline: Duration) -> Result<()> {
+        let now = Instant::now();
+        let all = try_join_all(self.monitors().iter().map(|it| it.catch_up_to(now, deadline)));
+        match all.await {
+            // One namespace's failure closes the others, and theirs is not the cause.
+            Err(error) if error.kind() == ErrorKind::Closed => Err(self.store().why_ended()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Waits until the cache reflects the write that returned this resourceVersion. A deletion gives
+    /// one through [`Delete::with_version`](crate::Delete::with_version).
+    ///
+    /// A write outside the cache's filter sends it no event. If none comes soon, this
+    /// [catches up](Self::catch_up) instead.
     pub async fn reach(&self, resource_version: &str, deadline: Duration) -> Result<()> {
         if resource_version.is_empty() {
             return Err(Error::new(
@@ -114,16 +149,22 @@ impl<K> Cache<K> {
                 "the resourceVersion to reach is empty",
             ));
         }
-        // The dearer the audit, the longer the event is given.
-        let grace = Duration::from_millis(self.len().max(200) as u64).min(deadline / 2);
         let feeds = self.monitors().iter().enumerate().map(|(feed, monitor)| async move {
             let has_reached = || self.store().contents.read().has_reached(feed, resource_version);
-            let mut reached = pin!(monitor.until(|_| has_reached()));
-            if let Ok(outcome) = timeout(grace, &mut reached).await {
+            let mut reached = pin!(monitor.until(|_| has_reached()).map_ok(drop));
+            if let Ok(outcome) = timeout(EVENT_GRACE.min(deadline / 2), &mut reached).await {
                 return outcome;
             }
-            monitor.audit_now();
-            reached.await
+            let caught_up = tokio::select! {
+                outcome = &mut reached => return outcome,
+                caught_up = monitor.catch_up(deadline) => caught_up,
+            };
+            // The write came before the barrier. But a number may be of the server's future.
+            if caught_up.is_ok() && !version::is_ordered(resource_version) {
+                Ok(())
+            } else {
+                reached.await
+            }
         });
         // The write's own event, in one namespace, ends the wait in all.
         let seen = self.monitors().iter().map(|monitor| {
@@ -150,7 +191,8 @@ impl<K> Cache<K> {
         Subscription::new(self.clone())
     }
 
-    /// The health of the watch. Across several namespaces, that of the one in the worst state.
+    /// The health of the watch. Across several namespaces, that of the one in the worst state,
+    /// with the age of the oldest.
     pub fn health(&self) -> Health {
         let severity = |health: &Health| match health.state {
             State::Live => 0,
@@ -159,10 +201,19 @@ impl<K> Cache<K> {
             State::Stale => 3,
             State::Ended => 4,
         };
-        let all = self.monitors().iter().map(Monitor::health);
+        let all: Vec<_> = self.monitors().iter().map(Monitor::health).collect();
         // The builder refuses an empty set of namespaces.
-        all.max_by_key(|health| (severity(health), health.confirmed_ago))
-            .expect("a cache has a watch")
+        let oldest = all
+            .iter()
+            .max_by_key(|it| it.age().unwrap_or(Duration::MAX))
+            .expect("a cache has a watch");
+        let worst = all.iter().max_by_key(|it| (severity(it), it.age())).unwrap_or(oldest);
+        Health {
+            confirmed_ago: oldest.confirmed_ago,
+            confirmed_by: oldest.confirmed_by,
+            unproven: all.iter().find_map(|health| health.unproven),
+            ..worst.clone()
+        }
     }
 
     /// The watch, or one for each namespace.

@@ -5,6 +5,8 @@
 //! | `watch` | a [`Header`], as JSON |
 //! | `object/NAMESPACE/NAME` | `["UID","VERSION",PENDING]` |
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use kube_vigil_proto::Identity;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +31,10 @@ pub(crate) struct Progress {
     pub(crate) version: Option<String>,
     /// So is something later. A replay from `version` would take that object backwards.
     pub(crate) ahead: bool,
+    /// When a list or an audit last agreed with the records, in Unix seconds. The first release
+    /// neither wrote nor reads it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) verified_at: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +103,12 @@ impl Saved {
             Record::decode(&key, &value).ok_or_else(|| damaged(format!("{key:?} is unreadable")))
         });
         Ok(Self { header: Some(header), records: records.collect::<Result<_>>()? })
+    }
+
+    /// How long ago the records were last compared with the server. A time in the future says nothing.
+    pub(crate) fn verified_ago(&self) -> Option<Duration> {
+        let at = self.header.as_ref()?.progress.verified_at?;
+        UNIX_EPOCH.elapsed().ok()?.checked_sub(Duration::from_secs(at))
     }
 
     /// The version to resume from, if the records are exactly the state at that version.

@@ -35,6 +35,7 @@ pub struct ClientBuilder {
     http1_only: bool,
     user_agent: Option<String>,
     request_timeout: Option<Duration>,
+    ping_interval: Option<Duration>,
 }
 
 impl ClientBuilder {
@@ -134,6 +135,14 @@ impl ClientBuilder {
         self
     }
 
+    /// How long an HTTP/2 connection may be silent before a PING tests it. A dead one is noticed
+    /// 5 s after that. The default, and zero, mean 4 s; the least is 1 s.
+    pub fn ping_interval(mut self, interval: Duration) -> Self {
+        self.ping_interval =
+            (!interval.is_zero()).then(|| interval.clamp(Duration::from_secs(1), LONGEST_TIMEOUT));
+        self
+    }
+
     /// Replaces the User-Agent, `kube-vigil/VERSION`.
     pub fn user_agent(mut self, agent: impl Into<String>) -> Self {
         self.user_agent = text(agent);
@@ -191,8 +200,8 @@ impl ClientBuilder {
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
             gzip_pays,
             keeper: Keeper::start(profile, loader, environment).await?,
-            pool: Pool::new(dialer, self.http1_only),
-            no_streaming_lists: false.into(),
+            pool: Pool::new(dialer, self.http1_only, self.ping_interval),
+            extensions: Default::default(),
         })))
     }
 }

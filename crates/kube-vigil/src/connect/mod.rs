@@ -15,17 +15,20 @@ mod pool;
 mod tls;
 mod tunnel;
 
-use std::{
-    fmt,
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts};
+use http::{
+    Extensions, HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts,
+};
+use parking_lot::Mutex;
 
-pub(crate) use self::{body::RequestBody, gzip::Compressible, pool::Carrier};
+pub(crate) use self::{
+    body::RequestBody,
+    gzip::Compressible,
+    pool::{Carrier, Preference},
+};
 pub use self::{body::ResponseBody, builder::ClientBuilder};
 use self::{
     credentials::{Credentials, Keeper},
@@ -47,7 +50,7 @@ struct Shared {
     gzip_pays: bool,
     keeper: Arc<Keeper>,
     pool: Arc<Pool>,
-    no_streaming_lists: AtomicBool,
+    extensions: Mutex<Extensions>,
 }
 
 /// Put this in a request's extensions to send it over HTTP/1.1.
@@ -88,9 +91,9 @@ impl Client {
         self.0.keeper.current().await.tls.settings.trust.fingerprints()
     }
 
-    /// Set once streaming lists are known not to work on this server.
-    pub(crate) fn no_streaming_lists(&self) -> &AtomicBool {
-        &self.0.no_streaming_lists
+    /// The one value of this type that the client's clones share.
+    pub(crate) fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.0.extensions.lock().get_or_insert_default::<Arc<T>>().clone()
     }
 
     /// The renewal of credentials that is running, if any. Holding it keeps it from being cancelled.

@@ -49,6 +49,16 @@ impl Name {
         Ok(Self { typed: typed.into(), resource, qualifier })
     }
 
+    /// `kind` as found by this name.
+    pub(super) fn found(&self, kind: &ApiKind) -> ApiKind {
+        let version = kind.api_version().rsplit('/').next();
+        let names_version =
+            self.qualifier.as_deref().and_then(|it| it.split('.').next()) == version;
+        let mut kind = kind.clone();
+        kind.is_any_version = !names_version;
+        kind
+    }
+
     fn fit(&self, api_version: &str) -> Option<Fit> {
         let Some(qualifier) = self.qualifier.as_deref() else { return Some(Fit::Exact) };
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use http::Method;
+use kube_vigil_proto::FORBIDDEN_GRACE;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
 
 use self::catalog::{Catalog, Name};
 use crate::{
@@ -33,7 +35,7 @@ impl Client {
         let name = Name::parse(name)?;
         let catalog = self.discover(std::slice::from_ref(&name), true).await?;
         match catalog.find(&name) {
-            Some(kind) => Ok(kind.clone()),
+            Some(kind) => Ok(name.found(kind)),
             None if catalog.category(&name).is_empty() => Err(catalog.unknown(&name)),
             None => Err(invalid(format!("\"{name}\" names a category of kinds, not one kind"))),
         }
@@ -65,15 +67,32 @@ impl Client {
             }
             for kind in found {
                 if !kinds.contains(kind) {
-                    kinds.push(kind.clone());
+                    kinds.push(name.found(kind));
                 }
             }
         }
         Ok(kinds)
     }
 
-    /// Reads, in order of priority, as much as it takes to settle these names.
+    /// A server that is starting forbids everything for a moment.
     async fn discover(&self, names: &[Name], retries: bool) -> Result<Catalog> {
+        let mut forbidden_since = None;
+        loop {
+            match self.read_catalog(names, retries).await {
+                Err(error)
+                    if error.is_forbidden()
+                        && forbidden_since.get_or_insert_with(Instant::now).elapsed()
+                            < FORBIDDEN_GRACE =>
+                {
+                    sleep(FORBIDDEN_GRACE / 4).await
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Reads, in order of priority, as much as it takes to settle these names.
+    async fn read_catalog(&self, names: &[Name], retries: bool) -> Result<Catalog> {
         let get = |path| {
             let mut call = Call::new(self, Method::GET, path).compressible();
             call.retries = retries;

@@ -237,13 +237,9 @@ pub(super) fn backoff(retries: u32) -> Duration {
     Duration::from_millis(100 << retries.min(5)).mul_f64(1.0 + fastrand::f64() / 2.0)
 }
 
-/// Passes on deprecation notices and the like, which arrive as `Warning: 299 - "text"`.
 pub(crate) fn log_warnings(headers: &HeaderMap) {
-    for value in headers.get_all(header::WARNING) {
-        let value = String::from_utf8_lossy(value.as_bytes());
-        let quoted = value.split_once('"').and_then(|(_, rest)| rest.rsplit_once('"'));
-        let text = quoted.map_or(&*value, |(text, _)| text).replace("\\\"", "\"");
-        tracing::warn!("the server warns: {}", text.replace(char::is_control, " "));
+    for warning in refusal::warnings(headers) {
+        tracing::warn!("{warning}");
     }
 }
 

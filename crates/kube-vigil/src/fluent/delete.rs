@@ -7,7 +7,11 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{BoxFuture, Call, Query, call::JSON, invalid, target::unless_missing};
-use crate::{Result, object::decode_json};
+use crate::{
+    Error, ErrorKind, Result,
+    object::decode_json,
+    watch::{METADATA_LIST, NO_NAME},
+};
 
 impl<K> Query<K> {
     /// Deletes the named object. That it is already gone is success.
@@ -24,6 +28,21 @@ impl<K> Query<K> {
     /// That the pod is already gone is success.
     pub fn evict(&self) -> Delete<()> {
         Delete::new(self, Scope::Eviction)
+    }
+}
+
+impl Query<()> {
+    /// By a consistent read of one key, which the deletion's own rights are likely to allow.
+    async fn current_version(&self) -> Result<String> {
+        let collection = self.collection()?;
+        let one_key = if collection.name.is_some() { &collection.field_selector } else { NO_NAME };
+        let list = self.call(Method::GET, collection.path.clone()).accept(METADATA_LIST);
+        let list: Value =
+            decode_json(&list.param("limit", "1").param("fieldSelector", one_key).bytes().await?)?;
+        let version = list["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());
+        version
+            .map(Into::into)
+            .ok_or_else(|| Error::new(ErrorKind::BadData, "the list has no resourceVersion"))
     }
 }
 
@@ -105,6 +124,32 @@ impl<T> Delete<T> {
     pub fn if_version(mut self, resource_version: impl Into<String>) -> Self {
         self.options["preconditions"]["resourceVersion"] = resource_version.into().into();
         self
+    }
+
+    /// Deletes, and gives a resourceVersion for [`Cache::reach`](crate::Cache::reach) too.
+    ///
+    /// The answer to a deletion has none, so this reads the server's version afterwards. That takes
+    /// the right to list. If only the read fails, the error says that the deletion was made.
+    ///
+    /// ```no_run
+    /// # use kube_vigil::{Cache, DurationExt, Query};
+    /// # async fn example<K>(secrets: Query<K>, tokens: Cache<K>) -> kube_vigil::Result<()> {
+    /// let (_, version) = secrets.named("token").delete().with_version().await?;
+    /// tokens.reach(&version, 5.seconds()).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn with_version(self) -> Result<(T, String)>
+    where
+        Self: IntoFuture<Output = Result<T>>,
+    {
+        let query = self.query.clone();
+        let outcome = self.await?;
+        let version = query.current_version().await;
+        Ok((
+            outcome,
+            version
+                .map_err(|error| error.context("deleted, but the version after that is unknown"))?,
+        ))
     }
 
     fn call(self) -> Result<Call> {

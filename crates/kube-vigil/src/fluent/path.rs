@@ -17,7 +17,7 @@ pub(crate) fn api_version(api_version: &str) -> Result<String> {
     })
 }
 
-pub(super) fn collection(kind: &ApiKind, namespace: Option<&str>) -> Result<String> {
+pub(crate) fn collection(kind: &ApiKind, namespace: Option<&str>) -> Result<String> {
     let (root, plural) = (api_version(kind.api_version())?, segment("plural", kind.plural())?);
     Ok(match namespace {
         Some(namespace) => {

@@ -25,6 +25,8 @@ pub(super) enum Verb {
 pub(super) struct Position {
     pub(super) version: Option<Arc<str>>,
     pub(super) covers: u64,
+    /// When a list or an audit last agreed with the events so far, in Unix seconds.
+    pub(super) verified_at: Option<u64>,
 }
 
 pub(super) struct Waiting<B> {

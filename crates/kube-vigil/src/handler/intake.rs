@@ -3,6 +3,7 @@
 use std::{
     sync::{Arc, OnceLock},
     task::{Context, Poll},
+    time::UNIX_EPOCH,
 };
 
 use futures_util::task::AtomicWaker;
@@ -50,6 +51,8 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
     fn deliver(&mut self, delivery: Delivery<'_>) {
         if let Delivery::Reached(version) = delivery {
             self.ledger().reached(version);
+        } else if let Delivery::Verified = delivery {
+            self.ledger().verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
         } else if let Some(job) = Event::from_delivery(delivery).and_then(to_job) {
             self.ledger().push(job, self.monitor.now());
         } else {

@@ -75,7 +75,11 @@ impl<B: Clone> Ledger<B> {
             merges: true,
             received: done,
             latest_done: done,
-            position: Position { version: version.map(Into::into), covers: 0 },
+            position: Position {
+                version: version.map(Into::into),
+                covers: 0,
+                verified_at: header.and_then(|header| header.progress.verified_at),
+            },
             unsaved: saved.map(|_| Unsaved::default()),
         }
     }
@@ -112,7 +116,12 @@ impl<B: Clone> Ledger<B> {
 
     /// Every event up to this version has been pushed.
     pub(super) fn reached(&mut self, version: &str) {
-        self.position = Position { version: Some(version.into()), covers: self.received };
+        (self.position.version, self.position.covers) = (Some(version.into()), self.received);
+    }
+
+    /// The events so far add up to the server's state. That is saved once they are done.
+    pub(super) fn verified(&mut self, unix_seconds: u64) {
+        self.position.verified_at = Some(unix_seconds);
     }
 
     /// The oldest job that may start. Each must be reported as [`done`](Self::done) or
@@ -207,7 +216,11 @@ impl<B: Clone> Ledger<B> {
         let position =
             self.outstanding.values().next().map_or(&self.position, |(before, _)| before);
         let version = position.version.as_deref().map(Into::into);
-        Progress { version, ahead: self.latest_done > position.covers }
+        Progress {
+            version,
+            ahead: self.latest_done > position.covers,
+            verified_at: position.verified_at,
+        }
     }
 
     /// The object has a new first job, or none.

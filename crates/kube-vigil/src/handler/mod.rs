@@ -166,8 +166,13 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
         ledger.merges = merges;
         let intake = Intake::new(ledger, monitor.clone());
         if let Some(saved) = saved.filter(|saved| saved.header.is_some()) {
-            let version = saved.resume_version().map(Into::into);
-            engine.restore(ledger::known(saved), version);
+            let (version, verified_ago) =
+                (saved.resume_version().map(Into::into), saved.verified_ago());
+            engine.restore(ledger::known(saved), version, verified_ago);
+        }
+        // A checkpoint is filed under the path, which has the API version in it.
+        if journal.is_some() {
+            engine.pin_api_version();
         }
         let closed = engine.closed();
         engine.start(intake.clone());

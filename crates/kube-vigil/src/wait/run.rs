@@ -3,16 +3,19 @@
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
+use kube_vigil_proto::{StreamingLists, Time};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use super::{Progress, Wait, judge::Judge};
 use crate::{
-    Error, ErrorKind, Event, Monitor, Object, Query, Result, State,
+    Error, ErrorKind, Event, Health, Monitor, Object, Query, Result, State,
     fluent::invalid,
     watch::{Delivery, Queue},
 };
 
 const TICK: Duration = Duration::from_millis(200);
+/// How long past its timeout a wait may take for its last list.
+const LAST_LOOK: Duration = Duration::from_secs(2);
 const NAMED_IN_PROGRESS: usize = 3;
 const NAMED_AT_TIMEOUT: usize = 20;
 
@@ -20,6 +23,31 @@ enum Step<K> {
     Event(Event<K>),
     /// Whether the events so far add up to a state that the server had.
     Whole(bool),
+    /// Until when the events so far are current enough, by the watch's clock.
+    CurrentUntil(Option<Time>),
+}
+
+/// What a wait knows of one of its watches.
+struct View {
+    monitor: Monitor,
+    /// The health is ahead of the events that still wait in the queue, so this comes with them.
+    current_until: Option<Time>,
+    last_list: LastList,
+}
+
+/// The list that a wait takes before it times out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LastList {
+    NotAwaited,
+    Asked,
+    /// Its age comes next.
+    Ended,
+}
+
+impl View {
+    fn is_current(&self) -> bool {
+        self.current_until.is_some_and(|until| self.monitor.now() < until)
+    }
 }
 
 pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
@@ -31,7 +59,9 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     }
     // One check needs only the right to list, and a streaming list is a watch.
     let once = timeout == Some(Duration::ZERO);
-    queries.iter_mut().for_each(|query| query.watch_options.settings.streaming_lists &= !once);
+    for query in queries.iter_mut().filter(|_| once) {
+        query.watch_options.settings.streaming_lists = StreamingLists::Never;
+    }
     let (monitors, watches): (Vec<_>, Vec<_>) = queries.iter().enumerate().map(watch).unzip();
     // What follows a single check's list is of no account, not even a refused watch.
     let until_listed = |steps| {
@@ -52,19 +82,27 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut reported = None;
 
-    // The view that has just delivered is current by that very fact. Another might not be.
-    let is_met = |judge: &Judge<K>, heard: Option<usize>| {
-        let is_current = |(view, monitor): (usize, &Monitor)| {
-            Some(view) == heard || monitor.state() != State::Stale
-        };
-        judge.is_met() && monitors.iter().enumerate().all(is_current)
+    let view = |monitor: &Monitor| View {
+        monitor: monitor.clone(),
+        current_until: None,
+        last_list: LastList::NotAwaited,
+    };
+    let mut views: Vec<_> = monitors.iter().map(view).collect();
+    let mut has_timed_out = false;
+    let is_met = |judge: &Judge<K>, views: &[View]| {
+        judge.is_met() && (once || views.iter().all(View::is_current))
     };
     loop {
-        let mut heard = None;
         tokio::select! {
             biased;
-            () = &mut deadline, if limit.is_some() => break,
-            _ = ticks.tick(), if on_progress.is_some() || monitors.len() > 1 => {
+            () = &mut deadline, if limit.is_some() => {
+                if std::mem::replace(&mut has_timed_out, true) || once {
+                    break;
+                }
+                ask_for_last_lists(&mut views);
+                deadline.as_mut().reset(Instant::now() + LAST_LOOK);
+            }
+            _ = ticks.tick(), if on_progress.is_some() => {
                 if let Some(report) = &mut on_progress {
                     let progress = with_trouble(judge.progress(NAMED_IN_PROGRESS), &monitors);
                     if reported.as_ref() != Some(&progress) {
@@ -74,38 +112,75 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
             }
             step = steps.next() => {
                 let (view, step) = step.unwrap_or_else(|| Err(closed()))?;
-                heard = Some(view);
                 match step {
-                    Step::Whole(whole) => judge.set_whole(view, whole),
+                    Step::Whole(whole) => {
+                        judge.set_whole(view, whole);
+                        if whole && views[view].last_list == LastList::Asked {
+                            views[view].last_list = LastList::Ended;
+                        }
+                    }
+                    Step::CurrentUntil(until) => {
+                        views[view].current_until = until;
+                        if views[view].last_list == LastList::Ended {
+                            views[view].last_list = LastList::NotAwaited;
+                        }
+                    }
                     Step::Event(event) => {
                         if let Some(object) = event.object() {
                             judge.observe(view, object.clone())?;
                         }
-                        if let Event::Deleted { id, .. } = &event && !is_met(&judge, heard) {
+                        if let Event::Deleted { id, .. } = &event && !is_met(&judge, &views) {
                             judge.remove(view, id)?;
                         }
                     }
                 }
             }
         }
-        if is_met(&judge, heard) {
+        if is_met(&judge, &views) {
             return Ok(judge.into_met());
         }
         if once && judge.is_whole() {
             let unmet = judge.progress(NAMED_AT_TIMEOUT).summary;
             return Err(Error::new(ErrorKind::Timeout, format!("not met right now: {unmet}")));
         }
+        if has_timed_out && views.iter().all(|view| view.last_list == LastList::NotAwaited) {
+            break;
+        }
     }
+    Err(timed_out(&judge, &views, &monitors, limit.unwrap_or_default()))
+}
 
-    let unmet = judge.progress(NAMED_AT_TIMEOUT).summary;
-    let view = match troubled(&monitors).or(monitors.first()).map(Monitor::health) {
-        Some(health) => format!("; the view was {health}"),
-        None => String::new(),
-    };
-    Err(Error::new(
-        ErrorKind::Timeout,
-        format!("timed out after {:?}: {unmet}{view}", limit.unwrap_or_default()),
-    ))
+/// An event may be held up on its way, so only a list can say that the condition is not met.
+fn ask_for_last_lists(views: &mut [View]) {
+    for view in
+        views.iter_mut().filter(|view| matches!(view.monitor.state(), State::Live | State::Stale))
+    {
+        view.monitor.relist_now();
+        view.last_list = LastList::Asked;
+    }
+}
+
+fn timed_out<K>(judge: &Judge<K>, views: &[View], monitors: &[Monitor], limit: Duration) -> Error {
+    let health = troubled(monitors).or(monitors.first()).map(Monitor::health);
+    // The timeout was shorter than it takes for a 403 to be final.
+    if let Some(Health { synced: false, last_error: Some(error), .. }) = &health
+        && error.is_forbidden()
+    {
+        return error.clone();
+    }
+    let mut message = format!("timed out after {limit:?}: ");
+    if judge.is_met() {
+        message += "the condition holds, but only in a view that may be out of date";
+    } else {
+        message += &judge.progress(NAMED_AT_TIMEOUT).summary;
+    }
+    if let Some(health) = health {
+        message += &format!("; the view was {health}");
+    }
+    if views.iter().any(|view| view.last_list != LastList::NotAwaited) {
+        message += &format!("; a last list did not come in {LAST_LOOK:?}");
+    }
+    Error::new(ErrorKind::Timeout, message)
 }
 
 /// Starts one watch. Its end is an error, so that no other view goes on without it.
@@ -115,6 +190,7 @@ fn watch<K: 'static>(
     let queue = Queue::start(query.engine(), |delivery| match delivery {
         Delivery::ListStarted => Some((Step::Whole(false), 0)),
         Delivery::ListEnded => Some((Step::Whole(true), 0)),
+        Delivery::Claimed { current_until, .. } => Some((Step::CurrentUntil(current_until), 0)),
         delivery => {
             let event = Event::from_delivery(delivery)?;
             let size = event.object().map_or(0, Object::size);

@@ -4,27 +4,33 @@ use std::{
     collections::VecDeque,
     future::poll_fn,
     pin::{Pin, pin},
-    sync::atomic::Ordering,
     task::{Context, Poll},
 };
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
-    Event, Failure, Input, Machine, Notice, Output, Page, Request, RequestId, Scanned, Time,
+    Event, Failure, Input, Machine, Notice, Output, Page, Probed, Request, RequestId, Scanned,
+    Standing, StreamingLists, Time,
 };
 use tokio::time::Sleep;
 
 use super::{
     Delivery, Engine, Sink,
-    exchange::{Exchange, Listener},
+    exchange::Listener,
+    memory::Memory,
+    monitor::Barrier,
+    notice::RUNTIME_SHUT_DOWN,
     options::Cancellation,
+    probe,
     report::Reporter,
+    requests::{Command, Requests},
     target::Target,
+    versions::Rediscovery,
 };
 use crate::{
-    Client, Error, ErrorKind,
-    connect::Carrier,
+    ApiKind, Client, Error, ErrorKind,
     object::{Incoming, TypeFields},
+    refusal,
 };
 
 /// Chunks to read before other tasks get their turn.
@@ -32,20 +38,25 @@ const CHUNKS_PER_TURN: usize = 32;
 
 pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
     let Engine { client, target, mut settings, cancellation, monitor } = engine;
-    settings.streaming_lists &= !client.no_streaming_lists().load(Ordering::Relaxed);
+    let memory = client.extension::<Memory>();
+    if settings.streaming_lists == StreamingLists::Try
+        && memory.has_streaming_failed_lately(&target.resource)
+    {
+        settings.streaming_lists = StreamingLists::Later;
+    }
+    settings.is_selective = target.is_selective();
     let core = Core {
         machine: Machine::new(settings, fastrand::u64(..), monitor.now()),
         sink,
-        reporter: Reporter::new(monitor, target.describe()),
+        reporter: Reporter::new(monitor, target.describe(), memory),
         types: target.types.clone().unwrap_or_default(),
         commands: VecDeque::new(),
-        last_list_version: String::new(),
+        rediscovery: Rediscovery::default(),
         end: None,
         client,
         target,
     };
-    let mut driver =
-        Driver { core, exchanges: Vec::new(), next_page: None, last_carrier: None, renewal: None };
+    let mut driver = Driver { core, requests: Requests::default(), renewal: None };
     match tokio::runtime::Handle::try_current() {
         Ok(runtime) => drop(runtime.spawn(driver.run(cancellation))),
         Err(_) => {
@@ -53,18 +64,14 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
                 ErrorKind::InvalidInput,
                 "a watch must be started inside a tokio runtime",
             );
-            driver.core.end = Some(Some(error));
+            driver.core.end = Some(End::Failed(error));
         }
     }
 }
 
 struct Driver {
     core: Core,
-    exchanges: Vec<(RequestId, Exchange)>,
-    /// Asked for as soon as its token is seen, so that the server works while we read. It is
-    /// dropped with the page that it follows.
-    next_page: Option<(RequestId, Exchange)>,
-    last_carrier: Option<Carrier>,
+    requests: Requests,
     /// A credential plugin can take longer than an attempt may, as when someone has to log in.
     renewal: Option<BoxFuture<'static, ()>>,
 }
@@ -78,15 +85,13 @@ struct Core {
     sink: Box<dyn Sink>,
     reporter: Reporter,
     commands: VecDeque<Command>,
-    last_list_version: String,
-    /// Set once it is over. A close has no error.
-    end: Option<Option<Error>>,
+    rediscovery: Rediscovery,
+    end: Option<End>,
 }
 
-enum Command {
-    Send(RequestId, Request),
-    Cancel { id: RequestId, evict: bool },
-    Prefetch { after: RequestId, token: String },
+enum End {
+    Closed,
+    Failed(Error),
 }
 
 impl Driver {
@@ -96,11 +101,18 @@ impl Driver {
         poll_fn(|cx| {
             let orders = self.core.reporter.monitor.take_orders(cx);
             if orders.close || cancelled.poll_next_unpin(cx) == Poll::Ready(Some(())) {
-                self.core.end = Some(None);
+                self.core.end = Some(End::Closed);
                 return Poll::Ready(());
             }
             if orders.audit {
                 self.core.machine.audit_now();
+            }
+            let now = self.core.reporter.monitor.now();
+            if let Some(Barrier { asked_at, until }) = orders.catch_up {
+                self.core.machine.catch_up(asked_at, until);
+            }
+            if orders.relist {
+                self.core.machine.relist_now(now);
             }
             self.turn(cx, timer.as_mut());
             if self.core.end.is_some() { Poll::Ready(()) } else { Poll::Pending }
@@ -125,30 +137,30 @@ impl Driver {
             cx.waker().wake_by_ref();
         }
         self.renewal.take_if(|renewal| renewal.poll_unpin(cx).is_ready());
+        if let Some(kind) = self.core.rediscovery.poll(cx) {
+            self.core.on_other_version(kind);
+        }
         self.core.sink.flush();
         self.core.reporter.publish(self.core.machine.snapshot());
     }
 
     /// Tells whether anything was read.
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
-        let now = self.core.reporter.monitor.now();
+        let mut now = self.core.reporter.monitor.now();
         if self.core.sink.poll_ready(cx).is_pending() {
             self.core.machine.pause(now);
             // A request that is on its way may be dialling for other watches too.
-            for (_, exchange) in self.exchanges.iter_mut().chain(&mut self.next_page) {
-                let _ = exchange.poll_answer(cx);
-            }
+            self.requests.poll_answers(true, cx);
             return false;
         }
         self.core.machine.unpause(now);
-        if let Some((_, exchange)) = &mut self.next_page {
-            let _ = exchange.poll_answer(cx);
-        }
+        self.requests.poll_answers(false, cx);
         let mut has_read = false;
-        for (id, exchange) in &mut self.exchanges {
-            let is_check = exchange.request == Request::Check;
-            let mut listener = Answer { core: &mut self.core, id: *id, is_check, now };
+        for (id, exchange) in &mut self.requests.exchanges {
+            let is_count = exchange.request == Request::Count;
+            let mut listener = Answer { core: &mut self.core, id: *id, is_count, now };
             has_read |= exchange.poll_step(cx, &mut listener).is_ready();
+            now = listener.now;
         }
         has_read
     }
@@ -179,64 +191,55 @@ impl Driver {
     }
 
     fn obey(&mut self) {
-        while let Some(command) = self.core.commands.pop_front() {
-            match command {
-                Command::Send(id, request) => {
-                    let prefetched =
-                        self.next_page.take_if(|(_, exchange)| exchange.request == request);
-                    let exchange = prefetched
-                        .map_or_else(|| self.core.start(request), |(_, exchange)| exchange);
-                    self.last_carrier = Some(exchange.carrier.clone());
-                    self.exchanges.push((id, exchange));
-                }
-                Command::Cancel { id, evict } => {
-                    let exchange = self.exchanges.extract_if(.., |(other, _)| *other == id).next();
-                    let carrier = exchange.as_ref().map(|(_, exchange)| &exchange.carrier);
-                    if evict && let Some(carrier) = carrier.or(self.last_carrier.as_ref()) {
-                        carrier.evict();
-                    }
-                    self.next_page.take_if(|(after, _)| *after == id);
-                }
-                Command::Prefetch { after, token } => {
-                    let page = self.exchanges.iter().find(|(id, _)| *id == after);
-                    let page = page.map(|(_, exchange)| &exchange.request);
-                    // Audits and baselines are in no hurry.
-                    if let Some(Request::List { limit, metadata_only: false, .. }) = page {
-                        let next = Request::List {
-                            limit: *limit,
-                            exact: None,
-                            page_token: Some(token),
-                            metadata_only: false,
-                        };
-                        self.next_page = Some((after, self.core.start(next)));
-                    }
-                }
-            }
+        let Core { commands, client, target, reporter, .. } = &mut self.core;
+        while let Some(command) = commands.pop_front() {
+            let is_request = self.requests.obey(command, client, target, &reporter.monitor);
+            reporter.counters.requests += u64::from(is_request);
         }
-        self.exchanges.retain(|(_, exchange)| !exchange.is_done());
+        self.requests.drop_finished();
     }
 }
 
 /// The end is reported here, so that a panic or a runtime that shuts down cannot skip it.
 impl Drop for Driver {
     fn drop(&mut self) {
-        (self.exchanges, self.next_page, self.renewal) = (Vec::new(), None, None);
-        let error = self.core.end.take().unwrap_or_else(|| {
-            Some(Error::new(
-                ErrorKind::Aborted,
-                "the watch's task panicked, or its runtime shut down",
-            ))
-        });
+        (self.requests, self.renewal, self.core.rediscovery) = Default::default();
+        let aborted = |why| Some(Error::new(ErrorKind::Aborted, why));
+        let error = match self.core.end.take() {
+            Some(End::Failed(error)) => Some(error),
+            Some(End::Closed) => None,
+            None if std::thread::panicking() => aborted("the watch's task panicked"),
+            // `main` returned before the task had its turn to notice.
+            None if self.core.reporter.monitor.is_closing() => None,
+            None => aborted(RUNTIME_SHUT_DOWN),
+        };
         self.core.reporter.end(error.as_ref());
         self.core.sink.end(error);
     }
 }
 
 impl Core {
-    fn start(&mut self, request: Request) -> Exchange {
-        self.reporter.counters.requests += 1;
-        let http = self.target.request(&request);
-        Exchange::start(&self.client, request, http)
+    /// When the view will be stale, unless it is not current now.
+    fn current_until(&self) -> Option<Time> {
+        let snapshot = self.machine.snapshot();
+        (snapshot.standing(self.reporter.monitor.now()) == Standing::Current)
+            .then_some(snapshot.stale_at)
+    }
+
+    /// The server answers 404, and has the kind at this version.
+    fn on_other_version(&mut self, other: ApiKind) {
+        let Some(ours) = self.target.kind.clone() else { return };
+        let (from, to) = (ours.api_version(), other.api_version().to_owned());
+        if ours.is_any_version && self.target.move_to(other).is_ok() {
+            self.types = self.target.types.clone().unwrap_or_default();
+            self.reporter.warn(format!(
+                "the server no longer serves {from}, so the watch goes on with {to}"
+            ));
+        } else {
+            self.reporter.explain_not_found(format!(
+                "the server no longer serves {from}, which a type, a name or a checkpoint pins this watch to; it serves {to}"
+            ));
+        }
     }
 
     /// Takes the machine's outputs. `object` is that of the input that it has just handled.
@@ -249,18 +252,25 @@ impl Core {
                 }
                 Output::Event(event) => self.deliver(&event, object),
                 Output::Notice(Notice::StreamingListsUnsupported) => {
-                    self.client.no_streaming_lists().store(true, Ordering::Relaxed);
+                    self.reporter.memory.note_streaming_failure(&self.target.resource);
                 }
                 Output::Notice(notice) => {
                     if let (Notice::Bookmark, Some(object)) = (&notice, object) {
                         self.sink.deliver(Delivery::Bookmark(object.json));
                     }
-                    if notice == (Notice::Audited { misses: 0 }) {
-                        self.sink.audited(&self.last_list_version);
+                    // Whoever hears of this may look at the health next. But a claim must not be
+                    // published ahead of the events that it speaks of, which precede only `Live`.
+                    if notice == Notice::Live
+                        || notice == Notice::Stale && self.current_until().is_none()
+                    {
+                        self.reporter.publish(self.machine.snapshot());
                     }
                     self.reporter.report(notice, self.machine.version());
                 }
-                Output::End(ending) => self.end = Some(Some(self.reporter.explain(ending))),
+                Output::End(ending) => {
+                    self.end =
+                        Some(End::Failed(self.reporter.explain(ending, self.target.kind.as_ref())))
+                }
             }
         }
     }
@@ -281,6 +291,12 @@ impl Core {
                 self.reporter.publish(self.machine.snapshot());
                 Some(Delivery::Synced)
             }
+            Event::Claimed => Some(Delivery::Claimed {
+                version: self.machine.claimed_version(),
+                current_until: self.current_until(),
+            }),
+            Event::Withdrawn => Some(Delivery::Claimed { version: "", current_until: None }),
+            Event::Verified => Some(Delivery::Verified),
             Event::Reached => self.machine.version().map(Delivery::Reached),
         };
         match &delivery {
@@ -298,7 +314,7 @@ impl Core {
 struct Answer<'a> {
     core: &'a mut Core,
     id: RequestId,
-    is_check: bool,
+    is_count: bool,
     now: Time,
 }
 
@@ -309,11 +325,10 @@ impl Listener for Answer<'_> {
     }
 
     fn page(&mut self, page: &Page) {
-        if self.is_check {
+        if self.is_count {
             return;
         }
         let core = &mut *self.core;
-        core.last_list_version.clone_from(&page.version);
         if let (None, Some(kind)) = (&core.target.types, page.kind.strip_suffix("List")) {
             core.types = TypeFields::new(&page.api_version, kind);
         }
@@ -321,7 +336,35 @@ impl Listener for Answer<'_> {
             .extend(page.next.clone().map(|token| Command::Prefetch { after: self.id, token }));
     }
 
+    fn headers(&mut self, headers: &http::HeaderMap) {
+        if headers.contains_key(http::header::WARNING) {
+            refusal::warnings(headers).for_each(|warning| self.core.reporter.warn(warning));
+            self.core.sink.deliver(Delivery::Warnings(headers));
+        }
+    }
+
+    fn probed(&mut self, answer: probe::Answer) {
+        let probe::Answer { version, sent_at, answered_at, route, forms_refused } = answer;
+        let core = &mut *self.core;
+        core.target.probe_forms_refused += forms_refused;
+        core.commands.push_back(Command::Follow { connection: route.connection });
+        let [sent_at, answered_at] =
+            [sent_at, answered_at].map(|at| core.reporter.monitor.time(at));
+        // The answer is read after the turn began.
+        self.now = self.now.max(answered_at);
+        self.input(Input::Probed(&Probed { version, sent_at, answered_at, route }), None);
+    }
+
     fn failed(&mut self, failure: Failure, error: Error) {
+        let core = &mut *self.core;
+        if let Some(kind) = core
+            .target
+            .kind
+            .as_ref()
+            .filter(|kind| error.is_not_found() && !kind.group().is_empty())
+        {
+            core.rediscovery.start(&core.client, kind);
+        }
         self.core.reporter.cause = Some(error);
         self.input(Input::Failed(failure), None);
         self.core.reporter.cause = None;

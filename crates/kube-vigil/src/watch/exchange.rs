@@ -9,13 +9,14 @@ use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http_body::Body;
 use kube_vigil_proto::{
-    BadData, EventFramer, Failure, Input, ListFrame, ListFramer, Page, Protocol, Request, Scanned,
-    WatchFrame,
+    BadData, EventFramer, Failure, Input, ListFrame, ListFramer, Page, Protocol, Request, Route,
+    Scanned, WatchFrame,
 };
 
+use super::probe::{Answer, Probe};
 use crate::{
     Client, Error, ErrorKind, Result,
-    connect::{Carrier, Compressible, ResponseBody},
+    connect::{Carrier, Compressible, Preference, ResponseBody},
     refusal,
 };
 
@@ -25,6 +26,9 @@ pub(super) trait Listener {
     fn input(&mut self, input: Input<'_>, object: Option<&Scanned<'_>>);
     /// A page's metadata, which may come before its items.
     fn page(&mut self, page: &Page);
+    /// The headers of a list or a watch that the server accepted.
+    fn headers(&mut self, headers: &http::HeaderMap);
+    fn probed(&mut self, answer: Answer);
     fn failed(&mut self, failure: Failure, error: Error);
 }
 
@@ -39,6 +43,8 @@ enum State {
     Answered(Box<Result<http::Response<ResponseBody>>>),
     List(ResponseBody, Box<ListFramer>),
     Watch(ResponseBody, EventFramer),
+    Probing(BoxFuture<'static, Result<Answer>>),
+    Probed(Box<Result<Answer>>),
     Done,
 }
 
@@ -47,6 +53,7 @@ impl Exchange {
         client: &Client,
         request: Request,
         http: Result<http::Request<Bytes>>,
+        connection: Option<u64>,
     ) -> Self {
         let carrier = Carrier::default();
         let (client, on_request) = (client.clone(), carrier.clone());
@@ -57,6 +64,9 @@ impl Exchange {
                 http.extensions_mut().insert(Compressible);
             }
             http.extensions_mut().insert(on_request);
+            if let Some(connection) = connection {
+                http.extensions_mut().insert(Preference { connection, is_brief: false });
+            }
             let response = client.send(http).await?;
             if response.status().is_success() {
                 Ok(response)
@@ -67,10 +77,24 @@ impl Exchange {
         Self { request, carrier, state: State::Sending(send.boxed()) }
     }
 
+    pub(super) fn probe(client: &Client, request: Request, probe: Result<Probe>) -> Self {
+        let (answer, carrier) = match probe {
+            Ok(probe) => probe.start(client),
+            Err(error) => (std::future::ready(Err(error)).boxed(), Carrier::default()),
+        };
+        Self { request, carrier, state: State::Probing(answer) }
+    }
+
     /// Moves the request along, and reads none of the body.
     pub(super) fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let State::Sending(send) = &mut self.state {
-            self.state = State::Answered(Box::new(ready!(send.poll_unpin(cx))));
+        match &mut self.state {
+            State::Sending(send) => {
+                self.state = State::Answered(Box::new(ready!(send.poll_unpin(cx))))
+            }
+            State::Probing(answer) => {
+                self.state = State::Probed(Box::new(ready!(answer.poll_unpin(cx))))
+            }
+            _ => {}
         }
         Poll::Ready(())
     }
@@ -83,7 +107,11 @@ impl Exchange {
     ) -> Poll<()> {
         ready!(self.poll_answer(cx));
         let outcome = match &mut self.state {
-            State::Sending(_) | State::Done => return Poll::Pending,
+            State::Sending(_) | State::Probing(_) | State::Done => return Poll::Pending,
+            State::Probed(outcome) => (**outcome).clone().map(|answer| {
+                listener.probed(answer);
+                Ok(Flow::Ended)
+            }),
             State::Answered(_) => self.accept(listener),
             State::List(body, framer) => {
                 ready!(poll_chunk(body, cx)).map(|chunk| read_list(framer, chunk, listener))
@@ -109,17 +137,27 @@ impl Exchange {
     fn accept(&mut self, listener: &mut impl Listener) -> Result<Result<Flow, BadData>> {
         if let State::Answered(answer) = std::mem::replace(&mut self.state, State::Done) {
             let response = (*answer)?;
-            let is_http2 = response.version() == http::Version::HTTP_2;
-            listener.input(
-                Input::Accepted(if is_http2 { Protocol::Http2 } else { Protocol::Http1 }),
-                None,
-            );
+            listener.headers(response.headers());
+            listener.input(Input::Accepted(route_of(&response, &self.carrier)), None);
             self.state = match self.request {
                 Request::Watch { .. } => State::Watch(response.into_body(), EventFramer::default()),
                 _ => State::List(response.into_body(), Box::default()),
             };
         }
         Ok(Ok(Flow::More))
+    }
+}
+
+pub(super) fn route_of(response: &http::Response<ResponseBody>, carrier: &Carrier) -> Route {
+    /// nginx and its forks hold a body back by default. The API server does not name itself.
+    const BUFFERING: [&str; 4] = ["nginx", "openresty", "tengine", "angie"];
+    let server = response.headers().get(http::header::SERVER).and_then(|name| name.to_str().ok());
+    let server = server.unwrap_or_default().to_lowercase();
+    let is_http2 = response.version() == http::Version::HTTP_2;
+    Route {
+        protocol: if is_http2 { Protocol::Http2 } else { Protocol::Http1 },
+        connection: carrier.connection().unwrap_or(u64::MAX),
+        may_buffer: BUFFERING.iter().any(|name| server.starts_with(name)),
     }
 }
 
@@ -175,7 +213,11 @@ fn read_watch(
         },
     };
     if let Some(chunk) = chunk {
-        return framer.push(&chunk, emit).map(|()| Flow::More);
+        framer.push(&chunk, emit)?;
+        if framer.is_mid_event() {
+            listener.input(Input::Progress, None);
+        }
+        return Ok(Flow::More);
     }
     framer.finish(emit)?;
     listener.input(Input::Closed, None);
@@ -192,8 +234,9 @@ fn classify(error: &Error) -> Failure {
             matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout | ErrorKind::BadData);
         return if is_link { Failure::Network } else { Failure::Setup };
     };
-    // The watch cache says the first, and etcd the second.
+    // The watch cache says the first two, though not always both, and etcd the last.
     let is_too_new = status.causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge")
+        || status.message.to_lowercase().contains("too large resource version")
         || status.message.contains("future revision");
     let retry_after = status.retry_after;
     match status.code {

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use kube_vigil_proto::{Proof, Snapshot, Time};
+use kube_vigil_proto::{self as proto, Basis, Snapshot, Standing, Time};
 
 use crate::Error;
 
@@ -16,18 +16,20 @@ pub struct Health {
     pub synced: bool,
     /// How many objects the view holds. During the first list, how many have come so far.
     pub objects: usize,
-    /// How long ago the view was last confirmed.
+    /// The same as [`age`](Self::age).
     pub confirmed_ago: Option<Duration>,
-    /// What confirmed it.
+    /// What that age rests on.
     pub confirmed_by: Option<Confirmation>,
-    /// How long it may go unconfirmed before it is stale.
+    /// Why the age is only presumed, if it is not proven.
+    pub unproven: Option<Unproven>,
+    /// How old the view may be before it is stale: `max_staleness`, or the default.
     pub silence_limit: Duration,
     /// The last fault, also after recovery from it.
     pub last_error: Option<Error>,
     /// Failures since the watch was last healthy.
     pub failures_in_a_row: u32,
     /// How long the oldest event that the consumer has not taken has waited. Time in which the
-    /// consumer holds the watch up does not count toward staleness.
+    /// consumer holds the watch up adds to the age, but does not count toward staleness.
     pub consumer_lag: Duration,
     /// The interval in force, which may be stretched. `None` if the audit is off.
     pub audit_interval: Option<Duration>,
@@ -39,32 +41,67 @@ pub struct Health {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum State {
-    /// The initial state is not complete yet.
+    /// The initial state is not complete yet, or a watch that began at a version has not caught up.
     Syncing,
-    /// Connected, and confirmed within the silence limit.
+    /// Connected, and no older than the limit.
     Live,
-    /// Recovering from a fault, and still confirmed within the silence limit.
+    /// Recovering from a fault, and still no older than the limit.
     Reconnecting,
-    /// Unconfirmed for longer than the silence limit.
+    /// Older than the limit, or known to be wrong.
     Stale,
     /// Closed, or gave up.
     Ended,
 }
 
-/// What showed that a view was current. An HTTP/2 PING never does: it proves only the nearest hop.
+/// What a view's age rests on. A *probe* is a consistent read of the server's version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Confirmation {
-    /// An event arrived.
+    /// An event reached a probe's version.
     Event,
-    /// A bookmark arrived.
+    /// A bookmark reached a probe's version.
     Bookmark,
-    /// The server closed the stream at the time that was asked for.
+    /// The weaker proof: a probe was answered, and then the stream closed on time with nothing
+    /// left to send. Where the age is [unproven](Health::unproven), it is the close alone.
     OnTimeClose,
     /// A list was read whole.
     List,
     /// An audit found no difference.
     Audit,
+    /// A probe gave a version that the watch had reached already.
+    Probe,
+}
+
+/// Why a view's age cannot be proven. The watch then goes by streams that end as healthy ones do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Unproven {
+    /// The server refuses probes, which take the right to list.
+    MayNotList,
+    /// The kind's versions are no numbers, and its stream is never idle.
+    UnorderedVersions,
+    /// The server ignores `timeoutSeconds`, and no audit can stand in for the close.
+    TimeoutIgnored,
+}
+
+impl Health {
+    /// How old the view may be, at most: it holds every change that was committed longer ago.
+    /// That is proven, unless [`unproven`](Self::unproven) says otherwise.
+    ///
+    /// There is none before the first sync, and none while the view is known to be wrong.
+    pub fn age(&self) -> Option<Duration> {
+        self.confirmed_ago
+    }
+}
+
+impl Unproven {
+    pub(super) fn of(why: proto::Unproven) -> Self {
+        match why {
+            proto::Unproven::MayNotList => Self::MayNotList,
+            proto::Unproven::UnorderedVersions => Self::UnorderedVersions,
+            proto::Unproven::TimeoutIgnored => Self::TimeoutIgnored,
+        }
+    }
 }
 
 /// Totals since a watch started.
@@ -73,7 +110,7 @@ pub enum Confirmation {
 pub struct Counters {
     /// Objects added, modified or deleted.
     pub events: u64,
-    /// API requests of all sorts.
+    /// API requests of all sorts. A probe that watches share counts for each.
     pub requests: u64,
     /// Whole lists, the first included.
     pub lists: u64,
@@ -105,33 +142,52 @@ pub(super) struct Published {
 impl Published {
     /// Staleness is judged here, by the reader's clock, so that it shows even if the task is wedged.
     pub(super) fn state(&self, now: Time) -> State {
-        let Snapshot { synced, recovering, disproved, stale_at, paused_at, .. } = self.snapshot;
-        match () {
-            () if self.ended => State::Ended,
-            () if !synced => State::Syncing,
-            () if paused_at.unwrap_or(now) >= stale_at => State::Stale,
+        match self.snapshot.standing(now) {
+            _ if self.ended => State::Ended,
+            Standing::Syncing => State::Syncing,
+            Standing::Stale => State::Stale,
             // Between the first list and the first watch, nothing has gone wrong.
-            () if disproved || recovering && self.last_error.is_some() => State::Reconnecting,
-            () => State::Live,
+            Standing::Current if self.snapshot.recovering && self.last_error.is_some() => {
+                State::Reconnecting
+            }
+            Standing::Current => State::Live,
+        }
+    }
+
+    /// Whether the view is proven current as of that time, or cannot be. `None` if it is too soon to say.
+    pub(super) fn verdict_as_of(&self, at: Time) -> Option<Result<(), Unproven>> {
+        match self.snapshot.claim.filter(|claim| claim.at >= at).map(|claim| claim.basis) {
+            // A server that is starting refuses probes too, for a moment.
+            None | Some(Basis::Presumed(proto::Unproven::MayNotList)) => {
+                self.snapshot.may_not_list.then_some(Err(Unproven::MayNotList))
+            }
+            Some(Basis::Presumed(why)) => Some(Err(Unproven::of(why))),
+            Some(_) => Some(Ok(())),
         }
     }
 
     pub(super) fn health(&self, now: Time, backlog_since: Option<Time>) -> Health {
         let snapshot = &self.snapshot;
         let waiting_since = snapshot.paused_at.into_iter().chain(backlog_since).min();
+        let claim = snapshot.claim.filter(|_| snapshot.synced);
         Health {
             state: self.state(now),
             synced: snapshot.synced,
             objects: snapshot.objects,
-            confirmed_ago: snapshot.confirmed.map(|(at, _)| now.saturating_sub(at)),
-            confirmed_by: snapshot.confirmed.map(|(_, proof)| match proof {
-                Proof::Event => Confirmation::Event,
-                Proof::Bookmark => Confirmation::Bookmark,
-                Proof::OnTimeClose => Confirmation::OnTimeClose,
-                Proof::List => Confirmation::List,
-                Proof::Audit => Confirmation::Audit,
+            confirmed_ago: claim.map(|claim| now.saturating_sub(claim.at)),
+            confirmed_by: claim.map(|claim| match claim.basis {
+                Basis::Event => Confirmation::Event,
+                Basis::Bookmark => Confirmation::Bookmark,
+                Basis::DrainedClose | Basis::Presumed(_) => Confirmation::OnTimeClose,
+                Basis::List => Confirmation::List,
+                Basis::Audit => Confirmation::Audit,
+                Basis::Probe => Confirmation::Probe,
             }),
-            silence_limit: snapshot.silence_limit,
+            unproven: claim.and_then(|claim| match claim.basis {
+                Basis::Presumed(why) => Some(Unproven::of(why)),
+                _ => None,
+            }),
+            silence_limit: snapshot.limit,
             last_error: self.last_error.clone(),
             failures_in_a_row: snapshot.failures,
             consumer_lag: now.saturating_sub(waiting_since.unwrap_or(now)),
@@ -145,11 +201,20 @@ impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.state)?;
         match (self.state, self.confirmed_ago.zip(self.confirmed_by)) {
+            (State::Syncing, _) if self.synced => write!(f, ": catching up")?,
             (State::Syncing, _) => write!(f, ": {} objects so far", self.objects)?,
-            (State::Ended, _) | (_, None) => {}
-            (_, Some((ago, by))) => {
-                let limit = self.silence_limit.as_secs();
-                write!(f, ": confirmed {} s ago by {by} (limit {limit} s)", ago.as_secs())?;
+            (State::Ended, _) => {}
+            (_, None) => write!(
+                f,
+                ": the view differs from the server's state, or has not caught up with it"
+            )?,
+            (_, Some((age, by))) => {
+                write!(f, ": current as of {} s ago", age.as_secs())?;
+                match self.unproven {
+                    Some(why) => write!(f, ", unproven as {why}")?,
+                    None => write!(f, ", by {by}")?,
+                }
+                write!(f, " (limit {} s)", self.silence_limit.as_secs())?;
             }
         }
         if self.consumer_lag.as_secs() > 0 {
@@ -177,11 +242,22 @@ impl fmt::Display for State {
 impl fmt::Display for Confirmation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::Event => "an event",
-            Self::Bookmark => "a bookmark",
-            Self::OnTimeClose => "a renewal of the watch",
+            Self::Event => "a probe and an event",
+            Self::Bookmark => "a probe and a bookmark",
+            Self::OnTimeClose => "a probe and a renewal of the watch",
+            Self::Probe => "a probe",
             Self::List => "a list",
             Self::Audit => "an audit",
+        })
+    }
+}
+
+impl fmt::Display for Unproven {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::MayNotList => "the server does not let this user list",
+            Self::UnorderedVersions => "the kind's versions are no numbers",
+            Self::TimeoutIgnored => "the server ignores timeoutSeconds",
         })
     }
 }

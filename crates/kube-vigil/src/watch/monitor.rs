@@ -23,6 +23,8 @@ use super::{Counters, Health, Notice, Notices, State, health::Published, notice:
 use crate::{Error, ErrorKind, Result};
 
 const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
+/// As good as for ever, yet safe to add to any instant.
+const LONGEST_DEADLINE: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Reads a watch's health and notices, and can close it. Holding one does not keep the watch alive.
 #[derive(Clone)]
@@ -40,12 +42,24 @@ struct Shared {
     close: AtomicBool,
     on_close: Notify,
     audit: AtomicBool,
+    relist: AtomicBool,
+    /// It covers all who have asked for a proof since the task last looked.
+    catch_up: Mutex<Option<Barrier>>,
     task: AtomicWaker,
 }
 
 pub(super) struct Orders {
     pub(super) close: bool,
     pub(super) audit: bool,
+    pub(super) relist: bool,
+    pub(super) catch_up: Option<Barrier>,
+}
+
+/// Somebody waits `until` then for a proof as of `asked_at`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Barrier {
+    pub(super) asked_at: Time,
+    pub(super) until: Time,
 }
 
 impl Monitor {
@@ -93,6 +107,47 @@ impl Monitor {
         self.0.audience.lock().join()
     }
 
+    /// A barrier: once it returns, the watch has delivered every change that was committed before
+    /// the call, deletions included. A stream's or a handler's events may still wait to be taken.
+    ///
+    /// It costs a probe, and on a quiet kind a brief watch. It fails with [`ErrorKind::Timeout`]
+    /// after `deadline`, and with [`ErrorKind::Stale`] where [no proof](super::Unproven) can be had.
+    pub async fn catch_up(&self, deadline: Duration) -> Result<()> {
+        self.catch_up_to(Instant::now(), deadline).await
+    }
+
+    /// Watches that catch up to one instant can share a probe.
+    pub(crate) async fn catch_up_to(&self, instant: Instant, deadline: Duration) -> Result<()> {
+        let asked_at = self.time(instant);
+        {
+            let mut order = self.0.catch_up.lock();
+            let barrier = order.get_or_insert_default();
+            barrier.asked_at = barrier.asked_at.max(asked_at);
+            barrier.until = barrier.until.max(asked_at + deadline.min(LONGEST_DEADLINE));
+        }
+        self.0.task.wake();
+        let mut verdict = None;
+        let decided = self.until(|health| {
+            verdict = self.0.published.read().verdict_as_of(asked_at);
+            verdict.is_some() && health.state != State::Ended
+        });
+        let (resource, outcome) = (&self.0.resource, timeout(deadline, decided).await);
+        match (outcome, verdict) {
+            (Ok(Ok(_)), Some(Err(why))) => {
+                let message = format!("the view of {resource} cannot be proven current: {why}");
+                Err(Error::new(ErrorKind::Stale, message))
+            }
+            (Ok(outcome), _) => outcome.map(drop),
+            (Err(_), _) => {
+                let message = format!(
+                    "the view of {resource} did not catch up in {deadline:?}: it is {}",
+                    self.health()
+                );
+                Err(Error::new(ErrorKind::Timeout, message))
+            }
+        }
+    }
+
     /// Starts an audit as soon as the watch is connected. [`Notice::Audited`] gives the result.
     pub fn audit_now(&self) {
         self.0.audit.store(true, Ordering::Relaxed);
@@ -129,6 +184,8 @@ impl Monitor {
             close: AtomicBool::new(false),
             on_close: Notify::new(),
             audit: AtomicBool::new(false),
+            relist: AtomicBool::new(false),
+            catch_up: Mutex::default(),
             task: AtomicWaker::new(),
         }))
     }
@@ -171,9 +228,10 @@ impl Monitor {
         }
     }
 
-    /// Whether a miss or a rollback showed that the view is wrong, and no list has mended it yet.
-    pub(crate) fn is_disproved(&self) -> bool {
-        self.0.published.read().snapshot.disproved
+    /// Lists again at once, unless the watch is recovering or listing anyway.
+    pub(crate) fn relist_now(&self) {
+        self.0.relist.store(true, Ordering::Relaxed);
+        self.0.task.wake();
     }
 
     pub(crate) fn why_ended(&self) -> Error {
@@ -185,9 +243,18 @@ impl Monitor {
         self.0.origin + time
     }
 
+    pub(super) fn time(&self, instant: Instant) -> Time {
+        instant.saturating_duration_since(self.0.origin)
+    }
+
     pub(super) fn take_orders(&self, cx: &Context<'_>) -> Orders {
         self.0.task.register(cx.waker());
-        Orders { close: self.is_closing(), audit: self.0.audit.swap(false, Ordering::Relaxed) }
+        Orders {
+            close: self.is_closing(),
+            audit: self.0.audit.swap(false, Ordering::Relaxed),
+            relist: self.0.relist.swap(false, Ordering::Relaxed),
+            catch_up: self.0.catch_up.lock().take(),
+        }
     }
 
     pub(super) fn has_listeners(&self) -> bool {

@@ -17,6 +17,7 @@ use crate::{Error, ObjectId};
 const UNREAD_LIMIT: usize = 1024;
 /// A watch starts before its first listener can ask, so this many of its first notices are kept.
 const OPENING_LIMIT: usize = 16;
+pub(super) const RUNTIME_SHUT_DOWN: &str = "the watch's runtime shut down";
 
 /// Something that happened to a watch. Each fault gives one of the notices that carry an error.
 #[derive(Clone, Debug)]
@@ -29,7 +30,7 @@ pub enum Notice {
     /// A whole list was read: it held this many objects at this version.
     #[non_exhaustive]
     Listed { objects: usize, version: String },
-    /// The server refused a list, an audit or a version check.
+    /// The server refused a list, an audit or a probe.
     #[non_exhaustive]
     ListFailed { error: Error },
     /// A connection could not be made, broke or fell silent.
@@ -69,10 +70,10 @@ pub enum Notice {
     /// An audit finished with this many misses.
     #[non_exhaustive]
     Audited { misses: usize },
-    /// The view has gone unconfirmed for longer than its silence limit.
+    /// The view's age has passed its limit, or the view is known to be wrong.
     #[non_exhaustive]
     Stale,
-    /// A stale view is confirmed again.
+    /// A stale view is within its limit again.
     #[non_exhaustive]
     Live,
     /// This many notices were dropped here, because 1,024 were unread.
@@ -84,6 +85,14 @@ pub enum Notice {
     /// The watch was closed, dropped or cancelled. Nothing follows.
     #[non_exhaustive]
     Closed,
+    /// The server sent a warning, or it or the path bends the protocol, or the view's age cannot
+    /// be proven. The watch goes on, and each text comes once.
+    #[non_exhaustive]
+    Warning { message: String },
+    /// An audit moved the watch on without the stream. An object that came and went in that time
+    /// is never seen.
+    #[non_exhaustive]
+    HistoryMerged,
 }
 
 impl fmt::Display for Notice {
@@ -115,11 +124,15 @@ impl fmt::Display for Notice {
             Self::FailureCountChanged { count } => write!(f, "failures in a row: {count}"),
             Self::CacheMiss { id } => write!(f, "the audit found a missed change to {id}"),
             Self::Audited { misses } => write!(f, "the audit found {misses} missed changes"),
-            Self::Stale => write!(f, "stale: unconfirmed for longer than the silence limit"),
+            Self::Stale => write!(f, "stale: not known to be current within its limit"),
             Self::Live => write!(f, "confirmed current again"),
             Self::Skipped { count } => write!(f, "{count} unread notices were dropped"),
             Self::GaveUp { error } => write!(f, "{error}"),
             Self::Closed => write!(f, "closed"),
+            Self::Warning { message } => write!(f, "{}", message.replace(char::is_control, " ")),
+            Self::HistoryMerged => {
+                write!(f, "an audit moved the watch on, merging the changes since its last event")
+            }
         }
     }
 }
@@ -127,6 +140,10 @@ impl fmt::Display for Notice {
 impl Notice {
     pub(super) fn trace(&self, watch: &str, resource: &str) {
         match self {
+            // A program that ends with a watch open has done nothing wrong.
+            Self::GaveUp { error } if error.to_string() == RUNTIME_SHUT_DOWN => {
+                tracing::debug!(watch, resource, "{self}")
+            }
             Self::GaveUp { .. } => tracing::error!(watch, resource, "{self}"),
             Self::ListFailed { .. }
             | Self::NetworkError { .. }

@@ -74,8 +74,9 @@ impl<K> Query<K> {
         self
     }
 
-    /// How long the view may go unconfirmed: 5 s or more. The default is 90 s on HTTP/2 and 30 s
-    /// on HTTP/1.1. On a quiet kind a limit of T costs about one request per T.
+    /// How [old](crate::Health::age) the view may be before it is stale: 5 s or more. The default
+    /// is 90 s on HTTP/2 and 30 s on HTTP/1.1. A limit of T costs about two requests per T, and one
+    /// a second at 5 s.
     pub fn max_staleness(mut self, limit: Duration) -> Self {
         self.watch_options.settings.max_staleness = Some(limit);
         self

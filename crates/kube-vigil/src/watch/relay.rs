@@ -3,7 +3,10 @@
 use std::{future::poll_fn, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, header::ACCEPT};
+use http::{
+    HeaderMap, HeaderValue,
+    header::{ACCEPT, WARNING},
+};
 use kube_vigil_proto::{Settings, Start};
 
 use super::{Delivery, Engine, Monitor, Queue, target::Target};
@@ -28,7 +31,7 @@ pub struct RelayRequest {
     pub resource: String,
     /// Likewise.
     pub namespace: Option<String>,
-    /// Replaces the silence limits.
+    /// Replaces the limits on the view's age.
     pub max_staleness: Option<Duration>,
     /// Ends the relay with `ErrorKind::GaveUp` after this long stale.
     pub give_up_after: Option<Duration>,
@@ -43,6 +46,8 @@ pub enum Relayed {
     Bookmark(Bytes),
     /// Comes once: after the list, with its version, or when the server accepts the given version.
     Synced(String),
+    /// The `Warning` headers of an answer.
+    Warnings(Vec<HeaderValue>),
     /// The list broke, and an object that was sent has gone since. There is no body for its
     /// DELETED event, so the client must be told to list again.
     Lost,
@@ -66,6 +71,8 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
     let accept = headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let metadata_only = accept.contains("as=PartialObjectMetadata");
     let target = Target {
+        kind: None,
+        probe_forms_refused: 0,
         path,
         label_selector,
         field_selector,
@@ -102,7 +109,16 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
                 version.clone_into(&mut reached);
                 return None;
             }
-            Delivery::ListStarted | Delivery::ListEnded => return None,
+            Delivery::Warnings(headers) => {
+                return Some((
+                    Relayed::Warnings(headers.get_all(WARNING).iter().cloned().collect()),
+                    0,
+                ));
+            }
+            Delivery::ListStarted
+            | Delivery::ListEnded
+            | Delivery::Claimed { .. }
+            | Delivery::Verified => return None,
         };
         let size = event.len();
         Some((Relayed::Event(event), size))

@@ -1,9 +1,15 @@
 //! Turns what the state machine says into notices, errors and counters.
 
-use kube_vigil_proto::{self as proto, Ending, Failure, Snapshot, Step};
+use std::{collections::HashSet, sync::Arc};
 
-use super::{Counters, Monitor, Notice, exchange::bad_data};
-use crate::{Error, ErrorKind, ObjectId};
+use kube_vigil_proto::{self as proto, Ending, Failure, Quirk, Snapshot, Step};
+
+use super::{
+    Counters, Monitor, Notice, Unproven,
+    exchange::bad_data,
+    memory::{MOST_WARNINGS, Memory},
+};
+use crate::{ApiKind, Error, ErrorKind, ObjectId};
 
 pub(super) struct Reporter {
     pub(super) monitor: Monitor,
@@ -13,11 +19,47 @@ pub(super) struct Reporter {
     last_error: Option<Error>,
     /// Such as `pods in namespace ci`.
     subject: String,
+    pub(super) memory: Arc<Memory>,
+    warnings: HashSet<String>,
+    /// Why the server answers 404, once we know.
+    not_found_cause: Option<String>,
 }
 
 impl Reporter {
-    pub(super) fn new(monitor: Monitor, subject: String) -> Self {
-        Self { monitor, counters: Counters::default(), cause: None, last_error: None, subject }
+    pub(super) fn new(monitor: Monitor, subject: String, memory: Arc<Memory>) -> Self {
+        let (counters, warnings) = Default::default();
+        Self {
+            monitor,
+            counters,
+            cause: None,
+            last_error: None,
+            subject,
+            memory,
+            warnings,
+            not_found_cause: None,
+        }
+    }
+
+    /// Each is told once.
+    pub(super) fn warn(&mut self, message: String) {
+        if self.warnings.len() < MOST_WARNINGS && self.warnings.insert(message.clone()) {
+            self.memory.log_once(format!("{}: {message}", self.monitor.subject().0));
+            self.monitor.announce(Notice::Warning { message });
+        }
+    }
+
+    pub(super) fn explain_not_found(&mut self, cause: String) {
+        if self.not_found_cause.replace(cause.clone()).is_none() {
+            self.last_error = self.last_error.take().map(|error| self.with_known_cause(error));
+        }
+        self.warn(cause);
+    }
+
+    fn with_known_cause(&self, error: Error) -> Error {
+        match &self.not_found_cause {
+            Some(cause) if error.is_not_found() => error.context(cause),
+            _ => error,
+        }
     }
 
     pub(super) fn publish(&self, snapshot: Snapshot) {
@@ -68,6 +110,11 @@ impl Reporter {
                 counters.audits += 1;
                 Notice::Audited { misses }
             }
+            proto::Notice::HistoryMerged { .. } => Notice::HistoryMerged,
+            proto::Notice::Quirk(quirk) => return self.warn(describe(quirk)),
+            proto::Notice::Unproven(why) => {
+                return self.warn(format!("the view's age is unproven: {}", Unproven::of(why)));
+            }
             proto::Notice::Stale => Notice::Stale,
             proto::Notice::Live => Notice::Live,
         };
@@ -75,7 +122,10 @@ impl Reporter {
     }
 
     fn failure(&mut self, step: Step, failure: Failure) -> Notice {
-        let error = self.error_for(failure);
+        let mut error = self.with_known_cause(self.error_for(failure));
+        if step == Step::Probe && self.cause.is_none() {
+            error = error.context("a consistent read was not answered");
+        }
         self.counters.errors += 1;
         self.last_error = Some(error.clone());
         match (step, failure) {
@@ -83,7 +133,7 @@ impl Reporter {
             (_, Failure::BadData(_)) => Notice::BadData { error },
             _ if error.status().is_none() => Notice::NetworkError { error },
             (Step::Watch, _) => Notice::WatchRefused { error },
-            (Step::List | Step::Check | Step::Audit, _) => Notice::ListFailed { error },
+            (Step::List | Step::Probe | Step::Audit, _) => Notice::ListFailed { error },
         }
     }
 
@@ -99,7 +149,7 @@ impl Reporter {
         })
     }
 
-    pub(super) fn explain(&self, ending: Ending) -> Error {
+    pub(super) fn explain(&self, ending: Ending, kind: Option<&ApiKind>) -> Error {
         let subject = &self.subject;
         let with_last_error = |kind, what: String| match self.last_error.clone() {
             Some(error) => error.context(what).with_kind(kind),
@@ -108,7 +158,12 @@ impl Reporter {
         match ending {
             Ending::Fatal(step, failure) => {
                 let verb = if step == Step::Watch { "watch" } else { "list" };
-                self.error_for(failure).context(format_args!("cannot {verb} {subject}"))
+                let error = self.error_for(failure);
+                let version = kind
+                    .filter(|_| error.is_not_found())
+                    .map(|kind| format!(" at API version {}", kind.api_version()));
+                error
+                    .context(format_args!("cannot {verb} {subject}{}", version.unwrap_or_default()))
             }
             Ending::VersionGone => with_last_error(
                 ErrorKind::VersionExpired,
@@ -131,5 +186,26 @@ impl Reporter {
 
     pub(super) fn end(&self, error: Option<&Error>) {
         self.monitor.finish(self.counters, error.cloned());
+    }
+}
+
+fn describe(quirk: Quirk) -> String {
+    match quirk {
+        Quirk::Buffering { longest_watch } => format!(
+            "something on the way holds events back, so they arrive up to {} s late; in nginx, set proxy_buffering off",
+            longest_watch.as_secs()
+        ),
+        Quirk::IdleCutoff { after } => format!(
+            "something on the way cuts a stream after {:.0} quiet seconds, so watches are now shorter than that",
+            after.as_secs_f64()
+        ),
+        Quirk::TimeoutIgnored => {
+            "the server ignores timeoutSeconds, so we end each watch ourselves".into()
+        }
+        Quirk::NoResume => "the server cannot resume a watch, so a list comes before each".into(),
+        Quirk::LowProbeVersions => {
+            "the server's lists have versions below its events', so a restore is left to the audit"
+                .into()
+        }
     }
 }

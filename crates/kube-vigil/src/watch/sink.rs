@@ -1,12 +1,15 @@
 //! How a consumer stands on the engine.
 
-use std::task::{Context, Poll};
+use std::{
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use futures_util::{
     FutureExt,
     future::{BoxFuture, select_all},
 };
-use kube_vigil_proto::{Identity, Settings, Start};
+use kube_vigil_proto::{Identity, Settings, Start, Time};
 
 use super::{Monitor, driver, options::Cancellation, target::Target};
 use crate::{Client, Error, Query, Result, object::Incoming};
@@ -28,16 +31,24 @@ pub(crate) enum Delivery<'a> {
     Synced,
     /// Everything up to this version has been delivered, and a watch could resume from it.
     Reached(&'a str),
+    /// The view's age has changed. This speaks of the deliveries before it.
+    Claimed {
+        /// The server's version at the time that the view is current as of, or empty.
+        version: &'a str,
+        /// By [`Monitor::now`]. `None` if the view is not current now.
+        current_until: Option<Time>,
+    },
+    /// A list or an audit has compared all that was delivered with the server's state.
+    Verified,
     /// The JSON of a bookmark's object.
     Bookmark(&'a [u8]),
+    /// Headers, some of which are warnings.
+    Warnings(&'a http::HeaderMap),
 }
 
 /// Its methods run on the engine's task, and must not block.
 pub(crate) trait Sink: Send + 'static {
     fn deliver(&mut self, delivery: Delivery<'_>);
-
-    /// An audit found every object delivered as of this version, or of a later one.
-    fn audited(&mut self, _version: &str) {}
 
     /// Nothing more is waiting to be delivered right now.
     fn flush(&mut self) {}
@@ -99,8 +110,20 @@ impl Engine {
 
     /// Carries on from an earlier run, which delivered `known` and all events up to `version`.
     /// Without a version, or if it has expired, a list finds the differences.
-    pub(crate) fn restore(&mut self, known: Vec<Identity>, version: Option<String>) {
-        self.settings.start = Start::Restored { known, version };
+    pub(crate) fn restore(
+        &mut self,
+        known: Vec<Identity>,
+        version: Option<String>,
+        verified_ago: Option<Duration>,
+    ) {
+        self.settings.start = Start::Restored { known, version, verified_ago };
+    }
+
+    /// Keeps the watch from following its kind to another API version.
+    pub(crate) fn pin_api_version(&mut self) {
+        if let Some(kind) = &mut self.target.kind {
+            kind.is_any_version = false;
+        }
     }
 
     /// Runs until it fails, [`Monitor::close`] is called, or the query's cancellation fires.

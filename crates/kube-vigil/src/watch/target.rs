@@ -1,17 +1,30 @@
 //! What is watched, and the HTTP requests for it.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, header::ACCEPT};
+use http::{
+    HeaderMap, HeaderValue,
+    header::{ACCEPT, USER_AGENT},
+};
 use kube_vigil_proto::Request;
 
-use crate::{Error, ErrorKind, Result, fluent::Collection, object::TypeFields};
+use crate::{
+    ApiKind, Error, ErrorKind, Result,
+    fluent::{Collection, path},
+    object::TypeFields,
+};
 
 const METADATA: &str =
     "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
-const METADATA_LIST: &str =
+pub(crate) const METADATA_LIST: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+/// No object of most kinds could have this name, and it does no harm if one has.
+pub(crate) const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
 
 pub(super) struct Target {
+    /// A relay does not know it.
+    pub(super) kind: Option<ApiKind>,
+    /// How many forms of the probe the server cannot take.
+    pub(super) probe_forms_refused: usize,
     pub(super) path: String,
     pub(super) label_selector: String,
     pub(super) field_selector: String,
@@ -36,6 +49,8 @@ impl Target {
         let types = Some(TypeFields::new(kind.api_version(), kind.kind()));
         let (parameters, headers) = Default::default();
         Self {
+            kind: Some(kind),
+            probe_forms_refused: 0,
             path,
             label_selector,
             field_selector,
@@ -64,50 +79,117 @@ impl Target {
         }
     }
 
-    pub(super) fn request(&self, request: &Request) -> Result<http::Request<Bytes>> {
-        let mut query = form_urlencoded::Serializer::new(String::new());
-        let mut add = |key: &str, value: &str| {
-            if !value.is_empty() {
-                query.append_pair(key, value);
-            }
-        };
-        let accept = match request {
-            Request::List { limit, exact, page_token, metadata_only } => {
-                add("limit", &limit.map(|limit| limit.to_string()).unwrap_or_default());
-                add("continue", page_token.as_deref().unwrap_or_default());
-                if let Some(version) = exact {
-                    add("resourceVersion", version);
-                    add("resourceVersionMatch", "Exact");
-                }
-                (*metadata_only || self.metadata_only).then_some(METADATA_LIST)
-            }
-            Request::Check => {
-                add("limit", "1");
-                Some(METADATA_LIST)
-            }
-            Request::Watch { from, timeout_seconds } => {
-                add("watch", "true");
-                add("allowWatchBookmarks", "true");
-                add("timeoutSeconds", &timeout_seconds.to_string());
-                add("resourceVersion", from.as_deref().unwrap_or_default());
-                if from.is_none() {
-                    add("sendInitialEvents", "true");
-                    add("resourceVersionMatch", "NotOlderThan");
-                }
-                self.metadata_only.then_some(METADATA)
-            }
-        };
-        // A check needs no labels, and with them older servers read on until something matches.
-        // It keeps the fields, since a role can be limited to a name or a node.
-        if *request != Request::Check {
-            add("labelSelector", &self.label_selector);
-        }
-        add("fieldSelector", &self.field_selector);
-        self.parameters.iter().for_each(|(key, value)| add(key, value));
+    /// Carries on with the same kind at another API version.
+    pub(super) fn move_to(&mut self, kind: ApiKind) -> Result<()> {
+        self.path = path::collection(&kind, self.namespace.as_deref())?;
+        self.types = Some(TypeFields::new(kind.api_version(), kind.kind()));
+        self.kind = Some(kind);
+        Ok(())
+    }
 
-        let mut request = http::Request::get(format!("{}?{}", self.path, query.finish()))
-            .body(Bytes::new())
-            .map_err(|error| {
+    /// Whether the server may have to scan objects that it does not return.
+    pub(super) fn is_selective(&self) -> bool {
+        let is_one_key = self.is_named() && !self.may_span_namespaces();
+        !(is_one_key || self.label_selector.is_empty() && self.field_selector.is_empty())
+    }
+
+    fn is_named(&self) -> bool {
+        self.field_selector.split(',').any(|term| term.starts_with("metadata.name="))
+    }
+
+    fn may_span_namespaces(&self) -> bool {
+        self.namespace.is_none() && self.kind.as_ref().is_none_or(ApiKind::is_namespaced)
+    }
+
+    /// The resource and who asks. Versions count across namespaces and selectors.
+    pub(super) fn probe_subject(&self) -> String {
+        let identity = self.headers.iter().filter(|(name, _)| ![ACCEPT, USER_AGENT].contains(name));
+        let identity: Vec<_> = identity.map(|(name, value)| (name, value.as_bytes())).collect();
+        format!("{} {identity:?}", self.resource)
+    }
+
+    /// The cheapest consistent reads there are, best first.
+    ///
+    /// A name within one namespace is a single key, so the server reads no other object. Roles can
+    /// be limited to a name or a node, so the query's own selectors stay. Not every aggregated API
+    /// selects by name, and then it is a list of one object.
+    pub(super) fn probe_forms(&self) -> Result<Vec<http::Request<Bytes>>> {
+        let fields = match &*self.field_selector {
+            fields if self.is_named() => fields.to_owned(),
+            "" => NO_NAME.to_owned(),
+            fields => format!("{fields},{NO_NAME}"),
+        };
+        let path = match self.path.rsplit_once('/') {
+            Some((group, plural)) if self.may_span_namespaces() => {
+                format!("{group}/namespaces/default/{plural}")
+            }
+            _ => self.path.clone(),
+        };
+        let by_name =
+            [("limit", "1"), ("labelSelector", &self.label_selector), ("fieldSelector", &fields)];
+        let of_one = [("limit", "1"), ("fieldSelector", &self.field_selector)];
+        // A relay's kind may have no namespaces, and with no selector one object is cheap enough.
+        let skips_name =
+            self.kind.is_none() && self.namespace.is_none() && self.field_selector.is_empty();
+        let mut forms = vec![self.get(&self.path, &of_one, Some(METADATA_LIST))?];
+        if !skips_name && self.probe_forms_refused == 0 {
+            forms.insert(0, self.get(&path, &by_name, Some(METADATA_LIST))?);
+        }
+        Ok(forms)
+    }
+
+    pub(super) fn request(&self, request: &Request) -> Result<http::Request<Bytes>> {
+        let selectors =
+            [("labelSelector", &*self.label_selector), ("fieldSelector", &self.field_selector)];
+        match request {
+            Request::List { limit, exact, page_token, metadata_only } => {
+                let limit = limit.map(|limit| limit.to_string()).unwrap_or_default();
+                let own = [
+                    ("limit", &*limit),
+                    ("continue", page_token.as_deref().unwrap_or_default()),
+                    ("resourceVersion", exact.as_deref().unwrap_or_default()),
+                    ("resourceVersionMatch", if exact.is_some() { "Exact" } else { "" }),
+                ];
+                let accept = (*metadata_only || self.metadata_only).then_some(METADATA_LIST);
+                self.get(&self.path, &[&own[..], &selectors].concat(), accept)
+            }
+            Request::Count if self.is_selective() => {
+                self.get(&self.path, &[("limit", "1")], Some(METADATA_LIST))
+            }
+            Request::Count | Request::Probe { .. } => Ok(self.probe_forms()?.remove(0)),
+            Request::Watch { from, timeout_seconds } => {
+                let (timeout, streams_list) = (timeout_seconds.to_string(), from.is_none());
+                let own = [
+                    ("watch", "true"),
+                    // With no version to resume from, bookmarks are of no use.
+                    ("allowWatchBookmarks", if from.as_deref() == Some("") { "" } else { "true" }),
+                    ("timeoutSeconds", &timeout),
+                    ("resourceVersion", from.as_deref().unwrap_or_default()),
+                    ("sendInitialEvents", if streams_list { "true" } else { "" }),
+                    ("resourceVersionMatch", if streams_list { "NotOlderThan" } else { "" }),
+                ];
+                self.get(
+                    &self.path,
+                    &[&own[..], &selectors].concat(),
+                    self.metadata_only.then_some(METADATA),
+                )
+            }
+        }
+    }
+
+    /// Parameters with no value are left out.
+    fn get(
+        &self,
+        path: &str,
+        parameters: &[(&str, &str)],
+        accept: Option<&'static str>,
+    ) -> Result<http::Request<Bytes>> {
+        let relayed = self.parameters.iter().map(|(key, value)| (&**key, &**value));
+        let given =
+            parameters.iter().copied().chain(relayed).filter(|(_, value)| !value.is_empty());
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
+        let mut request =
+            http::Request::get(format!("{path}?{query}")).body(Bytes::new()).map_err(|error| {
                 Error::caused_by(ErrorKind::InvalidInput, "cannot build the request", &error)
             })?;
         *request.headers_mut() = self.headers.clone();

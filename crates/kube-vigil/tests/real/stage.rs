@@ -6,7 +6,9 @@ use futures_util::{FutureExt, Stream, StreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube_vigil::{Client, Event, Notice, Notices, Query, Result, Watch};
 use serde_json::Value;
-use testkit::{Admin, Call, ControlPlane, Proxy, Replay, Reply, Writer, configmap, path, soon};
+use testkit::{
+    Admin, Call, ControlPlane, Proxy, Replay, Reply, Seen, User, Writer, configmap, path, soon,
+};
 
 pub struct Stage<'a> {
     pub plane: &'a ControlPlane,
@@ -35,6 +37,17 @@ impl<'a> Stage<'a> {
 
     pub async fn via(&self, addr: SocketAddr) -> Query<ConfigMap> {
         self.client(addr).await.kind().in_namespace(&self.namespace)
+    }
+
+    pub async fn as_user(&self, user: &User) -> Query<ConfigMap> {
+        let kubeconfig = self.plane.kubeconfig_as(self.plane.addr(), user);
+        Client::builder()
+            .kubeconfig(kubeconfig)
+            .build()
+            .await
+            .unwrap()
+            .kind()
+            .in_namespace(&self.namespace)
     }
 
     pub async fn direct(&self) -> Query<ConfigMap> {
@@ -79,6 +92,11 @@ where
             watches.fetch_add(call.is_watch().into(), std::sync::atomic::Ordering::Relaxed);
         script(call, earlier).boxed()
     });
+}
+
+/// A consistent read of a name that nothing has.
+pub fn is_probe(request: &Seen) -> bool {
+    request.param("fieldSelector").is_some_and(|fields| fields.contains("kube-vigil-probe"))
 }
 
 /// Checks each event against those before it.

@@ -83,6 +83,10 @@ pub struct ConnectionArgs {
     #[arg(long, global = true)]
     http1: bool,
 
+    /// How long an HTTP/2 connection may be silent before a PING tests it [default: 4s]
+    #[arg(long, global = true, value_name = "D", value_parser = duration::positive)]
+    ping_interval: Option<Duration>,
+
     /// Instead of kube-vigil/VERSION
     #[arg(long, global = true, value_name = "TEXT")]
     user_agent: Option<String>,
@@ -118,6 +122,7 @@ impl ConnectionArgs {
             .impersonate(text(&self.as_user))
             .impersonate_uid(text(&self.as_uid))
             .user_agent(text(&self.user_agent))
+            .ping_interval(self.ping_interval.unwrap_or_default())
             .request_timeout(self.request_timeout.unwrap_or_default());
         let builder = self.as_group.iter().fold(builder, ClientBuilder::impersonate_group);
         if self.http1 { builder.http1_only() } else { builder }

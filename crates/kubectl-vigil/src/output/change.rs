@@ -1,9 +1,9 @@
 //! What there is to print.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use anstyle::AnsiColor;
-use kube_vigil::{ApiKind, Event, Object, ObjectId};
+use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven};
 use serde_json::{Value, json};
 
 use crate::args::Untyped;
@@ -88,6 +88,8 @@ pub struct Status {
     pub kind: StatusKind,
     pub resource: String,
     pub reason: Option<String>,
+    age: Option<Duration>,
+    unproven: Option<Unproven>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -98,11 +100,24 @@ pub enum StatusKind {
 }
 
 impl Status {
+    pub fn new(kind: StatusKind, resource: String, health: &Health) -> Self {
+        Self { kind, resource, reason: None, age: health.age(), unproven: health.unproven }
+    }
+
     pub fn json(&self) -> String {
         let (word, resource) = (self.kind.word(), Value::from(&*self.resource));
-        let reason =
-            self.reason.as_deref().map(|text| format!(r#","reason":{}"#, Value::from(text)));
-        format!(r#"{{"type":"{word}","resource":{resource}{}}}"#, reason.unwrap_or_default())
+        // Rounded up, because it is an upper bound.
+        let age = self.age.map(|age| age.as_micros().div_ceil(1000) as f64 / 1000.0);
+        let optional = [
+            ("reason", self.reason.as_deref().map(Value::from)),
+            ("ageSeconds", age.map(Value::from)),
+            ("unproven", self.unproven.map(|why| why.to_string().into())),
+        ];
+        let rest: String = optional
+            .into_iter()
+            .filter_map(|(key, value)| Some(format!(r#","{key}":{}"#, value?)))
+            .collect();
+        format!(r#"{{"type":"{word}","resource":{resource}{rest}}}"#)
     }
 }
 

@@ -45,7 +45,7 @@ pub struct ProxyArgs {
     #[arg(long, value_name = "N")]
     port: Option<u16>,
 
-    /// Notice any silent break within this time (5s or more), at about one request per interval
+    /// How old the view may be before it is stale (5s or more). A lower limit costs more requests
     /// [default: 90s; 30s on HTTP/1.1]
     #[arg(long, value_name = "D", value_parser = crate::watch::staleness)]
     max_staleness: Option<Duration>,

@@ -36,6 +36,7 @@ impl Upstream {
         max_staleness: Option<Duration>,
         give_up_after: Duration,
     ) -> Self {
+        admin.spare_new_watches();
         Self {
             client,
             admin,

@@ -61,7 +61,7 @@ pub struct WatchArgs {
     #[arg(long)]
     pub status_events: bool,
 
-    /// Notice any silent break within this time (5s or more), at about one request per interval
+    /// How old the view may be before it is stale (5s or more). A lower limit costs more requests
     /// [default: 90s; 30s on HTTP/1.1]
     #[arg(long, value_name = "D", value_parser = staleness, help_heading = "Recovery")]
     max_staleness: Option<Duration>,

@@ -6,8 +6,8 @@ use futures_util::{
     future::{join_all, select_all},
     stream,
 };
-use kube_vigil::{ApiKind, Event, FileCheckpoint, Handling};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use kube_vigil::{ApiKind, Event, FileCheckpoint, Handling, Monitor};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -114,7 +114,11 @@ async fn start(
     for target in targets {
         let (outlet, label) = (outlet.clone(), Arc::<str>::from(target.label()));
         let (kind, resource) = (Arc::new(target.query.api_kind().clone()), label.clone());
-        let handle = move |event| outlet.clone().handle(kind.clone(), resource.clone(), event);
+        // The handler is made before its watch, and may be called before `start` has returned.
+        let (started, monitor) = watch::channel(None);
+        let handle = move |event| {
+            outlet.clone().handle(kind.clone(), resource.clone(), monitor.clone(), event)
+        };
         let mut builder =
             target.query.watch_with(handle).concurrency(concurrency).on_failure(move |failure| {
                 if failure.cause != STOPPING {
@@ -130,7 +134,9 @@ async fn start(
         if let Some(checkpoint) = &checkpoint {
             builder = builder.checkpoint(checkpoint.clone());
         }
-        handlings.push(builder.start().await?);
+        let handling = builder.start().await?;
+        started.send_replace(Some(handling.monitor()));
+        handlings.push(handling);
     }
     Ok(handlings)
 }
@@ -140,6 +146,7 @@ impl Outlet {
         self: Arc<Self>,
         kind: Arc<ApiKind>,
         resource: Arc<str>,
+        mut monitor: watch::Receiver<Option<Monitor>>,
         event: Event<Untyped>,
     ) -> Result<(), String> {
         match (Change::new(&kind, event), &self.program) {
@@ -150,11 +157,10 @@ impl Outlet {
             }
             (Some(change), None) => self.print(Item::Change(change)).await,
             (None, _) if self.status_events => {
-                let status = Status {
-                    kind: StatusKind::Synced,
-                    resource: resource.to_string(),
-                    reason: None,
-                };
+                let started = monitor.wait_for(Option::is_some).await.ok();
+                let health =
+                    started.and_then(|it| it.as_ref().map(Monitor::health)).ok_or(STOPPING)?;
+                let status = Status::new(StatusKind::Synced, resource.to_string(), &health);
                 self.print(Item::Status(status)).await
             }
             (None, _) => Ok(()),

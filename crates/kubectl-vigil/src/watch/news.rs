@@ -1,6 +1,10 @@
 //! Tells how the watches are: on stderr, in the probes, and as status events.
 
-use std::{collections::HashMap, task::Poll, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    task::Poll,
+    time::Duration,
+};
 
 use futures_util::{Stream, StreamExt, future, stream};
 use kube_vigil::{Error, ErrorKind, Monitor, Notice, State};
@@ -89,19 +93,19 @@ pub fn statuses(
     stream::select_all(wanted.map(|(target, monitor)| {
         let (resource, monitor) = (target.label(), monitor.clone());
         monitor.notices().filter_map(move |notice| {
-            let status =
-                |kind, reason| Item::Status(Status { kind, resource: resource.clone(), reason });
-            future::ready(match notice {
-                Notice::Stale { .. } => {
-                    let health =
-                        Some(monitor.health()).filter(|health| health.state == State::Stale);
-                    let reason =
-                        health.map_or_else(|| notice.to_string(), |health| health.to_string());
-                    Some(status(StatusKind::Stale, Some(reason)))
-                }
-                Notice::Live { .. } => Some(status(StatusKind::Live, None)),
-                _ => None,
-            })
+            let kind = match notice {
+                Notice::Stale { .. } => StatusKind::Stale,
+                Notice::Live { .. } => StatusKind::Live,
+                _ => return future::ready(None),
+            };
+            let health = monitor.health();
+            let mut status = Status::new(kind, resource.clone(), &health);
+            if kind == StatusKind::Stale {
+                let is_still_stale = health.state == State::Stale;
+                status.reason =
+                    Some(if is_still_stale { health.to_string() } else { notice.to_string() });
+            }
+            future::ready(Some(Item::Status(status)))
         })
     }))
 }
@@ -110,6 +114,7 @@ pub fn statuses(
 #[derive(Default)]
 struct Faults {
     by_watch: HashMap<usize, (ErrorKind, Option<u16>)>,
+    connected: HashSet<usize>,
 }
 
 impl Faults {
@@ -118,12 +123,19 @@ impl Faults {
             Notice::NetworkError { error, .. } => {
                 self.begins(watch, error).then(|| format!("{notice}; retrying"))
             }
+            // This passes or ends the command within seconds.
+            Notice::ListFailed { error, .. } | Notice::WatchRefused { error, .. }
+                if error.is_forbidden() && !self.connected.contains(&watch) =>
+            {
+                None
+            }
             Notice::ListFailed { error, .. }
             | Notice::WatchRefused { error, .. }
             | Notice::BadData { error, .. } => {
                 self.begins(watch, error).then(|| format!("{label}: {notice}; retrying"))
             }
             Notice::Connected { .. } => {
+                self.connected.insert(watch);
                 let was_last = self.by_watch.remove(&watch).is_some() && self.by_watch.is_empty();
                 was_last.then(|| "reconnected".into())
             }
@@ -132,10 +144,14 @@ impl Faults {
                 self.by_watch.remove(&watch);
                 (*misses > 0).then(|| format!("{label}: {notice}"))
             }
-            Notice::VersionTooOld { .. }
-            | Notice::RolledBack { .. }
-            | Notice::Stale { .. }
-            | Notice::Live { .. } => Some(format!("{label}: {notice}")),
+            // Nor does one mark the end of a probe's failure.
+            Notice::Live { .. } => {
+                self.by_watch.remove(&watch);
+                Some(format!("{label}: {notice}"))
+            }
+            Notice::VersionTooOld { .. } | Notice::RolledBack { .. } | Notice::Stale { .. } => {
+                Some(format!("{label}: {notice}"))
+            }
             _ => None,
         }
     }

@@ -52,13 +52,13 @@ fn items(
 ) -> impl Stream<Item = Item> + Unpin + use<> {
     let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
-    let statuses = news::statuses(args, from_ref(target), &[watch.monitor()]);
+    let monitor = watch.monitor();
+    let statuses = news::statuses(args, from_ref(target), from_ref(&monitor));
     let events = watch.filter_map(move |event| {
         future::ready(match event {
             Ok(Event::Synced) => {
                 hidden = false;
-                let status =
-                    Status { kind: StatusKind::Synced, resource: label.clone(), reason: None };
+                let status = Status::new(StatusKind::Synced, label.clone(), &monitor.health());
                 status_events.then_some(Item::Status(status))
             }
             Ok(event) => {

@@ -50,10 +50,18 @@ async fn a_pods_life_in_every_format() {
         json!({ "type": "SYNCED", "resource": "pods" }),
         json!({ "type": "MODIFIED", "object": running }),
     ];
-    assert_eq!(json.events(), events);
+    // The age differs from run to run, so it is checked apart from the rest.
+    let without_age = |mut printed: Vec<Value>| {
+        let age = printed[1].as_object_mut().unwrap().remove("ageSeconds").unwrap();
+        assert!((0.0..90.0).contains(&age.as_f64().unwrap()));
+        printed
+    };
+    assert_eq!(without_age(json.events()), events);
     let documents = |run: &Run| serde_saphyr::from_multiple::<Value>(&run.stdout()).ok();
-    yaml.until("the same events", async |run| documents(run).is_some_and(|all| all == events))
-        .await;
+    yaml.until("the same events", async |run| {
+        documents(run).is_some_and(|all| all.len() == 3 && without_age(all) == events)
+    })
+    .await;
     assert_eq!(table.stderr(), "");
 }
 

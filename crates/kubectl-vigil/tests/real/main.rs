@@ -2,6 +2,8 @@
 
 mod harness;
 
+mod age;
+
 mod arguments;
 
 mod formats;

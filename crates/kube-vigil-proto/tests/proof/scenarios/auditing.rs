@@ -27,10 +27,10 @@ fn a_withheld_event_is_mended_within_ten_minutes_and_reported_once() {
 
 #[test]
 fn a_frozen_replica_is_left_within_ten_minutes() {
-    for reads_fail in [false, true] {
+    for reads in [Reads::Work, Reads::Fail] {
         for seed in SEEDS {
             let mut world = settled(&flowing(), seed);
-            world.inject(Fault::Freeze { lasting: DAY, reads_fail });
+            world.inject(Fault::Freeze { lasting: DAY, reads });
             assert!(world.time_to_see_a_write() <= secs(600));
             assert!(world.time_to_see_a_write() < secs(1));
         }
@@ -77,7 +77,7 @@ fn a_repair_that_comes_late_does_not_make_an_old_state_current() {
     world.run(secs(30));
     let health = world.machine.snapshot();
     assert_eq!((world.lists(), health.disproved), (1, false));
-    assert!(health.stale_at < world.now && world.count(|notice| *notice == Notice::Live) == 0);
+    assert!(world.is_stale() && world.count(|notice| *notice == Notice::Live) == 0);
 }
 
 #[test]
@@ -126,13 +126,68 @@ fn without_an_interval_audits_come_only_on_demand() {
 }
 
 #[test]
-fn a_clean_audit_advances_the_version() {
-    let mut world = settled(&Setup::default(), 0);
-    let audited_at = world.cluster.store.version;
-    assert!(world.version() < Some(audited_at));
+fn a_clean_audit_skips_nothing_that_a_lagging_replica_has_yet_to_send() {
+    for seed in SEEDS {
+        let mut world = settled(&Setup::default(), seed);
+        world.inject(Fault::Lag { by: secs(200), lasting: secs(1) });
+        world.write(20, false, false);
+        world.write(20, true, false);
+        world.machine.audit_now();
+        world.run(secs(400));
+        assert_eq!((world.audits().min(1), world.journal.events.len()), (1, 2), "seed {seed}");
+    }
+}
+
+#[test]
+fn an_audit_that_moves_the_version_on_says_so() {
+    let mut world = World::new(Setup { bookmarks: Bookmarks::Never, ..Setup::default() }, 0);
+    world.run(secs(3600));
+    world.forget();
+    world.run(secs(3600));
+    assert!(world.count(|notice| matches!(notice, Notice::HistoryMerged { .. })) >= 12);
+    assert_eq!(world.lists(), 0);
+}
+
+fn exact_audits(world: &World) -> usize {
+    world.times_of(|it| is_audit(it) && matches!(it, Request::List { exact: Some(_), .. })).len()
+}
+
+#[test]
+fn an_audit_is_of_an_exact_version_unless_the_server_would_scan_far_more_than_it_returns() {
+    for (is_selective, unselected, is_exact) in
+        [(false, 0, true), (true, 100, true), (true, 5000, false)]
+    {
+        let settings = Settings { is_selective, ..Settings::default() };
+        let mut world = World::new(Setup { settings, unselected, ..current() }, 0);
+        world.run(secs(3600));
+        assert!(world.audits() >= 6);
+        assert_eq!(exact_audits(&world), if is_exact { world.audits() } else { 0 });
+    }
+}
+
+#[test]
+fn audits_are_paced_by_what_an_old_server_scans() {
+    let settings = Settings { is_selective: true, ..Settings::default() };
+    for (server, interval) in [(Setup::default(), 7501), (current(), 600)] {
+        let mut world =
+            World::new(Setup { settings: settings.clone(), unselected: 150_000, ..server }, 0);
+        world.run(secs(700));
+        assert_eq!(world.machine.snapshot().audit_interval, Some(secs(interval)));
+    }
+}
+
+#[test]
+fn a_view_is_stale_from_a_miss_until_its_repair() {
+    let mut world = settled(&current(), 0);
+    world.script(secs(30), |request| is_list(request).then(|| refused(429)));
+    world.write(1, false, true);
     world.machine.audit_now();
-    world.run(secs(180));
-    assert_eq!(world.version(), Some(audited_at));
+    world.run_until(secs(10), |world| world.misses() == 1).unwrap();
+    assert!(world.is_stale() && world.machine.snapshot().claim.is_none());
+    world.network.script = None;
+    world.time_until_right();
+    world.run(secs(1));
+    assert!(!world.is_stale());
 }
 
 /// History can be as short as five minutes, so the first 410 is what shortens the interval.

@@ -14,40 +14,55 @@ fn most_requests(setup: &Setup, seeds: Range<u64>, idle: Duration) -> usize {
     seeds.map(requests).max().unwrap()
 }
 
-/// The command's discovery takes the other two of 18.
+fn old(bookmarks: Bookmarks) -> Setup {
+    Setup { bookmarks, ..Setup::default() }
+}
+
+/// The command's discovery takes one more for a core kind, and two for any other.
 #[test]
-fn fifteen_idle_minutes_take_16_requests_at_most() {
-    for bookmarks in [Flowing, AfterWrites, AfterReads] {
-        for streaming in [Works, Rejected, ErrorInStream, NoEndMarker] {
-            let setup = Setup { bookmarks, streaming, ..Setup::default() };
-            let most = most_requests(&setup, 0..100, secs(900));
-            println!("15 minutes, {bookmarks:?}, {streaming:?}: {most}");
-            assert!(most <= 16, "{bookmarks:?}, {streaming:?}: {most}");
-        }
+fn fifteen_idle_minutes_take_20_requests_at_most_and_24_on_an_old_etcd() {
+    for (name, setup, budget) in [
+        ("current", current(), 20),
+        ("current, busy elsewhere", Setup { bookmarks: Flowing, ..current() }, 20),
+        ("current, streaming lists off", Setup { streaming: Rejected, ..current() }, 24),
+        ("old", old(AfterWrites), 24),
+        ("old, busy elsewhere", old(Flowing), 24),
+    ] {
+        let most = most_requests(&setup, 0..100, secs(900));
+        let relaxed = most_requests(&limited(600, setup), 0..100, secs(900));
+        println!("15 minutes, {name}: {most}, and {relaxed} with a limit of 10 min");
+        assert!(most <= budget && relaxed <= 6, "{name}: {most}, {relaxed}");
+    }
+}
+
+/// Only a close proves anything of such a kind, and its version expires unless audits move it on.
+#[test]
+fn fifteen_idle_minutes_take_28_requests_at_most_on_a_kind_with_no_watch_cache() {
+    for setup in [Setup { bookmarks: Never, ..current() }, old(Never)] {
+        let most = most_requests(&setup, 0..100, secs(900));
+        assert!(most <= 28, "{most}");
     }
 }
 
 #[test]
-fn an_idle_day_takes_1500_requests_at_most_and_600_with_bookmarks() {
-    for (bookmarks, budget) in
-        [(Flowing, 600), (AfterWrites, 1500), (AfterReads, 1500), (Never, 1500)]
-    {
-        let most = most_requests(&Setup { bookmarks, ..Setup::default() }, 0..5, DAY);
-        println!("a day, {bookmarks:?}: {most}");
-        assert!(most <= budget, "{bookmarks:?}: {most}");
-    }
-}
-
-#[test]
-fn a_silence_limit_costs_about_one_request_each_time() {
-    let http1 = Setup { protocol: Protocol::Http1, ..Setup::default() };
-    let chosen = |limit| with(Settings { max_staleness: Some(secs(limit)), ..Settings::default() });
-    for setup in [http1, chosen(5), chosen(15), chosen(30), chosen(60)] {
-        let limit = setup.silence_limit().as_secs() as usize;
-        let most = most_requests(&setup, 0..1, DAY);
-        println!("a day, {:?}, limit {limit} s: {most}", setup.protocol);
-        // Each close is asked for about two seconds early, and jittered.
-        assert!(most <= 86_400 / (limit - 2) * 11 / 10 + 170, "{limit}: {most}");
+fn an_idle_day_costs_what_the_docs_say_at_each_limit() {
+    let http1 = |setup| Setup { protocol: Protocol::Http1, ..setup };
+    for (name, setups, budgets) in [
+        ("10 min", [current(), old(AfterWrites)].map(|it| limited(600, it)), [700, 700]),
+        ("90 s", [current(), old(AfterWrites)], [1800, 2300]),
+        (
+            "90 s, no watch cache",
+            [current(), old(Never)].map(|it| Setup { bookmarks: Never, ..it }),
+            [2600, 2600],
+        ),
+        ("30 s", [current(), old(AfterWrites)].map(|it| limited(30, it)), [7800, 7800]),
+        ("30 s, HTTP/1.1", [current(), old(AfterWrites)].map(http1), [11_000, 11_000]),
+        ("10 s", [current(), old(AfterWrites)].map(|it| limited(10, it)), [35_000, 35_000]),
+        ("5 s", [current(), old(AfterWrites)].map(|it| limited(5, it)), [87_000, 87_000]),
+    ] {
+        let most = setups.map(|setup| most_requests(&setup, 0..1, DAY));
+        println!("a day, {name}: {most:?}");
+        assert!(most[0] <= budgets[0] && most[1] <= budgets[1], "{name}: {most:?}");
     }
 }
 

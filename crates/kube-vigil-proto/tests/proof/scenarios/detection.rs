@@ -52,6 +52,7 @@ fn the_retry_after_a_stall_takes_a_new_connection() {
     let stalled = world.journal.requests.last().unwrap().2;
     world.inject(Fault::StallConnections);
     world.run_until(secs(92), |world| !world.failures().is_empty()).unwrap();
+    world.run(millis(1));
     assert!(world.journal.requests.last().unwrap().2 > stalled);
 }
 
@@ -65,7 +66,9 @@ fn a_stall_during_an_audit_is_reported_once() {
         world.machine.audit_now();
         world.run(secs(200));
         assert_eq!(world.failures().len(), 1, "seed {seed}: {:?}", world.failures());
-        assert_eq!(world.audits(), 1);
+        let routine =
+            world.times_of(|it| is_audit(it) && matches!(it, Request::List { exact: Some(_), .. }));
+        assert!(routine.len() == 1 && world.audits() >= 1, "seed {seed}");
     }
 }
 
@@ -99,7 +102,7 @@ fn a_restore_that_the_version_has_overtaken_is_left_to_the_audit() {
 #[test]
 fn a_long_outage_is_announced_as_stale_once_and_then_as_live() {
     let mut world = settled(&Setup::default(), 0);
-    let stale_at = world.machine.snapshot().confirmed.unwrap().0 + secs(90);
+    let stale_at = world.machine.snapshot().claim.unwrap().at + secs(90);
     world.inject(Fault::For(secs(300), Trouble::Outage));
     world.run(secs(312));
     let health = |(_, notice): &&(_, Notice)| matches!(notice, Notice::Stale | Notice::Live);
@@ -131,14 +134,16 @@ fn a_balancer_that_closes_each_watch_after_five_seconds_is_no_fault() {
     }
 }
 
+/// With no byte at all, they cannot be told from a front that buffers.
 #[test]
-fn late_headers_cost_nothing() {
+fn late_headers_cost_nothing_once_a_bookmark_has_come_by_itself() {
     for protocol in [Http1, Http2] {
-        let requests = [false, true].map(|late_headers| {
-            let mut world = settled(&Setup { protocol, late_headers, ..Setup::default() }, 0);
+        let requests = [Front::Nothing, Front::HoldsHeaders].map(|front| {
+            let setup =
+                Setup { protocol, front, bookmarks: Bookmarks::AfterReads, ..Setup::default() };
+            let mut world = settled(&setup, 0);
             world.run(secs(7200));
             assert_eq!((world.failures(), world.lists()), (vec![], 0));
-            assert_eq!(world.times_of(|request| *request == Request::Check), []);
             world.journal.requests.len()
         });
         assert!(requests[1] <= requests[0] + 3, "{requests:?}");

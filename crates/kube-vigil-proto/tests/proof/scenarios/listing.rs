@@ -123,8 +123,9 @@ fn broken_streaming_lists_fall_back_quietly_and_once() {
 
 #[test]
 fn a_streaming_list_with_no_byte_at_all_falls_back() {
-    let setup = Setup { streaming: NoEndMarker, late_headers: true, names: 0, ..Setup::default() };
-    assert!(World::new(setup, 0).run_until(secs(31), World::is_synced).is_some());
+    let setup =
+        Setup { streaming: NoEndMarker, front: Front::HoldsHeaders, names: 0, ..Setup::default() };
+    assert!(World::new(setup, 0).run_until(secs(4), World::is_synced).is_some());
 }
 
 #[test]

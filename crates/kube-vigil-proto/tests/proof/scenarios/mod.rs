@@ -1,23 +1,38 @@
 //! The stated numbers, one fault at a time. The simulation's own checks run here too.
 
+mod age;
 mod auditing;
 mod budgets;
 mod detection;
 mod listing;
+mod quirks;
 mod retrying;
 mod starting;
 
 use std::{ops::Range, time::Duration};
 
-use kube_vigil_proto::{Failure, Notice, Request, Settings, Step};
+use kube_vigil_proto::{Failure, Notice, Quirk, Request, Settings, Standing, Step};
 
-use crate::sim::{Bookmarks, Fault, Setup, Trouble, World, between, millis, refused, secs};
+use crate::sim::{
+    Bend, Bookmarks, Fault, Front, Reads, Setup, Streaming, Trouble, World, between, millis,
+    refused, secs,
+};
 
 const SEEDS: Range<u64> = 0..25;
 const DAY: Duration = secs(86_400);
 
 fn with(settings: Settings) -> Setup {
     Setup { settings, ..Setup::default() }
+}
+
+/// A server on a current etcd. The default is one on an old etcd.
+fn current() -> Setup {
+    Setup { streaming: Streaming::Works, bookmarks: Bookmarks::AfterReads, ..Setup::default() }
+}
+
+fn limited(limit: u64, mut setup: Setup) -> Setup {
+    setup.settings.max_staleness = Some(secs(limit));
+    setup
 }
 
 /// A healthy watch at a random point of its cycle, with an empty journal.
@@ -40,6 +55,22 @@ impl World {
 
     fn is_synced(&self) -> bool {
         self.machine.snapshot().synced
+    }
+
+    fn is_stale(&self) -> bool {
+        self.machine.snapshot().standing(self.now) == Standing::Stale
+    }
+
+    fn times_stale(&self) -> usize {
+        self.count(|notice| *notice == Notice::Stale)
+    }
+
+    fn quirks(&self) -> Vec<Quirk> {
+        let quirk = |(_, notice): &(_, Notice)| match *notice {
+            Notice::Quirk(quirk) => Some(quirk),
+            _ => None,
+        };
+        self.journal.notices.iter().filter_map(quirk).collect()
     }
 
     fn time_until_right(&mut self) -> Duration {
@@ -116,5 +147,9 @@ fn is_further_page(request: &Request) -> bool {
 }
 
 fn is_audit(request: &Request) -> bool {
-    matches!(request, Request::List { metadata_only: true, exact: None, page_token: None, .. })
+    matches!(request, Request::List { metadata_only: true, page_token: None, .. })
+}
+
+fn is_probe(request: &Request) -> bool {
+    matches!(request, Request::Probe { .. })
 }

@@ -1,6 +1,6 @@
 //! Backoff, limits and giving up.
 
-use kube_vigil_proto::{Ending, Protocol};
+use kube_vigil_proto::{Ending, Protocol, StreamingLists};
 
 use super::*;
 
@@ -81,7 +81,7 @@ fn before_the_first_sync_only_what_cannot_be_mended_ends_the_watch() {
 
 #[test]
 fn the_right_to_list_alone_ends_the_watch_with_or_without_streaming_lists() {
-    for streaming_lists in [true, false] {
+    for streaming_lists in [StreamingLists::Try, StreamingLists::Never] {
         let mut world = World::new(with(Settings { streaming_lists, ..Settings::default() }), 0);
         world.script(secs(60), |request| {
             matches!(request, Request::Watch { .. }).then(|| refused(403))
@@ -95,7 +95,7 @@ fn the_right_to_list_alone_ends_the_watch_with_or_without_streaming_lists() {
 fn the_right_to_watch_alone_is_enough_to_resume() {
     let setup = with(Settings { audit_interval: None, ..Settings::default() });
     let mut world = settled(&setup, 0);
-    world.script(secs(60), |request| (*request == Request::Check).then(|| refused(403)));
+    world.script(secs(60), |request| is_probe(request).then(|| refused(403)));
     for most in [secs(3), secs(1)] {
         world.inject(Fault::Reset);
         assert!(world.time_to_see_a_write() <= most);

@@ -78,11 +78,74 @@ fn a_relay_resumes_by_itself_and_leaves_relisting_to_its_client() {
 }
 
 #[test]
-fn a_relay_that_may_not_list_asks_once() {
+fn a_relay_that_may_not_list_asks_ever_more_rarely_and_reports_no_fault() {
     let mut world = relay();
-    world.script(secs(0), |request| (*request == Request::Check).then(|| refused(403)));
+    world.script(secs(0), |request| is_probe(request).then(|| refused(403)));
     world.run(secs(1200));
-    assert_eq!((world.times_of(|it| *it == Request::Check).len(), world.failures()), (1, vec![]));
+    assert_eq!((world.failures(), world.times_stale()), (vec![], 0));
+    assert!(world.times_of(is_probe).len() <= 10, "{:?}", world.times_of(is_probe));
+}
+
+#[test]
+fn a_check_that_a_starting_server_forbids_stays_owed() {
+    for seed in SEEDS {
+        let mut world = relay();
+        world.run(between(&mut fastrand::Rng::with_seed(seed), secs(200), secs(400)));
+        world.time_to_see_a_write();
+        let mut answer = Some(refused(403));
+        world.inject(Fault::Rollback { down: secs(2), versions: 5000 });
+        world.network.troubles.retain(|(_, trouble)| *trouble != Trouble::Starting);
+        world.script(secs(10), move |request| answer.take_if(|_| is_probe(request)));
+        world.run(secs(10));
+        assert_eq!(world.journal.ending.unwrap().1, Ending::VersionGone, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_403_is_final_only_once_it_has_lasted() {
+    for (lasting, ends) in [(millis(900), false), (millis(2500), false), (secs(60), true)] {
+        for seed in SEEDS {
+            let mut world = World::new(current(), seed);
+            world.inject(Fault::For(lasting, Trouble::Starting));
+            world.run(secs(4));
+            assert_eq!((world.journal.ending.is_some(), world.is_synced()), (ends, !ends));
+        }
+    }
+}
+
+#[test]
+fn a_role_that_may_only_watch_resumes_from_a_checkpoint() {
+    let mut world = settled(&Setup { bend: Bend::WatchOnly, ..current() }, 0);
+    let checkpoint = world.checkpoint();
+    world.write(1, true, false);
+    world.start(checkpoint);
+    world.run_until(secs(3), World::is_synced).unwrap();
+    assert_eq!((world.is_right(), world.failures(), world.lists()), (true, vec![], 0));
+}
+
+#[test]
+fn a_watch_that_restarts_often_is_still_audited() {
+    let mut world = settled(&Setup::default(), 0);
+    world.time_to_see_a_write();
+    world.inject(Fault::Rollback { down: secs(5), versions: 3 });
+    let restarts = (0..60).position(|_| {
+        world.run(secs(10));
+        world.start(world.checkpoint());
+        world.run_until(secs(10), World::is_synced).unwrap();
+        world.is_right()
+    });
+    assert!(restarts.is_some());
+}
+
+#[test]
+fn a_checkpoint_that_is_overdue_for_an_audit_is_not_synced_before_it() {
+    let mut world = settled(&Setup::default(), 0);
+    world.write(1, false, true);
+    let Start::Restored { known, version, .. } = world.checkpoint() else { unreachable!() };
+    world.start(Start::Restored { known, version, verified_ago: None });
+    world.excuse(secs(10));
+    world.run_until(secs(10), World::is_synced).unwrap();
+    assert!(world.is_right());
 }
 
 #[test]

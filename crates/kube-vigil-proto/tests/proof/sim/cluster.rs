@@ -3,15 +3,22 @@
 use kube_vigil_proto::{EventType, Failure, Page, Request, Time};
 
 use super::{
-    Bookmarks, Setup, Streaming, secs,
+    Bend, Bookmarks, Setup, Streaming, millis, secs,
     store::{Change, Name, Object, Store},
 };
+
+/// How long a consistent read waits for the watch cache, before it goes to etcd.
+const CACHE_WAIT: Time = secs(3);
 
 #[derive(Clone, Debug)]
 pub enum Message {
     Headers,
+    /// The first bytes of the next message.
+    Partial,
     Item(Object),
-    PageEnd(Page),
+    /// With the version that the page is of, whatever it says.
+    PageEnd(Page, u64),
+    Probed(String),
     /// Part of the initial state of a streaming list.
     Initial(Object),
     Change(EventType, Object),
@@ -25,13 +32,24 @@ pub enum Message {
     Failed(Failure),
 }
 
+/// What becomes of a consistent read on a replica whose watch cache is frozen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Reads {
+    #[default]
+    Work,
+    Fail,
+    /// The replica has lost etcd, and the balancer has not noticed.
+    Hang,
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Replica {
     pub lag: Time,
     pub lags_until: Time,
     pub frozen_until: Time,
-    /// It has lost etcd, so its consistent reads fail too.
-    pub reads_fail_until: Time,
+    pub reads: Reads,
+    /// The version of the last consistent read, which moves the watch cache on.
+    last_read: u64,
 }
 
 pub struct Cluster {
@@ -41,7 +59,14 @@ pub struct Cluster {
     setup: Setup,
     /// Where the watch caches began.
     cache_start: u64,
-    last_read: u64,
+}
+
+/// What the server says, after how long, and the watch that stays open.
+#[derive(Default)]
+pub struct Answer {
+    pub after: Time,
+    pub messages: Vec<Message>,
+    pub watcher: Option<Watcher>,
 }
 
 /// The server's side of an open watch.
@@ -55,7 +80,14 @@ pub struct Watcher {
 
 impl Message {
     pub fn is_last(&self) -> bool {
-        matches!(self, Self::Closed | Self::ClosedEarly | Self::PageEnd(_) | Self::Failed(_))
+        matches!(
+            self,
+            Self::Closed
+                | Self::ClosedEarly
+                | Self::PageEnd(..)
+                | Self::Probed(_)
+                | Self::Failed(_)
+        )
     }
 }
 
@@ -63,18 +95,15 @@ pub fn refused(code: u16) -> Failure {
     Failure::Refused { code, retry_after: None }
 }
 
+fn failing(failure: Failure) -> Answer {
+    Answer { messages: vec![Message::Failed(failure)], ..Answer::default() }
+}
+
 impl Cluster {
     pub fn new(setup: &Setup) -> Self {
         let store = Store::new(setup.names);
         let (replicas, setup) = (Default::default(), setup.clone());
-        Self {
-            cache_start: store.version,
-            last_read: 0,
-            page_size: setup.page_size,
-            store,
-            replicas,
-            setup,
-        }
+        Self { cache_start: store.version, page_size: setup.page_size, store, replicas, setup }
     }
 
     pub fn write(&mut self, name: Name, delete: bool, withheld: bool, now: Time) -> Change {
@@ -88,28 +117,39 @@ impl Cluster {
     pub fn forget_history(&mut self) {
         self.store.compacted = self.store.version;
         self.cache_start = self.store.version;
-        self.last_read = 0;
+        self.replicas.iter_mut().for_each(|replica| replica.last_read = 0);
     }
 
-    pub fn answer(
-        &mut self,
-        request: &Request,
-        replica: usize,
-        now: Time,
-    ) -> (Vec<Message>, Option<Watcher>) {
+    pub fn answer(&mut self, request: &Request, replica: usize, now: Time) -> Answer {
+        if self.setup.bend == Bend::WatchOnly && !matches!(request, Request::Watch { .. }) {
+            return failing(refused(403));
+        }
         let is_read = !matches!(request, Request::Watch { from: Some(_), .. });
-        if is_read && now < self.replicas[replica].reads_fail_until {
-            return (vec![Message::Failed(Failure::TooNew)], None);
+        let is_frozen = now < self.replicas[replica].frozen_until;
+        match self.replicas[replica].reads {
+            Reads::Fail if is_read && is_frozen => return failing(Failure::TooNew),
+            Reads::Hang if is_read && is_frozen => return Answer::default(),
+            _ => {}
         }
-        if is_read {
-            self.last_read = self.store.version;
+        if is_read && !is_frozen {
+            self.replicas[replica].last_read = self.store.version;
         }
-        match request {
-            Request::Check => (self.list(1, self.store.version, 0), None),
+        let caught_up_at = self.store.log.last().map_or(now, |change| change.visible_at[replica]);
+        let wait = caught_up_at.max(self.replicas[replica].frozen_until).saturating_sub(now);
+        let waits = self.setup.has_cached_reads() && matches!(request, Request::Probe { .. });
+        let after = if waits { wait.min(CACHE_WAIT) } else { Time::ZERO };
+        let messages = match request {
+            Request::Probe { .. } if self.setup.bend == Bend::LowProbeVersions => {
+                vec![Message::Probed("1".into())]
+            }
+            Request::Probe { .. } => vec![Message::Probed(self.list_version(self.store.version))],
+            Request::Count => self.list(1, self.store.version, 0),
             Request::List { limit, exact, page_token, .. } => {
                 assert!(exact.is_none() || page_token.is_none(), "a token excludes a version");
                 let (version, first) = match (exact, page_token) {
-                    (Some(exact), _) => (self.setup.parse(exact), 0),
+                    (Some(exact), _) if self.setup.bend != Bend::IgnoresExact => {
+                        (self.setup.parse(exact), 0)
+                    }
                     (_, Some(token)) => {
                         let (version, name) = token.split_once('/').unwrap();
                         (version.parse().unwrap(), name.parse().unwrap())
@@ -117,24 +157,43 @@ impl Cluster {
                     _ => (self.store.version, 0),
                 };
                 let asked = limit.map_or(usize::MAX, |limit| limit as usize);
-                (self.list(self.page_size.unwrap_or(asked), version, first), None)
+                self.list(self.page_size.unwrap_or(asked), version, first)
             }
             Request::Watch { from, timeout_seconds } => {
-                assert!(*timeout_seconds > 0, "a timeout of 0 leaves the choice to the server");
-                let version = from.as_ref().map_or(self.store.version, |v| self.setup.parse(v));
-                let closes_at = now + secs(*timeout_seconds);
-                let mut watcher = Watcher {
-                    replica,
-                    from: version,
-                    sent: version,
-                    next_bookmark: now,
-                    closes_at,
-                };
-                watcher.plan_bookmark(now);
-                let opening = if from.is_some() { self.resume(version, now) } else { self.prime() };
-                let is_open = !matches!(opening.last(), Some(Message::Failed(_)));
-                (opening, is_open.then_some(watcher))
+                return self.watch(from.as_deref(), *timeout_seconds, replica, now);
             }
+        };
+        Answer { after, messages, watcher: None }
+    }
+
+    fn watch(&self, from: Option<&str>, timeout_seconds: u64, replica: usize, now: Time) -> Answer {
+        assert!(timeout_seconds > 0, "a timeout of 0 leaves the choice to the server");
+        let starts_afresh = self.setup.bend == Bend::IgnoresVersion && from.is_some();
+        let given = from.filter(|from| !from.is_empty() && !starts_afresh);
+        let version = given.map_or(self.store.version, |given| self.setup.parse(given));
+        let lasts = if self.setup.bend == Bend::IgnoresTimeout { 1 << 30 } else { timeout_seconds };
+        let mut watcher = Watcher {
+            replica,
+            from: version,
+            sent: version,
+            next_bookmark: now,
+            closes_at: now + secs(lasts),
+        };
+        watcher.plan_bookmark(now);
+        let messages = match from {
+            Some(_) if starts_afresh => self.restate().collect(),
+            Some(_) => self.resume(version, now),
+            None => self.prime(),
+        };
+        let is_open = !matches!(messages.last(), Some(Message::Failed(_)));
+        Answer { after: Time::ZERO, messages, watcher: is_open.then_some(watcher) }
+    }
+
+    fn list_version(&self, version: u64) -> String {
+        if self.setup.bend == Bend::NoListVersion {
+            String::new()
+        } else {
+            self.setup.format(version)
         }
     }
 
@@ -149,9 +208,10 @@ impl Cluster {
         let mut rest = past.as_ref().unwrap_or(&self.store.objects).range(first..);
         let mut messages = vec![Message::Headers];
         messages.extend(rest.by_ref().take(limit).map(|(_, object)| Message::Item(*object)));
+        let remaining = Some(rest.clone().count() as u64 + self.setup.unselected);
         let next = rest.next().map(|(name, _)| format!("{version}/{name}"));
-        let version = self.setup.format(version);
-        messages.push(Message::PageEnd(Page { version, next, ..Page::default() }));
+        let page = Page { version: self.list_version(version), next, remaining, ..Page::default() };
+        messages.push(Message::PageEnd(page, version));
         messages
     }
 
@@ -168,13 +228,16 @@ impl Cluster {
         [Message::Headers].into_iter().chain(expired).collect()
     }
 
-    fn prime(&self) -> Vec<Message> {
+    fn restate(&self) -> impl Iterator<Item = Message> {
         let initial = self.store.objects.values().map(|object| Message::Initial(*object));
-        let opening = [Message::Headers].into_iter().chain(initial);
+        [Message::Headers].into_iter().chain(initial)
+    }
+
+    fn prime(&self) -> Vec<Message> {
         let end = Message::Bookmark { version: self.store.version, ends_initial: true };
         match self.setup.streaming {
-            Streaming::Works => opening.chain([end]).collect(),
-            Streaming::NoEndMarker => opening.collect(),
+            Streaming::Works => self.restate().chain([end]).collect(),
+            Streaming::NoEndMarker => self.restate().collect(),
             Streaming::Rejected => vec![Message::Failed(refused(422))],
             Streaming::ErrorInStream => vec![Message::Headers, Message::Failed(refused(500))],
         }
@@ -205,10 +268,11 @@ impl Watcher {
             return None;
         }
         self.plan_bookmark(now);
+        let replica = &cluster.replicas[self.replica];
         let known = match cluster.setup.bookmarks {
-            Bookmarks::Flowing => cluster.store.version,
-            Bookmarks::AfterWrites => self.sent,
-            Bookmarks::AfterReads => self.sent.max(cluster.last_read),
+            Bookmarks::Flowing if now >= replica.frozen_until => cluster.store.version,
+            Bookmarks::Flowing | Bookmarks::AfterWrites => self.sent,
+            Bookmarks::AfterReads => self.sent.max(replica.last_read),
             Bookmarks::Never => return None,
         };
         let unseen = cluster.store.after(self.sent).first();
@@ -216,9 +280,17 @@ impl Watcher {
         (version > self.from).then_some(Message::Bookmark { version, ends_initial: false })
     }
 
-    /// Each minute, and two seconds before the close.
+    /// Each minute, and two seconds before the close, at the server's next tick.
     fn plan_bookmark(&mut self, now: Time) {
         let last = self.closes_at.saturating_sub(secs(2));
-        self.next_bookmark = if now < last { last.min(now + secs(60)) } else { Time::MAX };
+        self.next_bookmark =
+            if now < last { next_tick(last.min(now + secs(60))) } else { Time::MAX };
     }
+}
+
+/// Ticks are 1 to 1.25 s apart.
+fn next_tick(after: Time) -> Time {
+    let tick = |number: u64| millis(number * 1125 + fastrand::Rng::with_seed(number).u64(..125));
+    let first = after.as_millis() as u64 / 1125;
+    (first..).map(tick).find(|at| *at >= after).unwrap()
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use kube_vigil_proto::{BadData, Failure, Protocol, Time};
+use kube_vigil_proto::{BadData, Failure, Protocol};
 
-use super::{World, cluster::Message, secs};
+use super::{Reads, World, cluster::Message, millis, secs};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -34,7 +34,7 @@ pub enum Fault {
     },
     Freeze {
         lasting: Duration,
-        reads_fail: bool,
+        reads: Reads,
     },
     /// The consumer takes this long over each event.
     SlowConsumer {
@@ -61,6 +61,12 @@ pub enum Trouble {
     /// Each request waits this long for the server.
     Slow(Duration),
     SlowLists(Duration),
+    /// What a watch sends arrives this much later.
+    Delay(Duration),
+    /// Each object takes this long over the link, and the rest queue behind it.
+    Throttle(Duration),
+    /// The server has just started, and forbids everything.
+    Starting,
 }
 
 impl World {
@@ -70,12 +76,14 @@ impl World {
         self.faults += 1;
         let is_alone = self.oracle.is_settled(self.now);
         let lasts = self.apply(fault, is_alone);
-        let limit = self.setup.silence_limit();
+        let limit = self.setup.limit();
         let bound = match fault {
             _ if !is_alone => return self.excuse(lasts),
             Fault::SlowConsumer { .. } => return self.oracle.allow_lag(self.now + lasts),
             Fault::Reset | Fault::Close | Fault::CutMidEvent => secs(0),
-            Fault::Compact | Fault::Withhold | Fault::Lag { .. } | Fault::Freeze { .. } => secs(0),
+            Fault::Compact | Fault::Withhold => secs(0),
+            // Until then the view may well be stale, and the balancer may pick that replica again.
+            Fault::Lag { .. } | Fault::Freeze { .. } => return self.excuse(lasts),
             Fault::Blackhole if self.setup.protocol == Protocol::Http2 => limit.min(secs(10)),
             Fault::Blackhole | Fault::StallConnections | Fault::StallWatch => limit,
             Fault::Restart { .. } | Fault::Rollback { .. } | Fault::For(_, Trouble::Outage) => {
@@ -90,14 +98,14 @@ impl World {
     /// Anything may go wrong for this long. Then one silence and the longest backoff may follow.
     pub fn excuse(&mut self, lasting: Duration) {
         self.trouble_until = self.trouble_until.max(self.now + lasting);
-        let recovery = self.setup.silence_limit().max(secs(65)) + secs(65);
+        let recovery = self.setup.limit().max(secs(65)) + secs(65);
         self.oracle.allow(self.trouble_until + recovery, self.trouble_until);
     }
 
     /// Tells how long the fault lasts.
     fn apply(&mut self, fault: Fault, is_alone: bool) -> Duration {
         let now = self.now;
-        let replica = self.network.exchanges.first().map_or(0, |open| open.connection.replica);
+        let replica = self.network.exchanges.first().map_or(0, |open| open.replica);
         let watches = self.network.exchanges.iter_mut().filter(|exchange| exchange.is_watch());
         let cut_off = Message::Failed(Failure::BadData(BadData::CutOff));
         let mut lasts = Duration::ZERO;
@@ -111,7 +119,8 @@ impl World {
             Fault::Compact => self.cluster.forget_history(),
             Fault::Restart { down } => {
                 self.cluster.forget_history();
-                lasts = self.apply(Fault::For(down, Trouble::Outage), is_alone);
+                self.network.troubles.push((now + down + millis(800), Trouble::Starting));
+                lasts = self.apply(Fault::For(down, Trouble::Outage), is_alone) + millis(800);
             }
             Fault::Rollback { down, versions } => {
                 self.cluster.store.restore(versions);
@@ -128,10 +137,9 @@ impl World {
                 (replica.lag, replica.lags_until) = (by, now + lasting);
                 lasts = lasting + by;
             }
-            Fault::Freeze { lasting, reads_fail } => {
+            Fault::Freeze { lasting, reads } => {
                 let replica = &mut self.cluster.replicas[replica];
-                replica.frozen_until = now + lasting;
-                replica.reads_fail_until = if reads_fail { now + lasting } else { Time::ZERO };
+                (replica.frozen_until, replica.reads) = (now + lasting, reads);
                 lasts = lasting;
             }
             Fault::SlowConsumer { each, lasting } => {
@@ -144,7 +152,8 @@ impl World {
                 match trouble {
                     Trouble::Partition => self.network.silence(false, now),
                     Trouble::Slow(delay) | Trouble::SlowLists(delay) => lasts += delay,
-                    Trouble::RefuseSome(_) => {}
+                    Trouble::Delay(delay) => lasts += delay,
+                    Trouble::RefuseSome(_) | Trouble::Throttle(_) => {}
                     _ => self.network.reset(now),
                 }
             }

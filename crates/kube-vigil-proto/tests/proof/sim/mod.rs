@@ -10,9 +10,9 @@ mod world;
 
 use std::time::Duration;
 
-pub use cluster::refused;
+pub use cluster::{Reads, refused};
 pub use faults::{Fault, Trouble};
-pub use setup::{Bookmarks, Setup, Streaming};
+pub use setup::{Bend, Bookmarks, Front, Setup, Streaming};
 pub use world::World;
 
 pub const fn secs(seconds: u64) -> Duration {

@@ -1,20 +1,21 @@
 //! Connections, and the requests and answers on their way over them.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use fastrand::Rng;
 use kube_vigil_proto::{BadData, Failure, Protocol, Request, RequestId, Time};
 
 use super::{
-    Setup, Trouble,
-    cluster::{Cluster, Message, Watcher, refused},
-    millis, secs,
+    Front, Reads, Setup, Trouble,
+    cluster::{Answer, Cluster, Message, Watcher, refused},
+    secs,
 };
 
 const PING_LIMIT: Time = secs(10);
 const DIAL_LIMIT: Time = secs(10);
 /// The server closes a watch, with no error, when this much is unread.
 const WATCH_BUFFER: usize = 100;
+const FRONT_BUFFER: usize = 10;
 
 pub type Script = Box<dyn FnMut(&Request) -> Option<Failure>>;
 
@@ -25,6 +26,10 @@ pub struct Network {
     /// The connections that new requests may use.
     pool: Vec<Connection>,
     dialled: u64,
+    /// The connection of the last probe, which the next request prefers.
+    last_probed: Option<u64>,
+    /// When each throttled connection has carried all that is queued.
+    busy_until: HashMap<u64, Time>,
     pub troubles: Vec<(Time, Trouble)>,
     /// Fails the requests that a scenario picks.
     pub script: Option<Script>,
@@ -43,11 +48,24 @@ pub struct Exchange {
     pub id: RequestId,
     pub request: Request,
     pub connection: Connection,
+    pub replica: usize,
+    pub sent_at: Time,
     server: Server,
     /// Each message with its arrival and the store's timeline.
     inbox: VecDeque<(Time, Message, u32)>,
-    holds_headers: bool,
+    /// What the front has not sent on yet.
+    held: Vec<Message>,
+    /// When the server last sent anything.
+    active_at: Time,
     cut: Option<(Time, Message)>,
+}
+
+pub struct Received {
+    pub id: RequestId,
+    pub message: Message,
+    pub timeline: u32,
+    pub connection: u64,
+    pub sent_at: Time,
 }
 
 enum Server {
@@ -65,6 +83,7 @@ impl Exchange {
     pub fn stall(&mut self) {
         (self.server, self.cut) = (Server::Done, None);
         self.inbox.clear();
+        self.held.clear();
     }
 
     pub fn cut(&mut self, at: Time, last: Message) {
@@ -72,29 +91,32 @@ impl Exchange {
             self.cut = Some((at, last));
         }
     }
-
-    fn put(&mut self, mut at: Time, message: Message, timeline: u32) {
-        if std::mem::take(&mut self.holds_headers) {
-            self.inbox.push_back((at, Message::Headers, timeline));
-            at += millis(1);
-        }
-        if message.is_last() {
-            (self.server, self.cut) = (Server::Done, None);
-        }
-        self.inbox.push_back((at, message, timeline));
-    }
 }
 
 impl Network {
     pub fn new(setup: &Setup, rng: Rng) -> Self {
         let (exchanges, pool, troubles) = Default::default();
-        Self { setup: setup.clone(), rng, exchanges, pool, dialled: 0, troubles, script: None }
+        let (setup, busy_until) = (setup.clone(), HashMap::new());
+        Self {
+            setup,
+            rng,
+            exchanges,
+            pool,
+            dialled: 0,
+            last_probed: None,
+            busy_until,
+            troubles,
+            script: None,
+        }
     }
 
     pub fn send(&mut self, id: RequestId, request: Request, cluster: &Cluster, now: Time) -> u64 {
         self.pool.retain(|connection| now < connection.fails_at);
         let pooled = match self.setup.protocol {
-            Protocol::Http1 => self.pool.pop(),
+            Protocol::Http1 => {
+                let preferred = self.pool.iter().position(|it| Some(it.id) == self.last_probed);
+                preferred.map(|at| self.pool.remove(at)).or_else(|| self.pool.pop())
+            }
             Protocol::Http2 => self.pool.last().copied(),
         };
         let mut arrives_at = now + self.setup.latency * if pooled.is_some() { 1 } else { 5 };
@@ -106,23 +128,36 @@ impl Network {
                 arrives_at = arrives_at.max(now + *delay);
             }
         }
+        let replica = if self.setup.balances_requests {
+            self.pick_replica(cluster, now)
+        } else {
+            connection.replica
+        };
         self.exchanges.push(Exchange {
             id,
             request,
             connection,
+            replica,
+            sent_at: now,
             server: if connection.is_silent { Server::Done } else { Server::Awaited(arrives_at) },
             inbox: VecDeque::new(),
-            holds_headers: false,
+            held: Vec::new(),
+            active_at: now,
             cut: None,
         });
         connection.id
     }
 
-    /// The balancer prefers a replica that is not frozen.
+    /// The balancer avoids a frozen replica, unless that one's health check hangs too.
+    fn pick_replica(&mut self, cluster: &Cluster, now: Time) -> usize {
+        let pick = self.rng.usize(..2);
+        let replica = &cluster.replicas[pick];
+        if now < replica.frozen_until && replica.reads != Reads::Hang { 1 - pick } else { pick }
+    }
+
     fn dial(&mut self, cluster: &Cluster, now: Time) -> Connection {
         self.dialled += 1;
-        let pick = self.rng.usize(..2);
-        let replica = if now < cluster.replicas[pick].frozen_until { 1 - pick } else { pick };
+        let replica = self.pick_replica(cluster, now);
         let meets = |it| self.troubles.iter().any(|(until, other)| now < *until && *other == it);
         let fails_at = match (meets(Trouble::Partition), meets(Trouble::Outage)) {
             (true, _) => now + DIAL_LIMIT,
@@ -172,42 +207,113 @@ impl Network {
             };
             let client = exchange.inbox.front().map_or(exchange.connection.fails_at, |next| next.0);
             let cut = exchange.cut.as_ref().map_or(Time::MAX, |cut| cut.0);
-            server.min(cut).min(if is_reading { client } else { Time::MAX })
+            server.min(cut).min(self.idle_cut_at(exchange)).min(if is_reading {
+                client
+            } else {
+                Time::MAX
+            })
         };
         self.exchanges.iter().map(wake_at).min().unwrap_or(Time::MAX)
+    }
+
+    fn idle_cut_at(&self, exchange: &Exchange) -> Time {
+        match (self.setup.front, &exchange.server) {
+            (Front::CutsIdle(after), Server::Watching(_)) => exchange.active_at + after,
+            _ => Time::MAX,
+        }
+    }
+
+    /// When all that is queued on throttled connections has arrived.
+    pub fn drained_at(&self) -> Time {
+        let open = self.exchanges.iter().map(|exchange| &exchange.connection).chain(&self.pool);
+        open.filter_map(|connection| self.busy_until.get(&connection.id).copied())
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// Takes a message from the server through the front, and over the link.
+    fn carry(&mut self, exchange: &mut Exchange, message: Message, sent_at: Time, timeline: u32) {
+        let is_headers = matches!(message, Message::Headers);
+        let is_held = exchange.is_watch()
+            && !message.is_last()
+            && match self.setup.front {
+                _ if is_headers => self.setup.holds_headers(),
+                Front::Buffers { .. } => true,
+                _ => false,
+            };
+        if message.is_last() {
+            (exchange.server, exchange.cut) = (Server::Done, None);
+        }
+        exchange.active_at = sent_at;
+        exchange.held.push(message);
+        if is_held && exchange.held.len() < FRONT_BUFFER {
+            return;
+        }
+        let mut released = std::mem::take(&mut exchange.held);
+        if is_held {
+            // A buffer fills in the middle of a message.
+            exchange.held.extend(released.pop());
+            released.push(Message::Partial);
+        }
+        for message in released {
+            let mut at = sent_at + self.setup.latency;
+            let busy_until = self.busy_until.get(&exchange.connection.id);
+            at = at.max(busy_until.copied().unwrap_or_default());
+            for (_, trouble) in &self.troubles {
+                match (*trouble, &message) {
+                    (Trouble::Delay(by), _) if exchange.is_watch() => at += by,
+                    (
+                        Trouble::Throttle(each),
+                        Message::Change(..) | Message::Item(_) | Message::Initial(_),
+                    ) => {
+                        at += each;
+                        self.busy_until.insert(exchange.connection.id, at);
+                    }
+                    _ => {}
+                }
+            }
+            let after_the_last = exchange.inbox.back().map_or(at, |last| last.0);
+            exchange.inbox.push_back((at.max(after_the_last), message, timeline));
+        }
     }
 
     /// Lets the server do all that is due.
     pub fn serve(&mut self, cluster: &mut Cluster, now: Time) {
         self.troubles.retain(|(until, _)| now < *until);
-        let (arrival, timeline) = (now + self.setup.latency, cluster.store.timeline);
+        let timeline = cluster.store.timeline;
         let mut exchanges = std::mem::take(&mut self.exchanges);
         for exchange in &mut exchanges {
             if matches!(exchange.server, Server::Awaited(at) if at <= now) {
                 self.answer(exchange, cluster, now);
             }
             if let Some((_, last)) = exchange.cut.take_if(|(at, _)| *at <= now) {
-                exchange.holds_headers |= matches!(exchange.server, Server::Awaited(_));
-                exchange.put(arrival, last, timeline);
+                if matches!(exchange.server, Server::Awaited(_)) {
+                    exchange.held.push(Message::Headers);
+                }
+                self.carry(exchange, last, now, timeline);
+            }
+            if self.idle_cut_at(exchange) <= now {
+                self.carry(exchange, Message::Failed(Failure::Network), now, timeline);
             }
             while let Server::Watching(watcher) = &mut exchange.server {
                 let is_full = exchange.inbox.get(WATCH_BUFFER).is_some_and(|next| next.0 < now);
                 let next = if is_full { Some(Message::Closed) } else { watcher.poll(cluster, now) };
                 let Some(message) = next else { break };
-                exchange.put(arrival, message, timeline);
+                self.carry(exchange, message, now, timeline);
             }
         }
         self.exchanges = exchanges;
     }
 
     fn answer(&mut self, exchange: &mut Exchange, cluster: &mut Cluster, now: Time) {
-        let (mut messages, watcher) =
-            cluster.answer(&exchange.request, exchange.connection.replica, now);
+        let Answer { after, mut messages, watcher } =
+            cluster.answer(&exchange.request, exchange.replica, now);
         let is_watch = exchange.is_watch();
         let mut failure = self.script.as_mut().and_then(|script| script(&exchange.request));
         for (_, trouble) in &self.troubles {
             match *trouble {
                 Trouble::Refuse(with) => failure = Some(with),
+                Trouble::Starting => failure = Some(refused(403)),
                 Trouble::RefuseSome(with) if self.rng.bool() => failure = Some(with),
                 Trouble::ForbidWatches if is_watch => failure = Some(refused(403)),
                 Trouble::Flap { after, clean } if is_watch => {
@@ -234,17 +340,13 @@ impl Network {
         }
         exchange.server = watcher.map_or(Server::Done, Server::Watching);
         for (index, message) in messages.into_iter().enumerate() {
-            if is_watch && self.setup.late_headers && matches!(message, Message::Headers) {
-                exchange.holds_headers = true;
-            } else {
-                // A body takes time, so that streams and faults can come between its items.
-                let at = now + self.setup.latency + Time::from_micros(20) * index as u32;
-                exchange.put(at, message, cluster.store.timeline);
-            }
+            // A body takes time, so that streams and faults can come between its items.
+            let sent_at = now + after + Time::from_micros(20) * index as u32;
+            self.carry(exchange, message, sent_at, cluster.store.timeline);
         }
     }
 
-    pub fn receive(&mut self, now: Time) -> Option<(RequestId, Message, u32)> {
+    pub fn receive(&mut self, now: Time) -> Option<Received> {
         let next_at = |exchange: &Exchange| {
             exchange.inbox.front().map_or(exchange.connection.fails_at, |next| next.0)
         };
@@ -252,15 +354,18 @@ impl Network {
             .filter(|(_, exchange)| next_at(exchange) <= now)
             .min_by_key(|(_, exchange)| next_at(exchange))?;
         let broken = (now, Message::Failed(Failure::Network), 0);
-        let (id, (_, message, timeline)) =
-            (exchange.id, exchange.inbox.pop_front().unwrap_or(broken));
+        let (_, message, timeline) = exchange.inbox.pop_front().unwrap_or(broken);
+        let Exchange { id, connection, sent_at, .. } = *exchange;
+        if matches!(message, Message::Probed(_)) {
+            self.last_probed = Some(connection.id);
+        }
         if message.is_last() {
-            let Exchange { connection, .. } = self.exchanges.remove(index);
+            self.exchanges.remove(index);
             let is_reusable = !matches!(message, Message::Failed(_))
                 && connection.fails_at == Time::MAX
                 && self.setup.protocol == Protocol::Http1;
             self.pool.extend(is_reusable.then_some(connection));
         }
-        Some((id, message, timeline))
+        Some(Received { id, message, timeline, connection: connection.id, sent_at })
     }
 }

@@ -41,9 +41,9 @@ pub struct Store {
 }
 
 impl Change {
-    /// Whether a watcher can be excused for learning of it only from a list.
-    pub fn is_hidden(&self) -> bool {
-        self.withheld || self.visible_at.iter().any(|at| *at > self.at + secs(1))
+    /// Whether this replica's watch cache gets it later than a healthy one would.
+    pub fn is_late_on(&self, replica: usize) -> bool {
+        self.visible_at[replica] > self.at + secs(1)
     }
 }
 

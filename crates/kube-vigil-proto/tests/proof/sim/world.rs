@@ -4,14 +4,14 @@ use std::{fmt, time::Duration};
 
 use fastrand::Rng;
 use kube_vigil_proto::{
-    Ending, Event, EventType, Identity, Input, Machine, Notice, Output, Request, RequestId,
+    Ending, Event, EventType, Identity, Input, Machine, Notice, Output, Probed, Request, Route,
     Settings, Start, Time,
 };
 
 use super::{
-    Fault, Setup, between,
+    Fault, Front, Setup, between,
     cluster::{Cluster, Message},
-    network::Network,
+    network::{Network, Received},
     oracle::Oracle,
     store::{Name, Object},
 };
@@ -33,6 +33,8 @@ pub struct World {
     pub(super) slow_consumer: (Duration, Time),
     paused_until: Option<Time>,
     next_write: Time,
+    /// When a list or an audit last compared the view with the server.
+    verified_at: Time,
     is_traced: bool,
 }
 
@@ -62,6 +64,7 @@ impl World {
             slow_consumer: Default::default(),
             paused_until: None,
             next_write: setup.write_gap.unwrap_or(Time::MAX),
+            verified_at: Time::ZERO,
             is_traced: std::env::var_os("SIM_TRACE").is_some(),
             rng,
             setup,
@@ -88,7 +91,8 @@ impl World {
     /// What a checkpoint would hold now.
     pub fn checkpoint(&self) -> Start {
         let known = self.oracle.view().values().map(|object| self.identity(*object)).collect();
-        Start::Restored { known, version: self.machine.version().map(str::to_owned) }
+        let version = self.machine.version().map(str::to_owned);
+        Start::Restored { known, version, verified_ago: Some(self.now - self.verified_at) }
     }
 
     pub fn version(&self) -> Option<u64> {
@@ -99,11 +103,18 @@ impl World {
         let change = self.cluster.write(name, delete, withheld, self.now);
         self.note(format_args!("write {change:?}"));
         self.oracle.written(&change, &self.cluster.store);
+        self.note_late_changes();
     }
 
     pub fn write_any(&mut self, withheld: bool) {
         let (name, delete) = (self.rng.u32(..self.setup.names.max(1)), self.rng.u8(..4) == 0);
         self.write(name, delete, withheld);
+    }
+
+    pub fn ask_to_catch_up(&mut self, patience: Duration) {
+        self.note(format_args!("catch up"));
+        self.oracle.asked_to_catch_up(self.now);
+        self.machine.catch_up(self.now, self.now + patience);
     }
 
     pub fn run(&mut self, duration: Duration) {
@@ -131,11 +142,22 @@ impl World {
             self.now = next;
             self.cluster.store.advance(next);
             if !had_ended {
-                self.oracle.check(&self.machine, self.paused_until.is_some(), next);
+                self.check();
             }
             if !self.step() && next == began + longest {
                 return None;
             }
+        }
+    }
+
+    fn check(&mut self) {
+        self.oracle.check(&self.machine.snapshot(), &self.cluster.store, self.now);
+    }
+
+    /// Tells the oracle which replica the stream depends on.
+    fn note_late_changes(&mut self) {
+        if let Some(watch) = self.network.exchanges.iter().find(|exchange| exchange.is_watch()) {
+            self.oracle.served_by(watch.replica, &self.cluster.store, self.now);
         }
     }
 
@@ -153,26 +175,31 @@ impl World {
             self.next_write = now + between(&mut self.rng, Duration::ZERO, gap * 2);
         }
         self.network.serve(&mut self.cluster, now);
+        // A queue outlasts the throttle that made it.
+        if self.network.drained_at() > self.trouble_until {
+            self.excuse(self.network.drained_at().saturating_sub(now));
+        }
         if self.paused_until.is_some_and(|until| now < until) {
             return false;
         }
         self.paused_until = None;
         self.machine.unpause(now);
-        let Some((id, message, timeline)) = self.network.receive(now) else {
+        let Some(received) = self.network.receive(now) else {
             self.machine.tick(now);
             self.dispatch();
             return false;
         };
+        let Received { id, ref message, timeline, .. } = received;
         self.note(format_args!("  <- {id:?} {message:?}"));
-        self.oracle.received(id, &message, timeline, &self.cluster.store, now);
-        self.feed(id, &message);
+        self.oracle.received(id, message, timeline, &self.cluster.store, now);
+        self.feed(&received);
         let (each, slow_until) = self.slow_consumer;
         if self.dispatch() && now < slow_until {
             self.machine.pause(now);
             self.paused_until = Some(now + each);
-            self.oracle.paused(each);
+            self.oracle.paused(each, now);
         }
-        if matches!(message, Message::Item(_) | Message::Initial(_) | Message::PageEnd(_))
+        if matches!(message, Message::Item(_) | Message::Initial(_) | Message::PageEnd(..))
             && let Some((countdown, fault)) = self.ambush.take()
         {
             if countdown == 0 {
@@ -185,12 +212,19 @@ impl World {
         true
     }
 
-    fn feed(&mut self, id: RequestId, message: &Message) {
-        let text;
+    fn feed(&mut self, &Received { id, ref message, connection, sent_at, .. }: &Received) {
+        let may_buffer = self.setup.front == Front::Buffers { holds_headers: false };
+        let route = Route { protocol: self.setup.protocol, connection, may_buffer };
+        let (text, probed);
         let input = match *message {
-            Message::Headers => Input::Accepted(self.setup.protocol),
+            Message::Headers => Input::Accepted(route),
+            Message::Probed(ref version) => {
+                probed = Probed { version: version.clone(), sent_at, answered_at: self.now, route };
+                Input::Probed(&probed)
+            }
+            Message::Partial => Input::Progress,
             Message::Item(object) => Input::Item(self.identity(object)),
-            Message::PageEnd(ref page) => Input::PageEnded(page),
+            Message::PageEnd(ref page, _) => Input::PageEnded(page),
             Message::Initial(object) => Input::Change(EventType::Added, self.identity(object)),
             Message::Change(kind, object) => Input::Change(kind, self.identity(object)),
             Message::Bookmark { version, ends_initial } => {
@@ -207,24 +241,31 @@ impl World {
     fn dispatch(&mut self) -> bool {
         let (now, events_before) = (self.now, self.journal.events.len());
         while let Some(output) = self.machine.poll_output() {
-            self.note(format_args!("  -> {output:?}"));
+            match output {
+                Output::Event(Event::Claimed) => {
+                    self.note(format_args!("  -> {:?}", self.machine.snapshot().claim))
+                }
+                _ => self.note(format_args!("  -> {output:?}")),
+            }
             assert_eq!(self.journal.ending, None, "{output:?} came after the end");
-            self.oracle.observe(&output, &self.machine, &self.cluster.store, now);
+            self.oracle.observe(&output, &self.machine.snapshot(), &self.cluster.store, now);
             match output {
                 Output::Send(id, request) => {
                     let connection = self.network.send(id, request.clone(), &self.cluster, now);
                     self.journal.requests.push((now, request, connection));
+                    self.note_late_changes();
                 }
                 Output::Cancel { id, evict } => self.network.cancel(id, evict),
                 Output::Event(
                     event @ (Event::Added(_) | Event::Modified(_) | Event::Deleted { .. }),
                 ) => self.journal.events.push(event),
+                Output::Event(Event::Verified) => self.verified_at = now,
                 Output::Event(_) => {}
                 Output::Notice(notice) => self.journal.notices.push((now, notice)),
                 Output::End(ending) => self.journal.ending = Some((now, ending)),
             }
         }
-        self.oracle.handled();
+        self.oracle.handled(&self.machine.snapshot(), &self.cluster.store, now);
         self.journal.events.len() > events_before
     }
 

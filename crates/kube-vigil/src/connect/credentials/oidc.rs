@@ -156,7 +156,7 @@ async fn fetch(
         request.map_err(|_| unavailable("the issuer's address is not a URL"))?.into_parts();
     let server = Endpoint::parse(&head.uri.to_string(), "https")?;
     let proxy = Proxy::choose(&server, None, environment)?;
-    let pool = Pool::new(Dialer::new(server, None, proxy)?, true);
+    let pool = Pool::new(Dialer::new(server, None, proxy)?, true, None);
     let (head, body) = pool.send(head, RequestBody::Whole(body.into()), tls).await?.into_parts();
     let body = Limited::new(body, ANSWER_LIMIT).collect().await;
     let body =

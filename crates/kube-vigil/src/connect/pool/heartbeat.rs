@@ -6,7 +6,7 @@
 use std::{
     io,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
@@ -18,47 +18,85 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
+use super::goaway::GoAwayScanner;
 use crate::connect::dial::Io;
 
 /// With [`PATIENCE`], this leaves one second of the promised ten for reconnecting.
 const QUIET: Duration = Duration::from_secs(4);
 const PATIENCE: Duration = Duration::from_secs(5);
-pub(super) const SILENCE_LIMIT: Duration = QUIET.saturating_add(PATIENCE);
+/// After a complaint: once a minute, and then past the five minutes that gRPC servers ask for.
+const CALMER: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(310)];
+const LONGEST_TICK: Duration = Duration::from_secs(15);
+
+/// How long a connection may be silent before we send a PING. A pool's connections share it.
+#[derive(Clone)]
+pub(super) struct PingInterval(Arc<Mutex<Duration>>);
+
+/// Why a connection ended, where its streams' errors do not tell.
+#[derive(Clone, Copy)]
+pub(super) enum Cause {
+    WentSilent { silent_for: Duration },
+    TooManyPings { next_interval: Duration },
+}
+
+impl PingInterval {
+    pub(super) fn new(chosen: Option<Duration>) -> Self {
+        Self(Arc::new(Mutex::new(chosen.unwrap_or(QUIET))))
+    }
+
+    /// Connections that are sent away together slow the PINGs down once.
+    fn slow_down_from(&self, too_short: Duration) -> Duration {
+        let longer = CALMER.into_iter().find(|it| *it > too_short).unwrap_or(too_short * 2);
+        let mut interval = self.0.lock();
+        *interval = longer.max(*interval);
+        *interval
+    }
+}
 
 /// A stream that notes when it last gave data.
 pub(super) struct Monitored {
     io: Box<dyn Io>,
-    last_read: Arc<Mutex<Instant>>,
+    scanner: GoAwayScanner,
+    heartbeat: Arc<Heartbeat>,
 }
 
 pub(super) struct Heartbeat {
-    last_read: Arc<Mutex<Instant>>,
+    interval: PingInterval,
+    last_read: Mutex<Instant>,
+    /// The interval after which the last PING was sent.
+    pinged_after: Mutex<Option<Duration>>,
+    pub(super) cause: OnceLock<Cause>,
 }
 
-pub(super) fn monitor(io: Box<dyn Io>) -> (Monitored, Heartbeat) {
-    let last_read = Arc::new(Mutex::new(Instant::now()));
-    (Monitored { io, last_read: Arc::clone(&last_read) }, Heartbeat { last_read })
+pub(super) fn monitor(io: Box<dyn Io>, interval: PingInterval) -> (Monitored, Arc<Heartbeat>) {
+    let (last_read, pinged_after, cause) = (Instant::now().into(), None.into(), OnceLock::new());
+    let heartbeat = Arc::new(Heartbeat { interval, last_read, pinged_after, cause });
+    (Monitored { io, scanner: GoAwayScanner::default(), heartbeat: heartbeat.clone() }, heartbeat)
 }
 
 impl Heartbeat {
     /// Returns when the connection is dead. Calls `tick` every few seconds until then.
-    pub(super) async fn until_dead(self, mut pings: h2::PingPong, tick: impl Fn()) {
+    pub(super) async fn until_dead(&self, mut pings: h2::PingPong, tick: impl Fn()) {
         let last_read = || *self.last_read.lock();
         loop {
             tick();
-            let heard = last_read();
-            sleep_until(heard + QUIET).await;
-            if last_read() != heard {
+            let (heard, interval) = (last_read(), *self.interval.0.lock());
+            sleep_until((heard + interval).min(Instant::now() + LONGEST_TICK)).await;
+            if last_read() != heard || heard.elapsed() < interval {
                 continue;
             }
+            *self.pinged_after.lock() = Some(interval);
             // Only one PING can be out. If the last is still unanswered, that one serves.
             let _ = std::future::poll_fn(|cx| pings.poll_pong(cx)).now_or_never();
             let _ = pings.send_ping(h2::Ping::opaque());
             // Counted from the PING, so that a process that was suspended does not blame the link.
-            sleep(QUIET).await;
+            let first = interval.min(QUIET);
+            sleep(first).await;
             if last_read() == heard {
-                sleep(PATIENCE - QUIET).await;
+                sleep(PATIENCE - first).await;
                 if last_read() == heard {
+                    self.cause
+                        .get_or_init(|| Cause::WentSilent { silent_for: interval + PATIENCE });
                     return;
                 }
             }
@@ -72,8 +110,15 @@ impl AsyncRead for Monitored {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
         let outcome = std::task::ready!(Pin::new(&mut self.io).poll_read(cx, buffer));
-        *self.last_read.lock() = Instant::now();
+        let asks_for_calm = self.scanner.scan(&buffer.filled()[before..]);
+        let heartbeat = &self.heartbeat;
+        *heartbeat.last_read.lock() = Instant::now();
+        if asks_for_calm && let Some(interval) = *heartbeat.pinged_after.lock() {
+            let next_interval = heartbeat.interval.slow_down_from(interval);
+            heartbeat.cause.get_or_init(|| Cause::TooManyPings { next_interval });
+        }
         Poll::Ready(outcome)
     }
 }

@@ -5,10 +5,7 @@
 use std::{
     future::poll_fn,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -21,7 +18,10 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Failure, Link, Task, heartbeat};
+use super::{
+    Failure, Link, Task,
+    heartbeat::{self, Cause, Heartbeat, PingInterval},
+};
 use crate::{
     Error, ErrorKind, Result,
     connect::{RequestBody, ResponseBody, body, dial::Io},
@@ -40,7 +40,7 @@ pub(super) struct Connection {
     pub(super) link: Arc<Link>,
     sender: SendRequest<Bytes>,
     usage: Mutex<Usage>,
-    went_silent: Arc<AtomicBool>,
+    heartbeat: Arc<Heartbeat>,
     _driver: Task,
 }
 
@@ -60,8 +60,12 @@ pub(in crate::connect) struct Incoming {
 
 impl Connection {
     /// Waits for the server's SETTINGS: a stream past its limit would queue without a word.
-    pub(super) async fn open(io: Box<dyn Io>, link: Arc<Link>) -> Result<Arc<Self>> {
-        let (io, heartbeat) = heartbeat::monitor(io);
+    pub(super) async fn open(
+        io: Box<dyn Io>,
+        link: Arc<Link>,
+        ping_interval: PingInterval,
+    ) -> Result<Arc<Self>> {
+        let (io, heartbeat) = heartbeat::monitor(io, ping_interval);
         let handshake = h2::client::Builder::new()
             .initial_max_send_streams(0)
             .initial_window_size(STREAM_WINDOW)
@@ -81,27 +85,25 @@ impl Connection {
         })
         .await?;
 
-        let went_silent = Arc::new(AtomicBool::new(false));
         let driver = Task::spawn({
-            let (link, went_silent) = (Arc::clone(&link), Arc::clone(&went_silent));
+            let (link, heartbeat) = (Arc::clone(&link), Arc::clone(&heartbeat));
             async move {
                 // The socket is read first, and the streams fail only once the pool knows.
                 tokio::select! {
                     biased;
                     _ = &mut connection => link.retire(),
-                    () = heartbeat.until_dead(pings, || link.prune_pool()) => {
-                        went_silent.store(true, Relaxed);
-                        link.evict();
-                    }
+                    () = heartbeat.until_dead(pings, || link.prune_pool()) => link.evict(),
                 }
             }
         });
         let usage = Mutex::new(Usage { streams: 0, last_release: Instant::now() });
-        Ok(Arc::new(Self { link, sender, usage, went_silent, _driver: driver }))
+        Ok(Arc::new(Self { link, sender, usage, heartbeat, _driver: driver }))
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.usage.lock().streams < self.sender.current_max_send_streams().min(MOST_STREAMS)
+    /// A few streams are kept in reserve, so that the watches on a full connection can probe over it.
+    pub(super) fn has_room(&self, with_reserve: bool) -> bool {
+        let most = self.sender.current_max_send_streams().min(MOST_STREAMS);
+        self.usage.lock().streams < if with_reserve { most } else { most - most / 25 }
     }
 
     pub(super) fn idle_for(&self) -> Duration {
@@ -115,16 +117,22 @@ impl Connection {
     }
 
     fn explain(&self, cause: &h2::Error) -> Error {
-        if !self.went_silent.load(Relaxed) {
-            return broken(&self.link, cause);
-        }
-        let (address, limit) = (self.link.address, heartbeat::SILENCE_LIMIT);
-        Error::new(
-            ErrorKind::Timeout,
-            format!(
-                "the connection to {address} is dead: silent for {limit:?}, with a PING unanswered"
+        let address = self.link.address;
+        match self.heartbeat.cause.get() {
+            None => broken(&self.link, cause),
+            Some(Cause::WentSilent { silent_for }) => Error::new(
+                ErrorKind::Timeout,
+                format!(
+                    "the connection to {address} is dead: silent for {silent_for:?}, with a PING unanswered"
+                ),
             ),
-        )
+            Some(Cause::TooManyPings { next_interval }) => Error::new(
+                ErrorKind::Network,
+                format!(
+                    "{address} closed the connection for too many PINGs (GOAWAY too_many_pings), so they are now {next_interval:?} apart; the ping interval sets that from the start"
+                ),
+            ),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Which connection carries a request.
 
+mod goaway;
 mod heartbeat;
 pub(super) mod http1;
 pub(super) mod http2;
@@ -9,7 +10,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -18,6 +19,7 @@ use http::{Response, header, request::Parts};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use self::heartbeat::PingInterval;
 use super::{
     Http1Only, RequestBody, ResponseBody,
     dial::{Dialer, Transport},
@@ -36,6 +38,8 @@ const SUSPICIOUS_WAIT: Duration = Duration::from_secs(10);
 pub(super) struct Pool {
     dialer: Dialer,
     http1_only: bool,
+    ping_interval: PingInterval,
+    dialled: AtomicU64,
     connections: Mutex<Connections>,
     shared_dial: Flight<Result<()>>,
 }
@@ -52,6 +56,7 @@ struct Connections {
 
 /// The pool's hold on one connection.
 struct Link {
+    id: u64,
     pool: Weak<Pool>,
     address: SocketAddr,
     tls_serial: u64,
@@ -61,6 +66,14 @@ struct Link {
 /// Put one in a request's extensions to keep a hold on the connection that carries it.
 #[derive(Clone, Default)]
 pub(crate) struct Carrier(Arc<Mutex<Option<Arc<Link>>>>);
+
+/// Put one in a request's extensions to send it over this connection, if that can take it.
+#[derive(Clone, Copy)]
+pub(crate) struct Preference {
+    pub(crate) connection: u64,
+    /// It is over so soon that it may use the streams that are kept in reserve.
+    pub(crate) is_brief: bool,
+}
 
 enum Lease {
     Http1(http1::Connection),
@@ -81,10 +94,16 @@ struct Failure {
 }
 
 impl Pool {
-    pub(super) fn new(dialer: Dialer, http1_only: bool) -> Arc<Self> {
+    pub(super) fn new(
+        dialer: Dialer,
+        http1_only: bool,
+        ping_interval: Option<Duration>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             dialer,
             http1_only,
+            ping_interval: PingInterval::new(ping_interval),
+            dialled: AtomicU64::new(0),
             connections: Mutex::default(),
             shared_dial: Flight::new(),
         })
@@ -102,7 +121,7 @@ impl Pool {
             || head.headers.contains_key(header::UPGRADE);
         let mut resends = 0;
         loop {
-            let lease = self.lease(tls, http1_only).await?;
+            let lease = self.lease(tls, http1_only, head.extensions.get().copied()).await?;
             let link = Arc::clone(match &lease {
                 Lease::Http1(connection) => &connection.link,
                 Lease::Http2(lease) => lease.link(),
@@ -129,14 +148,21 @@ impl Pool {
         }
     }
 
-    async fn lease(self: &Arc<Self>, tls: &Arc<Tls>, http1_only: bool) -> Result<Lease> {
+    async fn lease(
+        self: &Arc<Self>,
+        tls: &Arc<Tls>,
+        http1_only: bool,
+        preference: Option<Preference>,
+    ) -> Result<Lease> {
         let mut wasted_dials = 0;
         loop {
             let (dial_alone, had_connections) = {
                 let mut connections = self.connections.lock();
                 connections.tls_serial = connections.tls_serial.max(tls.serial);
                 connections.prune();
-                if let Some(lease) = connections.lease(http1_only) {
+                let preferred =
+                    preference.and_then(|it| connections.lease_preferred(it, http1_only));
+                if let Some(lease) = preferred.or_else(|| connections.lease(http1_only)) {
                     return Ok(lease);
                 }
                 (http1_only || connections.declines_http2, !connections.http2.is_empty())
@@ -167,13 +193,16 @@ impl Pool {
 
     async fn dial(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Fresh> {
         let greet = |Transport { io, address, is_http2 }| {
-            let pool = Arc::downgrade(self);
+            let (pool, id) = (Arc::downgrade(self), self.dialled.fetch_add(1, Relaxed));
+            let ping_interval = self.ping_interval.clone();
             let link =
-                Arc::new(Link { pool, address, tls_serial: tls.serial, retired: false.into() });
+                Arc::new(Link { id, pool, address, tls_serial: tls.serial, retired: false.into() });
             async move {
                 tracing::debug!(%address, is_http2, "connected");
                 match is_http2 {
-                    true => http2::Connection::open(io, link).await.map(Fresh::Http2),
+                    true => {
+                        http2::Connection::open(io, link, ping_interval).await.map(Fresh::Http2)
+                    }
                     false => http1::Connection::open(io, link).await.map(Fresh::Http1),
                 }
             }
@@ -194,8 +223,18 @@ impl Pool {
 }
 
 impl Connections {
+    fn lease_preferred(&mut self, preference: Preference, http1_only: bool) -> Option<Lease> {
+        let Preference { connection: id, is_brief } = preference;
+        if let Some(connection) = self.http2.iter().find(|it| it.link.id == id) {
+            return (!http1_only && connection.has_room(is_brief))
+                .then(|| Lease::Http2(connection.lease()));
+        }
+        let at = self.idle_http1.iter().position(|it| it.link.id == id)?;
+        Some(Lease::Http1(self.idle_http1.remove(at)))
+    }
+
     fn lease(&mut self, http1_only: bool) -> Option<Lease> {
-        if !http1_only && let Some(connection) = self.http2.iter().find(|it| it.has_room()) {
+        if !http1_only && let Some(connection) = self.http2.iter().find(|it| it.has_room(false)) {
             return Some(Lease::Http2(connection.lease()));
         }
         // A caller that could have PINGs does not settle for a connection left by one that cannot.
@@ -264,10 +303,24 @@ impl Link {
 impl Carrier {
     /// Gives that connection no further request. Its other streams go on.
     pub(crate) fn evict(&self) {
-        let link = self.0.lock().take();
+        let link = self.0.lock().clone();
         if let Some(link) = link {
             link.evict();
         }
+    }
+
+    /// Tells that connection from the client's others. There is none before the request is sent.
+    pub(crate) fn connection(&self) -> Option<u64> {
+        self.0.lock().as_ref().map(|link| link.id)
+    }
+
+    /// The same, unless it takes no further request.
+    pub(crate) fn usable_connection(&self) -> Option<u64> {
+        self.connection().filter(|_| !self.is_retired())
+    }
+
+    pub(crate) fn is_retired(&self) -> bool {
+        self.0.lock().as_ref().is_some_and(|link| link.retired.load(Relaxed))
     }
 }
 

@@ -31,7 +31,7 @@ impl Bench {
         let dialer =
             Dialer::new(Endpoint::parse("http://127.0.0.1:0", "http").unwrap(), None, None);
         Self {
-            pool: Pool::new(dialer.unwrap(), false),
+            pool: Pool::new(dialer.unwrap(), false, None),
             tls: Arc::new(Tls::new(Settings::default()).unwrap()),
         }
     }
@@ -48,15 +48,26 @@ impl Bench {
                 sender.send(respond).unwrap();
             }
         });
+        self.adopt(client).await;
+        Server { requests, frozen }
+    }
+
+    async fn adopt(&self, client: DuplexStream) {
         let link = Link {
+            id: 0,
             pool: Arc::downgrade(&self.pool),
             address: ([127, 0, 0, 1], 0).into(),
             tls_serial: self.tls.serial,
             retired: false.into(),
         };
-        let connection = http2::Connection::open(Box::new(client), Arc::new(link)).await.unwrap();
+        let connection = http2::Connection::open(
+            Box::new(client),
+            Arc::new(link),
+            self.pool.ping_interval.clone(),
+        )
+        .await
+        .unwrap();
         self.pool.connections.lock().http2.push(connection);
-        Server { requests, frozen }
     }
 
     async fn post(&self) -> Result<Response<ResponseBody>> {
@@ -206,5 +217,29 @@ async fn giving_up_on_an_answer_evicts_only_after_a_long_wait() {
     for (patience, connections_left) in [(SECOND, 1), (SUSPICIOUS_WAIT, 0)] {
         assert!(timeout(patience, bench.post()).await.is_err());
         assert_eq!(bench.pool.connections.lock().http2.len(), connections_left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_front_that_objects_to_pings_is_named_and_gets_fewer() {
+    const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    const PING: [u8; 9] = [0, 0, 8, 6, 0, 0, 0, 0, 0];
+    const GOAWAY: &[u8] = b"\0\0\x16\x07\0\0\0\0\0\0\0\0\x01\0\0\0\x0btoo_many_pings";
+    let bench = Bench::new();
+    for (pinged_after, next) in [(4, "60s"), (60, "310s"), (310, "620s")] {
+        let (client, mut front) = duplex(1 << 16);
+        let serving = tokio::spawn(async move {
+            front.write_all(&SETTINGS).await.unwrap();
+            let (began, mut received) = (Instant::now(), Vec::new());
+            while !received.windows(PING.len()).any(|it| it == PING) {
+                front.read_buf(&mut received).await.unwrap();
+            }
+            front.write_all(GOAWAY).await.unwrap();
+            began.elapsed().as_secs()
+        });
+        bench.adopt(client).await;
+        let error = bench.post().await.unwrap_err().to_string();
+        assert!(error.contains("too_many_pings") && error.contains(next), "{error}");
+        assert_eq!(serving.await.unwrap(), pinged_after);
     }
 }

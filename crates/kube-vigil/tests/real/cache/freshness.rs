@@ -52,7 +52,8 @@ async fn fresh_fails_from_a_miss_until_its_repair() {
     script_paged(&proxy, move |call, _| {
         let gate = gate.clone();
         async move {
-            if call.param("resourceVersionMatch") == Some("Exact") {
+            let is_audit = call.header("accept").is_some_and(|accept| accept.contains("Metadata"));
+            if call.param("resourceVersionMatch") == Some("Exact") && !is_audit {
                 gate.cancelled().await;
             }
             let is_watch = call.is_watch();
@@ -65,6 +66,7 @@ async fn fresh_fails_from_a_miss_until_its_repair() {
     cache.monitors()[0].audit_now();
     eventually("the miss", async || cache.health().counters.cache_misses == 1).await;
     assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::Stale);
+    assert_eq!((cache.health().state, cache.health().age()), (kube_vigil::State::Stale, None));
     may_repair.cancel();
     eventually("the repair", async || cache.fresh().is_ok()).await;
     assert_eq!(cache.len(), 1);

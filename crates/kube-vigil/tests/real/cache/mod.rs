@@ -1,5 +1,6 @@
 //! The cache, through the public API.
 
+mod age;
 mod freshness;
 mod reading;
 mod subscribers;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use kube_vigil::{Confirmation, DurationExt, Notice};
-use testkit::{ControlPlane, Proxy, Relay, eventually, soon};
+use testkit::{ControlPlane, Proxy, Relay, Reply, eventually, soon};
 
 use crate::stage::{Stage, follow, hear, script_paged};
 
@@ -103,26 +103,29 @@ async fn a_real_replica_that_has_lost_etcd_is_found_and_left() {
 }
 
 #[tokio::test]
-async fn a_clean_audit_confirms_and_advances_a_kind_without_bookmarks() {
+async fn a_clean_audit_proves_a_kind_without_bookmarks_and_advances_it_once_it_has_expired() {
     let stage = Stage::shared().await;
     let proxy = Proxy::start(stage.plane);
+    script_paged(&proxy, |call, watches| async move {
+        if call.is_watch() && watches == 3 {
+            Reply::status(410, "Expired")
+        } else {
+            call.forward().await
+        }
+    });
     let events = stage.client(proxy.addr()).await.kind::<k8s_openapi::api::core::v1::Event>();
-    let (consumer, _) =
-        follow(events.in_namespace(&stage.namespace).max_staleness(5.seconds())).await;
-    let written: u64 = stage.create("of-another-kind").await["metadata"]["resourceVersion"]
-        .as_str()
-        .unwrap()
-        .parse()
-        .unwrap();
+    let (consumer, mut notices) =
+        follow(events.in_namespace(&stage.namespace).max_staleness(8.seconds())).await;
+    hear(&mut notices, "version too old").await;
+    hear(&mut notices, "connected").await;
+    let written = stage.create("of-another-kind").await;
+    let written: u64 = written["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap();
 
     let monitor = consumer.events.monitor();
     monitor.audit_now();
-    let health =
-        soon("the audit", monitor.until(|health| health.counters.audits == 1)).await.unwrap();
-    assert!(
-        matches!(health.confirmed_by, Some(Confirmation::Audit | Confirmation::OnTimeClose)),
-        "{health}"
-    );
+    soon("the audit", monitor.until(|it| it.confirmed_by == Some(Confirmation::Audit)))
+        .await
+        .unwrap();
     let mut audited_at = Instant::now();
     eventually("a watch from the audit's version", async || {
         // On a busy machine a close can come late, and then that audit counts for nothing.
@@ -135,9 +138,10 @@ async fn a_clean_audit_confirms_and_advances_a_kind_without_bookmarks() {
             .last()
             .unwrap()
             .param("resourceVersion")
-            .map(|version| version.parse::<u64>().unwrap());
+            .map(|it| it.parse::<u64>().unwrap());
         from >= Some(written)
     })
     .await;
-    assert_eq!(monitor.health().counters.lists, 1);
+    hear(&mut notices, "an audit moved the watch on").await;
+    assert_eq!(monitor.health().counters.lists, 2);
 }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube_vigil::{Confirmation, DurationExt, ErrorKind, Notice, State};
 use testkit::{ControlPlane, Proxy, Relay, configmap, eventually, soon};
 
-use crate::stage::{Consumer, Stage, follow, hear, script_paged};
+use crate::stage::{Consumer, Stage, follow, hear, is_probe, script_paged};
 
 #[tokio::test]
 async fn a_ping_finds_a_dead_http2_connection() {
@@ -70,8 +70,10 @@ async fn a_quiet_watch_is_renewed_without_a_word_even_if_headers_come_late() {
         follow(stage.via(proxy.addr()).await.max_staleness(8.seconds())).await;
     eventually("two renewals", async || proxy.watches().len() >= 4).await;
     let health = consumer.events.health();
-    assert_eq!((health.state, health.confirmed_by), (State::Live, Some(Confirmation::OnTimeClose)));
-    assert_eq!(proxy.lists().len(), 1);
+    assert_eq!((health.state, health.counters.lists), (State::Live, 1));
+    // Where nothing at all is written, a probe is a proof by itself.
+    assert!(matches!(health.confirmed_by, Some(Confirmation::OnTimeClose | Confirmation::Probe)));
+    assert_eq!(proxy.lists().iter().filter(|list| !is_probe(list)).count(), 1);
     assert!(proxy.requests().iter().all(|request| request.connection == 0));
     drop(consumer);
     while let Some(notice) = notices.next().await {

@@ -2,6 +2,7 @@
 
 mod audit;
 mod bad_input;
+mod bends;
 mod lists;
 mod liveness;
 mod metrics;

@@ -100,3 +100,18 @@ fn a_missing_or_stopped_runtime_is_an_error() {
     let error = watch.next_ready().unwrap().unwrap_err();
     assert!(error.to_string().contains("runtime shut down"), "{error}");
 }
+
+#[test]
+fn a_watch_that_is_closed_just_before_its_runtime_ends_reports_no_error() {
+    for is_closed in [true, false] {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let cache =
+            runtime.block_on(async { Stage::shared().await.direct().await.cache().await.unwrap() });
+        if is_closed {
+            cache.close();
+        }
+        drop(runtime);
+        let error = cache.health().last_error.map(|error| error.to_string());
+        assert_eq!(error.as_deref(), (!is_closed).then_some("the watch's runtime shut down"));
+    }
+}

@@ -40,6 +40,8 @@ struct Session {
     tracked: Option<Tracked>,
     /// The 410 that waits while the state is restated after a rollback.
     postponed: Option<Status>,
+    /// The server's `Warning` headers, for our own answer.
+    warnings: Vec<HeaderValue>,
 }
 
 enum Source {
@@ -60,7 +62,9 @@ enum End {
 pub async fn serve(wanted: Wanted, upstream: &Arc<Upstream>) -> Option<Response> {
     let mut session = Session::start(wanted, Arc::clone(upstream));
     // The headers wait for the server's, so that a refusal or an outage keeps its HTTP status.
-    let (first, session) = match session.begin().await {
+    let begun = session.begin().await;
+    let warnings = std::mem::take(&mut session.warnings);
+    let (first, session) = match begun {
         Ok(first) => (first, Some(session)),
         Err(End::CannotList(_)) => return None,
         Err(End::Failed(status)) if status.is_expired() => (status.into_event(), None),
@@ -88,6 +92,7 @@ pub async fn serve(wanted: Wanted, upstream: &Arc<Upstream>) -> Option<Response>
     response
         .headers_mut()
         .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
+    response.headers_mut().extend(warnings.into_iter().map(|value| (header::WARNING, value)));
     Some(response)
 }
 
@@ -108,6 +113,7 @@ impl Session {
             types: None,
             tracked: None,
             postponed: None,
+            warnings: Vec::new(),
         }
     }
 
@@ -188,6 +194,10 @@ impl Session {
     }
 
     async fn render(&mut self, item: kube_vigil::Result<Relayed>) -> Result<Bytes, End> {
+        if let Ok(Relayed::Warnings(warnings)) = item {
+            self.warnings = warnings;
+            return Ok(Bytes::new());
+        }
         if let Some(expired) = self.postponed.take() {
             let Ok(Relayed::Event(line)) = item else { return Err(End::Failed(expired)) };
             self.postponed = Some(expired);
@@ -213,6 +223,7 @@ impl Session {
                 }
                 Ok(line)
             }
+            Relayed::Warnings(_) => Ok(Bytes::new()),
             Relayed::Lost => Err(End::Failed(initial_events_broke())),
             Relayed::Bookmark(line) => Ok(if self.wanted.bookmarks { line } else { Bytes::new() }),
             Relayed::Synced(version) => {

@@ -345,3 +345,42 @@ async fn a_break_in_the_initial_events_is_mended_or_a_410() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_check_that_a_starting_server_forbids_still_ends_the_watch_of_a_future_version() {
+    let stage = Stage::shared().await;
+    let upstream = script_upstream(&stage);
+    upstream.script(|call| async move {
+        let is_first_check = call.is_list() && call.earlier_lists == 0;
+        if is_first_check { Reply::status(403, "Forbidden") } else { call.forward().await }
+    });
+    let sidecar = Sidecar::start(&stage, "").await;
+    let events = sidecar.get(&watch(&stage, "resourceVersion=99999999")).await;
+    assert!(events.ends_with_error(410).await.contains("went back"));
+}
+
+#[tokio::test]
+async fn a_list_with_no_version_and_a_warning_pass_as_they_would_directly() {
+    let stage = Stage::shared().await;
+    stage.create("first").await;
+    let upstream = script_upstream(&stage);
+    upstream.script(|call| async move {
+        if call.is_streaming_list() {
+            return Reply::status(422, "Invalid");
+        }
+        let is_list = call.is_list();
+        let reply = call.forward().await.with_header("warning", "299 - \"old\"");
+        reply.map_json(move |mut body| {
+            if is_list {
+                body["metadata"] = json!({});
+            }
+            Some(body)
+        })
+    });
+    let sidecar = Sidecar::start(&stage, "").await;
+    let mut events = sidecar.get(&watch(&stage, "")).await;
+    assert_eq!(events.head.headers["warning"], "299 - \"old\"");
+    events.expect("ADDED first").await;
+    stage.create("second").await;
+    events.expect("ADDED second").await;
+}

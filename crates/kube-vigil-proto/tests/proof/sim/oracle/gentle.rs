@@ -2,21 +2,26 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use kube_vigil_proto::{Failure, Notice, Protocol, Settings, Time};
+use kube_vigil_proto::{Failure, Notice, Protocol, Quirk, Settings, Time};
 
-use super::{Flight, Purpose};
-use crate::sim::{Setup, cluster::Message, secs};
+use super::Flight;
+use crate::sim::{Bend, Front, Setup, cluster::Message, secs};
 
 /// For any mix of faults. Flapping alone has a tighter limit, which a scenario checks.
 const MOST_IN_30_SECONDS: usize = 36;
+/// A limit of 10 s or less takes two requests for each proof, every few seconds, on top of that.
+const MOST_IN_30_SECONDS_WITH_A_TIGHT_LIMIT: usize = 66;
+const IDLE_DAY: u64 = 2600;
 
 #[derive(Default)]
 pub(super) struct Gentle {
     setup: Setup,
     recent: VecDeque<Time>,
     last_failure: Option<Failure>,
-    /// What Retry-After asks of the next attempt, and of the next audit.
-    not_before: [Time; 2],
+    /// What Retry-After asks of the next request in each lane.
+    not_before: [Time; 3],
+    /// Watches are shorter until then: after a barrier, or a cut such as a balancer makes.
+    shortened_until: Time,
     retry_at: Option<Time>,
     /// When the present calm began, and the requests since.
     calm: Option<(Time, u64)>,
@@ -31,22 +36,29 @@ impl Gentle {
         *self = Self::new(&self.setup);
     }
 
+    /// The user has asked for a proof, which costs requests of its own.
+    pub(super) fn asked_to_catch_up(&mut self, now: Time) {
+        self.recent.clear();
+        self.shortened_until = self.shortened_until.max(now + secs(90));
+        self.calm = None;
+    }
+
     pub(super) fn received(&mut self, flight: Flight, message: &Message, now: Time) {
         if let Message::Failed(
             Failure::Refused { retry_after: Some(wait), .. }
             | Failure::Gateway { retry_after: Some(wait) },
         ) = message
         {
-            let is_audit = flight.purpose == Purpose::Audit;
-            self.not_before[usize::from(is_audit)] = now + secs(600).min(*wait);
+            self.not_before[flight.lane()] = now + secs(600).min(*wait);
         }
     }
 
     pub(super) fn sent(&mut self, flight: Flight, is_calm: bool, now: Time) {
-        let is_audit = flight.purpose == Purpose::Audit;
-        let not_before = self.not_before[usize::from(is_audit)];
+        let not_before = self.not_before[flight.lane()];
         assert!(now >= not_before, "gentle: {flight:?} ignores Retry-After {not_before:?}");
-        if !is_audit && let Some(at) = self.retry_at.take() {
+        if flight.lane() != 1
+            && let Some(at) = self.retry_at.take()
+        {
             assert!(now >= at, "gentle: the retry was announced for {at:?}");
         }
         if flight.is_further_page {
@@ -54,11 +66,14 @@ impl Gentle {
         }
         self.recent.retain(|at| *at + secs(30) > now);
         self.recent.push_back(now);
-        assert!(self.recent.len() <= MOST_IN_30_SECONDS, "gentle: requests at {:?}", self.recent);
-        if is_calm && self.is_idle_on_defaults() {
+        let is_tight = self.setup.limit() <= secs(10);
+        let most =
+            if is_tight { MOST_IN_30_SECONDS_WITH_A_TIGHT_LIMIT } else { MOST_IN_30_SECONDS };
+        assert!(self.recent.len() <= most, "gentle: requests at {:?}", self.recent);
+        if is_calm && self.is_idle_on_defaults() && now >= self.shortened_until {
             let (since, requests) = self.calm.get_or_insert((now, 0));
             *requests += 1;
-            let budget = 6 + (now - *since).as_secs() * 1500 / 86_400;
+            let budget = 6 + (now - *since).as_secs() * IDLE_DAY / 86_400;
             assert!(*requests <= budget, "gentle: {requests} idle requests since {since:?}");
         }
     }
@@ -67,6 +82,7 @@ impl Gentle {
         match *notice {
             Notice::Failed(_, failure) => self.last_failure = Some(failure),
             Notice::CacheMiss(_) => self.calm = None,
+            Notice::Quirk(Quirk::IdleCutoff { .. }) => self.shortened_until = now + secs(1800),
             Notice::RolledBack { .. } => self.last_failure = Some(Failure::TooNew),
             Notice::ReconnectPending { attempt, delay } => {
                 let chosen = self.setup.settings.retry_delay.map(|it| it.min(secs(1 << 28)));
@@ -100,6 +116,8 @@ impl Gentle {
     fn is_idle_on_defaults(&self) -> bool {
         let Setup { protocol, write_gap, settings, .. } = &self.setup;
         (*protocol, *write_gap, settings.max_staleness) == (Protocol::Http2, None, None)
+            && (self.setup.front, self.setup.bend) == (Front::Nothing, Bend::Nothing)
+            && !self.setup.balances_requests
             && settings.audit_interval == Settings::default().audit_interval
     }
 }

@@ -3,13 +3,17 @@
 mod exact;
 mod gentle;
 mod timely;
+mod truthful;
 
 use std::time::Duration;
 
 use exact::Exact;
 use gentle::Gentle;
-use kube_vigil_proto::{Machine, Output, Request, RequestId, Start, Time};
+use kube_vigil_proto::{
+    Basis, Failure, Notice, Output, Request, RequestId, Snapshot, Start, Step, Time,
+};
 use timely::Timely;
+use truthful::Truthful;
 
 use super::{
     Setup,
@@ -18,14 +22,15 @@ use super::{
 };
 
 pub struct Oracle {
+    setup: Setup,
+    truthful: Truthful,
     exact: Exact,
     timely: Timely,
     gentle: Gentle,
     in_flight: Vec<Flight>,
-    /// Further pages are for the same purpose as the first.
-    is_paging_audit: bool,
-    /// Sent since the start.
-    watches: u64,
+    /// The watch started at a version, and has not got the state at that version yet.
+    lacks_baseline: bool,
+    has_watched: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +38,7 @@ enum Purpose {
     List,
     Baseline,
     StreamingList,
-    Check,
+    Probe,
     Watch,
     Audit,
 }
@@ -48,6 +53,15 @@ struct Flight {
 }
 
 impl Flight {
+    /// One request may be in flight in each.
+    fn lane(&self) -> usize {
+        match self.purpose {
+            Purpose::Audit => 1,
+            Purpose::Probe => 2,
+            _ => 0,
+        }
+    }
+
     /// A client has nothing but the time to tell an on-time close by.
     fn is_due(&self, now: Time) -> bool {
         now >= self.sent_at + self.timeout * 19 / 20
@@ -57,12 +71,14 @@ impl Flight {
 impl Oracle {
     pub fn new(setup: &Setup) -> Self {
         Self {
+            setup: setup.clone(),
+            truthful: Truthful::new(setup),
             exact: Exact::new(setup),
             timely: Timely::new(setup),
             gentle: Gentle::new(setup),
             in_flight: Vec::new(),
-            is_paging_audit: false,
-            watches: 0,
+            lacks_baseline: false,
+            has_watched: false,
         }
     }
 
@@ -97,7 +113,8 @@ impl Oracle {
 
     pub(super) fn started(&mut self, start: &Start, store: &Store, now: Time) {
         self.in_flight.clear();
-        self.watches = 0;
+        (self.lacks_baseline, self.has_watched) = (matches!(start, Start::At { .. }), false);
+        self.truthful = Truthful::new(&self.setup);
         self.exact.started(start, store, now);
         self.timely.started(now);
         self.gentle.started();
@@ -111,8 +128,17 @@ impl Oracle {
         self.exact.rolled_back(is_evident, store, now);
     }
 
-    pub(super) fn paused(&mut self, duration: Duration) {
-        self.timely.paused(duration);
+    pub(super) fn asked_to_catch_up(&mut self, now: Time) {
+        self.gentle.asked_to_catch_up(now);
+    }
+
+    pub(super) fn served_by(&mut self, replica: usize, store: &Store, now: Time) {
+        self.exact.served_by(replica, store, now);
+    }
+
+    pub(super) fn paused(&mut self, duration: Duration, now: Time) {
+        self.truthful.paused(duration, now);
+        self.timely.paused(duration, now);
     }
 
     pub(super) fn received(
@@ -132,68 +158,73 @@ impl Oracle {
             }
             _ => {}
         }
+        let is_watch = matches!(flight.purpose, Purpose::Watch | Purpose::StreamingList);
+        self.has_watched |= is_watch && matches!(message, Message::Headers);
         self.exact.received(flight, message, timeline, store, now);
-        self.timely.received(flight, message, now);
+        self.truthful.received(flight, message);
         self.gentle.received(flight, message, now);
     }
 
-    pub(super) fn observe(&mut self, output: &Output, machine: &Machine, store: &Store, now: Time) {
+    pub(super) fn observe(&mut self, output: &Output, health: &Snapshot, store: &Store, now: Time) {
         match output {
             Output::Send(id, request) => {
                 let flight = self.classify(*id, request, now);
-                let is_audit = |flight: &Flight| flight.purpose == Purpose::Audit;
-                let rival = self.in_flight.iter().find(|it| is_audit(it) == is_audit(&flight));
+                let rival = self.in_flight.iter().find(|it| it.lane() == flight.lane());
                 assert!(rival.is_none(), "gentle: {flight:?} is sent while {rival:?} is in flight");
                 self.in_flight.push(flight);
-                self.watches += u64::from(matches!(request, Request::Watch { .. }));
-                self.timely.sent(flight, request);
                 self.exact.sent(flight, store);
                 self.gentle.sent(flight, self.is_settled(now), now);
             }
             Output::Cancel { id, .. } => self.in_flight.retain(|flight| flight.id != *id),
             Output::Event(event) => {
                 self.exact.delivered(event, store, now);
-                self.timely.delivered(event, now);
+                self.timely.delivered(event);
+                self.truthful.delivered();
+                self.lacks_baseline &= *event != kube_vigil_proto::Event::Synced;
             }
             Output::Notice(notice) => {
-                self.exact.notified(notice);
-                self.timely.notified(notice, machine, self.exact.is_listing(), now);
+                if let Notice::Failed(Step::Watch, Failure::Stalled { .. }) = notice {
+                    self.truthful.stalled();
+                }
+                self.exact.notified(notice, store);
+                self.timely.notified(notice, health, &self.exact, now);
                 self.gentle.notified(notice, now);
             }
             Output::End(ending) => {
                 assert!(self.in_flight.is_empty(), "{:?} outlives the end", self.in_flight);
-                self.exact.ended(*ending, self.timely.is_synced, self.watches);
+                self.exact.ended(*ending, self.timely.is_synced, self.has_watched, now);
             }
         }
     }
 
     /// The machine has put out all that follows from the last message.
-    pub(super) fn handled(&mut self) {
-        self.exact.handled();
+    pub(super) fn handled(&mut self, health: &Snapshot, store: &Store, now: Time) {
+        self.exact
+            .handled(health.claim.is_some_and(|claim| !matches!(claim.basis, Basis::Presumed(_))));
+        self.truthful.check(health, &self.exact, store, now);
     }
 
-    pub(super) fn check(&mut self, machine: &Machine, is_paused: bool, now: Time) {
-        self.timely.check(&self.exact, machine, is_paused, now);
-        self.gentle.check(self.is_settled(now), is_paused, now);
+    pub(super) fn check(&mut self, health: &Snapshot, store: &Store, now: Time) {
+        self.truthful.check(health, &self.exact, store, now);
+        self.timely.check(&self.exact, health, now);
+        self.gentle.check(self.is_settled(now), health.paused_at.is_some(), now);
     }
 
-    fn classify(&mut self, id: RequestId, request: &Request, sent_at: Time) -> Flight {
+    fn classify(&self, id: RequestId, request: &Request, sent_at: Time) -> Flight {
         let (mut is_further_page, mut timeout) = (false, Duration::ZERO);
         let purpose = match request {
-            Request::Check => Purpose::Check,
+            Request::Probe { .. } => Purpose::Probe,
+            Request::Count => Purpose::Audit,
             Request::Watch { from, timeout_seconds } => {
                 timeout = Duration::from_secs(*timeout_seconds);
                 if from.is_some() { Purpose::Watch } else { Purpose::StreamingList }
             }
-            Request::List { exact, page_token, metadata_only, .. } => {
+            Request::List { page_token, metadata_only, .. } => {
                 is_further_page = page_token.is_some();
-                if !is_further_page {
-                    self.is_paging_audit = *metadata_only && exact.is_none();
-                }
-                match (metadata_only, self.is_paging_audit) {
+                match (metadata_only, self.lacks_baseline) {
                     (false, _) => Purpose::List,
-                    (true, true) => Purpose::Audit,
-                    (true, false) => Purpose::Baseline,
+                    (true, false) => Purpose::Audit,
+                    (true, true) => Purpose::Baseline,
                 }
             }
         };

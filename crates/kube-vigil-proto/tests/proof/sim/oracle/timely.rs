@@ -1,11 +1,14 @@
-//! The view converges within its bound, says so when it is stale, and is never stale when healthy.
+//! The view converges within its bound, announces when it is stale, and is never stale when healthy.
 
 use std::time::Duration;
 
-use kube_vigil_proto::{Event, Failure, Machine, Notice, Request, Time};
+use kube_vigil_proto::{Event, Failure, Notice, Quirk, Snapshot, Standing, Step, Time};
 
-use super::{Exact, Flight, Purpose};
-use crate::sim::{Setup, Streaming, cluster::Message, millis, secs};
+use super::Exact;
+use crate::sim::{Bend, Setup, millis, secs};
+
+/// After the last fault: a round to prove the view, and five seconds for the failures to be forgotten.
+const RECOVERY: Duration = secs(3 + 5);
 
 #[derive(Default)]
 pub(super) struct Timely {
@@ -14,11 +17,9 @@ pub(super) struct Timely {
     /// From here on nothing may fail.
     pub(super) calm_from: Time,
     pub(super) is_synced: bool,
-    is_stale: bool,
-    /// The last confirmation, plus the time since then that the consumer took.
-    confirmed_at: Time,
-    /// The list is of an earlier version, and so no news from the server.
-    is_list_old: bool,
+    is_announced_stale: bool,
+    unclosed_watches_left: u32,
+    may_be_stale_until: Time,
     /// A slow or large audit may put off the next one until then.
     audit_excused_until: Time,
     /// Comparing each wrong object with its bound at each step would be quadratic.
@@ -32,7 +33,8 @@ impl Timely {
 
     pub(super) fn allow(&mut self, mend_by: Time, fault_ends: Time) {
         self.allow_lag(mend_by);
-        let healthy_by = self.mend_by.max(fault_ends) + self.setup.silence_limit() + secs(10);
+        // A watch counts as connected once its headers are in.
+        let healthy_by = self.mend_by.max(fault_ends) + self.setup.headers_delay() + RECOVERY;
         self.calm_from = self.calm_from.max(healthy_by);
     }
 
@@ -41,76 +43,65 @@ impl Timely {
     }
 
     pub(super) fn started(&mut self, now: Time) {
-        (self.is_synced, self.is_stale, self.confirmed_at) = (false, false, now);
-        let headers = if self.setup.late_headers { self.setup.silence_limit() } else { secs(0) };
-        self.allow(now + secs(1) + headers, now);
+        (self.is_synced, self.is_announced_stale) = (false, false);
+        self.unclosed_watches_left = if self.setup.bend == Bend::IgnoresTimeout { 2 } else { 0 };
+        self.allow(now + secs(2) + self.setup.learning_time(), now);
     }
 
-    pub(super) fn paused(&mut self, duration: Duration) {
-        self.confirmed_at += duration;
-    }
-
-    pub(super) fn sent(&mut self, flight: Flight, request: &Request) {
-        if matches!(flight.purpose, Purpose::List | Purpose::StreamingList)
-            && !flight.is_further_page
-        {
-            self.is_list_old = matches!(request, Request::List { exact: Some(_), .. });
+    /// A close that is read late proves nothing, and a short limit has no room for another round.
+    pub(super) fn paused(&mut self, duration: Duration, now: Time) {
+        if duration >= secs(2) && self.setup.limit() < secs(30) {
+            self.may_be_stale_until = now + duration + secs(4);
         }
     }
 
-    pub(super) fn received(&mut self, flight: Flight, message: &Message, now: Time) {
-        let confirms = match message {
-            Message::Change(..) | Message::Bookmark { .. } => true,
-            Message::Closed | Message::ClosedEarly => flight.is_due(now),
-            _ => false,
-        };
-        if confirms && flight.purpose == Purpose::Watch {
-            self.confirmed_at = now;
-        }
-    }
-
-    pub(super) fn delivered(&mut self, event: &Event, now: Time) {
-        match event {
-            Event::ListEnded if !self.is_list_old => self.confirmed_at = now,
-            Event::Synced => {
-                assert!(!self.is_synced, "timely: synced twice");
-                (self.is_synced, self.confirmed_at) = (true, now);
-            }
-            _ => {}
+    pub(super) fn delivered(&mut self, event: &Event) {
+        if *event == Event::Synced {
+            assert!(!std::mem::replace(&mut self.is_synced, true), "timely: synced twice");
         }
     }
 
     pub(super) fn notified(
         &mut self,
         notice: &Notice,
-        machine: &Machine,
-        is_listing: bool,
+        health: &Snapshot,
+        exact: &Exact,
         now: Time,
     ) {
         let is_trouble = match notice {
             Notice::Stale | Notice::Live => {
                 let is_stale = *notice == Notice::Stale;
-                assert_ne!(self.is_stale, is_stale, "timely: {notice:?} twice");
-                self.is_stale = is_stale;
-                // Finding out that streaming lists never end takes seconds, once.
-                if is_listing && self.setup.streaming == Streaming::NoEndMarker {
-                    self.allow(now, now);
+                assert_ne!(self.is_announced_stale, is_stale, "timely: {notice:?} twice");
+                self.is_announced_stale = is_stale;
+                // Finding out that streaming lists never end takes seconds.
+                if exact.is_listing() && self.setup.streaming_never_ends()
+                    || self.may_be_stale(exact, now)
+                {
+                    self.allow(now + secs(if is_stale { 15 } else { 0 }), now);
                 }
                 is_stale
             }
             Notice::Audited { .. } | Notice::Listed { .. } => {
-                if matches!(notice, Notice::Audited { .. }) {
-                    self.confirmed_at = now;
-                }
-                let in_force = machine.snapshot().audit_interval;
-                if in_force > self.setup.settings.audit_interval {
-                    self.audit_excused_until = now + in_force.unwrap() / 10 * 11;
+                if health.audit_interval > self.setup.settings.audit_interval {
+                    self.audit_excused_until = now + health.audit_interval.unwrap() / 10 * 11;
                 }
                 false
             }
-            // A repair cuts short the healthy period that would have reset the failures.
-            Notice::CacheMiss(_) if machine.snapshot().failures > 0 => {
-                self.calm_from = self.calm_from.max(now + self.setup.silence_limit() + secs(10));
+            // The oracle has checked that these are real. The view is stale until it is repaired.
+            Notice::CacheMiss(_) | Notice::RolledBack { .. } => {
+                self.allow(now, now);
+                false
+            }
+            // It takes two watches that do not close to learn that the server never closes one.
+            Notice::Failed(Step::Watch, Failure::Stalled { .. })
+                if self.unclosed_watches_left > 0 =>
+            {
+                self.unclosed_watches_left -= u32::from(now >= self.calm_from);
+                self.allow(now + secs(15), now);
+                false
+            }
+            Notice::Quirk(Quirk::TimeoutIgnored) => {
+                self.unclosed_watches_left = 0;
                 false
             }
             Notice::Failed(_, failure) => *failure != Failure::Expired,
@@ -120,15 +111,21 @@ impl Timely {
         assert!(!is_trouble || now < self.calm_from, "timely: {notice:?} on a healthy watch");
     }
 
-    pub(super) fn check(&mut self, exact: &Exact, machine: &Machine, is_paused: bool, now: Time) {
-        let stale_at = self.confirmed_at + self.setup.silence_limit();
-        if self.is_synced && !is_paused {
-            assert!(self.is_stale || now <= stale_at, "timely: silently stale from {stale_at:?}");
+    pub(super) fn check(&mut self, exact: &Exact, health: &Snapshot, now: Time) {
+        let is_paused = health.paused_at.is_some();
+        let is_stale = health.standing(now) == Standing::Stale;
+        // The notice comes with the tick that is due at this very moment.
+        if !is_paused && now != health.stale_at {
+            assert_eq!(
+                is_stale, self.is_announced_stale,
+                "timely: the notices disagree with {health:?}"
+            );
         }
         assert!(self.is_synced || now <= self.mend_by, "timely: no sync by {:?}", self.mend_by);
-        if now >= self.calm_from && !is_paused {
-            let health = machine.snapshot();
-            assert!(!self.is_stale && health.failures == 0, "timely: still unhealthy: {health:?}");
+        if now >= self.calm_from && !is_paused && now != health.stale_at {
+            let is_current =
+                health.standing(now) == Standing::Current || self.may_be_stale(exact, now);
+            assert!(is_current && health.failures == 0, "timely: still unhealthy: {health:?}");
         }
         if now <= self.mend_by || now < self.next_comparison || exact.is_blind() {
             return;
@@ -138,17 +135,24 @@ impl Timely {
             let due = if exact.needs_audit(*name) {
                 self.mend_by.max(*since).max(self.audit_excused_until) + self.audit_bound()
             } else {
-                *since + self.setup.slack()
+                *since + self.setup.slack() + self.setup.event_delay()
             };
             assert!(now <= due, "converges: {name} is wrong since {since:?}, and was due {due:?}");
         }
     }
 
+    /// With no fault: the view really is wrong, or the server has yet to show that it closes no watch.
+    fn may_be_stale(&self, exact: &Exact, now: Time) -> bool {
+        now < self.may_be_stale_until || exact.needs_repair() || self.unclosed_watches_left > 0
+    }
+
     /// Where audits are off, the tests ask for one at least every nine minutes.
     fn audit_bound(&self) -> Duration {
         let interval = self.setup.settings.audit_interval.unwrap_or(secs(600)).min(secs(1 << 32));
-        // After a fault an audit waits for the watch's headers, which may come only with its close.
-        let headers = if self.setup.late_headers { self.setup.silence_limit() } else { secs(0) };
-        if interval == secs(600) { interval } else { interval.max(headers) + secs(30) }
+        if self.setup.cannot_resume() {
+            // There the list before each watch does the audit's work.
+            return self.setup.limit();
+        }
+        if interval == secs(600) { interval } else { interval + secs(30) }
     }
 }

@@ -1,0 +1,55 @@
+//! What the watches of one client remember for each other.
+
+use std::collections::{HashMap, HashSet};
+
+use kube_vigil_proto::STREAMING_REST;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// A server chooses some of the texts, so their number needs a bound.
+pub(super) const MOST_WARNINGS: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Memory {
+    /// When a streaming list of each resource last failed.
+    streaming_failed_at: Mutex<HashMap<String, Instant>>,
+    logged_warnings: Mutex<HashSet<String>>,
+}
+
+impl Memory {
+    pub(super) fn note_streaming_failure(&self, resource: &str) {
+        let mut failures = self.streaming_failed_at.lock();
+        failures.retain(|_, at| at.elapsed() < STREAMING_REST);
+        failures.insert(resource.into(), Instant::now());
+    }
+
+    pub(super) fn has_streaming_failed_lately(&self, resource: &str) -> bool {
+        self.streaming_failed_at
+            .lock()
+            .get(resource)
+            .is_some_and(|at| at.elapsed() < STREAMING_REST)
+    }
+
+    pub(super) fn log_once(&self, warning: String) {
+        let mut logged = self.logged_warnings.lock();
+        if logged.len() < MOST_WARNINGS && !logged.contains(&warning) {
+            tracing::warn!(target: "kube_vigil::warning", "{warning}");
+            logged.insert(warning);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_failure_to_stream_holds_for_one_resource_and_for_a_while() {
+        let memory = Memory::default();
+        memory.note_streaming_failure("pods");
+        assert!(memory.has_streaming_failed_lately("pods"));
+        assert!(!memory.has_streaming_failed_lately("secrets"));
+        tokio::time::advance(STREAMING_REST).await;
+        assert!(!memory.has_streaming_failed_lately("pods"));
+    }
+}
