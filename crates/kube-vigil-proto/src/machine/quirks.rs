@@ -148,6 +148,11 @@ impl Quirks {
         (self.overdue_streams, self.punctuality) = (2, 0);
     }
 
+    /// A bookmark came that only the approach of the close explains.
+    pub(super) fn last_bookmark_came(&mut self) {
+        (self.overdue_streams, self.punctuality) = (0, PUNCTUAL);
+    }
+
     pub(super) fn closed_on_time(&mut self, timeout: Duration, quiet_for: Duration) {
         // A flapping link can hit a brief watch at just its time, again and again.
         let weight = if timeout >= Duration::from_secs(10) { PUNCTUAL / 2 } else { 1 };
@@ -178,9 +183,12 @@ impl Quirks {
 }
 
 impl Machine {
-    /// Something arrived only with the close of its stream.
-    pub(super) fn learn_of_held_data(&mut self) {
-        if self.quirks.may_buffer() {
+    /// Something arrived only with the close of its stream. A congested link that clears does
+    /// that too, once, so it takes a second time unless the front has named itself.
+    pub(super) fn learn_of_held_data(&mut self, is_front_named: bool) {
+        let is_repeated =
+            matches!(self.quirks.buffering, Buffering::Seen { .. } | Buffering::Confirmed);
+        if is_front_named || is_repeated {
             self.quirks.buffering = Buffering::Confirmed;
             self.tell_once(Quirk::Buffering { longest_watch: BUFFERED_WATCH });
         } else {

@@ -20,7 +20,7 @@ const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-const BOOKMARK_PERIOD: Duration = secs(60);
+pub(super) const BOOKMARK_PERIOD: Duration = secs(60);
 /// The last bookmark is due this long before the close, and a shorter watch gets none.
 pub(super) const LAST_BOOKMARK: Duration = secs(2);
 /// The server looks for due bookmarks only this often.
@@ -380,7 +380,12 @@ impl Machine {
 
     /// When a probe that has not been answered counts as failed.
     pub(super) fn probe_hangs_at(&self, sent_at: Time) -> Time {
-        let failures = self.probes.failures().max(self.recovery.stalls());
+        let failures = self.probes.failures().saturating_add(self.recovery.stalls());
+        // After a few, most are brief, so that a balancer's healthy replica is found soon. The
+        // patient ones between them are for a server that is only slow.
+        if failures > 3 && !failures.is_multiple_of(4) {
+            return sent_at + SLOWEST_PROBE;
+        }
         let latest = sent_at + self.patience_after(failures, secs(10));
         if failures > 0 || sent_at >= self.due() {
             return latest;

@@ -6,7 +6,7 @@ use super::{
     Delivery, LAGGING, Machine, Phase, Plan, Position, Relist,
     probing::Marker,
     quirks::Bookmarks,
-    schedule::{CACHE_LAG, Move, WATCH_WITH_BOOKMARK},
+    schedule::{BOOKMARK_PERIOD, CACHE_LAG, Move, WATCH_WITH_BOOKMARK},
     stream::{Frame, IDLE, Stream, Term},
 };
 use crate::{
@@ -62,6 +62,9 @@ impl Machine {
             Input::Bookmark { version, .. } => {
                 stream.hear(Frame::Whole, now);
                 (stream.bookmark_at, stream.early_frame_at) = (Some(now), Some(now));
+                if stream.timeout <= WATCH_WITH_BOOKMARK && now < stream.sent_at + BOOKMARK_PERIOD {
+                    self.quirks.last_bookmark_came();
+                }
                 self.heard_at = now;
                 self.advance(version, now);
                 self.notify(Notice::Bookmark);
@@ -237,7 +240,7 @@ impl Machine {
         } else if came_with_the_close(stream.early_frame_at)
             || came_with_the_close(stream.event_at) && self.quirks.may_buffer()
         {
-            self.learn_of_held_data();
+            self.learn_of_held_data(stream.accepted.is_some_and(|(_, route)| route.may_buffer));
         }
     }
 

@@ -110,15 +110,21 @@ fn random_setup(rng: &mut Rng) -> Setup {
         }
     }
     // A limit under 10 s is promised only where the first attempt at a proof works.
-    let redials_slowly = setup.protocol == Protocol::Http1 && setup.latency > millis(50);
+    let is_far = setup.latency > millis(50);
+    let redials_slowly = setup.protocol == Protocol::Http1 && is_far;
     let is_buffered = matches!(setup.front, Front::Buffers { .. }) && !setup.numeric_versions;
     if setup.balances_requests
         || is_buffered
         || setup.bend == Bend::IgnoresTimeout
         || redials_slowly
+        || is_far && setup.front != Front::Nothing
     {
         setup.settings.max_staleness =
             setup.settings.max_staleness.map(|limit| limit.max(secs(10)));
+    }
+    // There each proof is an audit over a new connection, which can take longer than the margin.
+    if redials_slowly && setup.bend == Bend::IgnoresTimeout {
+        setup.latency = millis(20);
     }
     setup
 }
@@ -213,7 +219,7 @@ impl Run {
             self.strike();
             match self.world.rng.u8(..8) {
                 0 | 1 => {
-                    let fault = random_fault(&mut self.world.rng, &self.world.setup);
+                    let fault = self.next_fault();
                     self.world.ambush = Some((self.world.rng.u32(..12), fault));
                 }
                 2 => self.world.machine.audit_now(),
@@ -232,8 +238,19 @@ impl Run {
             self.count("faults", 1);
             return self.restart();
         }
-        let fault = random_fault(&mut self.world.rng, &self.world.setup);
+        let fault = self.next_fault();
         self.world.inject(fault);
+    }
+
+    /// Limit: with no baseline at its version, a watch cannot see a loss before its first proof.
+    fn next_fault(&mut self) -> Fault {
+        let (health, setup) = (self.world.machine.snapshot(), &self.world.setup);
+        let is_blind = setup.bend == Bend::IgnoresExact && health.claim.is_none();
+        match random_fault(&mut self.world.rng, setup) {
+            Fault::Withhold if is_blind => Fault::Reset,
+            Fault::Rollback { .. } if is_blind && !setup.numeric_versions => Fault::Reset,
+            fault => fault,
+        }
     }
 
     fn restart(&mut self) {
@@ -251,12 +268,8 @@ impl Run {
                 ("starts as a relay", Start::Relay { version: (n > 1).then_some(version) })
             }
             _ if world.setup.cannot_resume() => ("fresh starts", Start::Fresh),
-            // Limit: without a baseline nothing shows an event that was lost since the version,
-            // and where versions have no order, nothing shows a restore either.
-            (_, 1)
-                if world.setup.bend == Bend::IgnoresExact
-                    && (has_lost || !world.setup.numeric_versions) =>
-            {
+            // Limit: without a baseline nothing shows an event that was lost since the version.
+            (_, 1) if world.setup.bend == Bend::IgnoresExact && has_lost => {
                 ("fresh starts", Start::Fresh)
             }
             (_, 1) if world.setup.bend == Bend::WatchOnly => ("fresh starts", Start::Fresh),
