@@ -1,5 +1,6 @@
 //! `cargo xtask demo`: the real command, on a real server, over a link that keeps breaking.
 
+use crate::age::History;
 use crate::observer::Observer;
 use crate::shell;
 use anyhow::{Result, anyhow, ensure};
@@ -34,7 +35,17 @@ pub async fn run(options: &Options) -> Result<()> {
     }
 
     let relay = Relay::start(plane.addr());
-    let args = ["watch", "pods", "-n", "default", "-o", "json"];
+    let args = [
+        "watch",
+        "pods",
+        "-n",
+        "default",
+        "-o",
+        "json",
+        "--status-events",
+        "--max-staleness",
+        "10s",
+    ];
     println!(
         "\n1. Running `kubectl-vigil {}` through a relay. Its events are shortened here.",
         args.join(" ")
@@ -48,6 +59,7 @@ pub async fn run(options: &Options) -> Result<()> {
     let stage = Stage { admin, pods, observer };
     stage.catches_up(started, "the start").await?;
     break_the_link(&stage, &plane, &relay).await?;
+    congest_the_link(&stage, &relay).await?;
 
     let inexact = stage.observer.inexact();
     ensure!(inexact.is_empty(), "some events were not exact: {}", inexact.join("; "));
@@ -101,6 +113,44 @@ async fn break_the_link(stage: &Stage, plane: &ControlPlane, relay: &Relay) -> R
     stage.catches_up(Instant::now(), "the server came back").await
 }
 
+async fn congest_the_link(stage: &Stage, relay: &Relay) -> Result<()> {
+    let Stage { admin, pods, observer } = stage;
+    println!(
+        "\n6. The link slows to 12 kB/s while `api` keeps changing. Events still flow, but ever later."
+    );
+    let says = async |is_current| {
+        let said = observer.says(is_current, Instant::now() + PATIENCE).await;
+        said.map_err(|miss| anyhow!("the status did not change: {miss:?}"))
+    };
+    says(true).await?;
+    let mut history = History::default();
+    history.push(Instant::now(), admin.state(pods).await);
+    relay.throttle(12_000.0);
+    let write = async {
+        loop {
+            let began = Instant::now();
+            let text: String =
+                std::iter::repeat_with(fastrand::alphanumeric).take(30_000).collect();
+            admin.patch(pods, "api", &json!({"metadata": {"annotations": {"text": text}}})).await;
+            history.push(began, admin.state(pods).await);
+            sleep(Duration::from_millis(800)).await;
+        }
+    };
+    tokio::select! {
+        said = says(false) => said?,
+        () = write => {}
+    }
+    relay.throttle(f64::INFINITY);
+    stage.catches_up(Instant::now(), "the link cleared").await?;
+    says(true).await?;
+    let oldest = observer.oldest_passed(&history).unwrap_or_default().as_secs_f64();
+    println!(
+        "   => the oldest data that passed as current was {oldest:.1} s old, with a limit of 10 s"
+    );
+    ensure!(oldest <= 12.0, "that is too old");
+    Ok(())
+}
+
 impl Stage {
     async fn catches_up(&self, since: Instant, what: &str) -> Result<()> {
         let state = self.admin.state(&self.pods).await;
@@ -116,8 +166,12 @@ fn show(event: &Value) {
     let [kind, name, phase] =
         [&event["type"], &object["metadata"]["name"], &object["status"]["phase"]]
             .map(|field| field.as_str().unwrap_or_default());
-    let inferred = if event["inferred"] == true { "(inferred)" } else { "" };
-    println!("   {}", format!("{kind:<9}{name:<9}{phase:<9}{inferred}").trim_end());
+    let note = match event["ageSeconds"].as_f64() {
+        Some(age) => format!("(at most {age:.1} s old)"),
+        None if event["inferred"] == true => "(inferred)".into(),
+        None => String::new(),
+    };
+    println!("   {}", format!("{kind:<9}{name:<9}{phase:<9}{note}").trim_end());
 }
 
 async fn keep_running(plane: &ControlPlane, program: &Path) -> Result<()> {

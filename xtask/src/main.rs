@@ -1,6 +1,8 @@
 //! The project's own commands: `cargo xtask --help`.
 
+mod age;
 mod bench;
+mod compat;
 mod demo;
 mod faults;
 mod install_check;
@@ -29,6 +31,8 @@ enum Task {
     Matrix(suite::MatrixOptions),
     /// Install the command and use the library from outside the checkout
     InstallCheck(install_check::Options),
+    /// Check the API and the stored files against the released commit
+    Compat,
     /// Build the other clients that we compare with
     Peers {
         /// [default: all]
@@ -56,6 +60,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Test(options) => suite::test(&options),
         Task::Matrix(options) => suite::matrix(&options),
         Task::InstallCheck(options) => install_check::run(&options).await,
+        Task::Compat => compat::run().await,
         Task::Peers { peers } => peers::build_and_list(&peers),
     }
 }

@@ -57,6 +57,7 @@ impl Client {
 pub struct Programs {
     pub command: PathBuf,
     pub cache_reads: PathBuf,
+    pub catch_up: PathBuf,
     drivers: Vec<(Client, Driver)>,
 }
 
@@ -77,7 +78,8 @@ impl Programs {
         build.args(["build", "--release", "--message-format", "json-render-diagnostics"]);
         build.args(["--package", "kubectl-vigil", "--bin", "kubectl-vigil"]);
         build.args(["--package", "kube-vigil", "--example", "cache_pods"]);
-        let messages = shell::read(build.args(["--example", "cache_reads"]))?;
+        let messages =
+            shell::read(build.args(["--example", "cache_reads", "--example", "catch_up"]))?;
         let built = |name: &str| {
             let messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
             let mut named = messages.filter(|message| message["target"]["name"] == name);
@@ -91,6 +93,7 @@ impl Programs {
         Ok(Self {
             command: built("kubectl-vigil")?,
             cache_reads: built("cache_reads")?,
+            catch_up: built("catch_up")?,
             drivers: drivers.collect::<Result<_>>()?,
         })
     }

@@ -61,7 +61,11 @@ impl Metered {
     }
 
     pub fn press_enter(&mut self) -> Result<()> {
-        Ok(self.process.child.stdin.as_mut().context("no pipe")?.write_all(b"\n")?)
+        self.type_line("")
+    }
+
+    pub fn type_line(&mut self, line: &str) -> Result<()> {
+        Ok(writeln!(self.process.child.stdin.as_mut().context("no pipe")?, "{line}")?)
     }
 
     /// Waits until the program has all but stopped working.

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: the CPU, time and memory that kube-vigil and other clients need.
 
+mod barrier;
 mod chart;
 mod client;
 mod cluster;
@@ -52,6 +53,8 @@ enum Section {
     Link,
     /// Reading from the cache
     Reads,
+    /// `catch_up` after another client's write
+    Barrier,
     /// The command's time to its first event
     Start,
     /// CPU while nothing happens
@@ -104,6 +107,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Section::Secrets => compare::secrets(&lab).await,
             Section::Link => compare::link(&lab).await,
             Section::Reads => ours::reads(&lab).await,
+            Section::Barrier => barrier::measure(&lab).await,
             Section::Start => ours::start(&lab).await,
             Section::Idle => compare::idle(&lab).await,
             Section::Scale => scale::growth(&lab).await,
@@ -127,9 +131,10 @@ async fn introduction(lab: &Lab) -> Result<String> {
     let model = processors.lines().find_map(|line| line.strip_prefix("model name"));
     let Cluster { plane, recording, .. } = &lab.cluster;
     Ok(format!(
-        "Kubernetes 1.{}, {} cores ({}). {} pods of {:.1} KB on average, in {} workloads.\n\
+        "Kubernetes 1.{} on {} etcd, {} cores ({}). {} pods of {:.1} KB on average, in {} workloads.\n\
          Figures are medians, with the lowest and highest run in brackets.",
         plane.admin().minor_version().await,
+        if plane.has_current_etcd() { "a current" } else { "an old" },
         std::thread::available_parallelism()?,
         model.unwrap_or(std::env::consts::ARCH).trim_start_matches([':', ' ', '\t']),
         recording.len(),

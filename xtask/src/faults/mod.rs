@@ -1,5 +1,6 @@
 //! `cargo xtask faults`: how long each client's view stays wrong after a fault.
 
+mod behind;
 mod client;
 mod haproxy;
 mod scenario;
@@ -15,7 +16,7 @@ use scenario::Scenario;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
-use testkit::{Assets, ControlPlane, Scratch};
+use testkit::{Assets, ControlPlane, Nginx, Scratch};
 use tokio::sync::Mutex;
 
 #[derive(Args)]
@@ -68,6 +69,9 @@ pub async fn run(options: &Options) -> Result<()> {
     Assets::locate()?;
     if scenarios.iter().any(|scenario| scenario.needs_haproxy()) {
         haproxy::program()?;
+    }
+    if scenarios.contains(&Scenario::Buffering) {
+        Nginx::program()?;
     }
     for peer in clients.iter().filter_map(|client| client.peer()) {
         peer.build()?;

@@ -1,15 +1,15 @@
 //! The faults, and what kube-vigil must achieve under each.
 
-use super::Lab;
 use super::client::Client;
 use super::table::{Cell, Row, Target};
 use super::trial::{Subject, Trial};
+use super::{Lab, behind};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use futures_util::future::join_all;
 use std::fmt;
 use std::time::{Duration, Instant};
-use testkit::{ControlPlane, Relay, Writer, configmap, path};
+use testkit::{ControlPlane, Relay, Replica, Writer, configmap, path};
 use tokio::sync::MutexGuard;
 use tokio::time::{sleep, sleep_until};
 
@@ -18,8 +18,10 @@ use tokio::time::{sleep, sleep_until};
 pub enum Scenario {
     /// Nothing happens, while the kind has writes elsewhere
     Idle,
-    /// Nothing happens to the kind anywhere, so the server sends no bookmarks
+    /// Nothing happens to the kind anywhere
     IdleQuiet,
+    /// The same, with a --max-staleness of 10 minutes (kube-vigil only)
+    IdleRelaxed,
     /// A balancer drops the connection silently
     Silent,
     /// The same, on a path that offers only HTTP/1.1
@@ -28,6 +30,14 @@ pub enum Scenario {
     DeadUpstream,
     /// The same, with --max-staleness (kube-vigil only)
     MaxStaleness,
+    /// The API server loses etcd, and later a balancer offers another too
+    LostEtcd,
+    /// The link carries 12 kB/s, while a 10 kB object changes ten times a second
+    Congested,
+    /// An outage leaves a backlog of 400 writes and then a deletion, and the link is slow
+    CatchUp,
+    /// nginx stands in front, with its default buffering (kube-vigil only)
+    Buffering,
     /// etcd is restored from an older backup
     Restore,
     /// The connection is reset
@@ -44,27 +54,50 @@ pub enum Route {
     Direct,
     BeforeHttp1Balancer,
     BehindHttp2Balancer,
+    BehindNginx,
 }
 
-type Turn<'a> = MutexGuard<'a, ()>;
+pub type Turn<'a> = MutexGuard<'a, ()>;
 
 impl Scenario {
     pub async fn run(self, lab: &Lab) -> Result<Vec<Row>> {
         let turn = lab.turn.lock().await;
         eprintln!("{self}: starting");
         let private = match self {
-            Self::Restore | Self::Expired => Some(ControlPlane::private(&[]).await),
+            Self::Restore | Self::Expired | Self::LostEtcd => {
+                Some(ControlPlane::private(&[]).await)
+            }
             _ => None,
         };
         let plane = private.as_ref().unwrap_or(&lab.plane);
-        let trial = Trial::start(lab, plane, self).await?;
+        let replica = if self == Self::LostEtcd { Some(plane.replica().await) } else { None };
+        let upstream = replica.as_ref().map_or(plane.addr(), Replica::addr);
+        let trial = Trial::start(lab, plane, upstream, self).await?;
         let mut rows = match self {
-            Self::Idle | Self::IdleQuiet => idle(self, lab, &trial, turn).await?,
+            Self::Idle | Self::IdleQuiet | Self::IdleRelaxed => {
+                idle(self, lab, &trial, turn).await?
+            }
             Self::Restore => restore(plane, &trial, turn).await?,
             Self::Expired => expired(plane, &trial, turn).await,
             Self::Flapping => flapping(lab, &trial, turn).await,
-            _ => broken_link(self, lab, &trial, turn).await,
+            Self::Congested => vec![behind::congested(lab, &trial, turn).await],
+            Self::CatchUp => vec![behind::catch_up(lab, &trial, turn).await],
+            Self::Buffering => vec![behind::buffering(&trial, turn).await],
+            _ => match &replica {
+                Some(replica) => vec![behind::lost_etcd(lab, plane, replica, &trial, turn).await],
+                None => broken_link(self, lab, &trial, turn).await,
+            },
         };
+        if let Some(limit) = self.max_staleness(lab.quick) {
+            rows[0].title += &format!(", `--max-staleness {limit}s`");
+        }
+        // The others have no fault, or writes that the trial does not record or takes back.
+        if !matches!(
+            self,
+            Self::Idle | Self::IdleQuiet | Self::IdleRelaxed | Self::Flapping | Self::Restore
+        ) {
+            rows[0].oldest = trial.oldest_passed().map(|age| (age, self.limit(lab.quick) + 2));
+        }
         for subject in trial.subjects.iter().filter(|subject| subject.client == Client::Ours) {
             let inexact = subject.observer.inexact();
             ensure!(
@@ -83,20 +116,22 @@ impl Scenario {
         match self {
             Self::SilentHttp1 => Route::BeforeHttp1Balancer,
             Self::DeadUpstream | Self::MaxStaleness => Route::BehindHttp2Balancer,
+            Self::Buffering => Route::BehindNginx,
             _ => Route::Direct,
         }
     }
 
     pub fn needs_haproxy(self) -> bool {
-        self.route() != Route::Direct
+        matches!(self.route(), Route::BeforeHttp1Balancer | Route::BehindHttp2Balancer)
     }
 
     pub fn resource(self) -> &'static str {
-        if self == Self::IdleQuiet { "secrets" } else { "configmaps" }
+        if matches!(self, Self::IdleQuiet | Self::IdleRelaxed) { "secrets" } else { "configmaps" }
     }
 
     pub fn includes(self, client: Client) -> bool {
-        self != Self::MaxStaleness || client == Client::Ours
+        !matches!(self, Self::MaxStaleness | Self::Buffering | Self::IdleRelaxed)
+            || client == Client::Ours
     }
 
     /// In seconds.
@@ -105,8 +140,17 @@ impl Scenario {
             (Self::MaxStaleness, false) => Some(30),
             (Self::MaxStaleness, true) => Some(5),
             (Self::SilentHttp1 | Self::DeadUpstream, true) => Some(10),
+            (Self::LostEtcd | Self::Congested, _) | (Self::Buffering, true) => Some(10),
+            (Self::CatchUp, _) => Some(5),
+            (Self::IdleRelaxed, _) => Some(600),
             _ => None,
         }
+    }
+
+    /// kube-vigil's limit on the age of its view, in seconds.
+    fn limit(self, quick: bool) -> u32 {
+        let is_http1 = matches!(self.route(), Route::BeforeHttp1Balancer | Route::BehindNginx);
+        self.max_staleness(quick).unwrap_or(if is_http1 { 30 } else { 90 })
     }
 }
 
@@ -124,10 +168,7 @@ async fn broken_link(scenario: Scenario, lab: &Lab, trial: &Trial<'_>, turn: Tur
         Scenario::SilentHttp1 => ("Dropped silently, HTTP/1.1-only path", 32),
         _ => ("HTTP/2 proxy answers PINGs, upstream dead", 92),
     };
-    let (title, seconds) = match scenario.max_staleness(lab.quick) {
-        Some(limit) => (format!("{title}, `--max-staleness {limit}s`"), limit + 2),
-        None => (title.to_owned(), seconds),
-    };
+    let seconds = scenario.max_staleness(lab.quick).map_or(seconds, |limit| limit + 2);
     let since = Instant::now();
     trial.each_relay(if scenario == Scenario::Reset { Relay::reset } else { Relay::freeze });
     let cells = trial.recoveries(&trial.change().await, since, turn).await;
@@ -233,6 +274,11 @@ async fn idle(
             *cell = Cell::Stuck;
         }
     }
-    let kind = if scenario == Scenario::Idle { "" } else { ", no bookmarks" };
-    Ok(vec![Row::new(format!("Requests in {period}{kind}"), cells, Target::Count(18))])
+    let kind = if scenario == Scenario::Idle { "" } else { ", no writes to the kind" };
+    let most = match (scenario, lab.plane.has_current_etcd()) {
+        (Scenario::IdleRelaxed, _) => 7,
+        (_, true) => 22,
+        (_, false) => 26,
+    };
+    Ok(vec![Row::new(format!("Requests in {period}{kind}"), cells, Target::Count(most))])
 }

@@ -5,7 +5,9 @@ use std::fmt;
 use std::time::Duration;
 
 pub struct Row {
-    title: String,
+    pub title: String,
+    /// The oldest data that kube-vigil passed as current, and the most seconds allowed.
+    pub oldest: Option<(Duration, u32)>,
     cells: Vec<(Client, Cell)>,
     ours: Target,
     proxied: Target,
@@ -31,7 +33,7 @@ pub enum Target {
 
 impl Row {
     pub fn new(title: impl Into<String>, cells: Vec<(Client, Cell)>, ours: Target) -> Self {
-        Self { title: title.into(), cells, ours, proxied: Target::None }
+        Self { title: title.into(), oldest: None, cells, ours, proxied: Target::None }
     }
 
     pub fn for_proxy(self, proxied: Target) -> Self {
@@ -49,9 +51,20 @@ impl Row {
     pub fn misses(&self) -> impl Iterator<Item = String> {
         let missed =
             self.cells.iter().filter(|(client, cell)| !self.target(*client).is_met_by(*cell));
-        missed.map(|(client, cell)| {
+        let missed = missed.map(|(client, cell)| {
             format!("{}: {client}: {cell} (target: {})", self.title, self.target(*client))
-        })
+        });
+        let too_old = self.oldest.filter(|(age, most)| age.as_secs_f64() > f64::from(*most));
+        missed.chain(
+            too_old.map(|_| format!("{}: passed as current: {}", self.title, self.oldest_cell())),
+        )
+    }
+
+    fn oldest_cell(&self) -> String {
+        let cell = |(age, most): (Duration, u32)| {
+            format!("{} ({})", Cell::Seconds(age.as_secs_f64()), Target::Seconds(most))
+        };
+        self.oldest.map(cell).unwrap_or_default()
     }
 
     fn target(&self, client: Client) -> Target {
@@ -93,7 +106,11 @@ pub fn render(rows: &[Row], clients: &[Client]) -> String {
         [("Time until the view is right again", direct), ("Behind `kubectl-vigil proxy`", proxied)]
     {
         let Some(first) = columns.first() else { continue };
-        let titles: Vec<_> = columns.iter().map(|client| client.title()).collect();
+        let has_ages = columns.contains(&Client::Ours);
+        let titles = columns.iter().map(|client| client.title());
+        let titles: Vec<_> = titles
+            .chain(has_ages.then_some("Oldest data that kube-vigil passed as current"))
+            .collect();
         text += &format!(
             "\n| {heading} | Target | {} |\n|---|---|{}\n",
             titles.join(" | "),
@@ -104,7 +121,8 @@ pub fn render(rows: &[Row], clients: &[Client]) -> String {
         {
             let cells = columns
                 .iter()
-                .map(|client| row.cell(*client).map_or(String::new(), |cell| cell.to_string()));
+                .map(|client| row.cell(*client).map_or(String::new(), |cell| cell.to_string()))
+                .chain(has_ages.then(|| row.oldest_cell()));
             let target = if first.is_proxied() { row.proxied } else { row.ours };
             text += &format!(
                 "| {} | {target} | {} |\n",
@@ -156,6 +174,18 @@ mod tests {
         assert_eq!(row(Cell::Seconds(12.0)).misses().count(), 0);
         let misses: Vec<_> = row(Cell::Seconds(12.1)).misses().collect();
         assert_eq!(misses, ["Drop: kube-vigil: 12.1 s (target: ≤ 12 s)"]);
+    }
+
+    #[test]
+    fn old_data_that_passed_as_current_fails_even_a_quick_run() {
+        for (millis, misses) in [(12_000, 0), (12_001, 1)] {
+            let mut row = Row {
+                oldest: Some((Duration::from_millis(millis), 12)),
+                ..row(Cell::Seconds(1.0))
+            };
+            row.ignore_timing();
+            assert_eq!(row.misses().count(), misses);
+        }
     }
 
     #[test]

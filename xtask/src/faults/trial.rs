@@ -5,15 +5,18 @@ use super::client::Client;
 use super::haproxy::Haproxy;
 use super::scenario::{Route, Scenario};
 use super::table::Cell;
+use crate::age::History;
 use crate::observer::{Miss, Observer};
 use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
-use serde_json::json;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
 use std::fs::File;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use testkit::{Admin, ControlPlane, PATIENCE, Relay, State, User, path};
+use testkit::{Admin, ControlPlane, Nginx, PATIENCE, Relay, State, User, path};
 use tokio::sync::MutexGuard;
 
 /// How long a scenario keeps the machine to itself after its fault, for the quick recoveries.
@@ -25,6 +28,7 @@ pub struct Trial<'a> {
     pub admin: Admin,
     pub collection: String,
     pub subjects: Vec<Subject>,
+    history: Mutex<History>,
 }
 
 pub struct Subject {
@@ -34,15 +38,28 @@ pub struct Subject {
     pub observer: Observer,
     pub relay: Relay,
     _balancer: Option<Haproxy>,
+    _nginx: Option<Nginx>,
 }
 
 impl<'a> Trial<'a> {
     /// Starts the clients, and waits until each has listed and has then seen a live event.
-    pub async fn start(lab: &'a Lab, plane: &ControlPlane, scenario: Scenario) -> Result<Self> {
+    pub async fn start(
+        lab: &'a Lab,
+        plane: &ControlPlane,
+        upstream: SocketAddr,
+        scenario: Scenario,
+    ) -> Result<Self> {
         let admin = plane.admin();
         let namespace = admin.namespace().await;
         let collection = path(scenario.resource(), &namespace);
-        let mut trial = Self { lab, scenario, admin, collection, subjects: Vec::new() };
+        let mut trial = Self {
+            lab,
+            scenario,
+            admin,
+            collection,
+            subjects: Vec::new(),
+            history: Mutex::default(),
+        };
         for number in 0..10 {
             trial.create(&format!("object-{number}")).await;
         }
@@ -51,28 +68,39 @@ impl<'a> Trial<'a> {
         // Ours comes last: a watch that is about to be renewed anyway would notice a fault sooner.
         for batch in clients.chunks(4).rev() {
             for client in batch {
-                trial.subjects.push(trial.launch(plane, *client, &namespace).await?);
+                trial.subjects.push(trial.launch(plane, upstream, *client, &namespace).await?);
             }
             trial.settle().await?;
         }
         // A write would make the server send bookmarks to the watches that began before it.
-        if scenario != Scenario::IdleQuiet {
+        if scenario.resource() != "secrets" {
             trial.admin.touch(&trial.collection, "object-0").await;
             trial.settle().await?;
         }
+        trial.record(Instant::now()).await;
         Ok(trial)
     }
 
     async fn launch(
         &self,
         plane: &ControlPlane,
+        upstream: SocketAddr,
         client: Client,
         namespace: &str,
     ) -> Result<Subject> {
+        let mut nginx = None;
         let (entrance, relay, balancer) = match self.scenario.route() {
             Route::Direct => {
-                let relay = Relay::start(plane.addr());
+                let relay = Relay::start(upstream);
                 (relay.addr(), relay, None)
+            }
+            Route::BehindNginx => {
+                let relay = Relay::start(upstream);
+                (
+                    nginx.insert(Nginx::start(plane, relay.addr(), false, "").await).addr(),
+                    relay,
+                    None,
+                )
             }
             Route::BeforeHttp1Balancer => {
                 let balancer = Haproxy::start(plane, plane.addr(), "http/1.1").await?;
@@ -91,7 +119,15 @@ impl<'a> Trial<'a> {
         command
             .stderr(File::create(self.lab.logs.join(format!("{}-{client}.log", self.scenario)))?);
         let observer = Observer::start(&mut command, self.scenario == Scenario::Restore, |_| {})?;
-        Ok(Subject { client, user, started: Instant::now(), observer, relay, _balancer: balancer })
+        Ok(Subject {
+            client,
+            user,
+            started: Instant::now(),
+            observer,
+            relay,
+            _balancer: balancer,
+            _nginx: nginx,
+        })
     }
 
     fn command(
@@ -115,7 +151,7 @@ impl<'a> Trial<'a> {
                     .args([resource, namespace]);
             }
             Client::Ours => {
-                ours.args(["watch", resource, "-n", namespace, "-o", "json"]);
+                ours.args(["watch", resource, "-n", namespace, "-o", "json", "--status-events"]);
                 ours.args(
                     self.scenario
                         .max_staleness(self.lab.quick)
@@ -149,12 +185,33 @@ impl<'a> Trial<'a> {
 
     /// Updates one object, deletes one, re-creates one and adds one. Seven stay as they are.
     pub async fn change(&self) -> State {
+        let began = Instant::now();
         self.admin.touch(&self.collection, "object-1").await;
         self.admin.delete(&self.collection, "object-2").await;
         self.admin.delete(&self.collection, "object-3").await;
         self.create("object-3").await;
         self.create("new").await;
-        self.admin.state(&self.collection).await
+        self.record(began).await
+    }
+
+    pub async fn patch(&self, name: &str, patch: &Value) {
+        let began = Instant::now();
+        self.admin.patch(&self.collection, name, patch).await;
+        self.record(began).await;
+    }
+
+    /// Notes the state that the writes since then have made.
+    async fn record(&self, began: Instant) -> State {
+        let state = self.admin.state(&self.collection).await;
+        self.history.lock().push(began, state.clone());
+        state
+    }
+
+    /// The oldest data that kube-vigil passed as current.
+    pub fn oldest_passed(&self) -> Option<Duration> {
+        self.subjects
+            .iter()
+            .find_map(|subject| subject.observer.oldest_passed(&self.history.lock()))
     }
 
     /// The seconds from `since` until each client's view equals `state`.

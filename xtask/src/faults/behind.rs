@@ -1,0 +1,74 @@
+//! The scenarios in which a stream looks alive while its data grows old.
+
+use super::Lab;
+use super::scenario::Turn;
+use super::table::{Row, Target};
+use super::trial::Trial;
+use serde_json::json;
+use std::time::{Duration, Instant};
+use testkit::{ControlPlane, Relay, Replica};
+use tokio::time::sleep;
+
+/// Bytes a second. The kernel's buffers make the queue deep.
+const SLOW_LINK: f64 = 12_000.0;
+
+/// Gives the object 10 kB of new data.
+async fn rewrite(trial: &Trial<'_>, name: &str) {
+    let text: String = std::iter::repeat_with(fastrand::alphanumeric).take(10_000).collect();
+    trial.patch(name, &json!({"data": {"text": text}})).await;
+}
+
+pub async fn congested(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
+    let until = Instant::now() + Duration::from_secs(if lab.quick { 16 } else { 60 });
+    trial.each_relay(|relay| relay.throttle(SLOW_LINK));
+    while Instant::now() < until {
+        rewrite(trial, "object-0").await;
+        sleep(Duration::from_millis(100)).await;
+    }
+    let state = trial.change().await;
+    trial.each_relay(|relay| relay.throttle(f64::INFINITY));
+    let cells = trial.recoveries(&state, Instant::now(), turn).await;
+    Row::new("Congested link, from its end", cells, Target::Recovers).for_proxy(Target::Recovers)
+}
+
+/// The deletion comes last, behind 400 writes to another object.
+pub async fn catch_up(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
+    let began = Instant::now();
+    trial.each_relay(Relay::refuse);
+    for _ in 0..400 {
+        rewrite(trial, "object-0").await;
+    }
+    let state = trial.change().await;
+    sleep(Duration::from_secs(8).saturating_sub(began.elapsed())).await;
+    trial.each_relay(|relay| relay.throttle(SLOW_LINK * if lab.quick { 40.0 } else { 18.0 }));
+    trial.each_relay(Relay::heal);
+    let cells = trial.recoveries(&state, Instant::now(), turn).await;
+    Row::new("Backlog after an outage, on a slow link", cells, Target::Recovers)
+        .for_proxy(Target::Recovers)
+}
+
+/// The changes come right after a watch has begun, which is the worst case.
+pub async fn buffering(trial: &Trial<'_>, turn: Turn<'_>) -> Row {
+    let since = Instant::now();
+    let cells = trial.recoveries(&trial.change().await, since, turn).await;
+    Row::new("Small changes behind a buffering nginx", cells, Target::Seconds(20))
+}
+
+/// At first the balancer has only the bad replica, and then it takes turns between the two.
+pub async fn lost_etcd(
+    lab: &Lab,
+    plane: &ControlPlane,
+    replica: &Replica,
+    trial: &Trial<'_>,
+    turn: Turn<'_>,
+) -> Row {
+    replica.etcd_link.block();
+    let state = trial.change().await;
+    drop(turn);
+    sleep(Duration::from_secs(if lab.quick { 14 } else { 60 })).await;
+    let turn = lab.turn.lock().await;
+    trial.each_relay(|relay| relay.balance(&[replica.addr(), plane.addr()]));
+    let cells = trial.recoveries(&state, Instant::now(), turn).await;
+    Row::new("Replica loses etcd, from a healthy one's arrival", cells, Target::Recovers)
+        .for_proxy(Target::Recovers)
+}
