@@ -329,8 +329,9 @@ impl Machine {
         });
         let for_barrier =
             self.probes.markers.iter().find(|marker| marker.is_for_barrier).filter(|marker| {
-                let is_soon = stream.closes_at()
-                    <= marker.answered_at + self.round_timeout(marker.answered_at) + CACHE_LAG / 4;
+                let new_round_closes = marker.answered_at + self.round_timeout(marker.answered_at);
+                let is_soon = stream.closes_at() <= new_round_closes + CACHE_LAG / 4
+                    || stream.term == Term::Round && stream.sent_at >= marker.answered_at;
                 let is_served = is_soon && self.is_in_time_for_close(marker.answered_at, stream);
                 self.probes.barrier.is_some() && !is_served
             });

@@ -102,6 +102,48 @@ fn after_an_outage_the_view_is_stale_until_it_has_caught_up() {
 }
 
 #[test]
+fn the_barrier_passes_soon_whatever_its_first_round_meets() {
+    let uncached = Setup { bookmarks: Bookmarks::Never, ..current() };
+    let settings = Settings { audit_interval: None, ..Settings::default() };
+    for server in [current(), Setup::default(), uncached] {
+        for protocol in [Protocol::Http2, Protocol::Http1] {
+            for seed in 0..40 {
+                let setup = Setup { protocol, settings: settings.clone(), ..server.clone() };
+                let mut world = settled(&setup, seed);
+                world.run(millis(seed * 2300));
+                world.inject(Fault::StallWatch);
+                world.write(0, false, false);
+                world.run(secs(1));
+                let late = millis(100 * (seed % 20));
+                let trouble =
+                    if seed < 20 { Trouble::Throttle(late) } else { Trouble::Delay(late) };
+                world.inject(Fault::For(secs(2), trouble));
+                let took = world.catch_up();
+                assert!(took < secs(10) && world.is_right(), "{took:?}, {seed}, {setup:?}");
+            }
+        }
+    }
+}
+
+/// A real server drops what it has not sent when the watch's time is up.
+#[test]
+fn a_close_right_after_an_event_is_no_proof() {
+    let time_to_catch_up = |event_takes| {
+        let settings = Settings { audit_interval: None, ..Settings::default() };
+        let mut world = settled(&Setup { settings, ..Setup::default() }, 0);
+        world.inject(Fault::StallWatch);
+        world.write(0, false, false);
+        world.run(secs(2));
+        world.inject(Fault::For(secs(1), Trouble::Throttle(event_takes)));
+        let took = world.catch_up();
+        assert_eq!(world.basis(), Basis::DrainedClose);
+        took
+    };
+    assert!(time_to_catch_up(millis(100)) < millis(1500));
+    assert!(time_to_catch_up(millis(800)) > millis(2000));
+}
+
+#[test]
 fn a_replica_that_has_lost_etcd_is_left_for_the_one_that_has_not() {
     for server in servers() {
         for protocol in [Protocol::Http2, Protocol::Http1] {
