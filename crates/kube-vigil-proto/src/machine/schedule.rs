@@ -260,7 +260,11 @@ impl Machine {
             || answered
                 .chain(self.probes.in_flight_since())
                 .any(|at| self.is_in_time_for_close(at, stream));
-        self.close_is_a_chance(stream) || stream.term == Term::Round && is_under_way
+        // A long round's probe goes only shortly before its close.
+        let probe_at = stream.closes_no_sooner_than().saturating_sub(self.probe_lead());
+        let is_planned =
+            self.is_multiplexed() && probe_at > stream.sent_at && probe_at >= self.probes.retry_at;
+        self.close_is_a_chance(stream) || stream.term == Term::Round && (is_under_way || is_planned)
     }
 
     /// The latest start of a round that keeps the view within its limit.

@@ -6,6 +6,9 @@ use crate::{RequestId, Route, Time};
 
 /// A stream that has sent nothing for this long is not working through a backlog.
 pub(super) const IDLE: Duration = Duration::from_millis(500);
+/// A full buffer seldom ends where a frame does, so several brief gaps show as much as one silence.
+const GAP: Duration = Duration::from_millis(50);
+const STEADY_GAPS: u32 = 5;
 
 #[derive(Clone)]
 pub(super) struct Stream {
@@ -26,6 +29,8 @@ pub(super) struct Stream {
     pub(super) early_frame_at: Option<Time>,
     /// A whole frame was followed by silence, so nothing on the way holds bytes back.
     has_flushed: bool,
+    /// How often a whole frame was followed by a gap.
+    gaps: u32,
     /// Another request's failure on its connection was reported, and the connection given up.
     pub(super) is_abandoned: bool,
 }
@@ -69,6 +74,7 @@ impl Stream {
             last_byte: None,
             early_frame_at: None,
             has_flushed: false,
+            gaps: 0,
             is_abandoned: false,
         }
     }
@@ -119,7 +125,9 @@ impl Stream {
     }
 
     pub(super) fn hear(&mut self, frame: Frame, now: Time) {
-        self.has_flushed = self.has_flushed(now);
+        let follows_gap = matches!(self.last_byte, Some((at, Frame::Whole)) if at + GAP <= now);
+        self.gaps = self.gaps.saturating_add(follows_gap.into());
+        self.has_flushed = self.has_flushed(now) || self.gaps >= STEADY_GAPS;
         self.first_byte_at.get_or_insert(now);
         self.last_byte = Some((now, frame));
     }
@@ -133,5 +141,23 @@ impl Stream {
         self.event_at = self.event_at.map(|at| at + pause);
         self.first_byte_at = self.first_byte_at.map(|at| at + pause);
         self.last_byte = self.last_byte.map(|(at, frame)| (at + pause, frame));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn has_flushed(frame: Frame, gap: Duration) -> bool {
+        let mut stream = Stream::new(RequestId(1), Term::Long, "1".into(), IDLE, Time::ZERO);
+        (0..10).for_each(|number| stream.hear(frame, gap * number));
+        stream.has_flushed(gap * 9)
+    }
+
+    #[test]
+    fn a_steady_flow_of_whole_events_shows_that_nothing_buffers_them() {
+        assert!(has_flushed(Frame::Whole, Duration::from_millis(200)));
+        assert!(!has_flushed(Frame::Whole, Duration::ZERO));
+        assert!(!has_flushed(Frame::Partial, Duration::from_millis(200)));
     }
 }

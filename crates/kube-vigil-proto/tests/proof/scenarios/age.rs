@@ -125,6 +125,19 @@ fn the_barrier_passes_soon_whatever_its_first_round_meets() {
     }
 }
 
+#[test]
+fn rounds_that_have_grown_long_still_get_their_probe() {
+    let settings = Settings { audit_interval: None, ..Settings::default() };
+    let setup = limited(10, Setup { settings, numeric_versions: false, ..Setup::default() });
+    for seed in 0..20 {
+        let mut world = settled(&setup, seed);
+        world.inject(Fault::For(secs(40), Trouble::Slow(millis(2600))));
+        world.run(secs(40));
+        world.inject(Fault::Reset);
+        assert!(world.run_until(secs(20), |world| !world.is_stale()).is_some(), "{seed}");
+    }
+}
+
 /// A real server drops what it has not sent when the watch's time is up.
 #[test]
 fn a_close_right_after_an_event_is_no_proof() {
