@@ -5,7 +5,7 @@ use std::{
     convert::Infallible,
     net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -22,6 +22,8 @@ use crate::{exit::Failure, terminal};
 
 const CONNECTION_LIMIT: usize = 64;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(15);
+/// A healthy watch has its first proof well within this time.
+const NEW_FOR: Duration = Duration::from_secs(7);
 const TEXT: &str = "text/plain; charset=utf-8";
 
 #[derive(clap::Args, Debug)]
@@ -55,7 +57,8 @@ pub struct Admin(Arc<Mutex<Subjects>>);
 
 #[derive(Default)]
 struct Subjects {
-    monitors: BTreeMap<u64, Monitor>,
+    /// With the time since which each is tracked.
+    monitors: BTreeMap<u64, (Monitor, Instant)>,
     next_key: u64,
     unready: Option<String>,
     spares_new_watches: bool,
@@ -76,7 +79,7 @@ impl Admin {
         let mut subjects = self.0.lock();
         subjects.next_key += 1;
         let key = subjects.next_key;
-        subjects.monitors.insert(key, monitor);
+        subjects.monitors.insert(key, (monitor, Instant::now()));
         Tracked(self.clone(), key)
     }
 
@@ -85,7 +88,7 @@ impl Admin {
         self.0.lock().unready = None;
     }
 
-    /// A watch that is still catching up then fails no probe. A proxy starts such watches all day.
+    /// A new watch then has a moment to catch up before it fails a probe. A proxy starts such watches all day.
     pub fn spare_new_watches(&self) {
         self.0.lock().spares_new_watches = true;
     }
@@ -96,15 +99,17 @@ impl Admin {
     }
 
     fn monitors(&self) -> Vec<Monitor> {
-        self.0.lock().monitors.values().cloned().collect()
+        self.0.lock().monitors.values().map(|(monitor, _)| monitor.clone()).collect()
     }
 
     fn reasons_unready(&self) -> Vec<String> {
         let mut reasons = Vec::from_iter(self.0.lock().unready.clone());
         let spares_new_watches = self.0.lock().spares_new_watches;
-        for monitor in self.monitors() {
+        let monitors: Vec<_> = self.0.lock().monitors.values().cloned().collect();
+        for (monitor, since) in monitors {
             let health = monitor.health();
-            let is_spared = spares_new_watches && health.state == State::Syncing;
+            let is_new = health.state == State::Syncing && since.elapsed() < NEW_FOR;
+            let is_spared = spares_new_watches && is_new;
             if !is_spared && !matches!(health.state, State::Live | State::Reconnecting) {
                 reasons.push(format!("{}: {health}", label(&monitor)));
             }

@@ -142,6 +142,9 @@ impl<K> Cache<K> {
     ///
     /// A write outside the cache's filter sends it no event. If none comes soon, this
     /// [catches up](Self::catch_up) instead.
+    ///
+    /// It compares versions, so a restore of etcd that is not noticed yet can mislead it.
+    /// `catch_up` checks for one.
     pub async fn reach(&self, resource_version: &str, deadline: Duration) -> Result<()> {
         if resource_version.is_empty() {
             return Err(Error::new(
@@ -150,8 +153,12 @@ impl<K> Cache<K> {
             ));
         }
         let feeds = self.monitors().iter().enumerate().map(|(feed, monitor)| async move {
-            let has_reached = || self.store().contents.read().has_reached(feed, resource_version);
-            let mut reached = pin!(monitor.until(|_| has_reached()).map_ok(drop));
+            // A view with no age is known to be wrong, and its version may be of a lost history.
+            let has_reached = |health: &Health| {
+                health.age().is_some()
+                    && self.store().contents.read().has_reached(feed, resource_version)
+            };
+            let mut reached = pin!(monitor.until(has_reached).map_ok(drop));
             if let Ok(outcome) = timeout(EVENT_GRACE.min(deadline / 2), &mut reached).await {
                 return outcome;
             }

@@ -1,6 +1,6 @@
 //! What there is to print.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use anstyle::AnsiColor;
 use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven};
@@ -84,11 +84,13 @@ impl Verb {
 }
 
 /// An event about a whole watch, for `--status-events`.
+#[derive(Clone)]
 pub struct Status {
     pub kind: StatusKind,
     pub resource: String,
     pub reason: Option<String>,
-    age: Option<Duration>,
+    /// The age goes on growing while the status waits to be printed.
+    as_of: Option<Instant>,
     unproven: Option<Unproven>,
 }
 
@@ -101,13 +103,29 @@ pub enum StatusKind {
 
 impl Status {
     pub fn new(kind: StatusKind, resource: String, health: &Health) -> Self {
-        Self { kind, resource, reason: None, age: health.age(), unproven: health.unproven }
+        let as_of = health.age().and_then(|age| Instant::now().checked_sub(age));
+        Self { as_of, unproven: health.unproven, ..Self::bare(kind, resource) }
+    }
+
+    pub fn bare(kind: StatusKind, resource: String) -> Self {
+        Self { kind, resource, reason: None, as_of: None, unproven: None }
+    }
+
+    /// While later events wait, the health's age speaks of those too. The initial state is only
+    /// known to be no older than the watch.
+    pub fn synced(resource: String, health: &Health, started_at: Instant) -> Self {
+        let mut status = Self::new(StatusKind::Synced, resource, health);
+        if !health.consumer_lag.is_zero() {
+            status.as_of = status.as_of.map(|as_of| as_of.min(started_at));
+        }
+        status
     }
 
     pub fn json(&self) -> String {
         let (word, resource) = (self.kind.word(), Value::from(&*self.resource));
         // Rounded up, because it is an upper bound.
-        let age = self.age.map(|age| age.as_micros().div_ceil(1000) as f64 / 1000.0);
+        let age =
+            self.as_of.map(|as_of| as_of.elapsed().as_micros().div_ceil(1000) as f64 / 1000.0);
         let optional = [
             ("reason", self.reason.as_deref().map(Value::from)),
             ("ageSeconds", age.map(Value::from)),

@@ -1,6 +1,6 @@
 //! `--state` and `-- HANDLER`: an event is done when the program exits 0, or stdout has taken it.
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc, time::Instant};
 
 use futures_util::{
     future::{join_all, select_all},
@@ -20,7 +20,7 @@ use crate::{
     args::{Target, Untyped},
     exit::{self, Failure, Outcome},
     output::{
-        Change, Formatter, Status, StatusKind,
+        Change, Formatter, Status,
         stdout::{self, Item},
     },
     signals::Signals,
@@ -39,6 +39,7 @@ struct Outlet {
     /// It holds no more than the calls in flight.
     stdout: mpsc::UnboundedSender<Item>,
     status_events: bool,
+    started_at: Instant,
     stopping: CancellationToken,
 }
 
@@ -55,6 +56,7 @@ pub async fn run(
         permits: Semaphore::new(args.concurrency.into()),
         stdout,
         status_events: args.status_events,
+        started_at: Instant::now(),
         stopping: CancellationToken::new(),
     });
     let handlings = match signals.unless_signalled(start(args, targets, &outlet)).await {
@@ -160,7 +162,7 @@ impl Outlet {
                 let started = monitor.wait_for(Option::is_some).await.ok();
                 let health =
                     started.and_then(|it| it.as_ref().map(Monitor::health)).ok_or(STOPPING)?;
-                let status = Status::new(StatusKind::Synced, resource.to_string(), &health);
+                let status = Status::synced(resource.to_string(), &health, self.started_at);
                 self.print(Item::Status(status)).await
             }
             (None, _) => Ok(()),

@@ -1,7 +1,7 @@
 //! Tells how the watches are: on stderr, in the probes, and as status events.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     task::Poll,
     time::Duration,
 };
@@ -63,23 +63,44 @@ impl News {
     }
 }
 
-/// Passes `events` on, and each status once no event is waiting. So LIVE follows the events that
-/// made it true. The status is taken first, because both arrive from another thread.
+/// Passes `events` on, with STALE at once and LIVE once no event is waiting. So LIVE follows the
+/// events that made it true. The status is taken first, because both arrive from another thread.
 pub fn interleave(
     mut events: impl Stream<Item = Item> + Unpin,
-    statuses: impl Stream<Item = Item> + Unpin,
+    statuses: impl Stream<Item = Status> + Unpin,
 ) -> impl Stream<Item = Item> + Unpin {
-    let (mut statuses, mut held) = (statuses.fuse(), None);
+    let mut statuses = statuses.fuse();
+    // By resource: what was last printed if that was STALE, and the LIVE that waits.
+    let (mut stale, mut live) = (HashMap::new(), BTreeMap::new());
+    let mut repeat = None;
     stream::poll_fn(move |cx| {
-        if held.is_none()
-            && let Poll::Ready(status) = statuses.poll_next_unpin(cx)
-        {
-            held = status;
+        if let Some(status) = repeat.take() {
+            return Poll::Ready(Some(Item::Status(status)));
         }
-        match events.poll_next_unpin(cx) {
-            Poll::Pending if held.is_some() => Poll::Ready(held.take()),
-            event => event,
+        while let Poll::Ready(Some(status)) = statuses.poll_next_unpin(cx) {
+            let resource = status.resource.clone();
+            if status.kind == StatusKind::Live {
+                live.insert(resource, status);
+            } else if live.remove(&resource).is_none() {
+                stale.insert(resource, status.clone());
+                return Poll::Ready(Some(Item::Status(status)));
+            }
         }
+        let event = events.poll_next_unpin(cx);
+        match &event {
+            // A SYNCED that was overtaken must not pass for the latest news.
+            Poll::Ready(Some(Item::Status(synced))) => {
+                repeat = stale.get(&synced.resource).cloned()
+            }
+            Poll::Pending => {
+                if let Some((resource, status)) = live.pop_first() {
+                    stale.remove(&resource);
+                    return Poll::Ready(Some(Item::Status(status)));
+                }
+            }
+            Poll::Ready(_) => {}
+        }
+        event
     })
 }
 
@@ -88,7 +109,7 @@ pub fn statuses(
     args: &WatchArgs,
     targets: &[Target],
     monitors: &[Monitor],
-) -> impl Stream<Item = Item> + Unpin + use<> {
+) -> impl Stream<Item = Status> + Unpin + use<> {
     let wanted = targets.iter().zip(monitors).filter(|_| args.status_events);
     stream::select_all(wanted.map(|(target, monitor)| {
         let (resource, monitor) = (target.label(), monitor.clone());
@@ -105,7 +126,7 @@ pub fn statuses(
                 status.reason =
                     Some(if is_still_stale { health.to_string() } else { notice.to_string() });
             }
-            future::ready(Some(Item::Status(status)))
+            future::ready(Some(status))
         })
     }))
 }
@@ -191,5 +212,38 @@ async fn explain_silence(nothing: String, monitors: Vec<Monitor>) {
     };
     if monitors.iter().all(is_idle) {
         terminal::say(format_args!("{nothing} yet; watching"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn kinds(events: Vec<Item>, statuses: &[StatusKind]) -> Vec<&'static str> {
+        let statuses = statuses.iter().map(|kind| Status::bare(*kind, "pods".into()));
+        let mut items =
+            interleave(stream::iter(events).chain(stream::pending()), stream::iter(statuses));
+        std::iter::from_fn(|| items.next().now_or_never()?)
+            .map(|item| match item {
+                Item::Status(status) => status.kind.word(),
+                _ => "event",
+            })
+            .collect()
+    }
+
+    fn event() -> Item {
+        Item::End(Ok(0))
+    }
+
+    #[test]
+    fn stale_overtakes_waiting_events_and_live_follows_them() {
+        use StatusKind::{Live, Stale, Synced};
+        assert_eq!(kinds(vec![event()], &[Stale]), ["STALE", "event"]);
+        assert_eq!(kinds(vec![event()], &[Stale, Live]), ["STALE", "event", "LIVE"]);
+        assert_eq!(kinds(vec![event()], &[Stale, Live, Stale]), ["STALE", "event"]);
+        let synced = Item::Status(Status::bare(Synced, "pods".into()));
+        assert_eq!(kinds(vec![synced, event()], &[Stale]), ["STALE", "SYNCED", "STALE", "event"]);
     }
 }

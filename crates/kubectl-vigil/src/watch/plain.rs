@@ -1,6 +1,6 @@
 //! Prints every event. A slow reader slows the watches down, and nothing is merged.
 
-use std::{slice::from_ref, sync::Arc};
+use std::{slice::from_ref, sync::Arc, time::Instant};
 
 use futures_util::{Stream, StreamExt, future, stream};
 use kube_vigil::{Event, Watch};
@@ -15,7 +15,7 @@ use crate::{
     args::{Target, Untyped},
     exit::{self, Outcome},
     output::{
-        Change, Formatter, Status, StatusKind,
+        Change, Formatter, Status,
         stdout::{self, Item},
     },
     signals::Signals,
@@ -28,11 +28,15 @@ pub async fn run(
     admin: &Admin,
     signals: &mut Signals,
 ) -> Outcome {
+    let started_at = Instant::now();
     let watches: Vec<_> = targets.iter().map(|target| target.query.watch()).collect();
     let monitors: Vec<_> = watches.iter().map(|watch| watch.monitor()).collect();
     let _news = News::start(args, targets, &monitors, admin);
 
-    let events = watches.into_iter().zip(targets).map(|(watch, target)| items(args, target, watch));
+    let events = watches
+        .into_iter()
+        .zip(targets)
+        .map(|(watch, target)| items(args, target, watch, started_at));
     let mut printing = std::pin::pin!(stdout::print(stream::select_all(events), formatter));
 
     let signal = tokio::select! {
@@ -49,6 +53,7 @@ fn items(
     args: &WatchArgs,
     target: &Target,
     watch: Watch<Untyped>,
+    started_at: Instant,
 ) -> impl Stream<Item = Item> + Unpin + use<> {
     let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
@@ -58,7 +63,7 @@ fn items(
         future::ready(match event {
             Ok(Event::Synced) => {
                 hidden = false;
-                let status = Status::new(StatusKind::Synced, label.clone(), &monitor.health());
+                let status = Status::synced(label.clone(), &monitor.health(), started_at);
                 status_events.then_some(Item::Status(status))
             }
             Ok(event) => {

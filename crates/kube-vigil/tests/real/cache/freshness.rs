@@ -67,6 +67,7 @@ async fn fresh_fails_from_a_miss_until_its_repair() {
     eventually("the miss", async || cache.health().counters.cache_misses == 1).await;
     assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::Stale);
     assert_eq!((cache.health().state, cache.health().age()), (kube_vigil::State::Stale, None));
+    assert_eq!(cache.reach("1", 200.milliseconds()).await.unwrap_err().kind(), ErrorKind::Timeout);
     may_repair.cancel();
     eventually("the repair", async || cache.fresh().is_ok()).await;
     assert_eq!(cache.len(), 1);

@@ -3,7 +3,7 @@
 mod initial;
 mod request;
 
-use std::{future::pending, sync::Arc};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{StreamExt, stream};
@@ -11,10 +11,10 @@ use http::{HeaderValue, header};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use kube_vigil::{
-    Error, State,
+    Error, Health, State,
     internal::{self, Relay, RelayRequest, Relayed},
 };
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 pub use self::request::Wanted;
 use self::{
@@ -24,6 +24,8 @@ use self::{
 use super::{server::Response, status::Status, upstream::Upstream};
 use crate::admin::Tracked;
 
+/// How long past its timeout a watch may stay open for its first proof.
+const FIRST_PROOF: Duration = Duration::from_secs(5);
 /// Events that are already waiting go out together, up to this size.
 const BATCH: usize = 64 * 1024;
 /// A watch that has not begun is refused after this many. The first may be a dead connection's.
@@ -157,12 +159,12 @@ impl Session {
                 return self.next_rows(page).await;
             }
         };
-        let deadline = self.deadline;
-        let timed_out = async {
-            match deadline {
-                Some(deadline) => sleep_until(deadline).await,
-                None => pending().await,
-            }
+        let (deadline, monitor) = (self.deadline, relay.monitor().clone());
+        let timed_out = async move {
+            let Some(deadline) = deadline else { return pending().await };
+            sleep_until(deadline).await;
+            let has_verdict = monitor.until(|health| !is_catching_up(health));
+            let _ = timeout_at(deadline + FIRST_PROOF, has_verdict).await;
         };
         tokio::select! {
             biased;
@@ -295,7 +297,10 @@ impl Session {
                 "Timeout",
                 "the server did not begin the watch within timeoutSeconds",
             ),
-            State::Stale => self.unavailable(503, "ServiceUnavailable", &health.to_string()),
+            // Otherwise a run of brief watches would hide a stall, since each starts afresh.
+            State::Stale | State::Syncing => {
+                self.unavailable(503, "ServiceUnavailable", &health.to_string())
+            }
             _ => End::OnTime,
         }
     }
@@ -309,6 +314,10 @@ fn relay(wanted: &Wanted, upstream: &Arc<Upstream>) -> Relay {
     );
     upstream.follow(relay.monitor(), wanted.relay.resource.clone());
     relay
+}
+
+fn is_catching_up(health: &Health) -> bool {
+    health.synced && health.state == State::Syncing
 }
 
 fn initial_events_broke() -> Status {

@@ -384,3 +384,23 @@ async fn a_list_with_no_version_and_a_warning_pass_as_they_would_directly() {
     stage.create("second").await;
     events.expect("ADDED second").await;
 }
+
+#[tokio::test]
+async fn a_brief_watch_that_never_caught_up_does_not_close_as_if_all_were_well() {
+    let stage = Stage::shared().await;
+    let upstream = script_upstream(&stage);
+    upstream.script(async |call| {
+        if call.is_watch() { Reply::new(200, "").stall() } else { call.forward().await }
+    });
+    let (sidecar, target) =
+        (Sidecar::start(&stage, "--admin-addr 0").await, from_now(&stage).await);
+    stage.create("unseen").await;
+    let brief = sidecar.get(&format!("{target}&timeoutSeconds=1")).await;
+    assert!(brief.ends_with_error(503).await.contains("catching up"));
+
+    let _endless = sidecar.get(&target).await;
+    eventually("unreadiness", async || {
+        sidecar.run.probe("/readyz").await.1.contains("catching up")
+    })
+    .await;
+}
