@@ -17,7 +17,7 @@ pub mod version;
 pub use frame::{BadData, EventFramer, EventType, ListFrame, ListFramer, Page, WatchFrame};
 pub use freshness::{Basis, Claim, Unproven};
 pub use identity::Identity;
-pub use machine::{FORBIDDEN_GRACE, Machine, STREAMING_REST};
+pub use machine::{Barrier, FORBIDDEN_GRACE, Machine, STREAMING_REST};
 pub use message::{
     Ending, Event, Failure, Input, Notice, Output, Probed, Protocol, Quirk, Request, RequestId,
     Route, Step,

@@ -59,6 +59,7 @@ use auditing::Audit;
 use fastrand::Rng;
 pub use listing::STREAMING_REST;
 use listing::{Listing, Lists, Plan, Priming};
+pub use probing::Barrier;
 use probing::Probes;
 use quirks::Quirks;
 pub use recovery::FORBIDDEN_GRACE;

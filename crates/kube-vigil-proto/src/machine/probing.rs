@@ -63,9 +63,9 @@ pub(super) struct Marker {
 
 /// Somebody waits `until` then for a proof as of `asked_at`.
 #[derive(Clone, Copy)]
-pub(super) struct Barrier {
-    pub(super) asked_at: Time,
-    pub(super) until: Time,
+pub struct Barrier {
+    pub asked_at: Time,
+    pub until: Time,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -75,6 +75,14 @@ enum Outcome {
     Failed,
     /// We may watch and not list, or the server is starting and forbids everything.
     Refused,
+}
+
+impl Barrier {
+    /// One barrier that serves the callers of both.
+    pub fn merged_with(self, earlier: Option<Self>) -> Self {
+        let earlier = earlier.unwrap_or(self);
+        Self { asked_at: self.asked_at.max(earlier.asked_at), until: self.until.max(earlier.until) }
+    }
 }
 
 impl Marker {
@@ -148,9 +156,7 @@ impl Machine {
     /// Proves as soon as it can that the view is current as of `asked_at`, which is now or earlier,
     /// and stops trying at `until`.
     pub fn catch_up(&mut self, asked_at: Time, until: Time) {
-        let earlier = self.probes.barrier.unwrap_or(Barrier { asked_at, until });
-        let barrier =
-            Barrier { asked_at: earlier.asked_at.max(asked_at), until: earlier.until.max(until) };
+        let barrier = Barrier { asked_at, until }.merged_with(self.probes.barrier);
         for marker in &mut self.probes.markers {
             marker.is_for_barrier |= marker.sent.at >= asked_at;
         }

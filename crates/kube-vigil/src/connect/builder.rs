@@ -18,7 +18,7 @@ const USER_AGENT: &str = concat!("kube-vigil/", env!("CARGO_PKG_VERSION"));
 /// A little over the 60 s after which the server gives up, so that its own answer arrives.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 /// As good as for ever, yet safe to add to any instant.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Builds a [`Client`]. Each setting acts like kubectl's flag of that name; empty means unset.
 ///

@@ -26,6 +26,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::{
     body::RequestBody,
+    builder::LONGEST_TIMEOUT,
     gzip::Compressible,
     pool::{Carrier, Preference},
 };

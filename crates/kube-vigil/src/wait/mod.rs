@@ -93,8 +93,8 @@ impl<K> Wait<K> {
     }
 
     /// Fails with [`Timeout`](crate::ErrorKind::Timeout) after this long, saying what is unmet and
-    /// whether the view was current. It first lists once more, for up to 2 s. Zero judges the first complete view and no other. By default
-    /// there is no timeout.
+    /// whether the view was current. It first lists once more, for up to 2 s. Zero judges the first
+    /// complete view and no other. By default there is no timeout.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self

@@ -9,8 +9,8 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
-    Event, Failure, Input, Machine, Notice, Output, Page, Probed, Request, RequestId, Scanned,
-    Standing, StreamingLists, Time,
+    Barrier, Event, Failure, Input, Machine, Notice, Output, Page, Probed, Request, RequestId,
+    Scanned, Standing, StreamingLists, Time,
 };
 use tokio::time::Sleep;
 
@@ -18,7 +18,6 @@ use super::{
     Delivery, Engine, Sink,
     exchange::Listener,
     memory::Memory,
-    monitor::Barrier,
     notice::RUNTIME_SHUT_DOWN,
     options::Cancellation,
     probe,

@@ -12,7 +12,7 @@ use std::{
 };
 
 use futures_util::task::AtomicWaker;
-use kube_vigil_proto::{Snapshot, Time};
+use kube_vigil_proto::{Barrier, Snapshot, Time};
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     sync::Notify,
@@ -20,11 +20,9 @@ use tokio::{
 };
 
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, connect::LONGEST_TIMEOUT};
 
 const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
-/// As good as for ever, yet safe to add to any instant.
-const LONGEST_DEADLINE: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Reads a watch's health and notices, and can close it. Holding one does not keep the watch alive.
 #[derive(Clone)]
@@ -53,13 +51,6 @@ pub(super) struct Orders {
     pub(super) audit: bool,
     pub(super) relist: bool,
     pub(super) catch_up: Option<Barrier>,
-}
-
-/// Somebody waits `until` then for a proof as of `asked_at`.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Barrier {
-    pub(super) asked_at: Time,
-    pub(super) until: Time,
 }
 
 impl Monitor {
@@ -119,11 +110,10 @@ impl Monitor {
     /// Watches that catch up to one instant can share a probe.
     pub(crate) async fn catch_up_to(&self, instant: Instant, deadline: Duration) -> Result<()> {
         let asked_at = self.time(instant);
+        let barrier = Barrier { asked_at, until: asked_at + deadline.min(LONGEST_TIMEOUT) };
         {
             let mut order = self.0.catch_up.lock();
-            let barrier = order.get_or_insert_default();
-            barrier.asked_at = barrier.asked_at.max(asked_at);
-            barrier.until = barrier.until.max(asked_at + deadline.min(LONGEST_DEADLINE));
+            *order = Some(barrier.merged_with(*order));
         }
         self.0.task.wake();
         let mut verdict = None;
