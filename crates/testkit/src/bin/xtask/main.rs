@@ -1,4 +1,7 @@
 //! The project's own commands: `cargo xtask --help`.
+//!
+//! It is no package of its own, because `cargo package --workspace` refuses one that depends on an
+//! unpublished one.
 
 mod age;
 mod bench;
