@@ -16,6 +16,13 @@ const ARCHIVES: &str = include_str!("archives.txt");
 /// conda-forge's etcd is too old for what current clusters do, so one is built from these.
 const ETCD_MODULE: [(&str, &str); 2] =
     [("go.mod", include_str!("../etcd/go.mod")), ("go.sum", include_str!("../etcd/go.sum"))];
+/// conda-forge has no server this new, so one is built from these.
+const NEWEST_MINOR: &str = "37";
+const NEWEST_VERSION: &str = "1.37.3";
+const NEWEST_MODULE: [(&str, &str); 2] = [
+    ("go.mod", include_str!("../apiserver/go.mod")),
+    ("go.sum", include_str!("../apiserver/go.sum")),
+];
 const OLD_ETCD_WARNING: &str = "\
 *** WARNING: THIS RUN USES AN OLD ETCD. ***
 *** The API server then has no streaming lists and no consistent reads from its cache, ***
@@ -76,24 +83,48 @@ impl Assets {
 
     fn from_conda_and_go() -> Result<Self> {
         let stock = Self::from_conda(KUBERNETES_VERSION)?;
-        let module = hex(&Sha512::digest(ETCD_MODULE[0].1)[..6]);
-        let assets = Self { dir: cache_dir()?.join(format!("{KUBERNETES_VERSION}-etcd-{module}")) };
+        let name = format!("{KUBERNETES_VERSION}-etcd");
+        stock.with_built("etcd", &name, ETCD_MODULE, &["go.etcd.io/etcd/server/v3"])
+    }
+
+    /// The newest Kubernetes that the tests know, on a current etcd.
+    pub fn newest() -> Result<Self> {
+        let facts = [
+            format!("gitVersion=v{NEWEST_VERSION}"),
+            "gitMajor=1".into(),
+            format!("gitMinor={NEWEST_MINOR}"),
+        ];
+        let flags = facts.map(|fact| format!("-X k8s.io/component-base/version.{fact}")).join(" ");
+        let args = ["-ldflags", &flags, "k8s.io/kubernetes/cmd/kube-apiserver"];
+        Self::with_current_etcd()?.with_built(
+            "kube-apiserver",
+            NEWEST_VERSION,
+            NEWEST_MODULE,
+            &args,
+        )
+    }
+
+    /// These programs, but for one that is built from a Go module, in a directory of the cache.
+    fn with_built(
+        &self,
+        program: &str,
+        name: &str,
+        module: [(&str, &str); 2],
+        args: &[&str],
+    ) -> Result<Self> {
+        let digest = hex(&Sha512::digest(module[0].1)[..6]);
+        let assets = Self { dir: cache_dir()?.join(format!("{name}-{digest}")) };
         install_once(&assets.dir, || {
-            let go = match find_program("go") {
-                Some(go) => go,
-                None => conda_environment("go", &["go-nocgo>=1.26"])?.join("go"),
-            };
-            eprintln!("Building etcd in {}", assets.dir.display());
+            eprintln!("Building {program} in {}", assets.dir.display());
             fs::create_dir(&assets.dir)?;
-            for (name, contents) in ETCD_MODULE {
+            for (name, contents) in module {
                 fs::write(assets.dir.join(name), contents)?;
             }
-            let mut build = Command::new(go);
-            build.args(["build", "-buildvcs=false", "-o"]).arg(assets.program("etcd"));
-            build.arg("go.etcd.io/etcd/server/v3").env("CGO_ENABLED", "0");
-            output_of(build.current_dir(&assets.dir))?;
-            for name in ["kube-apiserver", "kubectl"] {
-                fs::copy(stock.program(name), assets.program(name))?;
+            let mut build = go()?;
+            build.args(["build", "-buildvcs=false", "-o"]).arg(assets.program(program));
+            output_of(build.args(args).current_dir(&assets.dir))?;
+            for name in PROGRAMS.into_iter().filter(|name| *name != program) {
+                fs::copy(self.program(name), assets.program(name))?;
             }
             Ok(())
         })?;
@@ -172,6 +203,16 @@ pub fn cache_dir() -> Result<PathBuf> {
         .or_else(|| variable("LOCALAPPDATA"))
         .or_else(|| Some(env::home_dir()?.join(in_home)));
     Ok(base.context("no cache directory: set XDG_CACHE_HOME")?.join("kube-vigil"))
+}
+
+/// The Go tool, from conda-forge if none is installed. It needs no C compiler.
+pub fn go() -> Result<Command> {
+    let mut go = Command::new(match find_program("go") {
+        Some(go) => go,
+        None => conda_environment("go", &["go-nocgo>=1.26"])?.join("go"),
+    });
+    go.env("CGO_ENABLED", "0");
+    Ok(go)
 }
 
 /// Looks on `PATH`, then where Debian puts daemons.

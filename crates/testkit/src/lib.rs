@@ -39,7 +39,7 @@ mod writer;
 
 pub use admin::{Admin, Answer};
 pub use assets::{
-    Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, install_once,
+    Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, go, install_once,
 };
 pub use etcd::Backup;
 pub use eventually::{PATIENCE, eventually, soon};

@@ -49,7 +49,7 @@ impl Peer {
     /// The library and its version, for tables.
     pub fn title(self) -> &'static str {
         match self {
-            Self::ClientGo => "client-go 0.36",
+            Self::ClientGo => "client-go 0.37",
             Self::KubeRs => "kube-rs 5.3",
             Self::ClientNode => "client-node 2.0",
             Self::FluentClient => "fluent-client 3.11",
@@ -86,9 +86,7 @@ pub fn build_and_list(peers: &[Peer]) -> Result<()> {
 fn build_go() -> Result<Driver> {
     let name = executable("driver");
     let dir = cached_build("peers/client-go", |dir| {
-        shell::run(
-            Command::new("go").args(["build", "-buildvcs=false", "-o", &name]).current_dir(dir),
-        )
+        shell::run(testkit::go()?.args(["build", "-buildvcs=false", "-o", &name]).current_dir(dir))
     })?;
     Ok(Driver { program: dir.join(name), script: None })
 }

@@ -32,6 +32,9 @@ enum Server {
     /// On an etcd that is too old for streaming lists and consistent reads from the cache
     #[value(name = "1.34.3-etcd3.4")]
     OldEtcd,
+    /// Compresses streaming lists. It is built from source, which takes some minutes once
+    #[value(name = "1.37.3")]
+    Newest,
 }
 
 pub fn test(options: &Options) -> Result<()> {
@@ -49,6 +52,7 @@ pub fn matrix(options: &MatrixOptions) -> Result<()> {
         eprintln!("Testing on Kubernetes {name}");
         let assets = match server {
             Server::Oldest | Server::Older => Assets::from_conda(&name),
+            Server::Newest => Assets::newest(),
             Server::OldEtcd => Assets::from_conda(KUBERNETES_VERSION),
         };
         outcomes.push((name, assets.and_then(|assets| cargo_test(&assets, &args))));

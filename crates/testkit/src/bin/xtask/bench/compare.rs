@@ -2,7 +2,7 @@
 
 use super::client::{Client, Job};
 use super::figures::{Runs, Table, rounded};
-use super::meter::{Metered, SyncCost};
+use super::meter::{Meter, Metered, SyncCost};
 use super::{Lab, chart};
 use anyhow::{Context, Result};
 use std::path::Path;
@@ -16,6 +16,7 @@ const IDLE: Duration = Duration::from_secs(65);
 struct Costs {
     sync_cpu: Runs,
     sync_wall: Runs,
+    server_cpu: Runs,
     event_cpu: Runs,
     peak_rss: Runs,
 }
@@ -24,6 +25,7 @@ type Column = (&'static str, fn(&Costs) -> &Runs);
 
 const SYNC_CPU: Column = ("Sync CPU, s", |costs| &costs.sync_cpu);
 const SYNC_WALL: Column = ("Sync wall time, s", |costs| &costs.sync_wall);
+const SERVER_CPU: Column = ("Server CPU, s", |costs| &costs.server_cpu);
 const EVENT_CPU: Column = ("CPU per event, µs", |costs| &costs.event_cpu);
 const PEAK_RSS: Column = ("Peak RSS, MiB", |costs| &costs.peak_rss);
 
@@ -37,6 +39,20 @@ impl Lab {
         Ok((running, cost))
     }
 
+    /// Also gives the CPU that the API server spent, until it was at rest again.
+    async fn sync_with_server_cost(
+        &self,
+        client: Client,
+        job: Job<'_>,
+    ) -> Result<(Metered, SyncCost, f64)> {
+        let server = Meter { pid: self.cluster.plane.server_pid() };
+        server.settle_as_server().await?;
+        let before = server.cpu()?;
+        let (running, cost) = self.sync(client, job).await?;
+        server.settle_as_server().await?;
+        Ok((running, cost, server.cpu()? - before))
+    }
+
     /// The clients that also run where the slow ones would only cost time.
     pub(super) fn compiled_clients(&self) -> Vec<Client> {
         let is_wanted = |client: &Client| !client.is_slow() && *client != Client::OursDecoding;
@@ -48,8 +64,9 @@ pub async fn pods(lab: &Lab, chart_file: &Path) -> Result<String> {
     let job = lab.cluster.job();
     let job = Job { events: job.objects / 4, ..job };
     let costs = measure(lab, &lab.clients, job, lab.runs).await?;
-    let columns = [SYNC_CPU, SYNC_WALL, EVENT_CPU, PEAK_RSS];
-    let panels = columns.map(|(title, of)| (title, costs.iter().map(|c| of(c).median()).collect()));
+    let columns = [SYNC_CPU, SYNC_WALL, SERVER_CPU, EVENT_CPU, PEAK_RSS];
+    let panels = [SYNC_CPU, SYNC_WALL, EVENT_CPU, PEAK_RSS]
+        .map(|(title, of)| (title, costs.iter().map(|c| of(c).median()).collect()));
     std::fs::write(chart_file, chart::draw(&lab.clients, &panels))
         .with_context(|| format!("cannot write {}", chart_file.display()))?;
     let title = format!("{} pods, then {} status updates", job.objects, job.events);
@@ -61,7 +78,7 @@ pub async fn secrets(lab: &Lab) -> Result<String> {
     lab.cluster.create_secrets(job.objects).await;
     let costs = measure(lab, &clients, job, lab.runs_if_slow()).await?;
     let title = format!("{} Secrets of 4 KiB of random bytes", job.objects);
-    Ok(table(&title, &clients, &costs, &[SYNC_CPU, SYNC_WALL, PEAK_RSS]))
+    Ok(table(&title, &clients, &costs, &[SYNC_CPU, SYNC_WALL, SERVER_CPU, PEAK_RSS]))
 }
 
 pub async fn link(lab: &Lab) -> Result<String> {
@@ -110,7 +127,8 @@ async fn measure(lab: &Lab, clients: &[Client], job: Job<'_>, runs: usize) -> Re
             if clients[at].is_slow() && run % 2 == 1 {
                 continue;
             }
-            let (process, sync) = lab.sync(clients[at], job).await?;
+            let (process, sync, server_cpu) = lab.sync_with_server_cost(clients[at], job).await?;
+            costs[at].server_cpu.push(server_cpu);
             costs[at].sync_cpu.push(sync.cpu);
             costs[at].sync_wall.push(sync.wall);
             running.push((at, process));

@@ -14,6 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Metered {
     process: Process,
+    meter: Meter,
     started: Instant,
     lines: mpsc::UnboundedReceiver<(String, Instant)>,
     log: PathBuf,
@@ -24,6 +25,12 @@ pub struct Metered {
 pub struct SyncCost {
     pub cpu: f64,
     pub wall: f64,
+}
+
+/// Reads what a running process has used.
+#[derive(Clone, Copy)]
+pub struct Meter {
+    pub pid: u32,
 }
 
 impl Metered {
@@ -38,7 +45,7 @@ impl Metered {
             let mut lines = stdout.lines().map_while(Result::ok);
             lines.try_for_each(|line| sender.send((line, Instant::now())))
         });
-        Ok(Self { process, started, lines, log })
+        Ok(Self { meter: Meter { pid: process.child.id() }, process, started, lines, log })
     }
 
     /// The next line, and the seconds from the program's start until it came.
@@ -67,19 +74,39 @@ impl Metered {
     pub fn type_line(&mut self, line: &str) -> Result<()> {
         Ok(writeln!(self.process.child.stdin.as_mut().context("no pipe")?, "{line}")?)
     }
+}
 
+impl std::ops::Deref for Metered {
+    type Target = Meter;
+
+    fn deref(&self) -> &Meter {
+        &self.meter
+    }
+}
+
+impl Meter {
     /// Waits until the program has all but stopped working.
     pub async fn settle(&self) -> Result<()> {
+        self.settle_below(0.001).await
+    }
+
+    /// The same for a server, which is never quite at rest. A garbage collection that one client
+    /// has caused must not be charged to the next.
+    pub async fn settle_as_server(&self) -> Result<()> {
+        self.settle_below(0.01).await
+    }
+
+    async fn settle_below(&self, seconds_per_look: f64) -> Result<()> {
         let settled = async {
             loop {
                 let before = self.cpu()?;
                 sleep(Duration::from_millis(200)).await;
-                if self.cpu()? - before < 0.001 {
+                if self.cpu()? - before < seconds_per_look {
                     return Ok(());
                 }
             }
         };
-        timeout(PATIENCE, settled).await.context("a client never came to rest")?
+        timeout(PATIENCE, settled).await.context("a program never came to rest")?
     }
 
     /// Seconds on a core, user and system, of all living threads. It is exact to the nanosecond
@@ -116,6 +143,6 @@ impl Metered {
     }
 
     fn proc(&self, name: &str) -> String {
-        format!("/proc/{}/{name}", self.process.child.id())
+        format!("/proc/{}/{name}", self.pid)
     }
 }
