@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+/// As good as for ever, yet safe to add to any instant.
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
 /// Lets you write `30.seconds()`.
 pub trait DurationExt: sealed::Sealed {
     /// This many milliseconds.

@@ -168,6 +168,14 @@ impl Error {
     }
 }
 
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+pub(crate) fn misconfigured(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
 impl fmt::Display for Error {
     /// Servers choose part of the text, and it ends up in logs and terminals.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -10,10 +10,6 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
 
-use super::{
-    gzip::Inflating,
-    pool::{http1, http2},
-};
 use crate::{Error, Result};
 
 pub(crate) enum RequestBody {
@@ -61,13 +57,15 @@ impl Body for RequestBody {
 }
 
 /// A response's body. It keeps its connection open until it ends or is dropped.
-pub struct ResponseBody(pub(super) Incoming);
+#[derive(Default)]
+pub struct ResponseBody(Option<Box<dyn Body<Data = Bytes, Error = Error> + Send + Sync + Unpin>>);
 
-pub(super) enum Incoming {
-    Http1(http1::Incoming),
-    Http2(http2::Incoming),
-    Gzip(Box<Inflating>),
-    Ended,
+impl ResponseBody {
+    pub(super) fn new(
+        body: impl Body<Data = Bytes, Error = Error> + Send + Sync + Unpin + 'static,
+    ) -> Self {
+        Self(Some(Box::new(body)))
+    }
 }
 
 impl Body for ResponseBody {
@@ -78,20 +76,16 @@ impl Body for ResponseBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let frame = std::task::ready!(match &mut self.0 {
-            Incoming::Http1(body) => body.poll_frame(cx),
-            Incoming::Http2(body) => body.poll_frame(cx),
-            Incoming::Gzip(body) => body.poll_frame(cx),
-            Incoming::Ended => Poll::Ready(None),
-        });
+        let Some(body) = &mut self.0 else { return Poll::Ready(None) };
+        let frame = std::task::ready!(Pin::new(body).poll_frame(cx));
         if !matches!(frame, Some(Ok(_))) {
-            self.0 = Incoming::Ended;
+            self.0 = None;
         }
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(self.0, Incoming::Ended)
+        self.0.is_none()
     }
 }
 

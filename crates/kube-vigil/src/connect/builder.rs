@@ -5,20 +5,18 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 use http::{HeaderValue, header};
 
 use super::{
-    Client, Shared,
-    config::{Environment, Loader, Overrides, Profile, misconfigured},
-    credentials::Keeper,
+    client::{Client, Shared},
+    config::{Environment, Loader, Overrides, Profile},
+    credentials::CredentialStore,
     dial::Dialer,
     pool::Pool,
     tunnel::Proxy,
 };
-use crate::Result;
+use crate::{Result, duration::LONGEST_TIMEOUT, error::misconfigured};
 
 const USER_AGENT: &str = concat!("kube-vigil/", env!("CARGO_PKG_VERSION"));
 /// A little over the 60 s after which the server gives up, so that its own answer arrives.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
-/// As good as for ever, yet safe to add to any instant.
-pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Builds a [`Client`]. Each setting acts like kubectl's flag of that name; empty means unset.
 ///
@@ -36,6 +34,21 @@ pub struct ClientBuilder {
     user_agent: Option<String>,
     request_timeout: Option<Duration>,
     ping_interval: Option<Duration>,
+}
+
+impl Client {
+    /// Finds the cluster as kubectl does: in the files that `KUBECONFIG` names, else in
+    /// `~/.kube/config`, else through the pod's service account.
+    ///
+    /// This runs the credential plugin, if there is one. The first request makes the connection.
+    pub async fn infer() -> Result<Self> {
+        Self::builder().build().await
+    }
+
+    /// Like [`infer`](Self::infer), with settings that override what it finds.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
+    }
 }
 
 impl ClientBuilder {
@@ -199,7 +212,7 @@ impl ClientBuilder {
             headers,
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
             gzip_pays,
-            keeper: Keeper::start(profile, loader, environment).await?,
+            credential_store: CredentialStore::start(profile, loader, environment).await?,
             pool: Pool::new(dialer, self.http1_only, self.ping_interval),
             extensions: Default::default(),
         })))

@@ -6,13 +6,14 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, BufReader},
+    io::BufReader,
     net::TcpStream,
     time::{sleep, timeout},
 };
 
 use super::{
     endpoint::Endpoint,
+    io::Io,
     tls::{self, Tls},
     tunnel::Proxy,
 };
@@ -26,9 +27,6 @@ const HEAD_START: Duration = Duration::from_millis(300);
 const READ_BUFFER: usize = 64 * 1024;
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const SUSPECTS_KEPT: usize = 16;
-
-pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub(super) struct Transport {
     pub(super) io: Box<dyn Io>,

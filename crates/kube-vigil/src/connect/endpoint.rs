@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use http::{Uri, uri::Authority};
 use percent_encoding::percent_decode_str;
 
-use super::config::misconfigured;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, error::misconfigured};
 
 /// A parsed URL. It has no `Debug`, because a URL can hold a password.
 #[derive(Clone, PartialEq)]

@@ -15,8 +15,7 @@ use http::{Response, header};
 use http_body::{Body, Frame};
 
 use super::{
-    ResponseBody,
-    body::Incoming,
+    body::ResponseBody,
     config::{Environment, Profile},
 };
 use crate::{Error, ErrorKind, Result};
@@ -44,37 +43,19 @@ pub(super) fn inflate(mut response: Response<ResponseBody>) -> Response<Response
     }
     response.headers_mut().remove(header::CONTENT_ENCODING);
     response.headers_mut().remove(header::CONTENT_LENGTH);
-    response.map(|body| ResponseBody(Incoming::Gzip(Box::new(Inflating::new(body)))))
+    response.map(|body| ResponseBody::new(Inflating::new(body)))
 }
 
-pub(super) struct Inflating<B = ResponseBody> {
+struct Inflating<B> {
     /// Gone after its end.
     body: Option<B>,
     unread: Bytes,
     decoder: MultiGzDecoder<Vec<u8>>,
 }
 
-impl<B: Body<Data = Bytes, Error = Error> + Unpin> Inflating<B> {
+impl<B> Inflating<B> {
     fn new(body: B) -> Self {
         Self { body: Some(body), unread: Bytes::new(), decoder: MultiGzDecoder::new(Vec::new()) }
-    }
-
-    /// A piece may be empty: on a slow link, that still shows that bytes are coming.
-    pub(super) fn poll_frame(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let Some(body) = &mut self.body else { return Poll::Ready(None) };
-        if self.unread.is_empty() {
-            match ready!(Pin::new(body).poll_frame(cx)).transpose()? {
-                Some(frame) => self.unread = frame.into_data().unwrap_or_default(),
-                None => self.body = None,
-            }
-        }
-        let piece = self.next_piece().map_err(|cause| {
-            Error::caused_by(ErrorKind::Network, "the answer's gzip is damaged or cut off", &cause)
-        });
-        Poll::Ready(Some(piece.map(Frame::data)))
     }
 
     fn next_piece(&mut self) -> std::io::Result<Bytes> {
@@ -91,13 +72,35 @@ impl<B: Body<Data = Bytes, Error = Error> + Unpin> Inflating<B> {
     }
 }
 
+impl<B: Body<Data = Bytes, Error = Error> + Unpin> Body for Inflating<B> {
+    type Data = Bytes;
+    type Error = Error;
+
+    /// A piece may be empty: on a slow link, that still shows that bytes are coming.
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
+        let this = &mut *self;
+        let Some(body) = &mut this.body else { return Poll::Ready(None) };
+        if this.unread.is_empty() {
+            match ready!(Pin::new(body).poll_frame(cx)).transpose()? {
+                Some(frame) => this.unread = frame.into_data().unwrap_or_default(),
+                None => this.body = None,
+            }
+        }
+        let piece = this.next_piece().map_err(|cause| {
+            Error::caused_by(ErrorKind::Network, "the answer's gzip is damaged or cut off", &cause)
+        });
+        Poll::Ready(Some(piece.map(Frame::data)))
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use std::future::poll_fn;
-
     use flate2::{Compression, write::GzEncoder};
     use futures_util::stream;
-    use http_body_util::StreamBody;
+    use http_body_util::{BodyExt, StreamBody};
 
     use super::*;
 
@@ -111,7 +114,7 @@ mod tests {
         let frames = bytes.chunks(chunk).map(|it| Ok(Frame::data(Bytes::copy_from_slice(it))));
         let (mut body, mut pieces) =
             (Inflating::new(StreamBody::new(stream::iter(frames))), vec![]);
-        while let Some(frame) = poll_fn(|cx| body.poll_frame(cx)).await {
+        while let Some(frame) = body.frame().await {
             pieces.push(frame?.into_data().unwrap());
         }
         Ok(pieces)

@@ -9,7 +9,11 @@ use http_body::Body;
 use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
 use tokio::time::timeout;
 
-use super::{Client, ClientBuilder, RequestBody, ResponseBody, timed_out};
+use super::{
+    body::{RequestBody, ResponseBody},
+    builder::ClientBuilder,
+    client::Client,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
@@ -26,12 +30,11 @@ pub async fn send_in_time(
     request: Request<Bytes>,
 ) -> Result<Response<UnsyncBoxBody<Bytes, Error>>> {
     let limit = client.request_timeout();
-    let (response, carrier) = client.send_within(request, limit, limit).await?;
+    let (response, handle) = client.send_within(request, limit, limit).await?;
     Ok(response.map(|body| {
-        let frames = stream::try_unfold((body, carrier), move |(mut body, carrier)| async move {
-            let frame =
-                timeout(limit, body.frame()).await.map_err(|_| timed_out(&carrier, limit))?;
-            Ok(frame.transpose()?.map(|frame| (frame, (body, carrier))))
+        let frames = stream::try_unfold((body, handle), move |(mut body, handle)| async move {
+            let frame = timeout(limit, body.frame()).await.map_err(|_| handle.timed_out(limit))?;
+            Ok(frame.transpose()?.map(|frame| (frame, (body, handle))))
         });
         StreamBody::new(frames).boxed_unsync()
     }))

@@ -6,13 +6,13 @@ use http::HeaderValue;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    config::{Environment, misconfigured},
-    credentials::basic_authorization,
-    dial::Io,
+    basic_auth::basic_authorization,
+    config::Environment,
     endpoint::Endpoint,
+    io::Io,
     tls::{self, Tls},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, error::misconfigured};
 
 const HEAD_LIMIT: usize = 16 * 1024;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::wire::Resource;
-use crate::{ApiKind, Error, ErrorKind, Result, Status, fluent::invalid};
+use crate::{ApiKind, Error, ErrorKind, Result, Status, error::invalid};
 
 /// `resource`, `resource.group` or `resource.version.group`, in any case.
 pub(super) struct Name {

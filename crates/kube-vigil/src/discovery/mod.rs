@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep};
 use self::catalog::{Catalog, Name};
 use crate::{
     ApiKind, Client, Error, ErrorKind, Result,
-    fluent::{Call, invalid, path},
+    error::invalid,
+    fluent::{Call, path},
 };
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\

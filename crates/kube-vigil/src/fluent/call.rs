@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Client, Error, ErrorKind, Result,
-    connect::{Carrier, Compressible, ResponseBody, timed_out},
+    connect::{Compressible, ConnectionHandle, ResponseBody},
     refusal,
 };
 
@@ -40,7 +40,7 @@ pub(crate) struct Call {
 pub(crate) struct Reply {
     pub(super) head: http::response::Parts,
     body: ResponseBody,
-    carrier: Carrier,
+    handle: ConnectionHandle,
     /// Runs down only while we wait for the server, so a slow reader is no timeout.
     time_left: Duration,
     timeout: Duration,
@@ -155,14 +155,14 @@ impl Call {
             request.extensions_mut().insert(Compressible);
         }
 
-        let (response, carrier) = self.client.send_within(request, time_left, self.timeout).await?;
+        let (response, handle) = self.client.send_within(request, time_left, self.timeout).await?;
         log_warnings(response.headers());
         if !response.status().is_success() {
             return Err(without_quoted_object(refusal::from_response(response).await));
         }
         let (head, body) = response.into_parts();
         let time_left = time_left.saturating_sub(started.elapsed());
-        Ok(Reply { head, body, carrier, time_left, timeout: self.timeout })
+        Ok(Reply { head, body, handle, time_left, timeout: self.timeout })
     }
 }
 
@@ -173,7 +173,7 @@ impl Reply {
             let started = Instant::now();
             let frame = timeout(self.time_left, self.body.frame()).await;
             self.time_left = self.time_left.saturating_sub(started.elapsed());
-            let frame = frame.map_err(|_| timed_out(&self.carrier, self.timeout))?;
+            let frame = frame.map_err(|_| self.handle.timed_out(self.timeout))?;
             let Some(frame) = frame.transpose()? else { return Ok(None) };
             if let Ok(data) = frame.into_data() {
                 return Ok(Some(data));

@@ -6,9 +6,10 @@ use http::Method;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{BoxFuture, Call, Query, call::JSON, invalid, target::unless_missing};
+use super::{BoxFuture, Call, Query, call::JSON, target::unless_missing};
 use crate::{
     Error, ErrorKind, Result,
+    error::invalid,
     object::decode_json,
     watch::{METADATA_LIST, NO_NAME},
 };

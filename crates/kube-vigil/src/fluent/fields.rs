@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use super::invalid;
-use crate::Result;
+use crate::{Result, error::invalid};
 
 const ESCAPED: [char; 3] = ['\\', ',', '='];
 

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use super::{invalid, path::is_dns_label};
-use crate::Result;
+use super::path::is_dns_label;
+use crate::{Result, error::invalid};
 
 /// Valid terms, all of which must hold. Equal selectors print alike.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -17,9 +17,7 @@ use std::{fmt, marker::PhantomData};
 pub(crate) use self::call::Call;
 #[cfg(feature = "kube-5")]
 pub(crate) use self::call::log_warnings;
-use self::fields::FieldSelector;
 pub(crate) use self::labels::LabelSelector;
-use self::labels::Test;
 pub use self::{
     delete::{Delete, Deletion, Propagation},
     logs::{LogLine, LogLines, Logs},
@@ -27,12 +25,13 @@ pub use self::{
     read::{List, ListStream},
     write::{Apply, Patch},
 };
-use crate::{ApiKind, Client, Error, ErrorKind, Kind, Result};
+use self::{fields::FieldSelector, labels::Test};
+use crate::{ApiKind, Client, Error, Kind, Result, error::invalid};
 
 /// A kind and filters. Verbs and watches start here.
 ///
 /// Filters add up. A mistake in the chain, such as a malformed label or a second namespace, is
-/// returned by the call that ends it, as [`ErrorKind::InvalidInput`], and nothing is sent.
+/// returned by the call that ends it, as [`InvalidInput`](crate::ErrorKind::InvalidInput), and nothing is sent.
 #[must_use = "a query does nothing until a verb is called on it"]
 pub struct Query<K> {
     pub(crate) client: Client,
@@ -243,8 +242,4 @@ fn set_once(slot: &mut Option<String>, what: &str, value: &str) -> Result<()> {
         first if first == value => Ok(()),
         first => Err(invalid(format!("the query has two {what}, {first:?} and {value:?}"))),
     }
-}
-
-pub(crate) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
 }

@@ -10,10 +10,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     BoxFuture, Call, Query,
     call::{JSON, backoff},
-    invalid, path,
+    path,
     write::to_json,
 };
-use crate::{Client, Error, ErrorKind, Result, object::decode_json};
+use crate::{Client, Error, ErrorKind, Result, error::invalid, object::decode_json};
 
 /// Short, so that a dial that went nowhere does not hide a server that has come up since.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -5,8 +5,8 @@ use std::{num::NonZeroU32, time::Duration};
 use http::Method;
 use serde_json::Value;
 
-use super::{Call, Collection, Query, invalid, path};
-use crate::{Client, Error, Result};
+use super::{Call, Collection, Query, path};
+use crate::{Client, Error, Result, error::invalid};
 
 #[derive(Clone)]
 pub(super) struct Settings {

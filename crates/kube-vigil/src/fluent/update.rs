@@ -10,11 +10,10 @@ use tokio::time::Instant;
 use super::{
     Query,
     call::{JSON, backoff},
-    invalid,
     target::unless_missing,
     write::{MERGE_PATCH, to_json, written},
 };
-use crate::{Result, object::decode_json};
+use crate::{Result, error::invalid, object::decode_json};
 
 impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it

@@ -6,8 +6,8 @@ use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{BoxFuture, Call, Query, call::JSON, invalid};
-use crate::{Error, ErrorKind, Result, object::decode_json};
+use super::{BoxFuture, Call, Query, call::JSON};
+use crate::{Error, ErrorKind, Result, error::invalid, object::decode_json};
 
 pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 

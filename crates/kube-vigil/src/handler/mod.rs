@@ -17,7 +17,7 @@ use self::{dispatch::Dispatcher, intake::Intake, ledger::Ledger};
 use crate::{
     Checkpoint, Error, ErrorKind, Event, Monitor, ObjectId, Query, Result,
     checkpoint::{Journal, Store},
-    fluent::invalid,
+    error::invalid,
 };
 
 type Handler<K> = dyn Fn(Event<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync;

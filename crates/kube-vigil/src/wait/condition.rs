@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{jsonpath::JsonPath, status};
-use crate::{Error, Result, fluent::invalid, object::decode_json};
+use crate::{Error, Result, error::invalid, object::decode_json};
 
 /// A test on one object.
 ///

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use serde_json::Value;
 
-use crate::{Result, fluent::invalid};
+use crate::{Result, error::invalid};
 
 const MAX_FILTER_DEPTH: usize = 8;
 

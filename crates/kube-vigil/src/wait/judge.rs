@@ -6,8 +6,7 @@ use serde_json::Value;
 
 use super::{Condition, Progress, condition::Finding, status};
 use crate::{
-    Error, ErrorKind, Object, ObjectId, Result,
-    fluent::{Collection, invalid},
+    Error, ErrorKind, Object, ObjectId, Result, error::invalid, fluent::Collection,
     object::decode_json,
 };
 

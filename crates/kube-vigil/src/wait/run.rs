@@ -9,7 +9,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 use super::{Progress, Wait, judge::Judge};
 use crate::{
     Error, ErrorKind, Event, Health, Monitor, Object, Query, Result, State,
-    fluent::invalid,
+    error::invalid,
     watch::{Delivery, Queue},
 };
 

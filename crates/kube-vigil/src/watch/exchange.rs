@@ -16,7 +16,7 @@ use kube_vigil_proto::{
 use super::probe::{Answer, Probe};
 use crate::{
     Client, Error, ErrorKind, Result,
-    connect::{Carrier, Compressible, Preference, ResponseBody},
+    connect::{Compressible, ConnectionHandle, Preference, ResponseBody},
     refusal,
 };
 
@@ -34,7 +34,7 @@ pub(super) trait Listener {
 
 pub(super) struct Exchange {
     pub(super) request: Request,
-    pub(super) carrier: Carrier,
+    pub(super) handle: ConnectionHandle,
     state: State,
 }
 
@@ -55,8 +55,8 @@ impl Exchange {
         http: Result<http::Request<Bytes>>,
         connection: Option<u64>,
     ) -> Self {
-        let carrier = Carrier::default();
-        let (client, on_request) = (client.clone(), carrier.clone());
+        let handle = ConnectionHandle::default();
+        let (client, on_request) = (client.clone(), handle.clone());
         let is_list = matches!(request, Request::List { .. });
         let send = async move {
             let mut http = http?;
@@ -74,15 +74,15 @@ impl Exchange {
                 Err(refusal::from_response(response).await)
             }
         };
-        Self { request, carrier, state: State::Sending(send.boxed()) }
+        Self { request, handle, state: State::Sending(send.boxed()) }
     }
 
     pub(super) fn probe(client: &Client, request: Request, probe: Result<Probe>) -> Self {
-        let (answer, carrier) = match probe {
+        let (answer, handle) = match probe {
             Ok(probe) => probe.start(client),
-            Err(error) => (std::future::ready(Err(error)).boxed(), Carrier::default()),
+            Err(error) => (std::future::ready(Err(error)).boxed(), ConnectionHandle::default()),
         };
-        Self { request, carrier, state: State::Probing(answer) }
+        Self { request, handle, state: State::Probing(answer) }
     }
 
     /// Moves the request along, and reads none of the body.
@@ -138,7 +138,7 @@ impl Exchange {
         if let State::Answered(answer) = std::mem::replace(&mut self.state, State::Done) {
             let response = (*answer)?;
             listener.headers(response.headers());
-            listener.input(Input::Accepted(route_of(&response, &self.carrier)), None);
+            listener.input(Input::Accepted(route_of(&response, &self.handle)), None);
             self.state = match self.request {
                 Request::Watch { .. } => State::Watch(response.into_body(), EventFramer::default()),
                 _ => State::List(response.into_body(), Box::default()),
@@ -148,7 +148,10 @@ impl Exchange {
     }
 }
 
-pub(super) fn route_of(response: &http::Response<ResponseBody>, carrier: &Carrier) -> Route {
+pub(super) fn route_of(
+    response: &http::Response<ResponseBody>,
+    handle: &ConnectionHandle,
+) -> Route {
     /// nginx and its forks hold a body back by default. The API server does not name itself.
     const BUFFERING: [&str; 4] = ["nginx", "openresty", "tengine", "angie"];
     let server = response.headers().get(http::header::SERVER).and_then(|name| name.to_str().ok());
@@ -156,7 +159,7 @@ pub(super) fn route_of(response: &http::Response<ResponseBody>, carrier: &Carrie
     let is_http2 = response.version() == http::Version::HTTP_2;
     Route {
         protocol: if is_http2 { Protocol::Http2 } else { Protocol::Http1 },
-        connection: carrier.connection().unwrap_or(u64::MAX),
+        connection: handle.connection().unwrap_or(u64::MAX),
         may_buffer: BUFFERING.iter().any(|name| server.starts_with(name)),
     }
 }

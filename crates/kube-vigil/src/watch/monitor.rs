@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
-use crate::{Error, ErrorKind, Result, connect::LONGEST_TIMEOUT};
+use crate::{Error, ErrorKind, Result, duration::LONGEST_TIMEOUT};
 
 const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
 

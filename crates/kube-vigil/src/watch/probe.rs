@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use super::exchange::{bad_data, route_of};
 use crate::{
     Client, Result,
-    connect::{Carrier, Preference},
+    connect::{ConnectionHandle, Preference},
     refusal,
 };
 
@@ -51,7 +51,7 @@ struct Board(Mutex<HashMap<Key, Entry>>);
 struct Entry {
     sent_at: Instant,
     uri: http::Uri,
-    carrier: Carrier,
+    handle: ConnectionHandle,
     /// It is cancelled when the last watch stops waiting for it.
     run: Option<WeakShared<BoxFuture<'static, Result<Answer>>>>,
     answer: Option<Answer>,
@@ -59,23 +59,26 @@ struct Entry {
 
 impl Probe {
     /// Gives the answer to come, and a hold on the connection that it takes.
-    pub(super) fn start(self, client: &Client) -> (BoxFuture<'static, Result<Answer>>, Carrier) {
+    pub(super) fn start(
+        self,
+        client: &Client,
+    ) -> (BoxFuture<'static, Result<Answer>>, ConnectionHandle) {
         let board = client.extension::<Board>();
         let mut entries = board.0.lock();
         let key = (self.subject.clone(), self.connection);
         let usable = entries
             .get(&key)
-            .filter(|entry| entry.sent_at >= self.not_before && !entry.carrier.is_retired());
+            .filter(|entry| entry.sent_at >= self.not_before && !entry.handle.is_retired());
         if let Some(entry) = usable
             && let Some(theirs) = entry.outcome()
         {
             let is_the_same = entry.uri == *self.forms[0].uri();
-            let carrier = entry.carrier.clone();
-            return (self.join(theirs, is_the_same, client.clone()).boxed(), carrier);
+            let handle = entry.handle.clone();
+            return (self.join(theirs, is_the_same, client.clone()).boxed(), handle);
         }
 
-        let (carrier, sent_at, uri) =
-            (Carrier::default(), Instant::now(), self.forms[0].uri().clone());
+        let (handle, sent_at, uri) =
+            (ConnectionHandle::default(), Instant::now(), self.forms[0].uri().clone());
         let record = {
             let (board, key) = (Arc::clone(&board), key.clone());
             move |outcome: &Result<Answer>| {
@@ -85,12 +88,12 @@ impl Probe {
                 }
             }
         };
-        let run = self.send(client.clone(), carrier.clone()).inspect(record).boxed().shared();
+        let run = self.send(client.clone(), handle.clone()).inspect(record).boxed().shared();
         entries.retain(|_, entry| entry.sent_at.elapsed() < KEPT);
         let entry =
-            Entry { sent_at, uri, carrier: carrier.clone(), run: run.downgrade(), answer: None };
+            Entry { sent_at, uri, handle: handle.clone(), run: run.downgrade(), answer: None };
         entries.insert(key, entry);
-        (run.boxed(), carrier)
+        (run.boxed(), handle)
     }
 
     async fn join(
@@ -106,19 +109,19 @@ impl Probe {
             // A refusal may be about their namespace or selectors.
             Err(error) if is_the_same || !matches!(error.code(), Some(400..429)) => Err(error),
             // Only one watch can follow a probe over an HTTP/1.1 connection.
-            _ => self.send(client, Carrier::default()).await,
+            _ => self.send(client, ConnectionHandle::default()).await,
         }
     }
 
-    async fn send(self, client: Client, carrier: Carrier) -> Result<Answer> {
+    async fn send(self, client: Client, handle: ConnectionHandle) -> Result<Answer> {
         let (mut forms, mut forms_refused) = (self.forms, 0);
         loop {
             let mut request = forms.remove(0);
-            request.extensions_mut().insert(carrier.clone());
+            request.extensions_mut().insert(handle.clone());
             if let Some(connection) = self.connection {
                 request.extensions_mut().insert(Preference { connection, is_brief: true });
             }
-            match ask(&client, request, &carrier).await {
+            match ask(&client, request, &handle).await {
                 Ok(answer) => return Ok(Answer { forms_refused, ..answer }),
                 Err(error)
                     if matches!(error.code(), Some(400 | 404 | 422)) && !forms.is_empty() =>
@@ -141,13 +144,17 @@ impl Entry {
     }
 }
 
-async fn ask(client: &Client, request: http::Request<Bytes>, carrier: &Carrier) -> Result<Answer> {
+async fn ask(
+    client: &Client,
+    request: http::Request<Bytes>,
+    handle: &ConnectionHandle,
+) -> Result<Answer> {
     let sent_at = Instant::now();
     let response = client.send(request).await?;
     if !response.status().is_success() {
         return Err(refusal::from_response(response).await);
     }
-    let route = route_of(&response, carrier);
+    let route = route_of(&response, handle);
     let (mut body, mut framer) = (response.into_body(), ListFramer::default());
     while let Some(frame) = body.frame().await {
         framer.push(&frame?.into_data().unwrap_or_default(), |_| {}).map_err(bad_data)?;

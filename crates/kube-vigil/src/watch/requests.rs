@@ -5,7 +5,7 @@ use std::task::Context;
 use kube_vigil_proto::{Request, RequestId};
 
 use super::{Monitor, exchange::Exchange, probe::Probe, target::Target};
-use crate::{Client, connect::Carrier};
+use crate::{Client, connect::ConnectionHandle};
 
 /// What the state machine wants done, or a page's token makes possible.
 pub(super) enum Command {
@@ -31,7 +31,7 @@ pub(super) struct Requests {
     /// dropped with the page that it follows.
     next_page: Option<(RequestId, Exchange)>,
     /// The connection of the last watch.
-    stream: Carrier,
+    stream: ConnectionHandle,
     /// That of a probe since, which the next watch takes if it can.
     probed_over: Option<u64>,
 }
@@ -62,7 +62,7 @@ impl Requests {
                 if evict {
                     exchange
                         .as_ref()
-                        .map_or(&self.stream, |(_, exchange)| &exchange.carrier)
+                        .map_or(&self.stream, |(_, exchange)| &exchange.handle)
                         .evict();
                 }
                 self.next_page.take_if(|(after, _)| *after == id);
@@ -120,7 +120,7 @@ impl Requests {
             }
         };
         if let Request::Watch { .. } = exchange.request {
-            (self.stream, self.probed_over) = (exchange.carrier.clone(), None);
+            (self.stream, self.probed_over) = (exchange.handle.clone(), None);
         }
         exchange
     }

@@ -4,8 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
-use super::misconfigured;
-use crate::{Error, Result};
+use crate::{Error, Result, error::misconfigured};
 
 pub(super) struct Document {
     pub(super) path: PathBuf,

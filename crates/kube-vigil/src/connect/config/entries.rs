@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde_json::Value;
 
-use super::{Impersonation, document::Node, misconfigured};
-use crate::{Result, connect::tls::decode_base64};
+use super::{Impersonation, document::Node};
+use crate::{Result, connect::tls::decode_base64, error::misconfigured};
 
 #[derive(Clone, Default)]
 pub(in crate::connect) struct Cluster {

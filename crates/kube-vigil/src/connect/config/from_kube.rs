@@ -4,8 +4,8 @@ use std::path::Path;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-use super::{Cluster, Material, Profile, User, document::Node, misconfigured};
-use crate::Result;
+use super::{Cluster, Material, Profile, User, document::Node};
+use crate::{Result, error::misconfigured};
 
 impl Profile {
     pub(in crate::connect) fn from_kube(config: kube::Config) -> Result<Self> {

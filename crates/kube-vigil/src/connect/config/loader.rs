@@ -5,9 +5,8 @@ use std::{io, path::PathBuf, time::SystemTime};
 use super::{
     Cluster, Environment, Overrides, Profile, User,
     document::{Document, Node},
-    misconfigured,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, error::misconfigured};
 
 #[derive(Clone)]
 pub(in crate::connect) struct Loader {

@@ -19,7 +19,7 @@ pub(super) use self::{
     loader::Loader,
 };
 use super::endpoint::Endpoint;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result, error::misconfigured};
 
 /// One cluster and one user, with the overrides applied.
 #[derive(Clone)]
@@ -54,10 +54,6 @@ pub(super) struct Impersonation {
     pub(super) uid: Option<String>,
     pub(super) groups: Vec<String>,
     extra: BTreeMap<String, Vec<String>>,
-}
-
-pub(super) fn misconfigured(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Config, message)
 }
 
 impl Profile {

@@ -2,10 +2,11 @@
 
 use http::HeaderValue;
 
-use super::{basic_authorization, bearer_authorization, unavailable};
+use super::{bearer_authorization, unavailable};
 use crate::{
     ErrorKind, Result,
     connect::{
+        basic_auth::basic_authorization,
         config::{Loader, Material, Profile, User, decode_text},
         tls::{Identity, Trust},
     },

@@ -9,7 +9,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderValue;
 use parking_lot::Mutex;
@@ -36,7 +35,7 @@ pub(super) struct Credentials {
     pub(super) tls: Arc<Tls>,
 }
 
-pub(super) struct Keeper {
+pub(super) struct CredentialStore {
     environment: Environment,
     state: Mutex<State>,
     refresh: Flight<Refreshed>,
@@ -74,7 +73,7 @@ struct Refreshed {
     problem: Option<Error>,
 }
 
-impl Keeper {
+impl CredentialStore {
     pub(super) async fn start(
         profile: Profile,
         loader: Option<Loader>,
@@ -249,14 +248,6 @@ fn bearer_authorization(token: &str) -> Result<HeaderValue> {
         .map_err(|_| unavailable("the token holds a line break or another control character"))?;
     value.set_sensitive(true);
     Ok(value)
-}
-
-pub(super) fn basic_authorization(user: &str, password: &str) -> HeaderValue {
-    let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
-    let mut value =
-        HeaderValue::try_from(format!("Basic {encoded}")).expect("base64 is valid in a header");
-    value.set_sensitive(true);
-    value
 }
 
 #[cfg(test)]

@@ -13,13 +13,12 @@ use http::{HeaderValue, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use serde_json::Value;
 
-use super::{
-    EXPIRY_MARGIN, Issued, basic_authorization, bearer_authorization, renewal_time, unavailable,
-};
+use super::{EXPIRY_MARGIN, Issued, bearer_authorization, renewal_time, unavailable};
 use crate::{
     ErrorKind, Result,
     connect::{
-        RequestBody,
+        basic_auth::basic_authorization,
+        body::RequestBody,
         config::{Environment, Oidc},
         dial::Dialer,
         endpoint::Endpoint,

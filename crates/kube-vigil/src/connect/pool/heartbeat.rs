@@ -19,7 +19,7 @@ use tokio::{
 };
 
 use super::goaway::GoAwayScanner;
-use crate::connect::dial::Io;
+use crate::connect::io::Io;
 
 /// With [`PATIENCE`], this leaves one second of the promised ten for reconnecting.
 const QUIET: Duration = Duration::from_secs(4);

@@ -16,10 +16,11 @@ use tokio::time::{Instant, timeout};
 
 use super::{Failure, IDLE_LIMIT, Link, Task};
 use crate::{
-    Result,
+    Error, Result,
     connect::{
-        RequestBody, ResponseBody, body,
-        dial::{Dialer, Io},
+        body::{RequestBody, ResponseBody},
+        dial::Dialer,
+        io::Io,
     },
 };
 
@@ -30,7 +31,8 @@ pub(super) struct Connection {
     driver: Task,
 }
 
-pub(in crate::connect) struct Incoming {
+/// The body of a response.
+struct Download {
     body: hyper::body::Incoming,
     link: Arc<Link>,
     /// Goes back to the pool when the body has been read to its end.
@@ -98,22 +100,25 @@ impl Connection {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             // The driver ends by handing the socket to whoever awaits the upgrade.
             self.driver.detach();
-            return Ok(response.map(|_| ResponseBody(body::Incoming::Ended)));
+            return Ok(response.map(|_| ResponseBody::default()));
         }
         Ok(response.map(|body| {
-            let mut incoming =
-                Incoming { body, link: Arc::clone(&self.link), connection: Some(self) };
-            if incoming.body.is_end_stream() {
-                incoming.release();
+            let mut download =
+                Download { body, link: Arc::clone(&self.link), connection: Some(self) };
+            if download.body.is_end_stream() {
+                download.release();
             }
-            ResponseBody(body::Incoming::Http1(incoming))
+            ResponseBody::new(download)
         }))
     }
 }
 
-impl Incoming {
-    pub(in crate::connect) fn poll_frame(
-        &mut self,
+impl Body for Download {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
@@ -122,7 +127,9 @@ impl Incoming {
         }
         Poll::Ready(frame.map(|frame| frame.map_err(|cause| self.link.broken(&cause))))
     }
+}
 
+impl Download {
     fn release(&mut self) {
         if let (Some(connection), Some(pool)) = (self.connection.take(), self.link.pool.upgrade()) {
             pool.keep(Connection { last_release: Instant::now(), ..connection });

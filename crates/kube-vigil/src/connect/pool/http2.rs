@@ -24,7 +24,10 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    connect::{RequestBody, ResponseBody, body, dial::Io},
+    connect::{
+        body::{RequestBody, ResponseBody},
+        io::Io,
+    },
 };
 
 /// What an unread stream can make us hold.
@@ -52,7 +55,8 @@ struct Usage {
 /// One of a connection's streams.
 pub(super) struct Lease(Arc<Connection>);
 
-pub(in crate::connect) struct Incoming {
+/// The body of a response.
+struct Download {
     stream: RecvStream,
     _upload: Option<Task>,
     lease: Lease,
@@ -182,11 +186,7 @@ impl Lease {
         };
         match response.await {
             Ok(response) => Ok(response.map(|stream| {
-                ResponseBody(body::Incoming::Http2(Incoming {
-                    stream,
-                    _upload: upload,
-                    lease: self,
-                }))
+                ResponseBody::new(Download { stream, _upload: upload, lease: self })
             })),
             Err(cause) => {
                 // Only streams past a graceful GOAWAY's last one get it as their error.
@@ -209,9 +209,12 @@ impl Drop for Lease {
     }
 }
 
-impl Incoming {
-    pub(in crate::connect) fn poll_frame(
-        &mut self,
+impl Body for Download {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         Poll::Ready(ready!(self.stream.poll_data(cx)).map(|chunk| {

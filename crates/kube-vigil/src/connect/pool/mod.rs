@@ -2,8 +2,8 @@
 
 mod goaway;
 mod heartbeat;
-pub(super) mod http1;
-pub(super) mod http2;
+mod http1;
+mod http2;
 
 use std::{
     io,
@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use self::heartbeat::PingInterval;
 use super::{
-    Http1Only, RequestBody, ResponseBody,
+    body::{RequestBody, ResponseBody},
     dial::{Dialer, Transport},
     flight::Flight,
     tls::Tls,
@@ -65,7 +65,7 @@ struct Link {
 
 /// Put one in a request's extensions to keep a hold on the connection that carries it.
 #[derive(Clone, Default)]
-pub(crate) struct Carrier(Arc<Mutex<Option<Arc<Link>>>>);
+pub(crate) struct ConnectionHandle(Arc<Mutex<Option<Arc<Link>>>>);
 
 /// Put one in a request's extensions to send it over this connection, if that can take it.
 #[derive(Clone, Copy)]
@@ -74,6 +74,10 @@ pub(crate) struct Preference {
     /// It is over so soon that it may use the streams that are kept in reserve.
     pub(crate) is_brief: bool,
 }
+
+/// Put this in a request's extensions to send it over HTTP/1.1.
+#[derive(Clone, Copy)]
+pub(crate) struct Http1Only;
 
 enum Lease {
     Http1(http1::Connection),
@@ -126,8 +130,8 @@ impl Pool {
                 Lease::Http1(connection) => &connection.link,
                 Lease::Http2(lease) => lease.link(),
             });
-            if let Some(carrier) = head.extensions.get::<Carrier>() {
-                *carrier.0.lock() = Some(Arc::clone(&link));
+            if let Some(handle) = head.extensions.get::<ConnectionHandle>() {
+                *handle.0.lock() = Some(Arc::clone(&link));
             }
             let mut unanswered = Unanswered { link: Some(link), since: Instant::now() };
             let spare = body.try_clone();
@@ -300,13 +304,19 @@ impl Link {
     }
 }
 
-impl Carrier {
+impl ConnectionHandle {
     /// Gives that connection no further request. Its other streams go on.
     pub(crate) fn evict(&self) {
         let link = self.0.lock().clone();
         if let Some(link) = link {
             link.evict();
         }
+    }
+
+    /// The error for a missed deadline. The connection may be dead, so the next request gets another.
+    pub(crate) fn timed_out(&self, limit: Duration) -> Error {
+        self.evict();
+        Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
     }
 
     /// Tells that connection from the client's others. There is none before the request is sent.

@@ -198,12 +198,12 @@ async fn eviction_before_the_headers_moves_later_requests_and_spares_other_strea
         (bench.connect(Duration::ZERO).await, bench.connect(Duration::ZERO).await);
     let (body, mut sink) = bench.stream(&mut first).await;
 
-    let carrier = Carrier::default();
+    let handle = ConnectionHandle::default();
     let (head, ()) =
-        Request::get("http://a.test/").extension(carrier.clone()).body(()).unwrap().into_parts();
+        Request::get("http://a.test/").extension(handle.clone()).body(()).unwrap().into_parts();
     let unanswered = bench.pool.send(head, RequestBody::Whole(Bytes::new()), &bench.tls);
     assert!(timeout(SECOND, unanswered).await.is_err());
-    carrier.evict();
+    handle.evict();
 
     timeout(SECOND, bench.stream(&mut second)).await.unwrap();
     sink.send_data("still here".into(), true).unwrap();

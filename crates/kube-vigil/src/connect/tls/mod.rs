@@ -20,8 +20,8 @@ use rustls::{
 use tokio_rustls::TlsConnector;
 
 pub(super) use self::{identity::Identity, pem::decode_base64, verify::Trust};
-use super::{config::misconfigured, dial::Io};
-use crate::{Error, ErrorKind, Result};
+use super::io::Io;
+use crate::{Error, ErrorKind, Result, error::misconfigured};
 
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Settings {

@@ -16,7 +16,7 @@ use rustls::{
 use x509_parser::{certificate::X509Certificate, x509::X509Version};
 
 use super::pem;
-use crate::{Result, connect::config::misconfigured};
+use crate::{Result, error::misconfigured};
 
 /// Bounds the signature checks that a server can ask of us.
 const MOST_INTERMEDIATES: usize = 8;

@@ -1,0 +1,153 @@
+//! The client: it gives each request its address, its credentials and a connection.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{
+    Extensions, HeaderMap, HeaderValue, Request, Response, StatusCode, header, request::Parts,
+};
+use parking_lot::Mutex;
+
+use super::{
+    body::{RequestBody, ResponseBody},
+    credentials::{CredentialStore, Credentials},
+    endpoint::Endpoint,
+    gzip::{self, Compressible},
+    pool::{ConnectionHandle, Pool},
+};
+use crate::{Error, ErrorKind, Result};
+
+/// A connection to one cluster. Clones share connections and credentials.
+#[derive(Clone)]
+pub struct Client(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub(super) server: Endpoint,
+    pub(super) default_namespace: String,
+    /// The User-Agent and impersonation.
+    pub(super) headers: HeaderMap,
+    pub(super) request_timeout: Duration,
+    pub(super) gzip_pays: bool,
+    pub(super) credential_store: Arc<CredentialStore>,
+    pub(super) pool: Arc<Pool>,
+    pub(super) extensions: Mutex<Extensions>,
+}
+
+impl Client {
+    /// The server's address, without credentials.
+    pub fn server(&self) -> &str {
+        self.0.server.as_str()
+    }
+
+    /// The namespace that kubectl would use: the context's, the pod's own, or `default`.
+    pub fn default_namespace(&self) -> &str {
+        &self.0.default_namespace
+    }
+
+    /// The deadline for a request that is not a stream.
+    pub(crate) fn request_timeout(&self) -> Duration {
+        self.0.request_timeout
+    }
+
+    /// Names the configured certificate authorities. Empty if there are none.
+    pub(crate) async fn authority_fingerprints(&self) -> Vec<String> {
+        self.0.credential_store.current().await.tls.settings.trust.fingerprints()
+    }
+
+    /// The one value of this type that the client's clones share.
+    pub(crate) fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        self.0.extensions.lock().get_or_insert_default::<Arc<T>>().clone()
+    }
+
+    /// The renewal of credentials that is running, if any. Holding it keeps it from being cancelled.
+    pub(crate) fn renewal_under_way(&self) -> Option<BoxFuture<'static, ()>> {
+        self.0.credential_store.refresh_under_way()
+    }
+
+    /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
+    ///
+    /// Only the dial has a deadline. A request is repeated only if the server did not act on it.
+    pub(crate) async fn send(&self, mut request: Request<Bytes>) -> Result<Response<ResponseBody>> {
+        let wants_gzip = self.0.gzip_pays && request.extensions().get::<Compressible>().is_some();
+        if wants_gzip {
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        }
+        let response = self.send_body(request.map(RequestBody::Whole)).await?;
+        Ok(if wants_gzip { gzip::inflate(response) } else { response })
+    }
+
+    /// Like [`send`](Self::send), with `time_left` of `limit` for the head of the answer.
+    pub(crate) async fn send_within(
+        &self,
+        mut request: Request<Bytes>,
+        time_left: Duration,
+        limit: Duration,
+    ) -> Result<(Response<ResponseBody>, ConnectionHandle)> {
+        let handle = ConnectionHandle::default();
+        request.extensions_mut().insert(handle.clone());
+        let answer = tokio::time::timeout(time_left, self.send(request)).await;
+        Ok((answer.map_err(|_| handle.timed_out(limit))??, handle))
+    }
+
+    /// Like [`send`](Self::send), with a body that may be a stream. A stream is sent once at most.
+    pub(crate) async fn send_body(
+        &self,
+        request: Request<RequestBody>,
+    ) -> Result<Response<ResponseBody>> {
+        let Shared { credential_store, pool, .. } = &*self.0;
+        let (head, body) = request.into_parts();
+        let spare = body.try_clone();
+
+        let used = credential_store.current().await;
+        let outcome = pool.send(self.address(&head, &used)?, body, &used.tls).await;
+        let renewed = match &outcome {
+            Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
+                credential_store.after_refusal(&used).await?
+            }
+            Err(error) if error.kind() == ErrorKind::Certificate => {
+                credential_store.after_failed_handshake(&used).await
+            }
+            _ => None,
+        };
+        let (Some(renewed), Some(body)) = (renewed, spare) else { return outcome };
+        drop(outcome);
+        pool.send(self.address(&head, &renewed)?, body, &renewed.tls).await
+    }
+
+    /// Adds the server's address and our identity.
+    fn address(&self, head: &Parts, credentials: &Credentials) -> Result<Parts> {
+        let mut head = head.clone();
+        head.uri = self.0.server.join(&head.uri)?;
+        let impersonates = |headers: &HeaderMap| {
+            headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
+        };
+        if impersonates(&head.headers) && impersonates(&self.0.headers) {
+            let message =
+                "the connection already impersonates a user, so a request cannot choose another";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        for name in self.0.headers.keys() {
+            if name == header::USER_AGENT && head.headers.contains_key(name) {
+                continue;
+            }
+            head.headers.remove(name);
+            for value in self.0.headers.get_all(name) {
+                head.headers.append(name, value.clone());
+            }
+        }
+        if let Some(authorization) = &credentials.authorization {
+            head.headers.insert(header::AUTHORIZATION, authorization.clone());
+        }
+        Ok(head)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("server", &self.server())
+            .field("default_namespace", &self.default_namespace())
+            .finish_non_exhaustive()
+    }
+}
