@@ -8,7 +8,7 @@ pub use crate::{
         ResponseBody,
         internal::{send, send_in_time, send_streaming, with_environment},
     },
-    watch::relay::{Relay, RelayRequest, Relayed, relay},
+    relay::{Relay, RelayRequest, Relayed, relay},
 };
 
 /// An object as valid JSON on one line.
@@ -22,14 +22,14 @@ pub fn widen_wait<K>(
     others: Vec<Query<K>>,
     started: tokio::time::Instant,
 ) -> Wait<K> {
-    wait.queries.extend(others);
+    wait.specs.extend(others.iter().map(Query::watch_spec));
     wait.started = Some(started);
     wait
 }
 
 /// A query's path and selectors, as checkpoints hold them.
 pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
-    crate::checkpoint::describe(query)
+    crate::checkpoint::describe(&query.watch_spec())
 }
 
 /// [`Client::resolve_all`](crate::Client::resolve_all) in one attempt, for a caller that retries.

@@ -29,10 +29,12 @@
 #![warn(missing_docs)]
 
 mod cache;
+mod call;
 mod checkpoint;
 mod connect;
 mod discovery;
 mod duration;
+mod engine;
 mod error;
 mod fluent;
 mod handler;
@@ -44,14 +46,18 @@ mod kind;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 mod object;
-mod refusal;
+mod queue;
+mod relay;
+mod selection;
 pub mod wait;
 mod watch;
+mod wire;
 
 pub use cache::{Cache, CacheBuilder, Subscription};
 pub use checkpoint::{Checkpoint, FileCheckpoint};
 pub use connect::{Client, ClientBuilder};
 pub use duration::DurationExt;
+pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 pub use fluent::{
     Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query,
@@ -60,6 +66,4 @@ pub use fluent::{
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
 pub use object::{Object, ObjectId};
-pub use watch::{
-    Confirmation, Counters, Event, Health, Monitor, Notice, Notices, State, Unproven, Watch,
-};
+pub use watch::{Event, Watch};

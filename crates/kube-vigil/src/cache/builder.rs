@@ -10,7 +10,9 @@ use super::{
     Cache, Running, Store,
     ingest::{Ingest, Recipe},
 };
-use crate::{Error, ErrorKind, Monitor, Object, Query, Result, State, object::decode_json};
+use crate::{
+    Error, ErrorKind, Monitor, Object, Result, State, engine::WatchSpec, object::decode_json,
+};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PROOF: Duration = Duration::from_secs(5);
@@ -18,18 +20,17 @@ const FIRST_PROOF: Duration = Duration::from_secs(5);
 /// A [`Cache`] being set up. Await it to start the watch and get the cache once it has synced.
 #[must_use = "a cache starts when this is awaited"]
 pub struct CacheBuilder<K> {
-    query: Query<K>,
+    spec: WatchSpec,
     namespaces: Option<BTreeSet<String>>,
     index_names: Vec<String>,
     recipe: Recipe<K>,
     sync_timeout: Duration,
 }
 
-impl<K> Query<K> {
-    /// Keeps the matching objects in memory, compressed.
-    pub fn cache(&self) -> CacheBuilder<K> {
-        CacheBuilder {
-            query: self.clone(),
+impl<K> CacheBuilder<K> {
+    pub(crate) fn new(spec: WatchSpec) -> Self {
+        Self {
+            spec,
             namespaces: None,
             index_names: Vec::new(),
             recipe: Recipe::default(),
@@ -109,18 +110,17 @@ impl<K: 'static> CacheBuilder<K> {
             return invalid(format!("two indexes have the same name: {:?}", self.index_names));
         }
         let engines = match &self.namespaces {
-            None => vec![self.query.engine()?],
+            None => vec![self.spec.engine()?],
             Some(namespaces) if namespaces.is_empty() => {
                 return invalid("no namespace was given".into());
             }
             Some(namespaces) => {
-                let each = namespaces
-                    .iter()
-                    .map(|namespace| self.query.clone().in_namespace(namespace).engine());
+                let each =
+                    namespaces.iter().map(|namespace| self.spec.in_namespace(namespace).engine());
                 each.collect::<Result<_>>()?
             }
         };
-        if self.query.watch_options.from_version.is_some() {
+        if self.spec.options.from_version.is_some() {
             return invalid(
                 "a cache needs the whole state, so it cannot start from a version".into(),
             );
@@ -185,6 +185,6 @@ impl<K: 'static> IntoFuture for CacheBuilder<K> {
 
 impl<K> fmt::Debug for CacheBuilder<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CacheBuilder").field("query", &self.query).finish_non_exhaustive()
+        f.debug_struct("CacheBuilder").field("query", &self.spec).finish_non_exhaustive()
     }
 }

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     Error, Object, ObjectId, Result,
+    engine::{Delivery, Sink},
     object::{Incoming, Packer},
-    watch::{Delivery, Sink},
 };
 
 type Transform = Box<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;

@@ -16,7 +16,9 @@ use tokio::time::{Instant, timeout};
 
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
-use crate::{Error, ErrorKind, Health, Monitor, Object, Result, State, fluent::LabelSelector};
+use crate::{
+    Error, ErrorKind, Health, Monitor, Object, Result, State, selection::labels::LabelSelector,
+};
 
 /// How long a write's own event gets before we spend a probe.
 const EVENT_GRACE: Duration = Duration::from_millis(100);

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use serde::{Deserialize, Serialize};
 
-use crate::{Client, Error, ErrorKind, Result, refusal};
+use crate::{Client, Error, ErrorKind, Result, wire::status};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const BODY_LIMIT: usize = 4 << 20;
@@ -60,7 +60,7 @@ async fn system_uid(client: &Client) -> Result<Option<String>> {
     let response = client.send(request).await?;
     match response.status().as_u16() {
         200 => {}
-        401 | 408 | 429 | 500.. => return Err(refusal::from_response(response).await),
+        401 | 408 | 429 | 500.. => return Err(status::from_response(response).await),
         _ => return Ok(None),
     }
     let broken = |cause: Box<dyn std::error::Error + Send + Sync>| {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use super::{Cluster, Header, Progress, Record, Saved, Store, failure};
-use crate::{Client, Query, Result, fluent::Collection};
+use crate::{Client, Result, engine::WatchSpec, selection::Collection};
 
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
 
@@ -17,12 +17,12 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    pub(crate) async fn load<K>(
+    pub(crate) async fn load(
         store: Box<dyn Store>,
-        query: &Query<K>,
+        spec: &WatchSpec,
         watch: &str,
     ) -> Result<(Self, Saved)> {
-        let (client, query) = (query.client.clone(), describe(query)?);
+        let (client, query) = (spec.client.clone(), describe(spec)?);
         let saved = Saved::decode(store.load(watch).await?, &query)?;
         let cluster = saved.header.as_ref().map(|header| header.cluster.clone());
         Ok((Self { store, client, watch: watch.into(), query, cluster }, saved))
@@ -66,8 +66,8 @@ impl Journal {
 }
 
 /// The path and selectors, for people. Checkpoints hold this text, so it must never change.
-pub(crate) fn describe<K>(query: &Query<K>) -> Result<String> {
-    let Collection { path, label_selector, field_selector, .. } = query.collection()?;
+pub(crate) fn describe(spec: &WatchSpec) -> Result<String> {
+    let Collection { path, label_selector, field_selector, .. } = spec.selection.collection()?;
     let part = |word: &str, selector: String| match selector.is_empty() {
         true => selector,
         false => format!(" with {word} {selector}"),

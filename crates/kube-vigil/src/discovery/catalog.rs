@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::wire::Resource;
+use super::documents::Resource;
 use crate::{ApiKind, Error, ErrorKind, Result, Status, error::invalid};
 
 /// `resource`, `resource.group` or `resource.version.group`, in any case.

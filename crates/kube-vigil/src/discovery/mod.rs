@@ -1,7 +1,7 @@
 //! Turns the names that people type into kinds.
 
 mod catalog;
-mod wire;
+mod documents;
 
 use std::time::Duration;
 
@@ -13,9 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use self::catalog::{Catalog, Name};
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Result,
-    error::invalid,
-    fluent::{Call, path},
+    ApiKind, Client, Error, ErrorKind, Result, call::Call, error::invalid, selection::path,
 };
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
@@ -101,19 +99,19 @@ impl Client {
         };
         let settled = |catalog: &Catalog| names.iter().all(|name| catalog.settles(name));
         let mut catalog = Catalog::default();
-        let core: wire::ResourceList = read(get("/api/v1")).await?;
+        let core: documents::ResourceList = read(get("/api/v1")).await?;
         catalog.add("v1", core.resources);
         if settled(&catalog) {
             return Ok(catalog);
         }
 
-        let groups: wire::Groups = read(get("/apis").accept(AGGREGATED)).await?;
+        let groups: documents::Groups = read(get("/apis").accept(AGGREGATED)).await?;
         let mut unread = Vec::new();
         for (api_version, contents) in groups.versions() {
             match contents {
-                wire::Contents::Known(resources) => catalog.add(&api_version, resources),
-                wire::Contents::Stale => catalog.add_unavailable(api_version),
-                wire::Contents::NotIncluded => unread.push(api_version),
+                documents::Contents::Known(resources) => catalog.add(&api_version, resources),
+                documents::Contents::Stale => catalog.add_unavailable(api_version),
+                documents::Contents::NotIncluded => unread.push(api_version),
             }
         }
 
@@ -137,7 +135,7 @@ impl Client {
         Ok(catalog)
     }
 
-    async fn resources_of(&self, api_version: &str) -> Result<wire::ResourceList> {
+    async fn resources_of(&self, api_version: &str) -> Result<documents::ResourceList> {
         let mut call = Call::new(self, Method::GET, path::api_version(api_version)?);
         // A broken aggregated API answers 503, and will again.
         call.repeatable = false;

@@ -6,12 +6,13 @@ use http::Method;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{BoxFuture, Call, Query, call::JSON, target::unless_missing};
+use super::{BoxFuture, Query, target::unless_missing};
 use crate::{
     Error, ErrorKind, Result,
+    call::{Call, JSON},
+    engine::{METADATA_LIST, NO_NAME},
     error::invalid,
     object::decode_json,
-    watch::{METADATA_LIST, NO_NAME},
 };
 
 impl<K> Query<K> {

@@ -16,8 +16,12 @@ use http::Method;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{BoxFuture, Call, Query, call::Reply};
-use crate::{ApiKind, Result, error::invalid};
+use super::{BoxFuture, Query};
+use crate::{
+    ApiKind, Result,
+    call::{Call, Reply},
+    error::invalid,
+};
 
 /// A longer line arrives in pieces, so that a log without newlines cannot fill the memory.
 const LINE_LIMIT: usize = 1 << 20;

@@ -7,13 +7,14 @@ use http::{HeaderName, HeaderValue, Method};
 use percent_encoding::percent_decode_str;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{
-    BoxFuture, Call, Query,
-    call::{JSON, backoff},
-    path,
-    write::to_json,
+use super::{BoxFuture, Query, write::to_json};
+use crate::{
+    Client, Error, ErrorKind, Result,
+    call::{Call, JSON, backoff},
+    error::invalid,
+    object::decode_json,
+    selection::path,
 };
-use crate::{Client, Error, ErrorKind, Result, error::invalid, object::decode_json};
 
 /// Short, so that a dial that went nowhere does not hide a server that has come up since.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);

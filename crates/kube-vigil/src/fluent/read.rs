@@ -14,13 +14,10 @@ use http::Method;
 use kube_vigil_proto::{BadData, ListFrame, ListFramer};
 use serde::de::DeserializeOwned;
 
-use super::{
-    Call, Query,
-    call::{Reply, backoff, is_link_fault},
-    target::unless_missing,
-};
+use super::{Query, target::unless_missing};
 use crate::{
     Error, ErrorKind, Object, Result,
+    call::{Call, Reply, backoff, is_link_fault},
     object::{Incoming, TypeFields, decode_json},
 };
 

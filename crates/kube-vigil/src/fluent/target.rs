@@ -5,8 +5,13 @@ use std::{num::NonZeroU32, time::Duration};
 use http::Method;
 use serde_json::Value;
 
-use super::{Call, Collection, Query, path};
-use crate::{Client, Error, Result, error::invalid};
+use super::Query;
+use crate::{
+    Client, Error, Result,
+    call::Call,
+    error::invalid,
+    selection::{Collection, path},
+};
 
 #[derive(Clone)]
 pub(super) struct Settings {
@@ -76,7 +81,7 @@ impl<K> Query<K> {
     pub(super) fn target(&self, verb: &str) -> Result<Target> {
         let Collection { kind, namespace, name, path, .. } = self.collection()?;
         // The server would ignore a selector here, and act on an object that does not match.
-        if !self.filters.labels.is_empty() || !self.filters.fields.is_empty() {
+        if !self.selection.labels.is_empty() || !self.selection.fields.is_empty() {
             return Err(invalid(format!("{verb} acts on one object and takes no selector")));
         }
         if kind.is_namespaced() && namespace.is_none() {

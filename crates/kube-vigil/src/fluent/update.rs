@@ -9,11 +9,15 @@ use tokio::time::Instant;
 
 use super::{
     Query,
-    call::{JSON, backoff},
     target::unless_missing,
     write::{MERGE_PATCH, to_json, written},
 };
-use crate::{Result, error::invalid, object::decode_json};
+use crate::{
+    Result,
+    call::{JSON, backoff},
+    error::invalid,
+    object::decode_json,
+};
 
 impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it

@@ -6,8 +6,13 @@ use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{BoxFuture, Call, Query, call::JSON};
-use crate::{Error, ErrorKind, Result, error::invalid, object::decode_json};
+use super::{BoxFuture, Query};
+use crate::{
+    Error, ErrorKind, Result,
+    call::{Call, JSON},
+    error::invalid,
+    object::decode_json,
+};
 
 pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 

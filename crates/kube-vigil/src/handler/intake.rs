@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Error, Event, Monitor, Object, ObjectId,
-    watch::{Delivery, Sink},
+    engine::{Delivery, Sink},
 };
 
 pub(super) struct Intake<K> {

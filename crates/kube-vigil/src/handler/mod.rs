@@ -15,17 +15,18 @@ use tokio_util::sync::CancellationToken;
 
 use self::{dispatch::Dispatcher, intake::Intake, ledger::Ledger};
 use crate::{
-    Checkpoint, Error, ErrorKind, Event, Monitor, ObjectId, Query, Result,
+    Checkpoint, Error, ErrorKind, Event, Monitor, ObjectId, Result,
     checkpoint::{Journal, Store},
+    engine::WatchSpec,
     error::invalid,
 };
 
 type Handler<K> = dyn Fn(Event<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
 
-/// A handler and its settings, from [`Query::watch_with`].
+/// A handler and its settings, from [`Query::watch_with`](crate::Query::watch_with).
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HandlerBuilder<K> {
-    query: Query<K>,
+    spec: WatchSpec,
     calls: Calls<K>,
     changes_only: bool,
     pub(crate) merges: bool,
@@ -65,32 +66,11 @@ pub struct HandlerFailure {
     pub retry_in: Duration,
 }
 
-impl<K: Send + Sync + 'static> Query<K> {
-    /// Watches, and calls `handler` for each event until it succeeds.
-    ///
-    /// Calls for one object come in order and never overlap. After an error or a panic the object
-    /// is tried again with backoff, while other objects proceed. A handler that falls behind has
-    /// each object's events merged; a re-create stays Deleted, then Added. [`Event::Synced`] comes
-    /// when every event before it is done.
-    ///
-    /// ```no_run
-    /// use k8s_openapi::api::core::v1::Pod;
-    /// use kube_vigil::{Client, Event, FileCheckpoint};
-    ///
-    /// # async fn example() -> kube_vigil::Result<()> {
-    /// let pods = Client::infer().await?.kind::<Pod>().in_namespace("ci");
-    /// let handler = pods.watch_with(async |event: Event<Pod>| {
-    ///     println!("{event:?}");
-    ///     Ok::<(), std::io::Error>(())
-    /// });
-    /// let checkpoint = FileCheckpoint::open("pods.state").await?;
-    /// handler.concurrency(8).checkpoint(checkpoint).start().await?.ended().await
-    /// # }
-    /// ```
-    pub fn watch_with<F, E>(
-        &self,
+impl<K: Send + Sync + 'static> HandlerBuilder<K> {
+    pub(crate) fn new<F, E>(
+        spec: WatchSpec,
         handler: impl Fn(Event<K>) -> F + Send + Sync + 'static,
-    ) -> HandlerBuilder<K>
+    ) -> Self
     where
         F: Future<Output = Result<(), E>> + Send + 'static,
         E: fmt::Display,
@@ -98,17 +78,9 @@ impl<K: Send + Sync + 'static> Query<K> {
         let words = |outcome: Result<(), E>| outcome.map_err(|error| format!("{error:#}"));
         let handler = Arc::new(move |event| handler(event).map(words).boxed());
         let calls = Calls { handler, concurrency: 1, timeout: None, on_failure: Box::new(|_| ()) };
-        HandlerBuilder {
-            query: self.clone(),
-            calls,
-            changes_only: false,
-            merges: true,
-            store: None,
-        }
+        Self { spec, calls, changes_only: false, merges: true, store: None }
     }
-}
 
-impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Handles up to this many objects at once. The default is 1.
     pub fn concurrency(mut self, objects: usize) -> Self {
         self.calls.concurrency = objects;
@@ -147,19 +119,19 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Loads the checkpoint and starts, without waiting for the server. What only the server can
     /// show, such as a checkpoint from another cluster, is reported by [`Handling::ended`].
     pub async fn start(self) -> Result<Handling> {
-        let Self { query, calls, changes_only, merges, store } = self;
+        let Self { spec, calls, changes_only, merges, store } = self;
         if calls.concurrency == 0 {
             return Err(invalid("a handler's concurrency must be 1 or more"));
         }
-        let mut engine = query.engine()?;
+        let mut engine = spec.engine()?;
         let monitor = engine.monitor().clone();
         let (journal, saved) = match store {
-            Some(_) if query.watch_options.from_version.is_some() => {
+            Some(_) if spec.options.from_version.is_some() => {
                 return Err(invalid(
                     "a watch starts from a checkpoint or from a version, not both",
                 ));
             }
-            Some(store) => Some(Journal::load(store, &query, monitor.id()).await?).unzip(),
+            Some(store) => Some(Journal::load(store, &spec, monitor.id()).await?).unzip(),
             None => (None, None),
         };
         let mut ledger = Ledger::new(saved.as_ref(), changes_only);
@@ -236,7 +208,7 @@ impl fmt::Display for HandlerFailure {
 
 impl<K> fmt::Debug for HandlerBuilder<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("HandlerBuilder").field(&self.query).finish_non_exhaustive()
+        f.debug_tuple("HandlerBuilder").field(&self.spec).finish_non_exhaustive()
     }
 }
 

@@ -7,8 +7,8 @@ use kube::{Resource, client::Body, core::ClusterResourceScope};
 
 use crate::{
     ApiKind, Client, ClientBuilder, Error, ErrorKind, Kind, Result,
+    call::log_warnings,
     connect::{Http1Only, ResponseBody},
-    fluent::log_warnings,
 };
 
 /// Covers every k8s-openapi kind and every `#[derive(CustomResource)]`.

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::{Condition, Progress, condition::Finding, status};
 use crate::{
-    Error, ErrorKind, Object, ObjectId, Result, error::invalid, fluent::Collection,
-    object::decode_json,
+    Error, ErrorKind, Object, ObjectId, Result, error::invalid, object::decode_json,
+    selection::Collection,
 };
 
 #[derive(Debug)]

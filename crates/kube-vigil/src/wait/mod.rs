@@ -16,7 +16,8 @@ mod judge;
 mod run;
 mod status;
 
-use std::{fmt, time::Duration};
+use futures_util::future::BoxFuture;
+use std::{fmt, marker::PhantomData, time::Duration};
 
 use tokio::time::Instant;
 
@@ -25,25 +26,9 @@ pub use self::condition::{
     phase,
 };
 use self::judge::Goal;
-use crate::{Object, Query, Result, fluent::BoxFuture};
+use crate::{Object, Result, engine::WatchSpec};
 
-impl<K> Query<K> {
-    /// Waits until every matching object meets `condition`, and there is at least one.
-    ///
-    /// `condition` is a [`Condition`] or a closure such as `|pod: &Pod| pod.status.is_some()`. An
-    /// object that does not fit `K` does not meet a closure.
-    pub fn wait_until(&self, condition: impl IntoCondition<K>) -> Wait<K> {
-        let goal = Goal {
-            all_of: vec![condition.into_condition()],
-            fail_on: Vec::new(),
-            at_least: None,
-            check_generation: true,
-        };
-        Wait { queries: vec![self.clone()], goal, timeout: None, started: None, on_progress: None }
-    }
-}
-
-/// A wait, made by [`Query::wait_until`]. Awaiting it gives the objects that met the condition, in
+/// A wait, made by [`Query::wait_until`](crate::Query::wait_until). Awaiting it gives the objects that met the condition, in
 /// the state in which they did. Dropping it closes its watch.
 ///
 /// It fails with [`WaitFailed`](crate::ErrorKind::WaitFailed) if a [`fail_on`](Self::fail_on)
@@ -51,17 +36,29 @@ impl<K> Query<K> {
 #[must_use = "nothing is watched until this is awaited"]
 pub struct Wait<K> {
     /// The command can name several things, which are judged together.
-    pub(crate) queries: Vec<Query<K>>,
+    pub(crate) specs: Vec<WatchSpec>,
     goal: Goal,
     timeout: Option<Duration>,
     /// When the timeout began to run, if earlier than the wait.
     pub(crate) started: Option<Instant>,
     on_progress: Option<OnProgress>,
+    kind: PhantomData<fn() -> K>,
 }
 
 type OnProgress = Box<dyn FnMut(&Progress) + Send>;
 
 impl<K> Wait<K> {
+    pub(crate) fn new(spec: WatchSpec, condition: Condition) -> Self {
+        let goal = Goal {
+            all_of: vec![condition],
+            fail_on: Vec::new(),
+            at_least: None,
+            check_generation: true,
+        };
+        let kind = PhantomData;
+        Self { specs: vec![spec], goal, timeout: None, started: None, on_progress: None, kind }
+    }
+
     /// This must hold too, on the same version of the object.
     pub fn and(mut self, condition: impl IntoCondition<K>) -> Self {
         self.goal.all_of.push(condition.into_condition());
@@ -109,7 +106,7 @@ impl<K> Wait<K> {
 
 impl<K: 'static> IntoFuture for Wait<K> {
     type Output = Result<Vec<Object<K>>>;
-    type IntoFuture = BoxFuture<Vec<Object<K>>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(run::run(self))
@@ -118,9 +115,9 @@ impl<K: 'static> IntoFuture for Wait<K> {
 
 impl<K> fmt::Debug for Wait<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { queries, goal, timeout, .. } = self;
+        let Self { specs, goal, timeout, .. } = self;
         f.debug_struct("Wait")
-            .field("queries", queries)
+            .field("queries", specs)
             .field("goal", goal)
             .field("timeout", timeout)
             .finish()

@@ -8,9 +8,10 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
 
 use super::{Progress, Wait, judge::Judge};
 use crate::{
-    Error, ErrorKind, Event, Health, Monitor, Object, Query, Result, State,
+    Error, ErrorKind, Event, Health, Monitor, Object, Result, State,
+    engine::{Delivery, WatchSpec},
     error::invalid,
-    watch::{Delivery, Queue},
+    queue::Queue,
 };
 
 const TICK: Duration = Duration::from_millis(200);
@@ -51,18 +52,20 @@ impl View {
 }
 
 pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
-    let Wait { mut queries, goal, timeout, started, mut on_progress } = wait;
-    let mut judge =
-        Judge::new(goal, queries.iter().map(Query::collection).collect::<Result<_>>()?)?;
-    if queries.iter().any(|query| query.watch_options.from_version.is_some()) {
+    let Wait { mut specs, goal, timeout, started, mut on_progress, .. } = wait;
+    let mut judge = Judge::new(
+        goal,
+        specs.iter().map(|spec| spec.selection.collection()).collect::<Result<_>>()?,
+    )?;
+    if specs.iter().any(|spec| spec.options.from_version.is_some()) {
         return Err(invalid("a wait judges the current state, and cannot start from a version"));
     }
     // One check needs only the right to list, and a streaming list is a watch.
     let once = timeout == Some(Duration::ZERO);
-    for query in queries.iter_mut().filter(|_| once) {
-        query.watch_options.settings.streaming_lists = StreamingLists::Never;
+    for spec in specs.iter_mut().filter(|_| once) {
+        spec.options.settings.streaming_lists = StreamingLists::Never;
     }
-    let (monitors, watches): (Vec<_>, Vec<_>) = queries.iter().enumerate().map(watch).unzip();
+    let (monitors, watches): (Vec<_>, Vec<_>) = specs.iter().enumerate().map(watch::<K>).unzip();
     // What follows a single check's list is of no account, not even a refused watch.
     let until_listed = |steps| {
         let mut is_listed = false;
@@ -75,7 +78,7 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     let mut steps = stream::select_all(watches.into_iter().map(until_listed));
 
     let limit =
-        if once { queries.first().map(|query| query.client.request_timeout()) } else { timeout };
+        if once { specs.first().map(|spec| spec.client.request_timeout()) } else { timeout };
     let spent = started.as_ref().map_or(Duration::ZERO, Instant::elapsed);
     let mut deadline = std::pin::pin!(sleep(limit.unwrap_or_default().saturating_sub(spent)));
     let mut ticks = interval(TICK);
@@ -185,9 +188,9 @@ fn timed_out<K>(judge: &Judge<K>, views: &[View], monitors: &[Monitor], limit: D
 
 /// Starts one watch. Its end is an error, so that no other view goes on without it.
 fn watch<K: 'static>(
-    (view, query): (usize, &Query<K>),
+    (view, spec): (usize, &WatchSpec),
 ) -> (Monitor, impl Stream<Item = Result<(usize, Step<K>)>> + Unpin + use<K>) {
-    let queue = Queue::start(query.engine(), |delivery| match delivery {
+    let queue = Queue::start(spec.engine(), |delivery| match delivery {
         Delivery::ListStarted => Some((Step::Whole(false), 0)),
         Delivery::ListEnded => Some((Step::Whole(true), 0)),
         Delivery::Claimed { current_until, .. } => Some((Step::CurrentUntil(current_until), 0)),

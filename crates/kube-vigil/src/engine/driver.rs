@@ -23,37 +23,37 @@ use super::{
     probe,
     report::Reporter,
     requests::{Command, Requests},
-    target::Target,
+    source::Source,
     versions::Rediscovery,
 };
 use crate::{
     ApiKind, Client, Error, ErrorKind,
     object::{Incoming, TypeFields},
-    refusal,
+    wire::status,
 };
 
 /// Chunks to read before other tasks get their turn.
 const CHUNKS_PER_TURN: usize = 32;
 
 pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
-    let Engine { client, target, mut settings, cancellation, monitor } = engine;
+    let Engine { client, source, mut settings, cancellation, monitor } = engine;
     let memory = client.extension::<Memory>();
     if settings.streaming_lists == StreamingLists::Try
-        && memory.has_streaming_failed_lately(&target.resource)
+        && memory.has_streaming_failed_lately(&source.resource)
     {
         settings.streaming_lists = StreamingLists::Later;
     }
-    settings.is_selective = target.is_selective();
+    settings.is_selective = source.is_selective();
     let core = Core {
         machine: Machine::new(settings, fastrand::u64(..), monitor.now()),
         sink,
-        reporter: Reporter::new(monitor, target.describe(), memory),
-        types: target.types.clone().unwrap_or_default(),
+        reporter: Reporter::new(monitor, source.describe(), memory),
+        types: source.types.clone().unwrap_or_default(),
         commands: VecDeque::new(),
         rediscovery: Rediscovery::default(),
         end: None,
         client,
-        target,
+        source,
     };
     let mut driver = Driver { core, requests: Requests::default(), renewal: None };
     match tokio::runtime::Handle::try_current() {
@@ -78,7 +78,7 @@ struct Driver {
 /// All but the exchanges, so that it can listen to one of them.
 struct Core {
     client: Client,
-    target: Target,
+    source: Source,
     types: TypeFields,
     machine: Machine,
     sink: Box<dyn Sink>,
@@ -190,9 +190,9 @@ impl Driver {
     }
 
     fn obey(&mut self) {
-        let Core { commands, client, target, reporter, .. } = &mut self.core;
+        let Core { commands, client, source, reporter, .. } = &mut self.core;
         while let Some(command) = commands.pop_front() {
-            let is_request = self.requests.obey(command, client, target, &reporter.monitor);
+            let is_request = self.requests.obey(command, client, source, &reporter.monitor);
             reporter.counters.requests += u64::from(is_request);
         }
         self.requests.drop_finished();
@@ -227,10 +227,10 @@ impl Core {
 
     /// The server answers 404, and has the kind at this version.
     fn on_other_version(&mut self, other: ApiKind) {
-        let Some(ours) = self.target.kind.clone() else { return };
+        let Some(ours) = self.source.kind.clone() else { return };
         let (from, to) = (ours.api_version(), other.api_version().to_owned());
-        if ours.is_any_version && self.target.move_to(other).is_ok() {
-            self.types = self.target.types.clone().unwrap_or_default();
+        if ours.is_any_version && self.source.move_to(other).is_ok() {
+            self.types = self.source.types.clone().unwrap_or_default();
             self.reporter.warn(format!(
                 "the server no longer serves {from}, so the watch goes on with {to}"
             ));
@@ -251,7 +251,7 @@ impl Core {
                 }
                 Output::Event(event) => self.deliver(&event, object),
                 Output::Notice(Notice::StreamingListsUnsupported) => {
-                    self.reporter.memory.note_streaming_failure(&self.target.resource);
+                    self.reporter.memory.note_streaming_failure(&self.source.resource);
                 }
                 Output::Notice(notice) => {
                     if let (Notice::Bookmark, Some(object)) = (&notice, object) {
@@ -268,7 +268,7 @@ impl Core {
                 }
                 Output::End(ending) => {
                     self.end =
-                        Some(End::Failed(self.reporter.explain(ending, self.target.kind.as_ref())))
+                        Some(End::Failed(self.reporter.explain(ending, self.source.kind.as_ref())))
                 }
             }
         }
@@ -328,7 +328,7 @@ impl Listener for Answer<'_> {
             return;
         }
         let core = &mut *self.core;
-        if let (None, Some(kind)) = (&core.target.types, page.kind.strip_suffix("List")) {
+        if let (None, Some(kind)) = (&core.source.types, page.kind.strip_suffix("List")) {
             core.types = TypeFields::new(&page.api_version, kind);
         }
         core.commands
@@ -337,7 +337,7 @@ impl Listener for Answer<'_> {
 
     fn headers(&mut self, headers: &http::HeaderMap) {
         if headers.contains_key(http::header::WARNING) {
-            refusal::warnings(headers).for_each(|warning| self.core.reporter.warn(warning));
+            status::warnings(headers).for_each(|warning| self.core.reporter.warn(warning));
             self.core.sink.deliver(Delivery::Warnings(headers));
         }
     }
@@ -345,7 +345,7 @@ impl Listener for Answer<'_> {
     fn probed(&mut self, answer: probe::Answer) {
         let probe::Answer { version, sent_at, answered_at, route, forms_refused } = answer;
         let core = &mut *self.core;
-        core.target.probe_forms_refused += forms_refused;
+        core.source.probe_forms_refused += forms_refused;
         core.commands.push_back(Command::Follow { connection: route.connection });
         let [sent_at, answered_at] =
             [sent_at, answered_at].map(|at| core.reporter.monitor.time(at));
@@ -357,7 +357,7 @@ impl Listener for Answer<'_> {
     fn failed(&mut self, failure: Failure, error: Error) {
         let core = &mut *self.core;
         if let Some(kind) = core
-            .target
+            .source
             .kind
             .as_ref()
             .filter(|kind| error.is_not_found() && !kind.group().is_empty())

@@ -4,7 +4,7 @@ use std::task::Context;
 
 use kube_vigil_proto::{Request, RequestId};
 
-use super::{Monitor, exchange::Exchange, probe::Probe, target::Target};
+use super::{Monitor, exchange::Exchange, probe::Probe, source::Source};
 use crate::{Client, connect::ConnectionHandle};
 
 /// What the state machine wants done, or a page's token makes possible.
@@ -42,7 +42,7 @@ impl Requests {
         &mut self,
         command: Command,
         client: &Client,
-        target: &Target,
+        source: &Source,
         monitor: &Monitor,
     ) -> bool {
         match command {
@@ -52,7 +52,7 @@ impl Requests {
                 let is_new = prefetched.is_none();
                 let exchange = match prefetched {
                     Some((_, exchange)) => exchange,
-                    None => self.start(request, client, target, monitor),
+                    None => self.start(request, client, source, monitor),
                 };
                 self.exchanges.push((id, exchange));
                 is_new
@@ -86,7 +86,7 @@ impl Requests {
                     page_token: Some(token),
                     metadata_only: false,
                 };
-                self.next_page = Some((after, self.start(next, client, target, monitor)));
+                self.next_page = Some((after, self.start(next, client, source, monitor)));
                 true
             }
         }
@@ -96,13 +96,13 @@ impl Requests {
         &mut self,
         request: Request,
         client: &Client,
-        target: &Target,
+        source: &Source,
         monitor: &Monitor,
     ) -> Exchange {
         let exchange = match request {
             Request::Probe { not_before } => {
-                let probe = target.probe_forms().map(|forms| Probe {
-                    subject: target.probe_subject(),
+                let probe = source.probe_forms().map(|forms| Probe {
+                    subject: source.probe_subject(),
                     forms,
                     connection: self.stream.usable_connection(),
                     not_before: monitor.instant(not_before),
@@ -110,7 +110,7 @@ impl Requests {
                 Exchange::probe(client, request, probe)
             }
             _ => {
-                let http = target.request(&request);
+                let http = source.request(&request);
                 Exchange::start(
                     client,
                     request,

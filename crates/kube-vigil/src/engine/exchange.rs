@@ -17,7 +17,7 @@ use super::probe::{Answer, Probe};
 use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, Preference, ResponseBody},
-    refusal,
+    wire::status,
 };
 
 /// Takes what an exchange reads.
@@ -71,7 +71,7 @@ impl Exchange {
             if response.status().is_success() {
                 Ok(response)
             } else {
-                Err(refusal::from_response(response).await)
+                Err(status::from_response(response).await)
             }
         };
         Self { request, handle, state: State::Sending(send.boxed()) }
@@ -209,7 +209,7 @@ fn read_watch(
                 Some(&object),
             );
         }
-        WatchFrame::Error(json) => match refusal::parse_status(json).map(Error::from_status) {
+        WatchFrame::Error(json) => match status::parse_status(json).map(Error::from_status) {
             Some(error) => listener.failed(classify(&error), error),
             None => listener
                 .failed(Failure::BadData(BadData::NotAnEvent), bad_data(BadData::NotAnEvent)),

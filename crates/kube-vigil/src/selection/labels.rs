@@ -10,7 +10,7 @@ use crate::{Result, error::invalid};
 pub(crate) struct LabelSelector(BTreeSet<(String, Test)>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Test {
+pub(crate) enum Test {
     Exists,
     Absent,
     In(BTreeSet<String>),
@@ -55,7 +55,7 @@ impl LabelSelector {
         })
     }
 
-    pub(super) fn add(&mut self, key: &str, test: Test) -> Result<()> {
+    pub(crate) fn add(&mut self, key: &str, test: Test) -> Result<()> {
         check_key(key)?;
         if let Test::In(values) | Test::NotIn(values) = &test {
             if values.is_empty() {
@@ -69,11 +69,11 @@ impl LabelSelector {
         Ok(())
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn extend(&mut self, other: Self) {
+    pub(crate) fn extend(&mut self, other: Self) {
         self.0.extend(other.0);
     }
 }
@@ -98,7 +98,7 @@ impl fmt::Display for LabelSelector {
     }
 }
 
-pub(super) fn set(values: impl IntoIterator<Item = impl AsRef<str>>) -> BTreeSet<String> {
+pub(crate) fn set(values: impl IntoIterator<Item = impl AsRef<str>>) -> BTreeSet<String> {
     values.into_iter().map(|value| value.as_ref().to_owned()).collect()
 }
 

@@ -1,4 +1,5 @@
-//! Drives the state machine with tokio, and gives its events to a stream or another sink.
+//! Runs one watch: it takes a [`Source`], drives the state machine with tokio, and gives each
+//! change to a [`Sink`].
 
 mod driver;
 mod exchange;
@@ -8,24 +9,21 @@ mod monitor;
 mod notice;
 mod options;
 mod probe;
-mod queue;
-pub(crate) mod relay;
 mod report;
 mod requests;
 mod sink;
-mod stream;
-mod target;
+mod source;
+mod start;
 mod versions;
 
 pub use self::{
     health::{Confirmation, Counters, Health, State, Unproven},
     monitor::Monitor,
     notice::{Notice, Notices},
-    stream::{Event, Watch},
 };
 pub(crate) use self::{
     options::Options,
-    queue::Queue,
-    sink::{Delivery, Engine, Sink},
-    target::{METADATA_LIST, NO_NAME},
+    sink::{Delivery, Sink},
+    source::{METADATA_LIST, NO_NAME, Source},
+    start::{Engine, WatchSpec},
 };

@@ -8,10 +8,10 @@ const ESCAPED: [char; 3] = ['\\', ',', '='];
 
 /// Valid, escaped terms, all of which must hold.
 #[derive(Clone, Debug, Default)]
-pub(super) struct FieldSelector(BTreeSet<String>);
+pub(crate) struct FieldSelector(BTreeSet<String>);
 
 impl FieldSelector {
-    pub(super) fn add(&mut self, field: &str, equal: bool, value: &str) -> Result<()> {
+    pub(crate) fn add(&mut self, field: &str, equal: bool, value: &str) -> Result<()> {
         let fits = |c: char| c.is_ascii_graphic() && !"\\,=!".contains(c);
         if field.is_empty() || !field.chars().all(fits) {
             return Err(invalid(format!(
@@ -28,7 +28,7 @@ impl FieldSelector {
     }
 
     /// Adds the terms of a selector as `kubectl --field-selector` takes it.
-    pub(super) fn add_parsed(&mut self, text: &str) -> Result<()> {
+    pub(crate) fn add_parsed(&mut self, text: &str) -> Result<()> {
         let mut escaped = false;
         let terms = text.split(|c| {
             let ends = c == ',' && !escaped;
@@ -41,7 +41,7 @@ impl FieldSelector {
             .map_err(|error| error.context(format_args!("invalid field selector {text:?}")))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 

@@ -26,7 +26,7 @@ pub(crate) fn collection(kind: &ApiKind, namespace: Option<&str>) -> Result<Stri
     })
 }
 
-pub(super) fn segment(what: &str, text: &str) -> Result<String> {
+pub(crate) fn segment(what: &str, text: &str) -> Result<String> {
     check_segment(what, text)?;
     Ok(utf8_percent_encode(text, ESCAPED).to_string())
 }
@@ -53,7 +53,7 @@ pub(super) fn check_namespace(namespace: &str) -> Result<()> {
     )))
 }
 
-pub(super) fn is_dns_label(text: &str) -> bool {
+pub(crate) fn is_dns_label(text: &str) -> bool {
     !text.is_empty()
         && text.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-')
         && !text.starts_with('-')

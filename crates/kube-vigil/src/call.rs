@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, ResponseBody},
-    refusal,
+    wire::status,
 };
 
 pub(crate) const JSON: &str = "application/json";
@@ -22,11 +22,11 @@ const THROTTLE_RETRIES: u32 = 10;
 #[derive(Clone)]
 pub(crate) struct Call {
     client: Client,
-    pub(super) method: Method,
+    pub(crate) method: Method,
     /// The escaped path and query.
     target: String,
-    pub(super) headers: HeaderMap,
-    pub(super) body: Bytes,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
     /// Covers all attempts, the pauses between them, and reading the answer.
     pub(crate) timeout: Duration,
     /// Whether to send it again when the server may have acted on it.
@@ -38,7 +38,7 @@ pub(crate) struct Call {
 
 /// A successful answer whose body is still to be read.
 pub(crate) struct Reply {
-    pub(super) head: http::response::Parts,
+    pub(crate) head: http::response::Parts,
     body: ResponseBody,
     handle: ConnectionHandle,
     /// Runs down only while we wait for the server, so a slow reader is no timeout.
@@ -73,14 +73,14 @@ impl Call {
         self
     }
 
-    pub(super) fn body(mut self, media_type: &'static str, body: impl Into<Bytes>) -> Self {
+    pub(crate) fn body(mut self, media_type: &'static str, body: impl Into<Bytes>) -> Self {
         self.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
         self.body = body.into();
         self
     }
 
     /// Adds a query parameter, unless its value is empty.
-    pub(super) fn param(mut self, name: &str, value: &str) -> Self {
+    pub(crate) fn param(mut self, name: &str, value: &str) -> Self {
         if !value.is_empty() {
             let separator = if self.target.contains('?') { '&' } else { '?' };
             self.target.push_str(&format!("{separator}{name}="));
@@ -94,7 +94,7 @@ impl Call {
         Ok(self.whole().await?.1)
     }
 
-    pub(super) async fn whole(&self) -> Result<(http::response::Parts, Vec<u8>)> {
+    pub(crate) async fn whole(&self) -> Result<(http::response::Parts, Vec<u8>)> {
         self.retrying(|mut reply| async move {
             let mut body = Vec::new();
             while let Some(chunk) = reply.chunk().await? {
@@ -110,7 +110,7 @@ impl Call {
     }
 
     /// A successful answer, as soon as its head is in.
-    pub(super) async fn open(&self) -> Result<Reply> {
+    pub(crate) async fn open(&self) -> Result<Reply> {
         self.retrying(|reply| async { Ok(reply) }).await
     }
 
@@ -158,7 +158,7 @@ impl Call {
         let (response, handle) = self.client.send_within(request, time_left, self.timeout).await?;
         log_warnings(response.headers());
         if !response.status().is_success() {
-            return Err(without_quoted_object(refusal::from_response(response).await));
+            return Err(without_quoted_object(status::from_response(response).await));
         }
         let (head, body) = response.into_parts();
         let time_left = time_left.saturating_sub(started.elapsed());
@@ -168,7 +168,7 @@ impl Call {
 
 impl Reply {
     /// The next piece of the body, or `None` at its end.
-    pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>> {
+    pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>> {
         loop {
             let started = Instant::now();
             let frame = timeout(self.time_left, self.body.frame()).await;
@@ -181,12 +181,12 @@ impl Reply {
         }
     }
 
-    pub(super) fn has_time_left(&self) -> bool {
+    pub(crate) fn has_time_left(&self) -> bool {
         !self.time_left.is_zero()
     }
 
     /// For a body that is meant to go on for ever.
-    pub(super) fn lift_deadline(&mut self) {
+    pub(crate) fn lift_deadline(&mut self) {
         self.time_left = Duration::MAX;
     }
 }
@@ -210,7 +210,7 @@ fn without_quoted_object(error: Error) -> Error {
 }
 
 /// A timeout may be a dial's or a PING's, with most of the request's own time left.
-pub(super) fn is_link_fault(error: &Error) -> bool {
+pub(crate) fn is_link_fault(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout)
 }
 
@@ -233,12 +233,12 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
 }
 
 /// From 0.1 s, doubling to 3.2 s, plus up to half as much again.
-pub(super) fn backoff(retries: u32) -> Duration {
+pub(crate) fn backoff(retries: u32) -> Duration {
     Duration::from_millis(100 << retries.min(5)).mul_f64(1.0 + fastrand::f64() / 2.0)
 }
 
 pub(crate) fn log_warnings(headers: &HeaderMap) {
-    for warning in refusal::warnings(headers) {
+    for warning in status::warnings(headers) {
         tracing::warn!("{warning}");
     }
 }

@@ -8,8 +8,11 @@ use std::{
 
 use futures_core::Stream;
 
-use super::{Delivery, Health, Monitor, Notices, Queue};
-use crate::{Object, ObjectId, Query, Result};
+use crate::{
+    Object, ObjectId, Result,
+    engine::{Delivery, Health, Monitor, Notices, WatchSpec},
+    queue::Queue,
+};
 
 /// A change to the view. Per object, events come in order and none comes twice.
 #[non_exhaustive]
@@ -55,32 +58,9 @@ pub enum Event<K> {
 #[must_use = "dropping a watch closes it"]
 pub struct Watch<K>(Queue<Event<K>>);
 
-impl<K: 'static> Query<K> {
-    /// Starts to watch, on the current tokio runtime.
-    ///
-    /// It recovers from every fault by itself, with one exception: before the first sync, an error
-    /// that retrying cannot mend ends it. Such are a bad selector, an unknown kind, 401, 403 and an
-    /// untrusted certificate.
-    ///
-    /// ```no_run
-    /// use k8s_openapi::api::core::v1::Pod;
-    /// use kube_vigil::{Client, Event};
-    ///
-    /// # async fn example() -> kube_vigil::Result<()> {
-    /// let mut watch = Client::infer().await?.kind::<Pod>().in_namespace("ci").watch();
-    /// while let Some(event) = watch.next().await {
-    ///     match event? {
-    ///         Event::Added { object, .. } | Event::Modified { object, .. } => {
-    ///             println!("{}: {:?}", object.name(), object.decode()?.status);
-    ///         }
-    ///         Event::Deleted { id, .. } => println!("{id} is gone"),
-    ///         _ => {}
-    ///     }
-    /// }
-    /// # Ok(()) }
-    /// ```
-    pub fn watch(&self) -> Watch<K> {
-        Watch(Queue::start(self.engine(), |delivery| {
+impl<K: 'static> Watch<K> {
+    pub(crate) fn start(spec: &WatchSpec) -> Self {
+        Self(Queue::start(spec.engine(), |delivery| {
             let event = Event::from_delivery(delivery)?;
             let size = event.object().map_or(0, Object::size);
             Some((event, size))

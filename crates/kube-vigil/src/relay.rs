@@ -9,8 +9,11 @@ use http::{
 };
 use kube_vigil_proto::{Settings, Start};
 
-use super::{Delivery, Engine, Monitor, Queue, target::Target};
-use crate::{Client, Result};
+use crate::{
+    Client, Result,
+    engine::{Delivery, Engine, Monitor, Source},
+    queue::Queue,
+};
 
 /// A client's watch request.
 #[derive(Clone, Debug, Default)]
@@ -70,7 +73,7 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
     } = request;
     let accept = headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let metadata_only = accept.contains("as=PartialObjectMetadata");
-    let target = Target {
+    let source = Source {
         kind: None,
         probe_forms_refused: 0,
         path,
@@ -90,7 +93,7 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
         give_up_after: request.give_up_after,
         ..Settings::default()
     };
-    Relay(Queue::start(Ok(Engine::new(client.clone(), target, settings, None)), move |delivery| {
+    Relay(Queue::start(Ok(Engine::new(client.clone(), source, settings, None)), move |delivery| {
         let line = |event_type: &str, object: &[u8]| -> Bytes {
             [b"{\"type\":\"", event_type.as_bytes(), b"\",\"object\":", object, b"}\n"]
                 .concat()

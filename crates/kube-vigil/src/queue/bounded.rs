@@ -9,8 +9,10 @@ use std::{
 use kube_vigil_proto::Time;
 use parking_lot::Mutex;
 
-use super::{Delivery, Engine, Monitor, Sink};
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    engine::{Delivery, Engine, Monitor, Sink},
+};
 
 /// Enough to keep both sides busy. An entry counts its body and a fixed overhead.
 const CAPACITY_BYTES: usize = 512 * 1024;

@@ -9,8 +9,8 @@ use kube_vigil_proto::Request;
 
 use crate::{
     ApiKind, Error, ErrorKind, Result,
-    fluent::{Collection, path},
     object::TypeFields,
+    selection::{Collection, path},
 };
 
 const METADATA: &str =
@@ -20,26 +20,26 @@ pub(crate) const METADATA_LIST: &str =
 /// No object of most kinds could have this name, and it does no harm if one has.
 pub(crate) const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
 
-pub(super) struct Target {
+pub(crate) struct Source {
     /// A relay does not know it.
-    pub(super) kind: Option<ApiKind>,
+    pub(crate) kind: Option<ApiKind>,
     /// How many forms of the probe the server cannot take.
-    pub(super) probe_forms_refused: usize,
-    pub(super) path: String,
-    pub(super) label_selector: String,
-    pub(super) field_selector: String,
+    pub(crate) probe_forms_refused: usize,
+    pub(crate) path: String,
+    pub(crate) label_selector: String,
+    pub(crate) field_selector: String,
     /// Parameters and headers of a relay's client.
-    pub(super) parameters: Vec<(String, String)>,
-    pub(super) headers: HeaderMap,
-    pub(super) metadata_only: bool,
+    pub(crate) parameters: Vec<(String, String)>,
+    pub(crate) headers: HeaderMap,
+    pub(crate) metadata_only: bool,
     /// A relay learns these from the list.
-    pub(super) types: Option<TypeFields>,
+    pub(crate) types: Option<TypeFields>,
     /// Such as `deployments.apps`.
-    pub(super) resource: String,
-    pub(super) namespace: Option<String>,
+    pub(crate) resource: String,
+    pub(crate) namespace: Option<String>,
 }
 
-impl Target {
+impl Source {
     pub(super) fn of(collection: Collection, metadata_only: bool) -> Self {
         let Collection { kind, path, namespace, label_selector, field_selector, .. } = collection;
         let resource = match kind.group() {

@@ -16,7 +16,7 @@ use super::exchange::{bad_data, route_of};
 use crate::{
     Client, Result,
     connect::{ConnectionHandle, Preference},
-    refusal,
+    wire::status,
 };
 
 /// No watch takes an answer that is older than this.
@@ -152,7 +152,7 @@ async fn ask(
     let sent_at = Instant::now();
     let response = client.send(request).await?;
     if !response.status().is_success() {
-        return Err(refusal::from_response(response).await);
+        return Err(status::from_response(response).await);
     }
     let route = route_of(&response, handle);
     let (mut body, mut framer) = (response.into_body(), ListFramer::default());

@@ -1,0 +1,47 @@
+//! What the user chooses about a watch.
+
+use std::fmt;
+
+use futures_util::future::{BoxFuture, Shared};
+use kube_vigil_proto::{MIN_STALENESS, Settings, Start};
+
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) type Cancellation = Shared<BoxFuture<'static, ()>>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub(crate) metadata_only: bool,
+    pub(crate) from_version: Option<String>,
+    pub(crate) relist_if_expired: bool,
+    pub(crate) settings: Settings,
+    pub(crate) cancellation: Option<Cancellation>,
+}
+
+impl Options {
+    pub(super) fn to_settings(&self) -> Result<Settings> {
+        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
+        let Settings { max_staleness, audit_interval, .. } = self.settings;
+        if let Some(limit) = max_staleness.filter(|limit| *limit < MIN_STALENESS) {
+            return invalid(format!(
+                "max_staleness must be {MIN_STALENESS:?} or more, not {limit:?}"
+            ));
+        }
+        if let Some(interval) = audit_interval.filter(|interval| interval.as_secs() == 0) {
+            return invalid(format!("audit_interval must be 1s or more, not {interval:?}"));
+        }
+        // To Kubernetes these two mean "no particular version".
+        let start =
+            match self.from_version.clone().filter(|version| !matches!(&**version, "" | "0")) {
+                Some(version) => Start::At { version, relist_if_expired: self.relist_if_expired },
+                None => self.settings.start.clone(),
+            };
+        Ok(Settings { start, ..self.settings.clone() })
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.settings.fmt(f)
+    }
+}

@@ -1,0 +1,56 @@
+//! How a consumer stands on the engine.
+
+use std::task::{Context, Poll};
+
+use kube_vigil_proto::{Identity, Time};
+
+use crate::{Error, object::Incoming};
+
+/// What the engine hands to a sink, in order.
+pub(crate) enum Delivery<'a> {
+    Added(Incoming<'a>),
+    Modified(Incoming<'a>),
+    /// Without `last` the deletion is inferred, and `id` is the last state that was delivered.
+    Deleted {
+        id: &'a Identity,
+        last: Option<Incoming<'a>>,
+    },
+    /// Until `ListEnded`, the events so far add up to no state that the server ever had. It comes
+    /// again if the list has to start over.
+    ListStarted,
+    ListEnded,
+    /// The initial state is complete. It comes once.
+    Synced,
+    /// Everything up to this version has been delivered, and a watch could resume from it.
+    Reached(&'a str),
+    /// The view's age has changed. This speaks of the deliveries before it.
+    Claimed {
+        /// The server's version at the time that the view is current as of, or empty.
+        version: &'a str,
+        /// By [`Monitor::now`](super::Monitor::now). `None` if the view is not current now.
+        current_until: Option<Time>,
+    },
+    /// A list or an audit has compared all that was delivered with the server's state.
+    Verified,
+    /// The JSON of a bookmark's object.
+    Bookmark(&'a [u8]),
+    /// Headers, some of which are warnings.
+    Warnings(&'a http::HeaderMap),
+}
+
+/// Its methods run on the engine's task, and must not block.
+pub(crate) trait Sink: Send + 'static {
+    fn deliver(&mut self, delivery: Delivery<'_>);
+
+    /// Nothing more is waiting to be delivered right now.
+    fn flush(&mut self) {}
+
+    /// While this is pending the engine reads nothing, and counts the time as consumer lag. It is
+    /// asked between chunks, so a full sink still gets the rest of one.
+    fn poll_ready(&mut self, _cx: &mut Context<'_>) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    /// Called once, last. There is no error if the watch was closed.
+    fn end(&mut self, error: Option<Error>);
+}

@@ -1,0 +1,101 @@
+//! From what the user asked for to a running watch.
+
+use std::time::Duration;
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_all},
+};
+use kube_vigil_proto::{Identity, Settings, Start};
+
+use super::{Monitor, Options, Sink, Source, driver, options::Cancellation};
+use crate::{Client, Result, selection::Selection};
+
+/// What to watch and how, not yet checked.
+#[derive(Clone)]
+pub(crate) struct WatchSpec {
+    pub(crate) client: Client,
+    pub(crate) selection: Selection,
+    pub(crate) options: Options,
+}
+
+impl WatchSpec {
+    pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
+        let mut spec = self.clone();
+        spec.selection.narrow(|selection| selection.set_namespace(namespace));
+        spec
+    }
+
+    pub(crate) fn engine(&self) -> Result<Engine> {
+        let Self { client, selection, options } = self;
+        let source = Source::of(selection.collection()?, options.metadata_only);
+        Ok(Engine::new(
+            client.clone(),
+            source,
+            options.to_settings()?,
+            options.cancellation.clone(),
+        ))
+    }
+}
+
+impl std::fmt::Debug for WatchSpec {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.selection.fmt(f)
+    }
+}
+
+/// A watch that is ready to start.
+pub(crate) struct Engine {
+    pub(super) client: Client,
+    pub(super) source: Source,
+    pub(super) settings: Settings,
+    pub(super) cancellation: Option<Cancellation>,
+    pub(super) monitor: Monitor,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        client: Client,
+        source: Source,
+        settings: Settings,
+        cancellation: Option<Cancellation>,
+    ) -> Self {
+        let monitor = Monitor::new(source.id(), source.resource.clone(), source.namespace.clone());
+        Self { client, source, settings, cancellation, monitor }
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
+    /// Completes on [`Monitor::close`] or the query's cancellation, also after the watch has ended.
+    pub(crate) fn closed(&self) -> BoxFuture<'static, ()> {
+        let cancelled = self.cancellation.clone().map(FutureExt::boxed);
+        select_all(cancelled.into_iter().chain([self.monitor.clone().closing().boxed()]))
+            .map(drop)
+            .boxed()
+    }
+
+    /// Carries on from an earlier run, which delivered `known` and all events up to `version`.
+    /// Without a version, or if it has expired, a list finds the differences.
+    pub(crate) fn restore(
+        &mut self,
+        known: Vec<Identity>,
+        version: Option<String>,
+        verified_ago: Option<Duration>,
+    ) {
+        self.settings.start = Start::Restored { known, version, verified_ago };
+    }
+
+    /// Keeps the watch from following its kind to another API version.
+    pub(crate) fn pin_api_version(&mut self) {
+        if let Some(kind) = &mut self.source.kind {
+            kind.is_any_version = false;
+        }
+    }
+
+    /// Runs until it fails, [`Monitor::close`] is called, or the query's cancellation fires.
+    pub(crate) fn start(self, sink: impl Sink) {
+        driver::spawn(self, Box::new(sink));
+    }
+}

@@ -1,0 +1,174 @@
+//! The calls that start a watch, and their options.
+
+use std::{fmt, time::Duration};
+
+use futures_util::FutureExt;
+
+use super::Query;
+use crate::{
+    CacheBuilder, Event, HandlerBuilder, Result, Watch,
+    engine::WatchSpec,
+    wait::{IntoCondition, Wait},
+};
+
+impl<K: 'static> Query<K> {
+    /// Starts to watch, on the current tokio runtime.
+    ///
+    /// It recovers from every fault by itself, with one exception: before the first sync, an error
+    /// that retrying cannot mend ends it. Such are a bad selector, an unknown kind, 401, 403 and an
+    /// untrusted certificate.
+    ///
+    /// ```no_run
+    /// use k8s_openapi::api::core::v1::Pod;
+    /// use kube_vigil::{Client, Event};
+    ///
+    /// # async fn example() -> kube_vigil::Result<()> {
+    /// let mut watch = Client::infer().await?.kind::<Pod>().in_namespace("ci").watch();
+    /// while let Some(event) = watch.next().await {
+    ///     match event? {
+    ///         Event::Added { object, .. } | Event::Modified { object, .. } => {
+    ///             println!("{}: {:?}", object.name(), object.decode()?.status);
+    ///         }
+    ///         Event::Deleted { id, .. } => println!("{id} is gone"),
+    ///         _ => {}
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn watch(&self) -> Watch<K> {
+        Watch::start(&self.watch_spec())
+    }
+}
+
+impl<K: Send + Sync + 'static> Query<K> {
+    /// Watches, and calls `handler` for each event until it succeeds.
+    ///
+    /// Calls for one object come in order and never overlap. After an error or a panic the object
+    /// is tried again with backoff, while other objects proceed. A handler that falls behind has
+    /// each object's events merged; a re-create stays Deleted, then Added. [`Event::Synced`] comes
+    /// when every event before it is done.
+    ///
+    /// ```no_run
+    /// use k8s_openapi::api::core::v1::Pod;
+    /// use kube_vigil::{Client, Event, FileCheckpoint};
+    ///
+    /// # async fn example() -> kube_vigil::Result<()> {
+    /// let pods = Client::infer().await?.kind::<Pod>().in_namespace("ci");
+    /// let handler = pods.watch_with(async |event: Event<Pod>| {
+    ///     println!("{event:?}");
+    ///     Ok::<(), std::io::Error>(())
+    /// });
+    /// let checkpoint = FileCheckpoint::open("pods.state").await?;
+    /// handler.concurrency(8).checkpoint(checkpoint).start().await?.ended().await
+    /// # }
+    /// ```
+    pub fn watch_with<F, E>(
+        &self,
+        handler: impl Fn(Event<K>) -> F + Send + Sync + 'static,
+    ) -> HandlerBuilder<K>
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        HandlerBuilder::new(self.watch_spec(), handler)
+    }
+}
+
+impl<K> Query<K> {
+    /// Waits until every matching object meets `condition`, and there is at least one.
+    ///
+    /// `condition` is a [`Condition`](crate::wait::Condition) or a closure such as `|pod: &Pod| pod.status.is_some()`. An
+    /// object that does not fit `K` does not meet a closure.
+    pub fn wait_until(&self, condition: impl IntoCondition<K>) -> Wait<K> {
+        Wait::new(self.watch_spec(), condition.into_condition())
+    }
+
+    /// Keeps the matching objects in memory, compressed.
+    pub fn cache(&self) -> CacheBuilder<K> {
+        CacheBuilder::new(self.watch_spec())
+    }
+
+    pub(crate) fn watch_spec(&self) -> WatchSpec {
+        let Self { client, selection, watch_options, .. } = self.clone();
+        WatchSpec { client, selection, options: watch_options }
+    }
+}
+
+/// These options apply to everything that watches: `watch`, `watch_with`, `cache` and `wait_until`.
+/// Only the first two can start from a version.
+impl<K> Query<K> {
+    /// Asks the server for each object's `metadata` alone. Read it with
+    /// [`view`](crate::Object::view): the objects' kind is `PartialObjectMetadata`.
+    pub fn metadata_only(mut self) -> Self {
+        self.watch_options.metadata_only = true;
+        self
+    }
+
+    /// Delivers only what changed after this resourceVersion.
+    ///
+    /// If the server no longer has the state at that version, the watch ends with
+    /// [`VersionExpired`](crate::ErrorKind::VersionExpired), unless [`relist_if_expired`](Self::relist_if_expired) is set.
+    pub fn from_version(mut self, version: impl Into<String>) -> Self {
+        self.watch_options.from_version = Some(version.into());
+        self
+    }
+
+    /// If the [starting version](Self::from_version) has expired, delivers all that exists as added.
+    pub fn relist_if_expired(mut self) -> Self {
+        self.watch_options.relist_if_expired = true;
+        self
+    }
+
+    /// How [old](crate::Health::age) the view may be before it is stale: 5 s or more. The default
+    /// is 90 s on HTTP/2 and 30 s on HTTP/1.1. A limit of T costs about two requests per T, and one
+    /// a second at 5 s.
+    pub fn max_staleness(mut self, limit: Duration) -> Self {
+        self.watch_options.settings.max_staleness = Some(limit);
+        self
+    }
+
+    /// How often to compare the view with a consistent list. The default is 10 minutes. It
+    /// stretches so that the audit reads at most 20 objects a second on average.
+    pub fn audit_interval(mut self, interval: Duration) -> Self {
+        self.watch_options.settings.audit_interval = Some(interval);
+        self
+    }
+
+    /// Audits only [on demand](crate::Monitor::audit_now). Events that the server loses then go unnoticed.
+    pub fn without_audit(mut self) -> Self {
+        self.watch_options.settings.audit_interval = None;
+        self
+    }
+
+    /// Gives up when this many retries in a row have failed. The count resets once the watch is
+    /// healthy. By default there is no limit.
+    pub fn retry_limit(mut self, retries: u32) -> Self {
+        self.watch_options.settings.retry_limit = Some(retries);
+        self
+    }
+
+    /// Waits at least this long before each retry, and longer as failures repeat. By default the
+    /// first retry is immediate and the second waits up to 1 s.
+    pub fn retry_delay(mut self, delay: Duration) -> Self {
+        self.watch_options.settings.retry_delay = Some(delay);
+        self
+    }
+
+    /// Gives up after being stale for this long, or after failing for this long before the first sync.
+    pub fn give_up_after(mut self, patience: Duration) -> Self {
+        self.watch_options.settings.give_up_after = Some(patience);
+        self
+    }
+
+    /// Closes the watch when `signal` completes. For a `CancellationToken`, pass
+    /// `token.cancelled_owned()`.
+    pub fn cancel_on(mut self, signal: impl Future<Output: Send> + Send + 'static) -> Self {
+        let (earlier, signal) = (self.watch_options.cancellation.take(), signal.map(drop).boxed());
+        let either = match earlier {
+            Some(earlier) => futures_util::future::select(earlier, signal).map(drop).boxed(),
+            None => signal,
+        };
+        self.watch_options.cancellation = Some(either.shared());
+        self
+    }
+}

@@ -1,0 +1,88 @@
+//! Which objects a query is about: a kind, a namespace, a name and selectors.
+
+mod fields;
+pub(crate) mod labels;
+pub(crate) mod path;
+
+use self::{fields::FieldSelector, labels::LabelSelector};
+use crate::{ApiKind, Error, Result, error::invalid};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Selection {
+    pub(crate) kind: ApiKind,
+    namespace: Option<String>,
+    name: Option<String>,
+    pub(crate) labels: LabelSelector,
+    pub(crate) fields: FieldSelector,
+    /// The first mistake in the chain of calls, which the call that ends the chain returns.
+    misuse: Option<Error>,
+}
+
+/// One collection on the server, validated and ready for a URL.
+#[derive(Clone, Debug)]
+pub(crate) struct Collection {
+    pub(crate) kind: ApiKind,
+    /// Escaped, such as `/api/v1/namespaces/ci/pods`.
+    pub(crate) path: String,
+    pub(crate) namespace: Option<String>,
+    pub(crate) name: Option<String>,
+    /// Terms in a fixed order, not URL-encoded. Empty for none.
+    pub(crate) label_selector: String,
+    /// Likewise, with the `metadata.name` term of a named query.
+    pub(crate) field_selector: String,
+}
+
+impl Selection {
+    pub(crate) fn new(kind: ApiKind) -> Self {
+        let (labels, fields) = Default::default();
+        Self { kind, namespace: None, name: None, labels, fields, misuse: None }
+    }
+
+    /// Makes a change, and remembers its error for [`Self::collection`].
+    pub(crate) fn narrow(&mut self, change: impl FnOnce(&mut Self) -> Result<()>) {
+        if let Err(error) = change(self) {
+            self.misuse.get_or_insert(error);
+        }
+    }
+
+    pub(crate) fn set_namespace(&mut self, namespace: &str) -> Result<()> {
+        if !self.kind.is_namespaced() {
+            let kind = self.kind.kind();
+            return Err(invalid(format!("{kind} is cluster-scoped and has no namespace")));
+        }
+        path::check_namespace(namespace)?;
+        set_once(&mut self.namespace, "namespaces", namespace)
+    }
+
+    pub(crate) fn set_name(&mut self, name: &str) -> Result<()> {
+        path::check_segment("name", name)?;
+        set_once(&mut self.name, "names", name)
+    }
+
+    /// The collection, or the first misuse in the chain.
+    pub(crate) fn collection(&self) -> Result<Collection> {
+        let Self { kind, namespace, name, labels, fields, misuse } = self;
+        if let Some(misuse) = misuse {
+            return Err(misuse.clone());
+        }
+        let mut fields = fields.clone();
+        if let Some(name) = name {
+            fields.add("metadata.name", true, name)?;
+        }
+        Ok(Collection {
+            kind: kind.clone(),
+            path: path::collection(kind, namespace.as_deref())?,
+            namespace: namespace.clone(),
+            name: name.clone(),
+            label_selector: labels.to_string(),
+            field_selector: fields.to_string(),
+        })
+    }
+}
+
+fn set_once(slot: &mut Option<String>, what: &str, value: &str) -> Result<()> {
+    match slot.get_or_insert_with(|| value.into()) {
+        first if first == value => Ok(()),
+        first => Err(invalid(format!("the query has two {what}, {first:?} and {value:?}"))),
+    }
+}

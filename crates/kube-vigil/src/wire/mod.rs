@@ -1,0 +1,3 @@
+//! All that knows a format.
+
+pub(crate) mod status;
