@@ -11,7 +11,7 @@ use kube_vigil_proto::{Settings, Start};
 
 use crate::{
     Client, Result,
-    engine::{Delivery, Engine, Monitor, Source},
+    engine::{Change, Delivery, Engine, Monitor, Source},
     queue::Queue,
 };
 
@@ -100,10 +100,10 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
                 .into()
         };
         let event = match delivery {
-            Delivery::Added(incoming) => line("ADDED", &incoming.json()),
-            Delivery::Modified(incoming) => line("MODIFIED", &incoming.json()),
-            Delivery::Deleted { last: Some(incoming), .. } => line("DELETED", &incoming.json()),
-            Delivery::Deleted { last: None, .. } => return Some((Relayed::Lost, 0)),
+            Delivery::Change(Change { body: None, .. }) => return Some((Relayed::Lost, 0)),
+            Delivery::Change(Change { verb, body: Some(incoming), .. }) => {
+                line(verb.word(), &incoming.json())
+            }
             Delivery::Bookmark(object) => {
                 return Some((Relayed::Bookmark(line("BOOKMARK", object)), object.len()));
             }

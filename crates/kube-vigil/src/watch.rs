@@ -10,7 +10,8 @@ use futures_core::Stream;
 
 use crate::{
     Object, ObjectId, Result,
-    engine::{Delivery, Health, Monitor, Notices, WatchSpec},
+    engine::{Change, Delivery, Health, Monitor, Notices, Verb, WatchSpec},
+    object::Incoming,
     queue::Queue,
 };
 
@@ -140,19 +141,22 @@ impl<K> Event<K> {
     }
 
     pub(crate) fn from_delivery(delivery: Delivery<'_>) -> Option<Self> {
-        Some(match delivery {
-            Delivery::Added(incoming) => Self::Added { object: incoming.to_object() },
-            Delivery::Modified(incoming) => {
-                Self::Modified { object: incoming.to_object(), old: None }
+        match delivery {
+            Delivery::Change(change) => Some(Self::from_change(change.map(Incoming::to_object))),
+            Delivery::Synced => Some(Self::Synced),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn from_change(Change { verb, id, body }: Change<Object<K>>) -> Self {
+        match (verb, body) {
+            (Verb::Added, Some(object)) => Self::Added { object },
+            (Verb::Modified, Some(object)) => Self::Modified { object, old: None },
+            (verb, last) => {
+                let inferred = verb == Verb::Deleted { inferred: true };
+                Self::Deleted { id: ObjectId(id), last, inferred }
             }
-            Delivery::Deleted { id, last } => Self::Deleted {
-                id: ObjectId(id.clone()),
-                last: last.map(|incoming| incoming.to_object()),
-                inferred: last.is_none(),
-            },
-            Delivery::Synced => Self::Synced,
-            _ => return None,
-        })
+        }
     }
 }
 

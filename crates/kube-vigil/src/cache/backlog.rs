@@ -1,53 +1,63 @@
 //! The events that one subscriber has not taken yet.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    collections::{HashSet, VecDeque},
     task::Waker,
     time::Duration,
 };
 
 use tokio::time::Instant;
 
-use crate::{Event, Object};
+use crate::{
+    Event, Object,
+    engine::Verb,
+    queue::{Merge, MergingQueue},
+};
 
 /// A subscriber that is further behind than either of these has its events merged.
 const EXACT_AGE: Duration = Duration::from_secs(1);
 const EXACT_BYTES: usize = 4 << 20;
 
-type Key = (String, String);
-
 /// Either `exact` or `merged` is empty.
 pub(super) struct Backlog<K> {
-    exact: VecDeque<(Event<K>, Instant)>,
+    exact: VecDeque<Waiting<K>>,
     exact_bytes: usize,
-    /// By order of arrival.
-    merged: BTreeMap<u64, Pending<K>>,
-    places: HashMap<Key, u64>,
+    merged: MergingQueue<Waiting<K>>,
     pub(super) reader: Option<Waker>,
 }
 
-/// What one object's events add up to.
-struct Pending<K> {
-    /// Of the object that the subscriber knows.
-    deletion: Option<Event<K>>,
-    change: Option<Event<K>>,
+struct Waiting<K> {
+    event: Event<K>,
     since: Instant,
+}
+
+impl<K> Merge for Waiting<K> {
+    fn verb(&self) -> Option<Verb> {
+        match self.event {
+            Event::Added { .. } => Some(Verb::Added),
+            Event::Modified { .. } => Some(Verb::Modified),
+            Event::Deleted { inferred, .. } => Some(Verb::Deleted { inferred }),
+            Event::Synced | Event::Resynced { .. } => None,
+        }
+    }
+
+    fn followed_by(self, newer: Self, _: Verb) -> Self {
+        let event = match (self.event, newer.event) {
+            (Event::Added { .. }, Event::Modified { object, .. }) => Event::Added { object },
+            (Event::Modified { old, .. }, Event::Modified { object, .. }) => {
+                Event::Modified { object, old }
+            }
+            (_, deletion) => deletion,
+        };
+        Self { event, since: self.since }
+    }
 }
 
 impl<K> Default for Backlog<K> {
     fn default() -> Self {
-        Self {
-            exact: VecDeque::new(),
-            exact_bytes: 0,
-            merged: BTreeMap::new(),
-            places: HashMap::new(),
-            reader: None,
-        }
+        let (exact, merged) = Default::default();
+        Self { exact, exact_bytes: 0, merged, reader: None }
     }
-}
-
-fn key<K>(event: &Event<K>) -> Key {
-    event.id().map(|id| (id.0.namespace().to_owned(), id.name().to_owned())).unwrap_or_default()
 }
 
 fn weight<K>(event: &Event<K>) -> usize {
@@ -56,11 +66,12 @@ fn weight<K>(event: &Event<K>) -> usize {
 
 impl<K> Backlog<K> {
     pub(super) fn push(&mut self, event: Event<K>) {
-        if !self.merged.is_empty() {
-            return self.merge(event, Instant::now());
+        let waiting = Waiting { event, since: Instant::now() };
+        if self.merged.peek().is_some() {
+            return self.merge(waiting);
         }
-        self.exact_bytes += weight(&event);
-        self.exact.push_back((event, Instant::now()));
+        self.exact_bytes += weight(&waiting.event);
+        self.exact.push_back(waiting);
         if self.exact_bytes > EXACT_BYTES {
             self.merge_all();
         }
@@ -70,35 +81,23 @@ impl<K> Backlog<K> {
         if self.exact.len() > 1 && self.lag() > EXACT_AGE {
             self.merge_all();
         }
-        if let Some((event, _)) = self.exact.pop_front() {
+        if let Some(Waiting { event, .. }) = self.exact.pop_front() {
             self.exact_bytes -= weight(&event);
             return Some(event);
         }
-        let mut first = self.merged.first_entry()?;
-        let pending = first.get_mut();
-        let event = pending.deletion.take().or_else(|| pending.change.take())?;
-        if pending.change.is_none() {
-            first.remove();
-            self.places.remove(&key(&event));
-            if self.places.is_empty() {
-                self.places.shrink_to_fit();
-            }
-        }
-        Some(event)
+        self.merged.pop().map(|waiting| waiting.event)
     }
 
     /// How long the oldest event has waited.
     pub(super) fn lag(&self) -> Duration {
-        let exact = self.exact.front().map(|(_, since)| *since);
-        let since =
-            exact.or_else(|| self.merged.first_key_value().map(|(_, pending)| pending.since));
-        since.map_or(Duration::ZERO, |since| since.elapsed())
+        let oldest = self.exact.front().or_else(|| self.merged.peek());
+        oldest.map_or(Duration::ZERO, |waiting| waiting.since.elapsed())
     }
 
     /// Namespace and name of each object that has an event waiting.
     pub(super) fn waiting(&self) -> HashSet<(&str, &str)> {
-        let exact = self.exact.iter().filter_map(|(event, _)| event.id()).map(|id| id.0.key());
-        exact.chain(self.places.keys().map(|(namespace, name)| (&**namespace, &**name))).collect()
+        let exact = self.exact.iter().filter_map(|waiting| waiting.event.id());
+        exact.map(|id| id.0.key()).chain(self.merged.names()).collect()
     }
 
     /// The reader decides whether there is anything for it: the end is no event.
@@ -110,41 +109,22 @@ impl<K> Backlog<K> {
 
     fn merge_all(&mut self) {
         self.exact_bytes = 0;
-        std::mem::take(&mut self.exact)
-            .into_iter()
-            .for_each(|(event, since)| self.merge(event, since));
+        for waiting in std::mem::take(&mut self.exact) {
+            self.merge(waiting);
+        }
     }
 
-    fn merge(&mut self, event: Event<K>, since: Instant) {
-        let key = key(&event);
-        let next_place = self.merged.last_key_value().map_or(0, |(place, _)| place + 1);
-        let place = *self.places.entry(key.clone()).or_insert(next_place);
-        let pending =
-            self.merged.entry(place).or_insert(Pending { deletion: None, change: None, since });
-        pending.change = match (pending.change.take(), event) {
-            // The subscriber never saw this one.
-            (Some(Event::Added { .. }), Event::Deleted { .. }) => None,
-            (_, deletion @ Event::Deleted { .. }) => {
-                pending.deletion = Some(deletion);
-                None
-            }
-            (Some(Event::Added { .. }), Event::Modified { object, .. }) => {
-                Some(Event::Added { object })
-            }
-            (Some(Event::Modified { old, .. }), Event::Modified { object, .. }) => {
-                Some(Event::Modified { object, old })
-            }
-            (_, event) => Some(event),
-        };
-        if pending.deletion.is_none() && pending.change.is_none() {
-            self.merged.remove(&place);
-            self.places.remove(&key);
+    fn merge(&mut self, waiting: Waiting<K>) {
+        if let Some(id) = waiting.event.id().cloned() {
+            self.merged.push(&id.0, waiting);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use kube_vigil_proto::Identity;
 
     use super::*;
@@ -193,7 +173,7 @@ mod tests {
                 if rng.u8(0..3) == 0 {
                     backlog.pop().into_iter().for_each(&mut take);
                 }
-                assert!(backlog.merged.len() <= 4, "seed {seed}");
+                assert!(backlog.merged.names().count() <= 4, "seed {seed}");
             }
             tokio::time::advance(2 * EXACT_AGE).await;
             assert!(

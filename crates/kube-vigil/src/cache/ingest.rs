@@ -1,7 +1,6 @@
 //! Takes a watch's deliveries into the store: transformed, compressed and indexed.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -13,12 +12,12 @@ use super::{
     Store,
     contents::{Entry, key},
     reclaim::Reclaimer,
-    store::Change,
 };
 use crate::{
     Error, Object, ObjectId, Result,
-    engine::{Delivery, Sink},
+    engine::{Change, Delivery, Sink, Verb},
     object::{Incoming, Packer},
+    queue::MergingQueue,
 };
 
 type Transform = Box<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
@@ -56,7 +55,7 @@ pub(super) struct Feed<K> {
     ingest: Arc<Ingest<K>>,
     number: usize,
     /// The differences that a list has found so far.
-    staged: Option<Vec<Change<K>>>,
+    staged: Option<Vec<Change<Entry<K>>>>,
 }
 
 impl<K> Ingest<K> {
@@ -124,16 +123,12 @@ impl<K: 'static> Sink for Feed<K> {
     fn deliver(&mut self, delivery: Delivery<'_>) {
         let Self { ingest, number, staged } = self;
         let change = match delivery {
-            Delivery::Added(incoming) | Delivery::Modified(incoming) => {
-                Change::Put(ingest.entry(incoming))
-            }
-            Delivery::Deleted { id, last } => Change::Remove {
-                id: ObjectId(id.clone()),
-                last: last.map(|incoming| ingest.object(incoming)),
-            },
+            Delivery::Change(change @ Change { verb: Verb::Deleted { .. }, .. }) => change
+                .map(|last| Entry { object: ingest.object(last), filed_under: Box::default() }),
+            Delivery::Change(change) => change.map(|incoming| ingest.entry(incoming)),
             Delivery::ListStarted => {
                 ingest.store.contents.write().forget_versions(*number);
-                *staged = Some(staged.take().map(without_superseded).unwrap_or_default());
+                *staged = Some(staged.take().map(merged).unwrap_or_default());
                 return;
             }
             Delivery::ListEnded => return ingest.store.apply(staged.take().unwrap_or_default()),
@@ -174,22 +169,11 @@ impl<K: 'static> Sink for Feed<K> {
     }
 }
 
-/// A list that keeps starting over must not pile up states. Each object keeps its first removal,
-/// which may be that of the stored one, and its last change.
-fn without_superseded<K>(changes: Vec<Change<K>>) -> Vec<Change<K>> {
-    let mut kept = BTreeMap::<_, [Option<Change<K>>; 2]>::new();
+/// A list that keeps starting over must not pile up states.
+fn merged<B>(changes: Vec<Change<B>>) -> Vec<Change<B>> {
+    let mut queue = MergingQueue::default();
     for change in changes {
-        let id = match &change {
-            Change::Put(entry) => entry.object.id(),
-            Change::Remove { id, .. } => id,
-        };
-        let [removal, put] =
-            kept.entry((id.0.namespace().to_owned(), id.name().to_owned())).or_default();
-        *put = None;
-        match change {
-            Change::Put(_) => *put = Some(change),
-            Change::Remove { .. } => drop(removal.get_or_insert(change)),
-        }
+        queue.push(&change.id.clone(), change);
     }
-    kept.into_values().flatten().flatten().collect()
+    std::iter::from_fn(|| queue.pop()).collect()
 }

@@ -8,7 +8,10 @@ use super::{
     backlog::Backlog,
     contents::{Contents, Entry},
 };
-use crate::{Error, ErrorKind, Event, Monitor, Object, ObjectId};
+use crate::{
+    Error, ErrorKind, Event, Monitor, Object, ObjectId,
+    engine::{Change, Verb},
+};
 
 /// `contents` is locked before `subscribers`, and that before a backlog.
 pub(super) struct Store<K> {
@@ -18,15 +21,6 @@ pub(super) struct Store<K> {
     subscribers: Mutex<Vec<Weak<Mutex<Backlog<K>>>>>,
     /// How the first watch to end did so. A close has no error.
     pub(super) end: OnceLock<Option<Error>>,
-}
-
-pub(super) enum Change<K> {
-    Put(Entry<K>),
-    /// Without `last` the deletion is inferred.
-    Remove {
-        id: ObjectId,
-        last: Option<Object<K>>,
-    },
 }
 
 impl<K> Store<K> {
@@ -43,12 +37,12 @@ impl<K> Store<K> {
 
     /// Readers see all of the changes or none. Subscribers get them under the same lock, so that
     /// a new one's first state and its first change meet with no gap.
-    pub(super) fn apply(&self, changes: impl IntoIterator<Item = Change<K>>) {
+    pub(super) fn apply(&self, changes: impl IntoIterator<Item = Change<Entry<K>>>) {
         let mut contents = self.contents.write();
         let subscribers = self.subscribers.lock();
-        for change in changes {
-            let event = match change {
-                Change::Put(entry) => {
+        for Change { verb, id, body } in changes {
+            let event = match (verb, body) {
+                (Verb::Added | Verb::Modified, Some(entry)) => {
                     let object = entry.object.clone();
                     contents.note_change(object.id());
                     match contents.put(entry) {
@@ -56,13 +50,15 @@ impl<K> Store<K> {
                         None => Event::Added { object },
                     }
                 }
-                Change::Remove { id, last } => {
+                (verb, last) => {
+                    let (id, inferred) = (ObjectId(id), verb == Verb::Deleted { inferred: true });
                     // An inferred deletion has the version of an earlier write.
-                    if last.is_some() {
+                    if !inferred {
                         contents.note_change(&id);
                     }
                     let Some(old) = contents.remove(id.0.key()) else { continue };
-                    Event::Deleted { id, inferred: last.is_none(), last: last.or(Some(old.object)) }
+                    let last = last.filter(|_| !inferred).unwrap_or(old).object;
+                    Event::Deleted { id, inferred, last: Some(last) }
                 }
             };
             subscribers

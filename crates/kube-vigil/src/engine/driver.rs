@@ -9,13 +9,13 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
-    Barrier, Event, Failure, Input, Machine, Notice, Output, Page, Probed, Request, RequestId,
-    Scanned, Standing, StreamingLists, Time,
+    Barrier, Event, Failure, Identity, Input, Machine, Notice, Output, Page, Probed, Request,
+    RequestId, Scanned, Standing, StreamingLists, Time,
 };
 use tokio::time::Sleep;
 
 use super::{
-    Delivery, Engine, Sink,
+    Change, Delivery, Engine, Sink, Verb,
     exchange::Listener,
     memory::Memory,
     notice::RUNTIME_SHUT_DOWN,
@@ -274,15 +274,17 @@ impl Core {
         }
     }
 
-    fn deliver(&mut self, event: &Event, object: Option<&Scanned<'_>>) {
+    fn deliver<'a>(&mut self, event: &'a Event, object: Option<&Scanned<'_>>) {
         let types = &self.types;
-        let incoming = |id| object.map(|scanned| Incoming { id, scanned, types });
+        let change = |verb, id: &'a Identity| {
+            let object = object.filter(|_| verb != Verb::Deleted { inferred: true });
+            let body = object.map(|scanned| Incoming { id, scanned, types });
+            Some(Delivery::Change(Change { verb, id: id.clone(), body }))
+        };
         let delivery = match event {
-            Event::Added(id) => incoming(id).map(Delivery::Added),
-            Event::Modified(id) => incoming(id).map(Delivery::Modified),
-            Event::Deleted { id, inferred } => {
-                Some(Delivery::Deleted { id, last: incoming(id).filter(|_| !inferred) })
-            }
+            Event::Added(id) => change(Verb::Added, id),
+            Event::Modified(id) => change(Verb::Modified, id),
+            Event::Deleted { id, inferred } => change(Verb::Deleted { inferred: *inferred }, id),
             Event::ListStarted => Some(Delivery::ListStarted),
             Event::ListEnded => Some(Delivery::ListEnded),
             Event::Synced => {
@@ -298,14 +300,13 @@ impl Core {
             Event::Verified => Some(Delivery::Verified),
             Event::Reached => self.machine.version().map(Delivery::Reached),
         };
-        match &delivery {
-            Some(Delivery::Added(_) | Delivery::Modified(_) | Delivery::Deleted { .. }) => {
-                self.reporter.counters.events += 1
-            }
-            Some(Delivery::Reached(version)) => self.reporter.advanced(version),
+        let Some(delivery) = delivery else { return };
+        match delivery {
+            Delivery::Change(_) => self.reporter.counters.events += 1,
+            Delivery::Reached(version) => self.reporter.advanced(version),
             _ => {}
         }
-        delivery.into_iter().for_each(|delivery| self.sink.deliver(delivery));
+        self.sink.deliver(delivery);
     }
 }
 

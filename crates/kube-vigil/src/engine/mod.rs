@@ -1,6 +1,7 @@
 //! Runs one watch: it takes a [`Source`], drives the state machine with tokio, and gives each
 //! change to a [`Sink`].
 
+mod change;
 mod driver;
 mod exchange;
 mod health;
@@ -16,14 +17,16 @@ mod source;
 mod start;
 mod versions;
 
-pub use self::{
-    health::{Confirmation, Counters, Health, State, Unproven},
-    monitor::Monitor,
-    notice::{Notice, Notices},
-};
 pub(crate) use self::{
+    change::Change,
     options::Options,
     sink::{Delivery, Sink},
     source::{METADATA_LIST, NO_NAME, Source},
     start::{Engine, WatchSpec},
+};
+pub use self::{
+    change::Verb,
+    health::{Confirmation, Counters, Health, State, Unproven},
+    monitor::Monitor,
+    notice::{Notice, Notices},
 };

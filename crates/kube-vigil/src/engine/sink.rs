@@ -2,19 +2,14 @@
 
 use std::task::{Context, Poll};
 
-use kube_vigil_proto::{Identity, Time};
+use kube_vigil_proto::Time;
 
+use super::Change;
 use crate::{Error, object::Incoming};
 
 /// What the engine hands to a sink, in order.
 pub(crate) enum Delivery<'a> {
-    Added(Incoming<'a>),
-    Modified(Incoming<'a>),
-    /// Without `last` the deletion is inferred, and `id` is the last state that was delivered.
-    Deleted {
-        id: &'a Identity,
-        last: Option<Incoming<'a>>,
-    },
+    Change(Change<Incoming<'a>>),
     /// Until `ListEnded`, the events so far add up to no state that the server ever had. It comes
     /// again if the list has to start over.
     ListStarted,

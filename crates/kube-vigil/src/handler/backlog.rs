@@ -2,22 +2,25 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use kube_vigil_proto::Identity;
+use crate::{
+    engine::{Change, Verb},
+    queue::{Merge, merge},
+};
 
 /// One call of the handler.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Job<B> {
-    pub(super) verb: Verb,
-    pub(super) id: Identity,
-    pub(super) body: Option<B>,
+pub(super) enum Job<B> {
+    Change(Change<B>),
+    Synced,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verb {
-    Added,
-    Modified,
-    Deleted { inferred: bool },
-    Synced,
+impl<B> Job<B> {
+    pub(super) fn change(&self) -> Option<&Change<B>> {
+        match self {
+            Self::Change(change) => Some(change),
+            Self::Synced => None,
+        }
+    }
 }
 
 /// A version, and the number of the last event that it covers.
@@ -64,28 +67,35 @@ impl<B> Backlog<B> {
     /// Leaves at most a deletion and an addition, beside a running job. Reports the `first` of
     /// each job that is no more.
     pub(super) fn merge(&mut self, mut gone: impl FnMut(u64)) {
-        let untouchable = usize::from(self.running);
-        for newer in self.jobs.split_off(untouchable) {
-            let mergeable = self.jobs.len() > untouchable;
-            let older = self.jobs.back_mut().filter(|older| {
-                mergeable
-                    && matches!(older.job.verb, Verb::Added | Verb::Modified)
-                    && newer.job.verb != Verb::Added
-            });
-            let Some(older) = older else {
-                self.jobs.push_back(newer);
-                continue;
-            };
-            gone(newer.first);
-            let Job { verb, id, body } = newer.job;
-            if verb != Verb::Modified && !older.exposed {
-                gone(older.first);
-                self.jobs.pop_back();
-                continue;
-            }
-            let verb = if verb == Verb::Modified { older.job.verb } else { verb };
-            older.job = Job { verb, id, body: body.or(older.job.body.take()) };
-            older.last = newer.last;
+        let waiting = self.jobs.split_off(usize::from(self.running));
+        let firsts: Vec<u64> = waiting.iter().map(|job| job.first).collect();
+        let mut merged = Vec::new();
+        for job in waiting {
+            merge(&mut merged, job);
         }
+        for first in firsts {
+            if merged.iter().all(|job| job.first != first) {
+                gone(first);
+            }
+        }
+        self.jobs.extend(merged);
+    }
+}
+
+impl<B> Merge for Waiting<B> {
+    fn verb(&self) -> Option<Verb> {
+        self.job.change().map(|change| change.verb)
+    }
+
+    fn is_exposed(&self) -> bool {
+        self.exposed
+    }
+
+    fn followed_by(self, newer: Self, verb: Verb) -> Self {
+        let job = match (self.job, newer.job) {
+            (Job::Change(older), Job::Change(newer)) => Job::Change(older.followed_by(newer, verb)),
+            (_, newer) => newer,
+        };
+        Self { job, last: newer.last, ..self }
     }
 }

@@ -7,17 +7,14 @@ use std::{
 };
 
 use futures_util::task::AtomicWaker;
-use kube_vigil_proto::Identity;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{
-    backlog::{Job, Verb},
-    ledger::Ledger,
-};
+use super::{backlog::Job, ledger::Ledger};
 use crate::{
-    Error, Event, Monitor, Object, ObjectId,
+    Error, Event, Monitor, Object,
     engine::{Delivery, Sink},
+    object::Incoming,
 };
 
 pub(super) struct Intake<K> {
@@ -49,14 +46,17 @@ impl<K> Intake<K> {
 
 impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
     fn deliver(&mut self, delivery: Delivery<'_>) {
-        if let Delivery::Reached(version) = delivery {
-            self.ledger().reached(version);
-        } else if let Delivery::Verified = delivery {
-            self.ledger().verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
-        } else if let Some(job) = Event::from_delivery(delivery).and_then(to_job) {
-            self.ledger().push(job, self.monitor.now());
-        } else {
-            return;
+        match delivery {
+            Delivery::Change(change) => {
+                let job = Job::Change(change.map(Incoming::to_object));
+                self.ledger().push(job, self.monitor.now());
+            }
+            Delivery::Synced => self.ledger().push(Job::Synced, self.monitor.now()),
+            Delivery::Reached(version) => self.ledger().reached(version),
+            Delivery::Verified => {
+                self.ledger().verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+            }
+            _ => return,
         }
         self.news.notify_one();
     }
@@ -76,24 +76,9 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
     }
 }
 
-fn to_job<K>(event: Event<K>) -> Option<Job<Object<K>>> {
-    let id = event.id().map_or_else(|| Identity::new("", "", "", ""), |id| id.0.clone());
-    let (verb, body) = match event {
-        Event::Added { object } => (Verb::Added, Some(object)),
-        Event::Modified { object, .. } => (Verb::Modified, Some(object)),
-        Event::Deleted { last, inferred, .. } => (Verb::Deleted { inferred }, last),
-        Event::Synced => (Verb::Synced, None),
-        Event::Resynced { .. } => return None,
-    };
-    Some(Job { verb, id, body })
-}
-
-pub(super) fn to_event<K>(Job { verb, id, body }: Job<Object<K>>) -> Event<K> {
-    match (verb, body) {
-        (Verb::Added, Some(object)) => Event::Added { object },
-        (Verb::Modified, Some(object)) => Event::Modified { object, old: None },
-        (Verb::Deleted { inferred }, last) => Event::Deleted { id: ObjectId(id), last, inferred },
-        // Every other job has a body.
-        _ => Event::Synced,
+pub(super) fn to_event<K>(job: Job<Object<K>>) -> Event<K> {
+    match job {
+        Job::Change(change) => Event::from_change(change),
+        Job::Synced => Event::Synced,
     }
 }

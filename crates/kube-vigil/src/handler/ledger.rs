@@ -8,12 +8,18 @@ use std::{
 
 use kube_vigil_proto::Identity;
 
-use super::backlog::{Backlog, Job, Position, Verb, Waiting};
-use crate::checkpoint::{Progress, Record, Saved};
+use super::backlog::{Backlog, Job, Position, Waiting};
+use crate::{
+    checkpoint::{Progress, Record, Saved},
+    engine::Verb,
+};
 
 /// A handler with less than this to do, for one object and in all, sees every event.
 const OBJECT_BACKLOG: usize = 8;
 const TOTAL_BACKLOG: usize = 1000;
+
+/// The key of [`Job::Synced`], which no object has.
+const SYNCED: &str = "";
 
 /// Names an object's backlog and its record.
 pub(super) type Key = Arc<str>;
@@ -86,16 +92,17 @@ impl<B: Clone> Ledger<B> {
 
     pub(super) fn push(&mut self, mut job: Job<B>, now: Duration) {
         self.received += 1;
-        let (number, key) = (self.received, key(&job.id));
-        self.skipping_initial_state &= job.verb != Verb::Synced;
-        let mut exposed = job.verb != Verb::Added;
-        if let Some(interrupted) = self.interrupted.remove(&key) {
-            exposed = true;
-            match job.verb {
-                Verb::Modified => job.verb = Verb::Added,
-                Verb::Deleted { inferred: true } => job.id = interrupted,
+        let number = self.received;
+        let key = job.change().map_or_else(|| SYNCED.into(), |change| key(&change.id));
+        let mut exposed = true;
+        match &mut job {
+            Job::Synced => self.skipping_initial_state = false,
+            Job::Change(change) => match (self.interrupted.remove(&key), change.verb) {
+                (None, Verb::Added) => exposed = false,
+                (Some(_), Verb::Modified) => change.verb = Verb::Added,
+                (Some(interrupted), Verb::Deleted { inferred: true }) => change.id = interrupted,
                 _ => {}
-            }
+            },
         }
         if self.skipping_initial_state {
             return self.record_done(key, &job, number);
@@ -234,14 +241,16 @@ impl<B: Clone> Ledger<B> {
             return;
         };
         backlog.needs_save = None;
-        if let Some(unsaved) = self.unsaved.as_mut().filter(|_| !first.exposed) {
-            let record = Record { identity: first.job.id.clone(), pending: true };
+        if let Some(unsaved) = self.unsaved.as_mut().filter(|_| !first.exposed)
+            && let Some(change) = first.job.change()
+        {
+            let record = Record { identity: change.id.clone(), pending: true };
             unsaved.records.insert(key.clone(), Some(record));
             backlog.needs_save = Some(unsaved.saves_begun + 1);
         }
-        match first.job.verb {
-            Verb::Synced => self.withheld = Some((first.first, key)),
-            _ => drop(self.ready.insert(first.first, key)),
+        match first.job {
+            Job::Synced => self.withheld = Some((first.first, key)),
+            Job::Change(_) => drop(self.ready.insert(first.first, key)),
         }
     }
 
@@ -262,11 +271,11 @@ impl<B: Clone> Ledger<B> {
     }
 
     fn record_done(&mut self, key: Key, job: &Job<B>, number: u64) {
-        let record = match job.verb {
-            Verb::Synced => return,
+        let Some(change) = job.change() else { return };
+        let record = match change.verb {
             Verb::Deleted { .. } => None,
             Verb::Added | Verb::Modified => {
-                Some(Record { identity: job.id.clone(), pending: false })
+                Some(Record { identity: change.id.clone(), pending: false })
             }
         };
         self.latest_done = self.latest_done.max(number);

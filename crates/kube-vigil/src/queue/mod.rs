@@ -1,5 +1,9 @@
 //! Where events wait for their consumer.
 
 mod bounded;
+mod merge;
 
-pub(crate) use self::bounded::Queue;
+pub(crate) use self::{
+    bounded::Queue,
+    merge::{Merge, MergingQueue, merge},
+};

@@ -5,17 +5,20 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
-use crate::checkpoint::{Cluster, Header};
+use crate::{
+    checkpoint::{Cluster, Header},
+    engine::Change,
+};
 
 type State = BTreeMap<String, Identity>;
 
 fn job(verb: Verb, name: &str, uid: u64, version: u64) -> Job<()> {
     let id = Identity::new("ns", name, &uid.to_string(), &version.to_string());
-    Job { verb, id, body: None }
+    Job::Change(Change { verb, id, body: None })
 }
 
 fn synced() -> Job<()> {
-    Job { verb: Verb::Synced, id: Identity::new("", "", "", ""), body: None }
+    Job::Synced
 }
 
 const DELETED: Verb = Verb::Deleted { inferred: false };
@@ -109,8 +112,8 @@ impl World {
                 job(if rng.bool() { DELETED } else { Verb::Modified }, &name, uid, version)
             }
         };
-        if event.verb != DELETED {
-            self.server.insert(name, event.id.clone());
+        if let Some(change) = event.change().filter(|change| change.verb != DELETED) {
+            self.server.insert(name, change.id.clone());
         }
         self.history.push(event);
     }
@@ -128,19 +131,21 @@ impl World {
                 match new.remove(old.name()) {
                     Some(id) if id == old => {}
                     Some(id) if id.uid() == old.uid() => {
-                        ledger.take(Job { verb: Verb::Modified, id, body: None });
+                        ledger.take(Job::Change(Change { verb: Verb::Modified, id, body: None }));
                     }
                     other => {
-                        ledger.take(Job {
+                        ledger.take(Job::Change(Change {
                             verb: Verb::Deleted { inferred: true },
                             id: old,
                             body: None,
-                        });
+                        }));
                         new.extend(other.map(|id| (id.name().into(), id)));
                     }
                 }
             }
-            new.into_values().for_each(|id| ledger.take(Job { verb: Verb::Added, id, body: None }));
+            new.into_values().for_each(|id| {
+                ledger.take(Job::Change(Change { verb: Verb::Added, id, body: None }))
+            });
         }
         let delivered = resume.unwrap_or(self.history.len());
         ledger.reached(&delivered.to_string());
@@ -159,10 +164,10 @@ impl World {
                 let Some((key, job)) = run.ledger.start() else { return };
                 assert!(run.running.iter().all(|(other, _)| *other != key), "two at once");
                 let number = |id: &Identity| id.version().parse::<u64>().unwrap();
-                if matches!(job.verb, Verb::Added | Verb::Modified) {
+                if let Job::Change(Change { verb: Verb::Added | Verb::Modified, id, .. }) = &job {
                     let stored = self.stored.get(&key).expect("shown before it was recorded");
-                    assert!(number(&stored.identity) <= number(&job.id), "went backwards");
-                    self.owed.insert(job.id.uid().into());
+                    assert!(number(&stored.identity) <= number(id), "went backwards");
+                    self.owed.insert(id.uid().into());
                 }
                 run.running.push((key, job));
             }
@@ -172,11 +177,11 @@ impl World {
                     run.ledger.failed(key.clone());
                     return run.resting.push(key);
                 }
-                if let Verb::Deleted { .. } = job.verb {
-                    self.owed.remove(job.id.uid());
-                    self.handled.remove(job.id.name());
-                } else if job.verb != Verb::Synced {
-                    self.handled.insert(job.id.name().into(), job.id);
+                if let Job::Change(Change { verb: Verb::Deleted { .. }, id, .. }) = job {
+                    self.owed.remove(id.uid());
+                    self.handled.remove(id.name());
+                } else if let Job::Change(Change { id, .. }) = job {
+                    self.handled.insert(id.name().into(), id);
                 }
                 run.ledger.done(key);
             }
