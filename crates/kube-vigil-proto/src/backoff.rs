@@ -12,15 +12,43 @@ const LINK_CAP: Duration = Duration::from_secs(10);
 const SERVER_ERROR_CAP: Duration = Duration::from_secs(30);
 const PERMANENT_ERROR_CAP: Duration = Duration::from_secs(60);
 
-/// The two streaks grow apart: a server that is back after a long outage, and refuses a request
+/// Delays that double with each failure. All that retries takes its delays from one of these.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    /// The most that the first delay can be.
+    pub first: Duration,
+    /// The most that any delay can be.
+    pub longest: Duration,
+    /// The share of each delay that is left to chance, so that those who failed together do not
+    /// come back together.
+    pub jitter: f64,
+}
+
+impl Backoff {
+    /// The delay that follows this many earlier ones.
+    pub fn delay(self, earlier: u32) -> Duration {
+        self.seeded_delay(earlier, &mut Rng::new())
+    }
+
+    pub(crate) fn seeded_delay(self, earlier: u32, rng: &mut Rng) -> Duration {
+        let most = self.most(earlier);
+        between(most.mul_f64(1.0 - self.jitter), most, rng)
+    }
+
+    fn most(self, earlier: u32) -> Duration {
+        self.first.saturating_mul(1 << earlier.min(16)).min(self.longest)
+    }
+}
+
+/// Failures in a row. The two streaks grow apart: a server that is back after a long outage, and refuses a request
 /// or two while it warms up, must not be left waiting for the longer cap.
 #[derive(Default)]
-pub(crate) struct Backoff {
+pub(crate) struct Streaks {
     link_failures: u32,
     server_errors: u32,
 }
 
-impl Backoff {
+impl Streaks {
     pub(crate) fn failures(&self) -> u32 {
         self.link_failures.saturating_add(self.server_errors)
     }
@@ -41,17 +69,16 @@ impl Backoff {
         };
         *streak = streak.saturating_add(1);
         let streak = *streak;
-        let doubled = |base: Duration, times: u32| base * (1 << times.min(16));
         let delay = match chosen {
             Some(least) => {
-                let longest = doubled(least * 5 / 4, streak - 1).min(cap.max(least * 5 / 4));
-                between(least.max(longest / 2), longest, rng)
+                let first = least * 5 / 4;
+                let backoff = Backoff { first, longest: cap.max(first), jitter: 0.5 };
+                let most = backoff.most(streak - 1);
+                between(least.max(most / 2), most, rng)
             }
             None if self.failures() == 1 => Duration::ZERO,
-            None => {
-                let longest = doubled(FIRST_DELAY, streak.saturating_sub(2)).min(cap);
-                between(longest / 2, longest, rng)
-            }
+            None => Backoff { first: FIRST_DELAY, longest: cap, jitter: 0.5 }
+                .seeded_delay(streak.saturating_sub(2), rng),
         };
         failure.retry_after().map_or(delay, |asked| delay.max(between(asked, asked * 6 / 5, rng)))
     }
@@ -77,4 +104,21 @@ impl Pace {
 
 pub(crate) fn between(least: Duration, most: Duration, rng: &mut Rng) -> Duration {
     least + most.saturating_sub(least).mul_f64(rng.f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_up_to_a_cap_and_vary_by_their_jitter() {
+        let seconds = Duration::from_secs;
+        let backoff = Backoff { first: seconds(4), longest: seconds(40), jitter: 0.25 };
+        let rng = &mut Rng::with_seed(1);
+        for (earlier, least, most) in [(0, 3, 4), (2, 12, 16), (4, 30, 40), (u32::MAX, 30, 40)] {
+            let [one, other] = [(); 2].map(|()| backoff.seeded_delay(earlier, rng));
+            assert!((seconds(least)..=seconds(most)).contains(&one), "{one:?}");
+            assert_ne!(one, other);
+        }
+    }
 }

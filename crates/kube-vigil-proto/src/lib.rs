@@ -14,6 +14,7 @@ mod settings;
 mod snapshot;
 pub mod version;
 
+pub use backoff::Backoff;
 pub use frame::{BadData, EventFramer, EventType, ListFrame, ListFramer, Page, WatchFrame};
 pub use freshness::{Basis, Claim, Unproven};
 pub use identity::Identity;

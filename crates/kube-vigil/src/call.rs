@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, header};
 use http_body_util::BodyExt;
+use kube_vigil_proto::Backoff;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
@@ -18,6 +19,12 @@ pub(crate) const BODY_LIMIT: usize = 64 << 20;
 /// About two seconds in all: enough for a lost connection, and quick to report a dead server.
 const FAULT_RETRIES: u32 = 4;
 const THROTTLE_RETRIES: u32 = 10;
+/// From 0.1 s, doubling to 3.2 s, plus up to half as much again.
+pub(crate) const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(150),
+    longest: Duration::from_millis(4800),
+    jitter: 1.0 / 3.0,
+};
 
 #[derive(Clone)]
 pub(crate) struct Call {
@@ -229,12 +236,7 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
         None if is_link_fault(error) => FAULT_RETRIES,
         _ => 0,
     };
-    (retries < allowed).then(|| asked.unwrap_or_default().saturating_add(backoff(retries)))
-}
-
-/// From 0.1 s, doubling to 3.2 s, plus up to half as much again.
-pub(crate) fn backoff(retries: u32) -> Duration {
-    Duration::from_millis(100 << retries.min(5)).mul_f64(1.0 + fastrand::f64() / 2.0)
+    (retries < allowed).then(|| asked.unwrap_or_default().saturating_add(BACKOFF.delay(retries)))
 }
 
 pub(crate) fn log_warnings(headers: &HeaderMap) {

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+pub use kube_vigil_proto::Backoff;
+
 use crate::{HandlerBuilder, Object, Query, wait::Wait};
 pub use crate::{
     connect::{

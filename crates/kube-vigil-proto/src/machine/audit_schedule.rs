@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Delivery, Machine, stream::Stream};
-use crate::{Failure, Time, backoff::between};
+use crate::{Backoff, Failure, Time, backoff::between};
 
 const OBJECTS_PER_SECOND: u32 = 20;
 /// The server spends at most one part in this many of its time on our audit.
@@ -120,9 +120,9 @@ impl Machine {
     pub(super) fn schedule_audit_retry(&mut self, failure: Failure, now: Time) {
         self.audits.failures = self.audits.failures.saturating_add(1);
         self.audits.not_before = now + failure.retry_after().unwrap_or_default();
-        let longest = (RETRY_AFTER * (1 << (self.audits.failures - 1).min(4)))
-            .min(self.audit_interval().unwrap_or(Duration::MAX));
-        self.audits.due = Some(now + between(longest / 2, longest, &mut self.rng));
+        let longest = (16 * RETRY_AFTER).min(self.audit_interval().unwrap_or(Duration::MAX));
+        let backoff = Backoff { first: RETRY_AFTER, longest, jitter: 0.5 };
+        self.audits.due = Some(now + backoff.seeded_delay(self.audits.failures - 1, &mut self.rng));
     }
 
     /// When the next audit of the usual sort starts.

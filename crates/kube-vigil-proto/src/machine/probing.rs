@@ -8,7 +8,7 @@ use std::{collections::VecDeque, time::Duration};
 use super::{Machine, Phase, Plan, Position, Relist};
 use crate::{
     Basis, Failure, Input, Notice, Output, Probed, Request, RequestId, Step, Time,
-    backoff::{Backoff, between},
+    backoff::{Streaks, between},
     freshness::Moment,
     version,
 };
@@ -34,7 +34,7 @@ pub(super) struct Probes {
     pub(super) barrier: Option<Barrier>,
     last_outcome: Outcome,
     /// Failures and refusals since the last answer, and the earliest time for the next probe.
-    backoff: Backoff,
+    backoff: Streaks,
     refusals: u32,
     pub(super) retry_at: Time,
     /// Streams in a row that ended with a probe unproven. One with a backlog counts only up to two.

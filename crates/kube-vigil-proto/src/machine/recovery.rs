@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Delivery, LAGGING, Machine, Phase, Plan, Position};
 use crate::{
     BadData, Ending, Event, Failure, Notice, Start, Step, Time,
-    backoff::{Backoff, Pace},
+    backoff::{Pace, Streaks},
     known::Known,
     version,
 };
@@ -25,7 +25,7 @@ pub(super) struct Recovery {
     /// Since when watches have followed each other with no failure and no early end.
     steady_since: Option<Time>,
     interrupted_at: Option<Time>,
-    backoff: Backoff,
+    backoff: Streaks,
     early_ends: Pace,
     /// Deadlines in a row that passed in silence.
     stalls: u32,

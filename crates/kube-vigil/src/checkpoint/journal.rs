@@ -2,10 +2,13 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use kube_vigil_proto::Backoff;
+
 use super::{Cluster, Header, Progress, Record, Saved, Store, failure};
 use crate::{Client, Result, engine::WatchSpec, selection::Collection};
 
-const LONGEST_DELAY: Duration = Duration::from_secs(30);
+const BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30), jitter: 0.5 };
 
 pub(crate) struct Journal {
     store: Box<dyn Store>,
@@ -30,7 +33,7 @@ impl Journal {
 
     /// Must pass before anything is handled or saved.
     pub(crate) async fn check_cluster(&mut self) -> Result<()> {
-        let mut delay = Duration::from_millis(250);
+        let mut failures = 0u32;
         let found = loop {
             let error = match Cluster::identify(&self.client).await {
                 Ok(found) => break found,
@@ -38,9 +41,9 @@ impl Journal {
             };
             tracing::warn!(watch = self.watch, "cannot tell yet which cluster this is: {error}");
             let asked = error.status().and_then(|status| status.retry_after).unwrap_or_default();
-            let wait = delay.mul_f64(0.5 + fastrand::f64() / 2.0).max(asked);
-            tokio::time::sleep(wait.min(LONGEST_DELAY)).await;
-            delay = (delay * 2).min(LONGEST_DELAY);
+            let wait = BACKOFF.delay(failures).max(asked);
+            tokio::time::sleep(wait.min(BACKOFF.longest)).await;
+            failures = failures.saturating_add(1);
         };
         self.cluster = Some(match &self.cluster {
             Some(saved) => found.merge(saved).map_err(failure)?,

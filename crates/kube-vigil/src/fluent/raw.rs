@@ -10,7 +10,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{BoxFuture, Query, write::to_json};
 use crate::{
     Client, Error, ErrorKind, Result,
-    call::{Call, JSON, backoff},
+    call::{BACKOFF, Call, JSON},
     error::invalid,
     object::decode_json,
     selection::path,
@@ -43,7 +43,7 @@ impl Client {
                     return Err(error);
                 }
                 last = Some(error);
-                tokio::time::sleep(backoff(failures.min(3))).await;
+                tokio::time::sleep(BACKOFF.delay(failures.min(3))).await;
                 failures += 1;
             }
         };

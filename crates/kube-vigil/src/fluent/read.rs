@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use super::{Query, target::unless_missing};
 use crate::{
     Error, ErrorKind, Object, Result,
-    call::{Call, Reply, backoff, is_link_fault},
+    call::{BACKOFF, Call, Reply, is_link_fault},
     object::{Incoming, TypeFields, decode_json},
 };
 
@@ -57,7 +57,7 @@ impl<K: 'static> Query<K> {
             if restarts == LIST_RESTARTS || !(broke_off || error.code() == Some(410)) {
                 return Err(error);
             }
-            tokio::time::sleep(backoff(restarts)).await;
+            tokio::time::sleep(BACKOFF.delay(restarts)).await;
             restarts += 1;
         }
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::Method;
+use kube_vigil_proto::Backoff;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -12,12 +13,7 @@ use super::{
     target::unless_missing,
     write::{MERGE_PATCH, to_json, written},
 };
-use crate::{
-    Result,
-    call::{JSON, backoff},
-    error::invalid,
-    object::decode_json,
-};
+use crate::{Result, call::JSON, error::invalid, object::decode_json};
 
 impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it
@@ -103,6 +99,10 @@ impl<K> Query<K> {
     }
 }
 
+/// Full jitter spreads out writers that all lost at the same moment.
+const AFTER_CONFLICT: Backoff =
+    Backoff { first: Duration::from_millis(35), longest: Duration::from_millis(1100), jitter: 1.0 };
+
 /// Paces the attempts of a writer that keeps losing to others.
 struct Contention {
     started: Instant,
@@ -117,8 +117,7 @@ impl Contention {
 
     /// Gives the error back unless it is a conflict and there is time for another attempt.
     async fn pause_after(&mut self, error: crate::Error) -> Result<()> {
-        // Full jitter spreads out writers that all lost at the same moment.
-        let pause = backoff(self.conflicts).mul_f64(fastrand::f64() / 4.0);
+        let pause = AFTER_CONFLICT.delay(self.conflicts);
         if !error.is_conflict() || self.started.elapsed() + pause >= self.limit {
             return Err(error);
         }

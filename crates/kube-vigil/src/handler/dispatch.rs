@@ -6,6 +6,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, Fuse, FusedFuture},
 };
+use kube_vigil_proto::Backoff;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until, timeout},
@@ -21,8 +22,9 @@ use crate::{Event, ObjectId, Result, checkpoint::Journal};
 
 /// Finished work waits this long for company. That leaves most of a second for the disk.
 const SAVE_DELAY: Duration = Duration::from_millis(200);
-const FIRST_REST: Duration = Duration::from_millis(250);
-const LONGEST_REST: Duration = Duration::from_secs(30);
+/// How long an object rests after its handler has failed.
+const REST: Backoff =
+    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30), jitter: 0.25 };
 
 pub(super) struct Dispatcher<K> {
     intake: Arc<Intake<K>>,
@@ -175,7 +177,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     fn settle(&mut self, Finished { key, id, outcome }: Finished) {
         let Err(cause) = outcome else { return self.intake.ledger().done(key) };
         let attempt = self.intake.ledger().failed(key.clone());
-        let retry_in = rest(attempt);
+        let retry_in = REST.delay(attempt.saturating_sub(1));
         self.resting.insert((Instant::now() + retry_in, key));
         let failure = HandlerFailure { id, cause, attempt, retry_in };
         tracing::warn!(watch = self.intake.monitor.id(), "{failure}");
@@ -196,25 +198,8 @@ impl<K> Drop for Dispatcher<K> {
     }
 }
 
-/// Jittered, so that objects that failed together do not come back together.
-fn rest(failures: u32) -> Duration {
-    let longest = (FIRST_REST * 2u32.pow(failures.saturating_sub(1).min(10))).min(LONGEST_REST);
-    longest.mul_f64(0.75 + fastrand::f64() / 4.0)
-}
-
 fn describe(panic: &(dyn Any + Send)) -> String {
     let text = panic.downcast_ref::<&str>().copied();
     let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
     text.map_or_else(|| "panicked".into(), |text| format!("panicked: {text}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rests_grow_up_to_a_cap() {
-        assert!(rest(1) <= FIRST_REST && rest(3) >= 3 * FIRST_REST);
-        assert!((LONGEST_REST / 2..=LONGEST_REST).contains(&rest(u32::MAX)));
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_vigil::{ApiKind, Client, Error, ErrorKind, Query};
+use kube_vigil::{ApiKind, Client, Error, ErrorKind, Query, internal::Backoff};
 use tokio::time::{sleep, timeout};
 
 use super::{Untyped, duration};
@@ -169,10 +169,11 @@ async fn resolve_patiently(
                 terminal::say(format_args!("{error}; retrying"));
             }
             let first = patience.retry_delay.unwrap_or(Duration::from_millis(500));
-            let delay = (first * 2u32.pow(failures.min(8))).min(first.max(Duration::from_secs(10)));
+            let backoff =
+                Backoff { first, longest: first.max(Duration::from_secs(10)), jitter: 0.5 };
             let asked = error.status().and_then(|status| status.retry_after).unwrap_or_default();
             let least = asked.min(LONGEST_WAIT).max(patience.retry_delay.unwrap_or_default());
-            sleep(delay.mul_f64(0.5 + fastrand::f64() / 2.0).max(least)).await;
+            sleep(backoff.delay(failures).max(least)).await;
             failures = failures.saturating_add(1);
         }
     };
