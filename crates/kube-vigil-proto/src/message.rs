@@ -219,7 +219,7 @@ pub enum Ending {
 
 impl Failure {
     /// Whether only a person can mend it.
-    pub(crate) fn is_permanent(self) -> bool {
+    pub fn is_permanent(self) -> bool {
         match self {
             Self::Setup => true,
             Self::Refused { code, .. } => {

@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, ResponseBody},
+    failure::{is_link_fault, may_pass},
     wire::status,
 };
 
@@ -216,16 +217,12 @@ fn without_quoted_object(error: Error) -> Error {
     Error::from_status(status)
 }
 
-/// A timeout may be a dial's or a PING's, with most of the request's own time left.
-pub(crate) fn is_link_fault(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout)
-}
-
 /// `None` where another attempt is unsafe or pointless.
 fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<Duration> {
     let status = error.status();
     let asked = status.and_then(|status| status.retry_after);
     let allowed = match error.code() {
+        _ if !may_pass(error) => 0,
         // A disruption budget's refusal is an answer, not a sign of load.
         Some(429) if status?.causes.iter().any(|cause| cause.reason == "DisruptionBudget") => 0,
         // Throttling comes before the server acts, so any method may be sent again.
@@ -234,6 +231,7 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
         Some(500..) if asked.is_some() => THROTTLE_RETRIES,
         Some(502..=504) => FAULT_RETRIES,
         None if is_link_fault(error) => FAULT_RETRIES,
+        // It may pass, but hardly within the two seconds that a verb waits.
         _ => 0,
     };
     (retries < allowed).then(|| asked.unwrap_or_default().saturating_add(BACKOFF.delay(retries)))

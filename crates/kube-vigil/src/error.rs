@@ -2,6 +2,8 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use kube_vigil_proto::BadData;
+
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -174,6 +176,10 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 
 pub(crate) fn misconfigured(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
+}
+
+pub(crate) fn bad_data(bad: BadData) -> Error {
+    Error::new(ErrorKind::BadData, bad.to_string())
 }
 
 impl fmt::Display for Error {

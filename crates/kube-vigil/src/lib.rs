@@ -36,6 +36,7 @@ mod discovery;
 mod duration;
 mod engine;
 mod error;
+mod failure;
 mod fluent;
 mod handler;
 #[doc(hidden)]

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use serde::{Deserialize, Serialize};
 
-use crate::{Client, Error, ErrorKind, Result, wire::status};
+use crate::{Client, Error, ErrorKind, Result, failure::may_pass, wire::status};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const BODY_LIMIT: usize = 4 << 20;
@@ -58,10 +58,10 @@ async fn system_uid(client: &Client) -> Result<Option<String>> {
     let mut request = http::Request::new(Bytes::new());
     *request.uri_mut() = http::Uri::from_static("/api/v1/namespaces/kube-system");
     let response = client.send(request).await?;
-    match response.status().as_u16() {
-        200 => {}
-        401 | 408 | 429 | 500.. => return Err(status::from_response(response).await),
-        _ => return Ok(None),
+    if response.status() != http::StatusCode::OK {
+        let error = status::from_response(response).await;
+        // A 401 does not tell whether this user may read the namespace.
+        return if may_pass(&error) || error.is_unauthorized() { Err(error) } else { Ok(None) };
     }
     let broken = |cause: Box<dyn std::error::Error + Send + Sync>| {
         Error::caused_by(ErrorKind::Network, "reading the namespace kube-system", &*cause)

@@ -15,8 +15,10 @@ use kube_vigil_proto::{
 
 use super::probe::{Answer, Probe};
 use crate::{
-    Client, Error, ErrorKind, Result,
+    Client, Error, Result,
     connect::{Compressible, ConnectionHandle, Preference, ResponseBody},
+    error::bad_data,
+    failure::classify,
     wire::status,
 };
 
@@ -225,27 +227,4 @@ fn read_watch(
     framer.finish(emit)?;
     listener.input(Input::Closed, None);
     Ok(Flow::Ended)
-}
-
-pub(super) fn bad_data(bad: BadData) -> Error {
-    Error::new(ErrorKind::BadData, bad.to_string())
-}
-
-fn classify(error: &Error) -> Failure {
-    let Some(status) = error.status() else {
-        let is_link =
-            matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout | ErrorKind::BadData);
-        return if is_link { Failure::Network } else { Failure::Setup };
-    };
-    // The watch cache says the first two, though not always both, and etcd the last.
-    let is_too_new = status.causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge")
-        || status.message.to_lowercase().contains("too large resource version")
-        || status.message.contains("future revision");
-    let retry_after = status.retry_after;
-    match status.code {
-        410 => Failure::Expired,
-        _ if is_too_new => Failure::TooNew,
-        502..=504 if status.reason.is_empty() => Failure::Gateway { retry_after },
-        code => Failure::Refused { code, retry_after },
-    }
 }

@@ -12,10 +12,11 @@ use kube_vigil_proto::{ListFramer, Protocol, Route};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::exchange::{bad_data, route_of};
+use super::exchange::route_of;
 use crate::{
     Client, Result,
     connect::{ConnectionHandle, Preference},
+    error::bad_data,
     wire::status,
 };
 

@@ -6,10 +6,9 @@ use kube_vigil_proto::{self as proto, Ending, Failure, Quirk, Snapshot, Step};
 
 use super::{
     Counters, Monitor, Notice, Unproven,
-    exchange::bad_data,
     memory::{MOST_WARNINGS, Memory},
 };
-use crate::{ApiKind, Error, ErrorKind, ObjectId};
+use crate::{ApiKind, Error, ErrorKind, ObjectId, error::bad_data};
 
 pub(super) struct Reporter {
     pub(super) monitor: Monitor,

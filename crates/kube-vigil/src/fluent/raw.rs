@@ -12,6 +12,7 @@ use crate::{
     Client, Error, ErrorKind, Result,
     call::{BACKOFF, Call, JSON},
     error::invalid,
+    failure::may_pass,
     object::decode_json,
     selection::path,
 };
@@ -37,9 +38,8 @@ impl Client {
             let mut failures = 0;
             loop {
                 let Err(error) = self.probe().await else { return Ok(()) };
-                let may_pass = matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout)
-                    || matches!(error.code(), Some(403 | 429 | 500..));
-                if !may_pass {
+                // A server that is starting forbids everything for a moment.
+                if !may_pass(&error) && !error.is_forbidden() {
                     return Err(error);
                 }
                 last = Some(error);

@@ -17,7 +17,8 @@ use serde::de::DeserializeOwned;
 use super::{Query, target::unless_missing};
 use crate::{
     Error, ErrorKind, Object, Result,
-    call::{BACKOFF, Call, Reply, is_link_fault},
+    call::{BACKOFF, Call, Reply},
+    failure::is_link_fault,
     object::{Incoming, TypeFields, decode_json},
 };
 

@@ -14,7 +14,7 @@ const BODY_DEADLINE: Duration = Duration::from_secs(2);
 const EXCERPT_CHARS: usize = 200;
 
 /// The error for a response that is not a success. The code survives any body, or none.
-pub(crate) async fn from_response<B: Body<Data = Bytes>>(response: http::Response<B>) -> Error {
+pub async fn from_response<B: Body<Data = Bytes>>(response: http::Response<B>) -> Error {
     let (head, body) = response.into_parts();
     let mut body = std::pin::pin!(body);
     let mut text = Vec::new();

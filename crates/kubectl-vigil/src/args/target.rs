@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use kube_vigil::{ApiKind, Client, Error, ErrorKind, Query, internal::Backoff};
+use kube_vigil::{
+    ApiKind, Client, Query,
+    internal::{Backoff, may_pass},
+};
 use tokio::time::{sleep, timeout};
 
 use super::{Untyped, duration};
@@ -186,13 +189,6 @@ async fn resolve_patiently(
 }
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
-
-fn may_pass(error: &Error) -> bool {
-    match error.status() {
-        Some(status) if error.kind() == ErrorKind::Api => matches!(status.code, 408 | 429 | 500..),
-        _ => matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout | ErrorKind::BadData),
-    }
-}
 
 #[cfg(test)]
 mod tests {

@@ -8,7 +8,7 @@ use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
-use kube_vigil::{Client, ErrorKind, internal};
+use kube_vigil::{Client, internal};
 
 use super::{server::Response, status::Status, upstream::Upstream};
 
@@ -71,9 +71,7 @@ pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -
 pub async fn send(client: &Client, head: Parts, body: Bytes) -> kube_vigil::Result<Response> {
     let is_read = head.method.is_safe() && !head.headers.contains_key(header::UPGRADE);
     match send_once(client, Request::from_parts(head.clone(), body.clone())).await {
-        Err(error)
-            if is_read && matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout) =>
-        {
+        Err(error) if is_read && internal::is_link_fault(&error) => {
             send_once(client, Request::from_parts(head, body)).await
         }
         outcome => outcome,

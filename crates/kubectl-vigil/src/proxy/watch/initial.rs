@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, header};
+use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
-use kube_vigil::Client;
+use kube_vigil::{Client, internal};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
 
@@ -157,14 +157,12 @@ async fn fetch<T: DeserializeOwned>(
     head.headers = headers;
     let read = async {
         let response = forward::send(client, head, body).await.map_err(Missing::for_now)?;
-        match response.status().as_u16() {
-            200 => Limited::new(response.into_body(), PAGE_LIMIT)
-                .collect()
-                .await
-                .map_err(Missing::for_now),
-            429 | 500.. => Err(Missing::for_now(response.status())),
-            _ => Err(Missing::ForGood),
+        if response.status() != StatusCode::OK {
+            let error = internal::refusal(response).await;
+            let may_pass = internal::may_pass(&error);
+            return Err(if may_pass { Missing::for_now(error) } else { Missing::ForGood });
         }
+        Limited::new(response.into_body(), PAGE_LIMIT).collect().await.map_err(Missing::for_now)
     };
     let body = tokio::time::timeout(DEADLINE, read).await.map_err(Missing::for_now)??;
     serde_json::from_slice(&body.to_bytes()).map_err(|_| Missing::ForGood)
