@@ -9,6 +9,7 @@ mod identity;
 mod known;
 mod machine;
 mod message;
+mod pager;
 mod scan;
 mod settings;
 mod snapshot;
@@ -23,6 +24,7 @@ pub use message::{
     Ending, Event, Failure, Input, Notice, Output, Probed, Protocol, Quirk, Request, RequestId,
     Route, Step,
 };
+pub use pager::{Pager, Turn};
 pub use scan::{MAX_DEPTH, MAX_OBJECT_BYTES, Outline, Scanned, scan_object};
 pub use settings::{MIN_STALENESS, Settings, Start, StreamingLists};
 pub use snapshot::{Snapshot, Standing};

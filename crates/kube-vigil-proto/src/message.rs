@@ -217,6 +217,32 @@ pub enum Ending {
     StaleTooLong,
 }
 
+impl Request {
+    /// The query parameters of a page or a watch, but for the selectors.
+    pub fn parameters(&self) -> Vec<(&'static str, String)> {
+        let text = |is_set: bool, value: &str| is_set.then(|| value.to_owned());
+        let parameters = match self {
+            Self::List { limit, exact, page_token, .. } => vec![
+                ("limit", limit.map(|limit| limit.to_string())),
+                ("continue", page_token.clone()),
+                ("resourceVersion", exact.clone()),
+                ("resourceVersionMatch", text(exact.is_some(), "Exact")),
+            ],
+            Self::Watch { from, timeout_seconds } => vec![
+                ("watch", Some("true".into())),
+                // With no version to resume from, bookmarks are of no use.
+                ("allowWatchBookmarks", text(from.as_deref() != Some(""), "true")),
+                ("timeoutSeconds", Some(timeout_seconds.to_string())),
+                ("resourceVersion", from.clone()),
+                ("sendInitialEvents", text(from.is_none(), "true")),
+                ("resourceVersionMatch", text(from.is_none(), "NotOlderThan")),
+            ],
+            Self::Probe { .. } | Self::Count => Vec::new(),
+        };
+        parameters.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+}
+
 impl Failure {
     /// Whether only a person can mend it.
     pub fn is_permanent(self) -> bool {

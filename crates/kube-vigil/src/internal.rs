@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-pub use kube_vigil_proto::Backoff;
+pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
 
 use crate::{HandlerBuilder, Object, Query, wait::Wait};
 pub use crate::{

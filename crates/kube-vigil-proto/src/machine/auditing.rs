@@ -9,15 +9,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{
-    Delivery, Machine, Phase, Plan, Relist,
-    pager::{Pager, Turn},
-    schedule::MOST_PATIENCE,
-    stream::IDLE,
-};
+use super::{Delivery, Machine, Phase, Plan, Relist, schedule::MOST_PATIENCE, stream::IDLE};
 use crate::{
-    Basis, Event, Failure, Identity, Input, Notice, Output, Page, Request, RequestId, Step, Time,
-    freshness::Moment, known::Known, version,
+    Basis, Event, Failure, Identity, Input, Notice, Output, Page, Pager, Request, RequestId, Step,
+    Time, Turn, freshness::Moment, known::Known, version,
 };
 
 /// For a silent list. The limit on the view's age may be less than a list needs.
@@ -229,8 +224,8 @@ impl Machine {
     fn list_for_audit(&mut self, exact: Option<String>, now: Time) -> Stage {
         self.known.start_pass();
         let is_exact = exact.is_some();
-        let (pager, request) = Pager::start(self.lists.page_size, exact, true);
-        let request = self.send(request);
+        let pager = Pager::new(self.lists.page_size, exact, true);
+        let request = self.send(pager.request());
         Stage::Listing { request, heard_at: now, pager, is_exact, changes: BTreeMap::new() }
     }
 
@@ -267,7 +262,8 @@ impl Machine {
                 suspects.insert(key_of(&id), (id, true));
             }
             (Stage::Listing { pager, .. }, Input::PageEnded(page)) => match pager.turn(page) {
-                Ok(Turn::Next(next)) => {
+                Ok(Turn::Next) => {
+                    let next = pager.request();
                     let next = self.send(next);
                     if let Some(Audit { stage: Stage::Listing { request, .. }, .. }) =
                         &mut self.audit

@@ -2,14 +2,10 @@
 
 use std::time::Duration;
 
-use super::{
-    Delivery, LAGGING, Machine, Phase, Position,
-    pager::{Pager, Turn},
-    stream::Stream,
-};
+use super::{Delivery, LAGGING, Machine, Phase, Position, stream::Stream};
 use crate::{
-    BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Output, Quirk, RequestId,
-    StreamingLists, Time, freshness::Moment, known::Known, version,
+    BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Output, Pager, Quirk,
+    RequestId, StreamingLists, Time, Turn, freshness::Moment, known::Known, version,
 };
 
 const PAGE_SIZE: u32 = 500;
@@ -130,7 +126,7 @@ impl Machine {
         let may_stream =
             matches!(self.lists.streaming, Streaming::Try { .. }) && !self.quirks.cannot_resume;
         let (asked, limit) = (self.freshness.moment(now), self.lists.page_size);
-        let (pager, request) = match plan {
+        let pager = match plan {
             Plan::Current | Plan::AfterRollback { .. } if may_stream => {
                 let stream = self.open_streaming_list(now);
                 self.phase =
@@ -138,12 +134,12 @@ impl Machine {
                 return;
             }
             Plan::Current | Plan::Paged | Plan::AfterRollback { .. } => {
-                Pager::start(limit, None, false)
+                Pager::new(limit, None, false)
             }
-            Plan::Repair { version, .. } => Pager::start(limit, Some(version), false),
-            Plan::Baseline(version) => Pager::start(limit, Some(version), true),
+            Plan::Repair { version, .. } => Pager::new(limit, Some(version), false),
+            Plan::Baseline(version) => Pager::new(limit, Some(version), true),
         };
-        let request = self.send(request);
+        let request = self.send(pager.request());
         self.phase = Phase::Listing(Listing { request, heard_at: now, asked, pager });
     }
 
@@ -154,7 +150,8 @@ impl Machine {
         match input {
             Input::Item(id) => self.on_item(id, now),
             Input::PageEnded(page) => match listing.pager.turn(page) {
-                Ok(Turn::Next(request)) => {
+                Ok(Turn::Next) => {
+                    let request = listing.pager.request();
                     let next = self.send(request);
                     if let Phase::Listing(listing) = &mut self.phase {
                         listing.request = next;

@@ -44,7 +44,6 @@
 mod audit_schedule;
 mod auditing;
 mod listing;
-mod pager;
 mod probing;
 mod quirks;
 mod recovery;

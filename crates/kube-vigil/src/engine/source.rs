@@ -139,42 +139,21 @@ impl Source {
     }
 
     pub(super) fn request(&self, request: &Request) -> Result<http::Request<Bytes>> {
-        let selectors =
-            [("labelSelector", &*self.label_selector), ("fieldSelector", &self.field_selector)];
-        match request {
-            Request::List { limit, exact, page_token, metadata_only } => {
-                let limit = limit.map(|limit| limit.to_string()).unwrap_or_default();
-                let own = [
-                    ("limit", &*limit),
-                    ("continue", page_token.as_deref().unwrap_or_default()),
-                    ("resourceVersion", exact.as_deref().unwrap_or_default()),
-                    ("resourceVersionMatch", if exact.is_some() { "Exact" } else { "" }),
-                ];
-                let accept = (*metadata_only || self.metadata_only).then_some(METADATA_LIST);
-                self.get(&self.path, &[&own[..], &selectors].concat(), accept)
-            }
+        let accept = match request {
             Request::Count if self.is_selective() => {
-                self.get(&self.path, &[("limit", "1")], Some(METADATA_LIST))
+                return self.get(&self.path, &[("limit", "1")], Some(METADATA_LIST));
             }
-            Request::Count | Request::Probe { .. } => Ok(self.probe_forms()?.remove(0)),
-            Request::Watch { from, timeout_seconds } => {
-                let (timeout, streams_list) = (timeout_seconds.to_string(), from.is_none());
-                let own = [
-                    ("watch", "true"),
-                    // With no version to resume from, bookmarks are of no use.
-                    ("allowWatchBookmarks", if from.as_deref() == Some("") { "" } else { "true" }),
-                    ("timeoutSeconds", &timeout),
-                    ("resourceVersion", from.as_deref().unwrap_or_default()),
-                    ("sendInitialEvents", if streams_list { "true" } else { "" }),
-                    ("resourceVersionMatch", if streams_list { "NotOlderThan" } else { "" }),
-                ];
-                self.get(
-                    &self.path,
-                    &[&own[..], &selectors].concat(),
-                    self.metadata_only.then_some(METADATA),
-                )
+            Request::Count | Request::Probe { .. } => return Ok(self.probe_forms()?.remove(0)),
+            Request::List { metadata_only, .. } => {
+                (*metadata_only || self.metadata_only).then_some(METADATA_LIST)
             }
-        }
+            Request::Watch { .. } => self.metadata_only.then_some(METADATA),
+        };
+        let own = request.parameters();
+        let mut parameters: Vec<_> = own.iter().map(|(name, value)| (*name, &**value)).collect();
+        parameters.push(("labelSelector", &self.label_selector));
+        parameters.push(("fieldSelector", &self.field_selector));
+        self.get(&self.path, &parameters, accept)
     }
 
     /// Parameters with no value are left out.

@@ -11,13 +11,14 @@ use std::{
 use futures_core::Stream;
 use futures_util::{StreamExt, stream};
 use http::Method;
-use kube_vigil_proto::{BadData, ListFrame, ListFramer};
+use kube_vigil_proto::{ListFrame, ListFramer, Pager, Turn};
 use serde::de::DeserializeOwned;
 
 use super::{Query, target::unless_missing};
 use crate::{
-    Error, ErrorKind, Object, Result,
+    Object, Result,
     call::{BACKOFF, Call, Reply},
+    error::bad_data,
     failure::is_link_fault,
     object::{Incoming, TypeFields, decode_json},
 };
@@ -49,7 +50,12 @@ impl<K: 'static> Query<K> {
             let error = loop {
                 match pages.next().await {
                     Ok(Some(object)) => objects.push(object),
-                    Ok(None) => return Ok(List { objects, resource_version: pages.version }),
+                    Ok(None) => {
+                        return Ok(List {
+                            objects,
+                            resource_version: pages.version.unwrap_or_default(),
+                        });
+                    }
                     Err(error) => break error,
                 }
             };
@@ -77,19 +83,18 @@ impl<K: 'static> Query<K> {
 
     fn pages(&self) -> Result<Pages<K>> {
         let collection = self.collection()?;
-        let first = self
+        let call = self
             .call(Method::GET, collection.path)
             .compressible()
-            .param("limit", &self.settings.page_size.to_string())
             .param("labelSelector", &collection.label_selector)
             .param("fieldSelector", &collection.field_selector);
         Ok(Pages {
-            first,
+            call,
             types: TypeFields::new(collection.kind.api_version(), collection.kind.kind()),
-            token: Some(String::new()),
+            pager: Pager::new(Some(self.settings.page_size.get()), None, false),
             page: None,
             ready: VecDeque::new(),
-            version: String::new(),
+            version: None,
         })
     }
 }
@@ -173,30 +178,33 @@ impl<K> fmt::Debug for ListStream<K> {
 }
 
 struct Pages<K> {
-    first: Call,
+    /// It lacks the parameters that the pager gives.
+    call: Call,
     types: TypeFields,
-    /// Of the page being read, or else the next. Empty for the first, `None` after the last.
-    token: Option<String>,
+    pager: Pager,
     page: Option<(Reply, ListFramer)>,
     ready: VecDeque<Object<K>>,
-    version: String,
+    /// It is set after the last page.
+    version: Option<String>,
 }
 
 impl<K> Pages<K> {
     async fn next(&mut self) -> Result<Option<Object<K>>> {
-        while let (true, Some(token)) = (self.ready.is_empty(), &self.token) {
+        while self.ready.is_empty() && self.version.is_none() {
             if self.page.is_none() {
-                let reply = self.first.clone().param("continue", token).open().await?;
-                self.page = Some((reply, ListFramer::default()));
+                let mut call = self.call.clone();
+                for (name, value) in self.pager.request().parameters() {
+                    call = call.param(name, &value);
+                }
+                self.page = Some((call.open().await?, ListFramer::default()));
             }
-            self.read_some().await.map_err(|error| self.first.blame(error))?;
+            self.read_some().await.map_err(|error| self.call.blame(error))?;
         }
         Ok(self.ready.pop_front())
     }
 
     async fn read_some(&mut self) -> Result<()> {
         let Some((reply, framer)) = &mut self.page else { return Ok(()) };
-        let bad = |cause: BadData| Error::new(ErrorKind::BadData, cause.to_string());
         let chunk = reply.chunk().await?;
         let emit = |frame: ListFrame<'_>| {
             let ListFrame::Item(scanned) = &frame else { return };
@@ -204,13 +212,13 @@ impl<K> Pages<K> {
             self.ready.push_back(Incoming { id, scanned, types: &self.types }.to_object());
         };
         if let Some(chunk) = chunk {
-            return framer.push(&chunk, emit).map_err(bad);
+            return framer.push(&chunk, emit).map_err(bad_data);
         }
-        let page = framer.finish(emit).map_err(bad)?;
-        if page.next == self.token {
-            return Err(bad(BadData::PageRepeats));
+        let page = framer.finish(emit).map_err(bad_data)?;
+        if let Turn::Last { version } = self.pager.turn(&page).map_err(bad_data)? {
+            self.version = Some(version);
         }
-        (self.page, self.token, self.version) = (None, page.next, page.version);
+        self.page = None;
         Ok(())
     }
 }

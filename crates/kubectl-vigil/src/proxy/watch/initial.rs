@@ -5,7 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
-use kube_vigil::{Client, internal};
+use kube_vigil::{
+    Client,
+    internal::{self, Page, Pager, Turn},
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
 
@@ -13,6 +16,7 @@ use super::{Shape, Wanted};
 use crate::proxy::forward;
 
 const DEADLINE: Duration = Duration::from_secs(65);
+const ROWS_PER_PAGE: u32 = 500;
 const PAGE_LIMIT: usize = 1 << 30;
 
 #[derive(Deserialize)]
@@ -26,8 +30,7 @@ pub struct TypeMeta {
 pub struct Rows {
     pub events: Bytes,
     pub types: TypeMeta,
-    pub version: String,
-    pub next_page: Option<String>,
+    pub turn: Turn,
 }
 
 pub enum Missing {
@@ -81,10 +84,15 @@ impl TypeMeta {
 }
 
 impl Rows {
+    pub fn pager() -> Pager {
+        Pager::new(Some(ROWS_PER_PAGE), None, false)
+    }
+
+    /// Fetches the page that is due, and turns it.
     pub async fn fetch(
         client: &Client,
         Wanted { relay, .. }: &Wanted,
-        page: Option<&str>,
+        pager: &mut Pager,
     ) -> Result<Self, Missing> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
@@ -104,13 +112,11 @@ impl Rows {
             metadata: Value,
         }
 
-        let own = [
-            ("labelSelector", &*relay.label_selector),
-            ("fieldSelector", &relay.field_selector),
-            ("limit", "500"),
-        ];
+        let own =
+            [("labelSelector", &*relay.label_selector), ("fieldSelector", &relay.field_selector)];
         let query = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(own.into_iter().chain(page.map(|token| ("continue", token))))
+            .extend_pairs(own)
+            .extend_pairs(pager.request().parameters())
             .extend_pairs(&relay.parameters)
             .finish();
         let table: Table =
@@ -121,7 +127,7 @@ impl Rows {
             .ok_or(Missing::ForGood)?;
 
         // As from the server, each event is a table of one row, and only the first has the columns.
-        let mut columns = table.column_definitions.filter(|_| page.is_none());
+        let mut columns = table.column_definitions.filter(|_| pager.is_at_first_page());
         let mut events = String::new();
         for row in table.rows.unwrap_or_default() {
             let own = serde_json::from_str::<Row>(row.get()).ok();
@@ -135,13 +141,11 @@ impl Rows {
             // A server indents its lists for curl and for browsers.
             events.extend([r#"{"type":"ADDED","object":"#, &object.replace('\n', ""), "}\n"]);
         }
+        let next = table.metadata["continue"].as_str().filter(|token| !token.is_empty());
+        let page = Page { version: version.into(), next: next.map(Into::into), ..Page::default() };
         Ok(Self {
             events: events.into(),
-            version: version.to_owned(),
-            next_page: table.metadata["continue"]
-                .as_str()
-                .filter(|token| !token.is_empty())
-                .map(str::to_owned),
+            turn: pager.turn(&page).map_err(Missing::for_now)?,
             types: TypeMeta { api_version: table.api_version, kind: table.kind },
         })
     }

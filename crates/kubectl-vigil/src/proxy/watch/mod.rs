@@ -12,7 +12,7 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use kube_vigil::{
     Error, Health, State,
-    internal::{self, Relay, RelayRequest, Relayed},
+    internal::{self, Pager, Relay, RelayRequest, Relayed, Turn},
 };
 use tokio::time::{Instant, sleep_until, timeout_at};
 
@@ -47,8 +47,8 @@ struct Session {
 }
 
 enum Source {
-    /// The engine cannot list tables. This has the token of the next page.
-    Rows(Option<String>),
+    /// The engine cannot list tables.
+    Rows(Pager),
     Relay(Relay),
 }
 
@@ -102,7 +102,7 @@ impl Session {
     fn start(wanted: Wanted, upstream: Arc<Upstream>) -> Self {
         let is_resumable = wanted.relay.version.is_some();
         let source = match wanted.shape {
-            Shape::Table if !is_resumable => Source::Rows(None),
+            Shape::Table if !is_resumable => Source::Rows(Rows::pager()),
             _ => Source::Relay(relay(&wanted, &upstream)),
         };
         let deadline = wanted.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
@@ -154,9 +154,11 @@ impl Session {
     async fn next(&mut self) -> Result<Bytes, End> {
         let relay = match &mut self.source {
             Source::Relay(relay) => relay,
-            Source::Rows(page) => {
-                let page = page.take();
-                return self.next_rows(page).await;
+            Source::Rows(pager) => {
+                let has_begun = !pager.is_at_first_page();
+                let rows = Rows::fetch(&self.upstream.client, &self.wanted, pager).await;
+                let rows = rows.map_err(|missing| self.end_without(missing, has_begun))?;
+                return self.take_rows(rows).await;
             }
         };
         let (deadline, monitor) = (self.deadline, relay.monitor().clone());
@@ -176,21 +178,16 @@ impl Session {
         }
     }
 
-    async fn next_rows(&mut self, page: Option<String>) -> Result<Bytes, End> {
-        let rows = Rows::fetch(&self.upstream.client, &self.wanted, page.as_deref()).await;
-        let rows = rows.map_err(|missing| self.end_without(missing, page.is_some()))?;
+    async fn take_rows(&mut self, rows: Rows) -> Result<Bytes, End> {
         let events = if self.wanted.initial_events == InitialEvents::Omitted {
             Bytes::new()
         } else {
             rows.events
         };
-        if rows.next_page.is_some() {
-            self.source = Source::Rows(rows.next_page);
-            return Ok(events);
-        }
+        let Turn::Last { version } = rows.turn else { return Ok(events) };
         self.types = Some(rows.types);
-        let marker = self.end_initial_events(&rows.version).await?;
-        self.wanted.relay.version = Some(rows.version);
+        let marker = self.end_initial_events(&version).await?;
+        self.wanted.relay.version = Some(version);
         self.source = Source::Relay(relay(&self.wanted, &self.upstream));
         Ok([events, marker].concat().into())
     }
