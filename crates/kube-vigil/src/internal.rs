@@ -10,9 +10,10 @@ pub use crate::{
         ResponseBody,
         internal::{send, send_in_time, send_streaming, with_environment},
     },
+    engine::Verb,
     failure::{is_link_fault, may_pass},
     relay::{Relay, RelayRequest, Relayed, relay},
-    wire::status::from_response as refusal,
+    wire::{line::write_event, status::from_response as refusal},
 };
 
 /// An object as valid JSON on one line.

@@ -2,7 +2,6 @@
 
 use std::{future::poll_fn, time::Duration};
 
-use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue,
     header::{ACCEPT, WARNING},
@@ -10,8 +9,8 @@ use http::{
 use kube_vigil_proto::{Settings, Start};
 
 use crate::{
-    Client, Result,
-    engine::{Change, Delivery, Engine, Monitor, Source},
+    Client, Object, Result,
+    engine::{Change, Delivery, Engine, Monitor, Source, Verb},
     queue::Queue,
 };
 
@@ -43,10 +42,10 @@ pub struct RelayRequest {
 /// What a relay yields.
 #[derive(Debug)]
 pub enum Relayed {
-    /// An ADDED, MODIFIED or DELETED event, with its newline.
-    Event(Bytes),
-    /// A BOOKMARK event, with its newline.
-    Bookmark(Bytes),
+    /// The object has its kind and apiVersion.
+    Change(Verb, Object<()>),
+    /// The JSON of a bookmark's object.
+    Bookmark(Vec<u8>),
     /// Comes once: after the list, with its version, or when the server accepts the given version.
     Synced(String),
     /// The `Warning` headers of an answer.
@@ -94,37 +93,31 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
         ..Settings::default()
     };
     Relay(Queue::start(Ok(Engine::new(client.clone(), source, settings, None)), move |delivery| {
-        let line = |event_type: &str, object: &[u8]| -> Bytes {
-            [b"{\"type\":\"", event_type.as_bytes(), b"\",\"object\":", object, b"}\n"]
-                .concat()
-                .into()
-        };
-        let event = match delivery {
-            Delivery::Change(Change { body: None, .. }) => return Some((Relayed::Lost, 0)),
+        let item = match delivery {
             Delivery::Change(Change { verb, body: Some(incoming), .. }) => {
-                line(verb.word(), &incoming.json())
+                Relayed::Change(verb, incoming.to_object())
             }
-            Delivery::Bookmark(object) => {
-                return Some((Relayed::Bookmark(line("BOOKMARK", object)), object.len()));
-            }
-            Delivery::Synced => return Some((Relayed::Synced(std::mem::take(&mut reached)), 0)),
+            Delivery::Change(Change { body: None, .. }) => Relayed::Lost,
+            Delivery::Bookmark(object) => Relayed::Bookmark(object.into()),
+            Delivery::Synced => Relayed::Synced(std::mem::take(&mut reached)),
             Delivery::Reached(version) => {
                 version.clone_into(&mut reached);
                 return None;
             }
             Delivery::Warnings(headers) => {
-                return Some((
-                    Relayed::Warnings(headers.get_all(WARNING).iter().cloned().collect()),
-                    0,
-                ));
+                Relayed::Warnings(headers.get_all(WARNING).iter().cloned().collect())
             }
             Delivery::ListStarted
             | Delivery::ListEnded
             | Delivery::Claimed { .. }
             | Delivery::Verified => return None,
         };
-        let size = event.len();
-        Some((Relayed::Event(event), size))
+        let size = match &item {
+            Relayed::Change(_, object) => object.size(),
+            Relayed::Bookmark(object) => object.len(),
+            _ => 0,
+        };
+        Some((item, size))
     }))
 }
 

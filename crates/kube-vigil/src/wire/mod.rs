@@ -1,3 +1,4 @@
 //! All that knows a format.
 
+pub(crate) mod line;
 pub(crate) mod status;

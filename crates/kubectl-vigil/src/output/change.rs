@@ -3,7 +3,8 @@
 use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use anstyle::AnsiColor;
-use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven};
+pub use kube_vigil::internal::Verb;
+use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven, internal::write_event};
 use serde_json::{Value, json};
 
 use crate::args::Untyped;
@@ -19,13 +20,6 @@ enum Subject {
     Whole(Object<Untyped>),
     /// Deleted unseen: nobody has its last body.
     Known(ObjectId),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verb {
-    Added,
-    Modified,
-    Deleted { inferred: bool },
 }
 
 impl Change {
@@ -65,21 +59,11 @@ impl Change {
     }
 }
 
-impl Verb {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Added => "ADDED",
-            Self::Modified => "MODIFIED",
-            Self::Deleted { .. } => "DELETED",
-        }
-    }
-
-    pub fn colour(self) -> AnsiColor {
-        match self {
-            Self::Added => AnsiColor::Green,
-            Self::Modified => AnsiColor::Yellow,
-            Self::Deleted { .. } => AnsiColor::Red,
-        }
+pub fn colour(verb: Verb) -> AnsiColor {
+    match verb {
+        Verb::Added => AnsiColor::Green,
+        Verb::Modified => AnsiColor::Yellow,
+        Verb::Deleted { .. } => AnsiColor::Red,
     }
 }
 
@@ -122,20 +106,20 @@ impl Status {
     }
 
     pub fn json(&self) -> String {
-        let (word, resource) = (self.kind.word(), Value::from(&*self.resource));
         // Rounded up, because it is an upper bound.
         let age =
             self.as_of.map(|as_of| as_of.elapsed().as_micros().div_ceil(1000) as f64 / 1000.0);
-        let optional = [
+        let members = [
+            ("resource", Some(Value::from(&*self.resource))),
             ("reason", self.reason.as_deref().map(Value::from)),
             ("ageSeconds", age.map(Value::from)),
             ("unproven", self.unproven.map(|why| why.to_string().into())),
         ];
-        let rest: String = optional
-            .into_iter()
-            .filter_map(|(key, value)| Some(format!(r#","{key}":{}"#, value?)))
-            .collect();
-        format!(r#"{{"type":"{word}","resource":{resource}{rest}}}"#)
+        let members = members.map(|(key, value)| Some((key, value?.to_string())));
+        let members = members.iter().flatten().map(|(key, value)| (*key, value.as_bytes()));
+        let mut line = Vec::new();
+        write_event(&mut line, self.kind.word(), &Vec::from_iter(members));
+        String::from_utf8_lossy(line.trim_ascii_end()).into_owned()
     }
 }
 

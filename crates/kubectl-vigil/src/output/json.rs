@@ -1,22 +1,32 @@
 //! One line per event, as the API writes it.
 
-use std::io::Write;
+use std::{borrow::Cow, io::Write};
+
+use kube_vigil::internal::write_event;
 
 use super::{Change, Verb, resource_name};
 
 pub fn change(out: &mut Vec<u8>, change: &Change, names_resource: bool) {
-    out.extend_from_slice(b"{\"type\":\"");
-    out.extend_from_slice(change.verb.word().as_bytes());
-    out.extend_from_slice(b"\",\"object\":");
-    copy(out, &change.json());
-    if names_resource {
-        out.extend_from_slice(b",\"resource\":");
-        copy(out, serde_json::Value::from(resource_name(&change.kind)).to_string().as_bytes());
-    }
+    let object = escape_controls(change.json());
+    let resource = names_resource.then(|| {
+        let name = serde_json::Value::from(resource_name(&change.kind));
+        escape_controls(name.to_string().into_bytes().into())
+    });
+    let mut members = vec![("object", &*object)];
+    members.extend(resource.as_deref().map(|resource| ("resource", resource)));
     if change.verb == (Verb::Deleted { inferred: true }) {
-        out.extend_from_slice(b",\"inferred\":true");
+        members.push(("inferred", b"true"));
     }
-    out.extend_from_slice(b"}\n");
+    write_event(out, change.verb.word(), &members);
+}
+
+fn escape_controls(json: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
+    if memchr::memchr3(0x7f, 0xc2, b'\r', &json).is_none() {
+        return json;
+    }
+    let mut escaped = Vec::with_capacity(json.len());
+    copy(&mut escaped, &json);
+    escaped.into()
 }
 
 /// JSON allows DEL and the C1 controls in strings, and CR between values. Terminals obey them.

@@ -41,7 +41,7 @@ impl Table {
             false => id.name().to_owned(),
         };
         let cells = [id.namespace().unwrap_or("-"), &name, &status];
-        self.row(out, change.verb.word(), change.verb.colour(), cells);
+        self.row(out, change.verb.word(), super::change::colour(change.verb), cells);
     }
 
     pub fn row(&mut self, out: &mut String, event: &str, colour: AnsiColor, cells: [&str; 3]) {

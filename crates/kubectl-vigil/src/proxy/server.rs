@@ -96,7 +96,7 @@ async fn converse(socket: TcpStream, tls: TlsAcceptor, token: Arc<str>, upstream
 
 async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Response {
     tracing::debug!("{} {}", request.method(), request.uri().path());
-    if let Some(watch) = watch::Wanted::parse(&request)
+    if let Some(watch) = watch::WatchRequest::parse(&request)
         && let Some(response) = watch::serve(watch, &upstream).await
     {
         return response;

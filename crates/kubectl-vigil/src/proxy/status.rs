@@ -1,14 +1,21 @@
-//! Errors in the form that Kubernetes clients understand.
+//! Errors and events in the form that Kubernetes clients understand.
 
 use std::fmt::Display;
 
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, header};
 use http_body_util::{BodyExt, Full};
-use kube_vigil::{Error, ErrorKind};
+use kube_vigil::{Error, ErrorKind, internal};
 use serde_json::{Value, json};
 
 use super::server::Response;
+
+/// One line of a watch.
+pub fn event(event_type: &str, object: &[u8]) -> Bytes {
+    let mut line = Vec::with_capacity(object.len() + 32);
+    internal::write_event(&mut line, event_type, &[("object", object)]);
+    line.into()
+}
 
 pub struct Status {
     code: u16,
@@ -54,7 +61,7 @@ impl Status {
     }
 
     pub fn into_event(self) -> Bytes {
-        format!("{{\"type\":\"ERROR\",\"object\":{}}}\n", self.json).into()
+        event("ERROR", self.json.to_string().as_bytes())
     }
 }
 

@@ -12,8 +12,8 @@ use kube_vigil::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
 
-use super::{Shape, Wanted};
-use crate::proxy::forward;
+use super::{Shape, WatchRequest};
+use crate::proxy::{forward, status::event};
 
 const DEADLINE: Duration = Duration::from_secs(65);
 const ROWS_PER_PAGE: u32 = 500;
@@ -46,30 +46,22 @@ impl Missing {
 }
 
 impl TypeMeta {
-    pub fn of_event(event: &[u8]) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct Event {
-            object: TypeMeta,
-        }
-        serde_json::from_slice::<Event>(event).ok().map(|event| event.object)
-    }
-
     /// For an empty collection, which has no event to tell it.
-    pub async fn discover(client: &Client, wanted: &Wanted) -> Result<Self, Missing> {
-        if wanted.shape == Shape::Metadata {
+    pub async fn discover(client: &Client, request: &WatchRequest) -> Result<Self, Missing> {
+        if request.shape == Shape::Metadata {
             return Ok(Self {
                 api_version: "meta.k8s.io/v1".into(),
                 kind: "PartialObjectMetadata".into(),
             });
         }
-        let mut headers = wanted.relay.headers.clone();
+        let mut headers = request.relay.headers.clone();
         headers.remove(header::ACCEPT);
-        let group: Value = fetch(client, &wanted.group_path, headers).await?;
+        let group: Value = fetch(client, &request.group_path, headers).await?;
         let resource = group["resources"]
             .as_array()
             .into_iter()
             .flatten()
-            .find(|it| it["name"] == *wanted.plural);
+            .find(|it| it["name"] == *request.plural);
         let types = group["groupVersion"].as_str().zip(resource.and_then(|it| it["kind"].as_str()));
         let (api_version, kind) = types.ok_or(Missing::ForGood)?;
         Ok(Self { api_version: api_version.into(), kind: kind.into() })
@@ -79,7 +71,7 @@ impl TypeMeta {
         let metadata = json!({"resourceVersion": version, "annotations": {"k8s.io/initial-events-end": "true"}});
         let object =
             json!({"kind": self.kind, "apiVersion": self.api_version, "metadata": metadata});
-        format!("{{\"type\":\"BOOKMARK\",\"object\":{object}}}\n").into()
+        event("BOOKMARK", object.to_string().as_bytes())
     }
 }
 
@@ -91,7 +83,7 @@ impl Rows {
     /// Fetches the page that is due, and turns it.
     pub async fn fetch(
         client: &Client,
-        Wanted { relay, .. }: &Wanted,
+        WatchRequest { relay, .. }: &WatchRequest,
         pager: &mut Pager,
     ) -> Result<Self, Missing> {
         #[derive(Deserialize)]
@@ -128,7 +120,7 @@ impl Rows {
 
         // As from the server, each event is a table of one row, and only the first has the columns.
         let mut columns = table.column_definitions.filter(|_| pager.is_at_first_page());
-        let mut events = String::new();
+        let mut events = Vec::new();
         for row in table.rows.unwrap_or_default() {
             let own = serde_json::from_str::<Row>(row.get()).ok();
             let own = own.as_ref().and_then(|row| row.object.metadata["resourceVersion"].as_str());
@@ -139,7 +131,8 @@ impl Rows {
                 columns.take().as_deref().map_or("null", RawValue::get),
             );
             // A server indents its lists for curl and for browsers.
-            events.extend([r#"{"type":"ADDED","object":"#, &object.replace('\n', ""), "}\n"]);
+            let object = object.replace('\n', "");
+            internal::write_event(&mut events, "ADDED", &[("object", object.as_bytes())]);
         }
         let next = table.metadata["continue"].as_str().filter(|token| !token.is_empty());
         let page = Page { version: version.into(), next: next.map(Into::into), ..Page::default() };

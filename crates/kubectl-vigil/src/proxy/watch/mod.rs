@@ -12,16 +12,20 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use kube_vigil::{
     Error, Health, State,
-    internal::{self, Pager, Relay, RelayRequest, Relayed, Turn},
+    internal::{self, Pager, Relay, RelayRequest, Relayed, Turn, Verb},
 };
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-pub use self::request::Wanted;
+pub use self::request::WatchRequest;
 use self::{
     initial::{Missing, Rows, TypeMeta},
     request::{InitialEvents, Shape},
 };
-use super::{server::Response, status::Status, upstream::Upstream};
+use super::{
+    server::Response,
+    status::{Status, event},
+    upstream::Upstream,
+};
 use crate::admin::Tracked;
 
 /// How long past its timeout a watch may stay open for its first proof.
@@ -32,7 +36,7 @@ const BATCH: usize = 64 * 1024;
 const ATTEMPTS: u32 = 2;
 
 struct Session {
-    wanted: Wanted,
+    request: WatchRequest,
     upstream: Arc<Upstream>,
     source: Source,
     deadline: Option<Instant>,
@@ -61,8 +65,8 @@ enum End {
 }
 
 /// None if the request is better passed through as it is.
-pub async fn serve(wanted: Wanted, upstream: &Arc<Upstream>) -> Option<Response> {
-    let mut session = Session::start(wanted, Arc::clone(upstream));
+pub async fn serve(request: WatchRequest, upstream: &Arc<Upstream>) -> Option<Response> {
+    let mut session = Session::start(request, Arc::clone(upstream));
     // The headers wait for the server's, so that a refusal or an outage keeps its HTTP status.
     let begun = session.begin().await;
     let warnings = std::mem::take(&mut session.warnings);
@@ -99,15 +103,15 @@ pub async fn serve(wanted: Wanted, upstream: &Arc<Upstream>) -> Option<Response>
 }
 
 impl Session {
-    fn start(wanted: Wanted, upstream: Arc<Upstream>) -> Self {
-        let is_resumable = wanted.relay.version.is_some();
-        let source = match wanted.shape {
+    fn start(request: WatchRequest, upstream: Arc<Upstream>) -> Self {
+        let is_resumable = request.relay.version.is_some();
+        let source = match request.shape {
             Shape::Table if !is_resumable => Source::Rows(Rows::pager()),
-            _ => Source::Relay(relay(&wanted, &upstream)),
+            _ => Source::Relay(relay(&request, &upstream)),
         };
-        let deadline = wanted.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = request.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         Self {
-            wanted,
+            request,
             upstream,
             source,
             deadline,
@@ -156,7 +160,7 @@ impl Session {
             Source::Relay(relay) => relay,
             Source::Rows(pager) => {
                 let has_begun = !pager.is_at_first_page();
-                let rows = Rows::fetch(&self.upstream.client, &self.wanted, pager).await;
+                let rows = Rows::fetch(&self.upstream.client, &self.request, pager).await;
                 let rows = rows.map_err(|missing| self.end_without(missing, has_begun))?;
                 return self.take_rows(rows).await;
             }
@@ -179,7 +183,7 @@ impl Session {
     }
 
     async fn take_rows(&mut self, rows: Rows) -> Result<Bytes, End> {
-        let events = if self.wanted.initial_events == InitialEvents::Omitted {
+        let events = if self.request.initial_events == InitialEvents::Omitted {
             Bytes::new()
         } else {
             rows.events
@@ -187,44 +191,44 @@ impl Session {
         let Turn::Last { version } = rows.turn else { return Ok(events) };
         self.types = Some(rows.types);
         let marker = self.end_initial_events(&version).await?;
-        self.wanted.relay.version = Some(version);
-        self.source = Source::Relay(relay(&self.wanted, &self.upstream));
+        self.request.relay.version = Some(version);
+        self.source = Source::Relay(relay(&self.request, &self.upstream));
         Ok([events, marker].concat().into())
     }
 
     async fn render(&mut self, item: kube_vigil::Result<Relayed>) -> Result<Bytes, End> {
-        if let Ok(Relayed::Warnings(warnings)) = item {
-            self.warnings = warnings;
-            return Ok(Bytes::new());
-        }
-        if let Some(expired) = self.postponed.take() {
-            let Ok(Relayed::Event(line)) = item else { return Err(End::Failed(expired)) };
-            self.postponed = Some(expired);
-            let rest = line.strip_prefix(br#"{"type":"ADDED""#);
-            return Ok(
-                rest.map_or(line.clone(), |rest| [br#"{"type":"MODIFIED""#, rest].concat().into())
-            );
+        if !matches!(item, Ok(Relayed::Change(..) | Relayed::Warnings(_)))
+            && let Some(expired) = self.postponed.take()
+        {
+            return Err(End::Failed(expired));
         }
         if let Err(error) = &item
             && self.must_restate()
         {
             self.postponed = Some(error.into());
-            self.wanted.relay.version = None;
-            self.source = Source::Relay(relay(&self.wanted, &self.upstream));
+            self.request.relay.version = None;
+            self.source = Source::Relay(relay(&self.request, &self.upstream));
             return Ok(Bytes::new());
         }
-        let is_omitted = !self.is_resumable && self.wanted.initial_events == InitialEvents::Omitted;
+        let is_omitted =
+            !self.is_resumable && self.request.initial_events == InitialEvents::Omitted;
         match item.map_err(|error| self.fail(&error))? {
-            Relayed::Event(_) | Relayed::Lost if is_omitted => Ok(Bytes::new()),
-            Relayed::Event(line) => {
+            Relayed::Change(..) | Relayed::Lost if is_omitted => Ok(Bytes::new()),
+            Relayed::Change(verb, object) => {
                 if !self.is_resumable && self.types.is_none() {
-                    self.types = TypeMeta::of_event(&line);
+                    self.types = object.view().ok();
                 }
-                Ok(line)
+                let is_restated = self.postponed.is_some() && verb == Verb::Added;
+                let verb = if is_restated { Verb::Modified } else { verb };
+                Ok(event(verb.word(), &internal::json(&object)))
             }
-            Relayed::Warnings(_) => Ok(Bytes::new()),
+            Relayed::Warnings(warnings) => {
+                self.warnings = warnings;
+                Ok(Bytes::new())
+            }
             Relayed::Lost => Err(End::Failed(initial_events_broke())),
-            Relayed::Bookmark(line) => Ok(if self.wanted.bookmarks { line } else { Bytes::new() }),
+            Relayed::Bookmark(object) if self.request.bookmarks => Ok(event("BOOKMARK", &object)),
+            Relayed::Bookmark(_) => Ok(Bytes::new()),
             Relayed::Synced(version) => {
                 // Only from here on, or every new watch would fail the readiness probe.
                 if let Source::Relay(relay) = &self.source {
@@ -238,20 +242,20 @@ impl Session {
     /// When kubernetes-fluent-client lists again, it skips each object whose version is lower than
     /// the one it holds. So after a rollback, only events can put it right.
     fn must_restate(&self) -> bool {
-        let agent = self.wanted.relay.headers.get(header::USER_AGENT);
+        let agent = self.request.relay.headers.get(header::USER_AGENT);
         agent.is_some_and(|agent| agent.as_bytes().starts_with(b"kubernetes-fluent-client"))
             && matches!(&self.source, Source::Relay(relay) if relay.monitor().health().counters.rollbacks > 0)
     }
 
     async fn end_initial_events(&mut self, version: &str) -> Result<Bytes, End> {
         if std::mem::replace(&mut self.is_resumable, true)
-            || self.wanted.initial_events != InitialEvents::Marked
+            || self.request.initial_events != InitialEvents::Marked
         {
             return Ok(Bytes::new());
         }
         let types = match self.types.take() {
             Some(types) => Ok(types),
-            None => TypeMeta::discover(&self.upstream.client, &self.wanted).await,
+            None => TypeMeta::discover(&self.upstream.client, &self.request).await,
         };
         types
             .map(|types| types.end_marker(version))
@@ -303,13 +307,13 @@ impl Session {
     }
 }
 
-fn relay(wanted: &Wanted, upstream: &Arc<Upstream>) -> Relay {
+fn relay(request: &WatchRequest, upstream: &Arc<Upstream>) -> Relay {
     let (max_staleness, give_up_after) = (upstream.max_staleness, Some(upstream.give_up_after));
     let relay = internal::relay(
         &upstream.client,
-        RelayRequest { max_staleness, give_up_after, ..wanted.relay.clone() },
+        RelayRequest { max_staleness, give_up_after, ..request.relay.clone() },
     );
-    upstream.follow(relay.monitor(), wanted.relay.resource.clone());
+    upstream.follow(relay.monitor(), request.relay.resource.clone());
     relay
 }
 

@@ -22,7 +22,7 @@ const NOT_PASSED_ON: [&str; 11] = [
     "watch",
 ];
 
-pub struct Wanted {
+pub struct WatchRequest {
     pub relay: RelayRequest,
     /// Such as `/apis/apps/v1`.
     pub group_path: String,
@@ -49,7 +49,7 @@ pub enum InitialEvents {
     Marked,
 }
 
-impl Wanted {
+impl WatchRequest {
     /// None for any other request. That includes a malformed watch: the server words the refusal.
     pub fn parse<B>(request: &Request<B>) -> Option<Self> {
         if request.method() != Method::GET || request.headers().contains_key(header::UPGRADE) {
@@ -195,8 +195,8 @@ fn negotiate(accept: Option<&HeaderValue>) -> Option<(Shape, HeaderValue)> {
 mod tests {
     use super::*;
 
-    fn parse(target: &str) -> Option<Wanted> {
-        Wanted::parse(&Request::get(target).body(()).unwrap())
+    fn parse(target: &str) -> Option<WatchRequest> {
+        WatchRequest::parse(&Request::get(target).body(()).unwrap())
     }
 
     #[test]
