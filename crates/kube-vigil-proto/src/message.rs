@@ -63,6 +63,8 @@ pub enum Input<'a> {
     Progress,
     /// All that a probe gives, unless it fails.
     Probed(&'a Probed),
+    /// A page's metadata. Built-in kinds send it before their items, custom kinds after.
+    PageMetadata(&'a Page),
     Item(Identity),
     /// A page arrived whole.
     PageEnded(&'a Page),
@@ -116,6 +118,9 @@ pub enum Step {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Output {
     Send(RequestId, Request),
+    /// Send the request, so that the server works on it, but give no input for it until `Read`.
+    Prefetch(RequestId, Request),
+    Read(RequestId),
     /// Drop the request. With `evict`, no later request may use a connection that is open now.
     Cancel {
         id: RequestId,
@@ -215,6 +220,14 @@ pub enum Ending {
         failures: u32,
     },
     StaleTooLong,
+}
+
+impl RequestId {
+    /// Moves on to the next id, and gives it.
+    pub(crate) fn advance(&mut self) -> Self {
+        self.0 += 1;
+        *self
+    }
 }
 
 impl Request {

@@ -31,6 +31,12 @@ impl Pager {
         self.token.is_none()
     }
 
+    /// For the page after the one that is arriving, if there is one.
+    pub(crate) fn request_after(&self, page: &Page) -> Option<Request> {
+        (page.next.is_some() && page.next != self.token)
+            .then(|| self.request_for(page.next.clone()))
+    }
+
     /// Takes the metadata of a page that has arrived whole.
     pub fn turn(&mut self, page: &Page) -> Result<Turn, BadData> {
         let version = self.version.get_or_insert_with(|| page.version.clone());

@@ -394,7 +394,7 @@ impl Machine {
         self.tell_of_merge(exactly_at.as_deref().unwrap_or_default());
         self.disprove(now);
         // The replica behind this connection may be frozen.
-        let id = self.request().unwrap_or(RequestId(self.requests_sent));
+        let id = self.request().unwrap_or(self.last_request);
         self.outputs.push_back(Output::Cancel { id, evict: true });
         self.phase = Phase::Waiting { until: now };
         let plan = exactly_at.map_or(Plan::Current, |version| Plan::Repair { version, as_of });

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Delivery, LAGGING, Machine, Phase, Position, stream::Stream};
 use crate::{
-    BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Output, Pager, Quirk,
-    RequestId, StreamingLists, Time, Turn, freshness::Moment, known::Known, version,
+    BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Output, Page, Pager, Quirk,
+    Request, RequestId, StreamingLists, Time, Turn, freshness::Moment, known::Known, version,
 };
 
 const PAGE_SIZE: u32 = 500;
@@ -57,6 +57,8 @@ pub(super) struct Listing {
     pub(super) heard_at: Time,
     asked: Moment,
     pager: Pager,
+    /// The next page is asked for as soon as its token is seen, so the server works while we read.
+    prefetched: Option<(RequestId, Request)>,
 }
 
 /// A streaming list before its end marker.
@@ -140,7 +142,8 @@ impl Machine {
             Plan::Baseline(version) => Pager::new(limit, Some(version), true),
         };
         let request = self.send(pager.request());
-        self.phase = Phase::Listing(Listing { request, heard_at: now, asked, pager });
+        self.phase =
+            Phase::Listing(Listing { request, heard_at: now, asked, pager, prefetched: None });
     }
 
     pub(super) fn on_list_input(&mut self, input: Input<'_>, now: Time) {
@@ -149,18 +152,51 @@ impl Machine {
         let asked = listing.asked;
         match input {
             Input::Item(id) => self.on_item(id, now),
+            Input::PageMetadata(page) => self.prefetch_after(page),
             Input::PageEnded(page) => match listing.pager.turn(page) {
-                Ok(Turn::Next) => {
-                    let request = listing.pager.request();
-                    let next = self.send(request);
-                    if let Phase::Listing(listing) = &mut self.phase {
-                        listing.request = next;
-                    }
+                Ok(Turn::Next) => self.read_next_page(),
+                Ok(Turn::Last { version }) => {
+                    self.cancel_prefetch();
+                    self.on_last_page(version, asked, now);
                 }
-                Ok(Turn::Last { version }) => self.on_last_page(version, asked, now),
                 Err(bad) => self.fail(Failure::BadData(bad), now),
             },
             _ => {}
+        }
+    }
+
+    fn prefetch_after(&mut self, page: &Page) {
+        let Phase::Listing(listing @ Listing { prefetched: None, .. }) = &mut self.phase else {
+            return;
+        };
+        // A baseline is in no hurry.
+        if let Some(request @ Request::List { metadata_only: false, .. }) =
+            listing.pager.request_after(page)
+        {
+            let id = self.last_request.advance();
+            self.outputs.push_back(Output::Prefetch(id, request.clone()));
+            listing.prefetched = Some((id, request));
+        }
+    }
+
+    fn read_next_page(&mut self) {
+        let Phase::Listing(listing) = &mut self.phase else { return };
+        let request = listing.pager.request();
+        if let Some((id, _)) = listing.prefetched.take_if(|(_, early)| *early == request) {
+            listing.request = id;
+            return self.outputs.push_back(Output::Read(id));
+        }
+        listing.request = self.last_request.advance();
+        let id = listing.request;
+        self.cancel_prefetch();
+        self.outputs.push_back(Output::Send(id, request));
+    }
+
+    pub(super) fn cancel_prefetch(&mut self) {
+        if let Phase::Listing(listing) = &mut self.phase
+            && let Some((id, _)) = listing.prefetched.take()
+        {
+            self.outputs.push_back(Output::Cancel { id, evict: false });
         }
     }
 

@@ -15,9 +15,9 @@
 //! While the consumer is full, stop reading and call [`Machine::pause`], and later
 //! [`Machine::unpause`]. Time must never go backwards.
 //!
-//! At most three requests are in flight: a list or a watch, a probe, and an audit's page. A probe
-//! should take the stream's connection, and a watch the last probe's, because a probe speaks only
-//! for the API server that answered it.
+//! At most three requests are read at a time: a list or a watch, a probe, and an audit's page. A
+//! list's next page may wait behind it. A probe should take the stream's connection, and a watch
+//! the last probe's, because a probe speaks only for the API server that answered it.
 //!
 //! # What it promises
 //!
@@ -80,7 +80,7 @@ pub struct Machine {
     settings: Settings,
     rng: Rng,
     outputs: VecDeque<Output>,
-    requests_sent: u64,
+    last_request: RequestId,
 
     phase: Phase,
     position: Position,
@@ -171,7 +171,7 @@ impl Machine {
         let mut machine = Self {
             rng: Rng::with_seed(seed),
             outputs: VecDeque::new(),
-            requests_sent: 0,
+            last_request: RequestId(0),
             phase: Phase::Waiting { until: now },
             position,
             known,
@@ -388,14 +388,14 @@ impl Machine {
     }
 
     fn send(&mut self, request: Request) -> RequestId {
-        self.requests_sent += 1;
-        let id = RequestId(self.requests_sent);
+        let id = self.last_request.advance();
         self.outputs.push_back(Output::Send(id, request));
         id
     }
 
     /// Drops the list or watch in flight. The caller sets the next phase.
     fn cancel(&mut self, evict: bool, now: Time) {
+        self.cancel_prefetch();
         if let Some(id) = self.request() {
             self.outputs.push_back(Output::Cancel { id, evict });
         }

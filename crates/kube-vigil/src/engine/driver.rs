@@ -192,8 +192,9 @@ impl Driver {
     fn obey(&mut self) {
         let Core { commands, client, source, reporter, .. } = &mut self.core;
         while let Some(command) = commands.pop_front() {
-            let is_request = self.requests.obey(command, client, source, &reporter.monitor);
+            let is_request = matches!(command, Command::Send(..) | Command::Prefetch(..));
             reporter.counters.requests += u64::from(is_request);
+            self.requests.obey(command, client, source, &reporter.monitor);
         }
         self.requests.drop_finished();
     }
@@ -246,6 +247,10 @@ impl Core {
         while let Some(output) = self.machine.poll_output() {
             match output {
                 Output::Send(id, request) => self.commands.push_back(Command::Send(id, request)),
+                Output::Prefetch(id, request) => {
+                    self.commands.push_back(Command::Prefetch(id, request))
+                }
+                Output::Read(id) => self.commands.push_back(Command::Read(id)),
                 Output::Cancel { id, evict } => {
                     self.commands.push_back(Command::Cancel { id, evict })
                 }
@@ -332,8 +337,7 @@ impl Listener for Answer<'_> {
         if let (None, Some(kind)) = (&core.source.types, page.kind.strip_suffix("List")) {
             core.types = TypeFields::new(&page.api_version, kind);
         }
-        core.commands
-            .extend(page.next.clone().map(|token| Command::Prefetch { after: self.id, token }));
+        self.input(Input::PageMetadata(page), None);
     }
 
     fn headers(&mut self, headers: &http::HeaderMap) {

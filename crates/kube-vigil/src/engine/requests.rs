@@ -7,17 +7,15 @@ use kube_vigil_proto::{Request, RequestId};
 use super::{Monitor, exchange::Exchange, probe::Probe, source::Source};
 use crate::{Client, connect::ConnectionHandle};
 
-/// What the state machine wants done, or a page's token makes possible.
+/// What the state machine wants done.
 pub(super) enum Command {
     Send(RequestId, Request),
     Cancel {
         id: RequestId,
         evict: bool,
     },
-    Prefetch {
-        after: RequestId,
-        token: String,
-    },
+    Prefetch(RequestId, Request),
+    Read(RequestId),
     /// A probe was answered over this connection.
     Follow {
         connection: u64,
@@ -27,8 +25,7 @@ pub(super) enum Command {
 #[derive(Default)]
 pub(super) struct Requests {
     pub(super) exchanges: Vec<(RequestId, Exchange)>,
-    /// Asked for as soon as its token is seen, so that the server works while we read. It is
-    /// dropped with the page that it follows.
+    /// Its answer is not read yet.
     next_page: Option<(RequestId, Exchange)>,
     /// The connection of the last watch.
     stream: ConnectionHandle,
@@ -37,25 +34,17 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    /// Tells whether a new request was made.
     pub(super) fn obey(
         &mut self,
         command: Command,
         client: &Client,
         source: &Source,
         monitor: &Monitor,
-    ) -> bool {
+    ) {
         match command {
             Command::Send(id, request) => {
-                let prefetched =
-                    self.next_page.take_if(|(_, exchange)| exchange.request == request);
-                let is_new = prefetched.is_none();
-                let exchange = match prefetched {
-                    Some((_, exchange)) => exchange,
-                    None => self.start(request, client, source, monitor),
-                };
+                let exchange = self.start(request, client, source, monitor);
                 self.exchanges.push((id, exchange));
-                is_new
             }
             Command::Cancel { id, evict } => {
                 let exchange = self.exchanges.extract_if(.., |(other, _)| *other == id).next();
@@ -65,29 +54,14 @@ impl Requests {
                         .map_or(&self.stream, |(_, exchange)| &exchange.handle)
                         .evict();
                 }
-                self.next_page.take_if(|(after, _)| *after == id);
-                false
+                self.next_page.take_if(|(other, _)| *other == id);
             }
-            Command::Follow { connection } => {
-                self.probed_over = Some(connection);
-                false
+            Command::Follow { connection } => self.probed_over = Some(connection),
+            Command::Prefetch(id, request) => {
+                self.next_page = Some((id, self.start(request, client, source, monitor)));
             }
-            Command::Prefetch { after, token } => {
-                let page = self.exchanges.iter().find(|(id, _)| *id == after);
-                // Audits and baselines are in no hurry.
-                let Some(&Request::List { limit, metadata_only: false, .. }) =
-                    page.map(|(_, it)| &it.request)
-                else {
-                    return false;
-                };
-                let next = Request::List {
-                    limit,
-                    exact: None,
-                    page_token: Some(token),
-                    metadata_only: false,
-                };
-                self.next_page = Some((after, self.start(next, client, source, monitor)));
-                true
+            Command::Read(id) => {
+                self.exchanges.extend(self.next_page.take_if(|(other, _)| *other == id));
             }
         }
     }

@@ -98,6 +98,15 @@ fn pages_may_have_any_size() {
 }
 
 #[test]
+fn the_next_page_is_on_its_way_while_one_is_read() {
+    let mut world = World::new(Setup { page_size: Some(5), ..Setup::default() }, 0);
+    world.run_until(secs(1), |world| world.journal.events.len() == 1).unwrap();
+    assert_eq!(world.times_of(is_further_page).len(), 1);
+    world.run_until(secs(1), World::is_synced).unwrap();
+    assert_eq!((world.times_of(is_further_page).len(), world.journal.events.len()), (3, 20));
+}
+
+#[test]
 fn an_empty_page_with_a_token_goes_on_unless_the_token_repeats() {
     let mut world = settled(&Setup::default(), 0);
     world.cluster.page_size = Some(0);

@@ -15,6 +15,7 @@ pub enum Message {
     Headers,
     /// The first bytes of the next message.
     Partial,
+    PageStart(Page),
     Item(Object),
     /// With the version that the page is of, whatever it says.
     PageEnd(Page, u64),
@@ -211,6 +212,7 @@ impl Cluster {
         let remaining = Some(rest.clone().count() as u64 + self.setup.unselected);
         let next = rest.next().map(|(name, _)| format!("{version}/{name}"));
         let page = Page { version: self.list_version(version), next, remaining, ..Page::default() };
+        messages.insert(1, Message::PageStart(page.clone()));
         messages.push(Message::PageEnd(page, version));
         messages
     }

@@ -51,6 +51,8 @@ pub struct Exchange {
     pub replica: usize,
     pub sent_at: Time,
     server: Server,
+    /// It was prefetched, and its answer waits.
+    is_unread: bool,
     /// Each message with its arrival and the store's timeline.
     inbox: VecDeque<(Time, Message, u32)>,
     /// What the front has not sent on yet.
@@ -77,6 +79,12 @@ enum Server {
 impl Exchange {
     pub fn is_watch(&self) -> bool {
         matches!(self.request, Request::Watch { .. })
+    }
+
+    /// When the client gets its next message, or hears that the connection has failed.
+    fn readable_at(&self) -> Time {
+        let arrival = self.inbox.front().map_or(self.connection.fails_at, |next| next.0);
+        if self.is_unread { Time::MAX } else { arrival }
     }
 
     /// Nothing more is sent.
@@ -140,6 +148,7 @@ impl Network {
             replica,
             sent_at: now,
             server: if connection.is_silent { Server::Done } else { Server::Awaited(arrives_at) },
+            is_unread: false,
             inbox: VecDeque::new(),
             held: Vec::new(),
             active_at: now,
@@ -170,6 +179,10 @@ impl Network {
             self.pool.push(connection);
         }
         connection
+    }
+
+    pub fn hold(&mut self, id: RequestId, is_unread: bool) {
+        self.exchanges.iter_mut().find(|exchange| exchange.id == id).unwrap().is_unread = is_unread;
     }
 
     pub fn cancel(&mut self, id: RequestId, evict: bool) {
@@ -205,7 +218,7 @@ impl Network {
                 Server::Watching(watcher) => watcher.wake_at(cluster),
                 Server::Done => Time::MAX,
             };
-            let client = exchange.inbox.front().map_or(exchange.connection.fails_at, |next| next.0);
+            let client = exchange.readable_at();
             let cut = exchange.cut.as_ref().map_or(Time::MAX, |cut| cut.0);
             server.min(cut).min(self.idle_cut_at(exchange)).min(if is_reading {
                 client
@@ -347,12 +360,9 @@ impl Network {
     }
 
     pub fn receive(&mut self, now: Time) -> Option<Received> {
-        let next_at = |exchange: &Exchange| {
-            exchange.inbox.front().map_or(exchange.connection.fails_at, |next| next.0)
-        };
         let (index, exchange) = (self.exchanges.iter_mut().enumerate())
-            .filter(|(_, exchange)| next_at(exchange) <= now)
-            .min_by_key(|(_, exchange)| next_at(exchange))?;
+            .filter(|(_, exchange)| exchange.readable_at() <= now)
+            .min_by_key(|(_, exchange)| exchange.readable_at())?;
         let broken = (now, Message::Failed(Failure::Network), 0);
         let (_, message, timeline) = exchange.inbox.pop_front().unwrap_or(broken);
         let Exchange { id, connection, sent_at, .. } = *exchange;

@@ -223,6 +223,7 @@ impl World {
                 Input::Probed(&probed)
             }
             Message::Partial => Input::Progress,
+            Message::PageStart(ref page) => Input::PageMetadata(page),
             Message::Item(object) => Input::Item(self.identity(object)),
             Message::PageEnd(ref page, _) => Input::PageEnded(page),
             Message::Initial(object) => Input::Change(EventType::Added, self.identity(object)),
@@ -250,11 +251,13 @@ impl World {
             assert_eq!(self.journal.ending, None, "{output:?} came after the end");
             self.oracle.observe(&output, &self.machine.snapshot(), &self.cluster.store, now);
             match output {
-                Output::Send(id, request) => {
+                Output::Send(id, ref request) | Output::Prefetch(id, ref request) => {
                     let connection = self.network.send(id, request.clone(), &self.cluster, now);
-                    self.journal.requests.push((now, request, connection));
+                    self.network.hold(id, matches!(output, Output::Prefetch(..)));
+                    self.journal.requests.push((now, request.clone(), connection));
                     self.note_late_changes();
                 }
+                Output::Read(id) => self.network.hold(id, false),
                 Output::Cancel { id, evict } => self.network.cancel(id, evict),
                 Output::Event(
                     event @ (Event::Added(_) | Event::Modified(_) | Event::Deleted { .. }),

@@ -28,6 +28,7 @@ pub struct Oracle {
     timely: Timely,
     gentle: Gentle,
     in_flight: Vec<Flight>,
+    prefetched: Option<Flight>,
     /// The watch started at a version, and has not got the state at that version yet.
     lacks_baseline: bool,
     has_watched: bool,
@@ -77,6 +78,7 @@ impl Oracle {
             timely: Timely::new(setup),
             gentle: Gentle::new(setup),
             in_flight: Vec::new(),
+            prefetched: None,
             lacks_baseline: false,
             has_watched: false,
         }
@@ -112,7 +114,7 @@ impl Oracle {
     }
 
     pub(super) fn started(&mut self, start: &Start, store: &Store, now: Time) {
-        self.in_flight.clear();
+        (self.in_flight, self.prefetched) = Default::default();
         (self.lacks_baseline, self.has_watched) = (matches!(start, Start::At { .. }), false);
         self.truthful = Truthful::new(&self.setup);
         self.exact.started(start, store, now);
@@ -169,13 +171,28 @@ impl Oracle {
         match output {
             Output::Send(id, request) => {
                 let flight = self.classify(*id, request, now);
-                let rival = self.in_flight.iter().find(|it| it.lane() == flight.lane());
-                assert!(rival.is_none(), "gentle: {flight:?} is sent while {rival:?} is in flight");
-                self.in_flight.push(flight);
+                self.begin(flight);
                 self.exact.sent(flight, store);
                 self.gentle.sent(flight, self.is_settled(now), now);
             }
-            Output::Cancel { id, .. } => self.in_flight.retain(|flight| flight.id != *id),
+            Output::Prefetch(id, request) => {
+                let flight = self.classify(*id, request, now);
+                let follows_a_page = self.in_flight.iter().any(|it| it.purpose == Purpose::List);
+                assert!(
+                    follows_a_page && flight.is_further_page,
+                    "gentle: {flight:?} is prefetched"
+                );
+                assert!(self.prefetched.replace(flight).is_none(), "gentle: two pages ahead");
+                self.gentle.sent(flight, self.is_settled(now), now);
+            }
+            Output::Read(id) => {
+                let flight = self.prefetched.take_if(|flight| flight.id == *id);
+                self.begin(flight.expect("only a prefetched page waits to be read"));
+            }
+            Output::Cancel { id, .. } => {
+                self.in_flight.retain(|flight| flight.id != *id);
+                self.prefetched.take_if(|flight| flight.id == *id);
+            }
             Output::Event(event) => {
                 self.exact.delivered(event, store, now);
                 self.timely.delivered(event);
@@ -197,8 +214,16 @@ impl Oracle {
         }
     }
 
+    fn begin(&mut self, flight: Flight) {
+        let rival = self.in_flight.iter().find(|it| it.lane() == flight.lane());
+        assert!(rival.is_none(), "gentle: {flight:?} is sent while {rival:?} is in flight");
+        self.in_flight.push(flight);
+    }
+
     /// The machine has put out all that follows from the last message.
     pub(super) fn handled(&mut self, health: &Snapshot, store: &Store, now: Time) {
+        let is_listing = self.in_flight.iter().any(|it| it.purpose == Purpose::List);
+        assert!(is_listing || self.prefetched.is_none(), "gentle: a page outlives its list");
         self.exact
             .handled(health.claim.is_some_and(|claim| !matches!(claim.basis, Basis::Presumed(_))));
         self.truthful.check(health, &self.exact, store, now);
