@@ -17,6 +17,8 @@ use crate::{
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
+/// Users filter their logs by this, so it does not follow the module.
+const LOG_TARGET: &str = "kube_vigil::fluent::call";
 /// About two seconds in all: enough for a lost connection, and quick to report a dead server.
 const FAULT_RETRIES: u32 = 4;
 const THROTTLE_RETRIES: u32 = 10;
@@ -142,7 +144,7 @@ impl Call {
             };
             match pause_before_retry(&error, self.repeatable, retries) {
                 Some(pause) if self.retries && pause < time_left() => {
-                    tracing::debug!(%error, ?pause, "retrying a request");
+                    tracing::debug!(target: LOG_TARGET, %error, ?pause, "retrying a request");
                     sleep(pause).await;
                 }
                 _ => return Err(self.blame(error)),
@@ -239,7 +241,7 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
 
 pub(crate) fn log_warnings(headers: &HeaderMap) {
     for warning in status::warnings(headers) {
-        tracing::warn!("{warning}");
+        tracing::warn!(target: LOG_TARGET, "{warning}");
     }
 }
 

@@ -17,6 +17,8 @@ use crate::{Error, ObjectId};
 const UNREAD_LIMIT: usize = 1024;
 /// A watch starts before its first listener can ask, so this many of its first notices are kept.
 const OPENING_LIMIT: usize = 16;
+/// Users filter their logs by this, so it does not follow the module.
+pub(super) const LOG_TARGET: &str = "kube_vigil::watch::notice";
 pub(super) const RUNTIME_SHUT_DOWN: &str = "the watch's runtime shut down";
 
 /// Something that happened to a watch. Each fault gives one of the notices that carry an error.
@@ -142,21 +144,23 @@ impl Notice {
         match self {
             // A program that ends with a watch open has done nothing wrong.
             Self::GaveUp { error } if error.to_string() == RUNTIME_SHUT_DOWN => {
-                tracing::debug!(watch, resource, "{self}")
+                tracing::debug!(target: LOG_TARGET, watch, resource, "{self}")
             }
-            Self::GaveUp { .. } => tracing::error!(watch, resource, "{self}"),
+            Self::GaveUp { .. } => tracing::error!(target: LOG_TARGET, watch, resource, "{self}"),
             Self::ListFailed { .. }
             | Self::NetworkError { .. }
             | Self::WatchRefused { .. }
             | Self::BadData { .. }
             | Self::RolledBack { .. }
             | Self::CacheMiss { .. }
-            | Self::Stale => tracing::warn!(watch, resource, "{self}"),
+            | Self::Stale => tracing::warn!(target: LOG_TARGET, watch, resource, "{self}"),
             Self::Connected | Self::Listed { .. } | Self::VersionTooOld { .. } | Self::Live => {
-                tracing::info!(watch, resource, "{self}");
+                tracing::info!(target: LOG_TARGET, watch, resource, "{self}");
             }
-            Self::VersionAdvanced { .. } => tracing::trace!(watch, resource, "{self}"),
-            _ => tracing::debug!(watch, resource, "{self}"),
+            Self::VersionAdvanced { .. } => {
+                tracing::trace!(target: LOG_TARGET, watch, resource, "{self}")
+            }
+            _ => tracing::debug!(target: LOG_TARGET, watch, resource, "{self}"),
         }
     }
 }

@@ -7,6 +7,7 @@ use kube_vigil_proto::{self as proto, Ending, Failure, Quirk, Snapshot, Step};
 use super::{
     Counters, Monitor, Notice, Unproven,
     memory::{MOST_WARNINGS, Memory},
+    notice::LOG_TARGET,
 };
 use crate::{ApiKind, Error, ErrorKind, ObjectId, error::bad_data};
 
@@ -67,7 +68,9 @@ impl Reporter {
 
     /// This happens with every event, so the notice is not even made unless someone listens.
     pub(super) fn advanced(&self, version: &str) {
-        if self.monitor.has_listeners() || tracing::enabled!(tracing::Level::TRACE) {
+        if self.monitor.has_listeners()
+            || tracing::enabled!(target: LOG_TARGET, tracing::Level::TRACE)
+        {
             self.monitor.announce(Notice::VersionAdvanced { version: version.into() });
         }
     }
