@@ -10,13 +10,18 @@ mod known;
 mod machine;
 mod message;
 mod pager;
+mod protobuf;
 mod scan;
+mod scanned;
 mod settings;
 mod snapshot;
 pub mod version;
 
 pub use backoff::Backoff;
-pub use frame::{BadData, EventFramer, EventType, ListFrame, ListFramer, Page, WatchFrame};
+pub use frame::{
+    BadData, EventFramer, EventType, Format, ListFrame, ListFramer, Page, WatchFrame,
+    scan_protobuf, status_to_json,
+};
 pub use freshness::{Basis, Claim, Unproven};
 pub use identity::Identity;
 pub use machine::{Barrier, FORBIDDEN_GRACE, Machine, STREAMING_REST};
@@ -25,7 +30,9 @@ pub use message::{
     Route, Step,
 };
 pub use pager::{Pager, Turn};
-pub use scan::{MAX_DEPTH, MAX_OBJECT_BYTES, Outline, Scanned, scan_object};
+pub use protobuf::Schema;
+pub use scan::{MAX_DEPTH, MAX_OBJECT_BYTES, Outline, scan_object};
+pub use scanned::{Encoding, Scanned};
 pub use settings::{MIN_STALENESS, Settings, Start, StreamingLists};
 pub use snapshot::{Snapshot, Standing};
 

@@ -75,6 +75,9 @@ pub enum Input<'a> {
     },
     /// A watch's body ended cleanly.
     Closed,
+    /// The rest of the answer cannot be read, and later requests will ask for another format. This
+    /// is no fault of the server or the link.
+    FormatChanged,
     Failed(Failure),
 }
 

@@ -42,6 +42,11 @@ async fn main() -> Result<()> {
     pause(cache.len())?;
     drop(cache);
 
+    let json_only = Client::builder().json_only().build().await?;
+    let cache = json_only.kind::<Pod>().in_namespace(&namespace).cache().await?;
+    read_all("`json_only`: `get`, `decode`", &cache, 1, |pod| Ok(pod.decode()?))?;
+    drop(cache);
+
     let cache = pods.cache().keep_decoded().await?;
     read_all("`keep_decoded`: first `decode_shared`", &cache, 1, |pod| Ok(pod.decode_shared()?))?;
     read_all("`keep_decoded`: each later one", &cache, 50, |pod| Ok(pod.decode_shared()?))?;

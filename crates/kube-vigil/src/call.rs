@@ -12,10 +12,9 @@ use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, ResponseBody},
     failure::{is_link_fault, may_pass},
-    wire::status,
+    wire::{media::JSON, status},
 };
 
-pub(crate) const JSON: &str = "application/json";
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
 /// Users filter their logs by this, so it does not follow the module.
 const LOG_TARGET: &str = "kube_vigil::fluent::call";
@@ -72,8 +71,8 @@ impl Call {
         call.accept(JSON)
     }
 
-    pub(crate) fn accept(mut self, media_types: &'static str) -> Self {
-        self.headers.insert(header::ACCEPT, HeaderValue::from_static(media_types));
+    pub(crate) fn accept(mut self, media_types: &str) -> Self {
+        self.headers.extend(media_types.parse().map(|value| (header::ACCEPT, value)));
         self
     }
 

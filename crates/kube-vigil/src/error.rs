@@ -16,6 +16,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     status: Option<Status>,
+    /// The answer was protobuf that we cannot read.
+    calls_for_json: bool,
 }
 
 /// The class of an [`Error`].
@@ -126,8 +128,19 @@ impl Error {
         self.status().map(|status| status.code)
     }
 
+    /// Whether a request for protobuf may work as one for JSON. An aggregated API can offer
+    /// protobuf, and then answer 406 because its types have none.
+    pub(crate) fn calls_for_json(&self) -> bool {
+        self.0.calls_for_json || self.code() == Some(406)
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), status: None }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            status: None,
+            calls_for_json: false,
+        }))
     }
 
     /// Spells out the whole chain of sources, so that no foreign error type reaches our API.
@@ -166,7 +179,12 @@ impl Error {
         if !status.message.is_empty() && Some(status.message.as_str()) != reason {
             message = format!("{message}: {}", status.message);
         }
-        Self(Arc::new(Details { kind: ErrorKind::Api, message, status: Some(status) }))
+        Self(Arc::new(Details {
+            kind: ErrorKind::Api,
+            message,
+            status: Some(status),
+            calls_for_json: false,
+        }))
     }
 }
 
@@ -179,7 +197,8 @@ pub(crate) fn misconfigured(message: impl Into<String>) -> Error {
 }
 
 pub(crate) fn bad_data(bad: BadData) -> Error {
-    Error::new(ErrorKind::BadData, bad.to_string())
+    let (kind, message) = (ErrorKind::BadData, bad.to_string());
+    Error(Arc::new(Details { kind, message, status: None, calls_for_json: bad.calls_for_json() }))
 }
 
 impl fmt::Display for Error {

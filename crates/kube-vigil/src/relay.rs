@@ -6,7 +6,7 @@ use http::{
     HeaderMap, HeaderValue,
     header::{ACCEPT, WARNING},
 };
-use kube_vigil_proto::{Settings, Start};
+use kube_vigil_proto::{Format, Settings, Start};
 
 use crate::{
     Client, Object, Result,
@@ -81,6 +81,7 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
         parameters,
         headers,
         metadata_only,
+        best_format: Format::Protobuf,
         types: None,
         resource,
         namespace,
@@ -98,7 +99,9 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
                 Relayed::Change(verb, incoming.to_object())
             }
             Delivery::Change(Change { body: None, .. }) => Relayed::Lost,
-            Delivery::Bookmark(object) => Relayed::Bookmark(object.into()),
+            Delivery::Bookmark(object) => {
+                Relayed::Bookmark(object.encoding.to_json(object.bytes.into()).into())
+            }
             Delivery::Synced => Relayed::Synced(std::mem::take(&mut reached)),
             Delivery::Reached(version) => {
                 version.clone_into(&mut reached);

@@ -39,12 +39,8 @@ impl Admin {
     pub async fn send(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Answer> {
         let content_type =
             if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-        let request = http::Request::builder()
-            .method(method)
-            .uri(path)
-            .header("host", self.addr.to_string())
-            .header("authorization", format!("Bearer {}", self.token))
-            .header("user-agent", "testkit")
+        let request = self
+            .request(method, path)
             .header("content-type", content_type)
             .body(Full::from(body.map(Value::to_string).unwrap_or_default()))?;
         let mut sender = self.connection().await?;
@@ -54,6 +50,24 @@ impl Admin {
         let body =
             serde_json::from_slice(&body).unwrap_or_else(|_| String::from_utf8_lossy(&body).into());
         Ok(Answer { code: head.status.as_u16(), body })
+    }
+
+    /// The body of a successful GET in this format, as it arrives.
+    pub async fn download(&self, path: &str, media_type: &str) -> Result<hyper::body::Incoming> {
+        let request =
+            self.request("GET", path).header("accept", media_type).body(Full::default())?;
+        let response = self.connection().await?.send_request(request).await?;
+        anyhow::ensure!(response.status().is_success(), "GET {path}: {}", response.status());
+        Ok(response.into_body())
+    }
+
+    fn request(&self, method: &str, path: &str) -> http::request::Builder {
+        http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("host", self.addr.to_string())
+            .header("authorization", format!("Bearer {}", self.token))
+            .header("user-agent", "testkit")
     }
 
     async fn connection(&self) -> Result<Sender> {

@@ -3,6 +3,7 @@
 use crate::process::tail;
 use crate::{Assets, Process, Scratch, eventually, free_addr, net};
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -58,6 +59,11 @@ impl Etcd {
     pub(crate) async fn revision(&self) -> Result<u64> {
         let answer = self.call("range", json!({"key": "AA=="})).await?;
         Ok(answer["header"]["revision"].as_str().context("etcd gave no revision")?.parse()?)
+    }
+
+    pub(crate) async fn put(&self, key: &str, value: &[u8]) -> Result<()> {
+        let [key, value] = [key.as_bytes(), value].map(|bytes| BASE64_STANDARD.encode(bytes));
+        self.call("put", json!({"key": key, "value": value})).await.map(drop)
     }
 
     pub(crate) async fn compact(&self) -> Result<()> {

@@ -221,6 +221,12 @@ impl ControlPlane {
         self.etcd.compact().await.expect("compact etcd");
     }
 
+    /// Writes an object straight into etcd, past the server's validation. A key is such as
+    /// `/registry/pods/NAMESPACE/NAME`.
+    pub async fn store(&self, key: &str, object: &Value) {
+        self.etcd.put(key, object.to_string().as_bytes()).await.expect("write to etcd");
+    }
+
     pub fn backup(&self) -> Backup {
         self.etcd.backup(self.scratch.fresh("backup"))
     }

@@ -205,6 +205,16 @@ impl Call {
         self.try_forward().await.unwrap_or_else(|error| Reply::text(502, format!("{error:#}")))
     }
 
+    /// Asks as if the server had no protobuf, for a script that edits the text.
+    pub async fn forward_as_json(mut self) -> Reply {
+        if let Some(accept) = self.header("accept") {
+            let others: Vec<_> = accept.split(',').filter(|it| !it.contains("protobuf")).collect();
+            let accept = others.join(",").parse().expect("part of a header is a header");
+            self.headers.insert("accept", accept);
+        }
+        self.forward().await
+    }
+
     async fn try_forward(self) -> anyhow::Result<Reply> {
         let Seen { method, mut path, query, headers, body, .. } = self.request;
         if !query.is_empty() {

@@ -1,5 +1,6 @@
 //! Responses of the scripted proxy, and ways to spoil them.
 
+use crate::protobuf;
 use bytes::{Bytes, BytesMut};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt, future};
@@ -53,8 +54,9 @@ impl Reply {
 
     /// Replaces each line, given without its newline, or drops it for `None`.
     pub fn map_lines(self, mut edit: impl FnMut(&str) -> Option<String> + Send + 'static) -> Self {
-        self.map_body(|body| {
-            lines(body).try_filter_map(move |line| {
+        assert!(!self.is_protobuf(), "protobuf has no lines: use `forward_as_json`");
+        self.map_pieces(|lines| {
+            lines.try_filter_map(move |line| {
                 let edited = edit(String::from_utf8_lossy(&line).trim_end_matches('\n'));
                 future::ok(edited.map(|line| Bytes::from(line + "\n")))
             })
@@ -67,6 +69,29 @@ impl Reply {
             Ok(value) => edit(value).map(|value| value.to_string()),
             Err(_) => Some(line.to_owned()),
         })
+    }
+
+    /// Drops the events, in either format, that contain this text.
+    pub fn without_events(self, text: &'static str) -> Self {
+        self.map_pieces(|events| {
+            events.try_filter(move |event| {
+                future::ready(!String::from_utf8_lossy(event).contains(text))
+            })
+        })
+    }
+
+    /// Edits each object of a list or a watch that is in protobuf.
+    pub fn map_protobuf(self, edit: impl Fn(&[u8]) -> Vec<u8> + Send + 'static) -> Self {
+        if !self.is_protobuf() || self.code != 200 {
+            return self;
+        }
+        self.map_pieces(|pieces| {
+            pieces.map_ok(move |piece| protobuf::map_objects(&piece, &edit).into())
+        })
+    }
+
+    pub fn is_protobuf(&self) -> bool {
+        self.content_type().starts_with(protobuf::MEDIA_TYPE)
     }
 
     /// Sends `bytes` ahead of the body.
@@ -88,10 +113,10 @@ impl Reply {
         })
     }
 
-    /// Ends the body cleanly after `count` lines. Add [`Reply::then_abort`] or [`Reply::then_stall`]
+    /// Ends the body cleanly after `count` lines or events. Add [`Reply::then_abort`] or [`Reply::then_stall`]
     /// for another ending.
     pub fn take_lines(self, count: usize) -> Self {
-        self.map_body(|body| lines(body).take(count))
+        self.map_pieces(|pieces| pieces.take(count))
     }
 
     /// Sends `whole` lines and half of the next, then aborts the stream.
@@ -99,17 +124,17 @@ impl Reply {
         let halve = move |(index, line): (usize, io::Result<Bytes>)| {
             line.map(|line| if index == whole { line.slice(..line.len() / 2) } else { line })
         };
-        self.map_body(|body| lines(body).take(whole + 1).enumerate().map(halve)).then_abort()
+        self.map_pieces(|pieces| pieces.take(whole + 1).enumerate().map(halve)).then_abort()
     }
 
-    /// Ends the body cleanly, between lines, after `duration`.
+    /// Ends the body cleanly, between events, after `duration`.
     pub fn end_after(self, duration: Duration) -> Self {
         self.end_when(sleep(duration))
     }
 
-    /// Ends the body cleanly, between lines, once `signal` resolves.
+    /// Ends the body cleanly, between events, once `signal` resolves.
     pub fn end_when(self, signal: impl Future<Output = ()> + Send + 'static) -> Self {
-        self.map_body(|body| lines(body).take_until(signal))
+        self.map_pieces(|pieces| pieces.take_until(signal))
     }
 
     /// Sends the headers and then nothing, while the connection stays alive.
@@ -153,6 +178,30 @@ impl Reply {
         Self { body: change(self.body).boxed(), ..self }
     }
 
+    /// Changes the lines of JSON, the events of a watch in protobuf, or any other body as a whole.
+    fn map_pieces<S>(self, change: impl FnOnce(Chunks) -> S) -> Self
+    where
+        S: Stream<Item = io::Result<Bytes>> + Send + 'static,
+    {
+        let first_len: fn(&[u8], usize) -> Option<usize> = if !self.is_protobuf() {
+            |bytes, searched| {
+                Some(searched + bytes[searched..].iter().position(|byte| *byte == b'\n')? + 1)
+            }
+        } else if self.content_type().ends_with("stream=watch") {
+            |bytes, _| {
+                Some(4 + u32::from_be_bytes(*bytes.first_chunk()?) as usize)
+                    .filter(|len| *len <= bytes.len())
+            }
+        } else {
+            |_, _| None
+        };
+        self.map_body(|body| change(pieces(body, first_len).boxed()))
+    }
+
+    fn content_type(&self) -> &str {
+        self.headers.get("content-type").and_then(|value| value.to_str().ok()).unwrap_or_default()
+    }
+
     pub(crate) fn relayed(response: Response<Incoming>) -> Self {
         let (mut head, body) = response.into_parts();
         for name in ["content-length", "transfer-encoding", "connection"] {
@@ -179,13 +228,16 @@ fn failure(code: u16, reason: &str) -> Value {
     })
 }
 
-/// Regroups chunks into lines that keep their newline.
-fn lines(body: Chunks) -> impl Stream<Item = io::Result<Bytes>> + Send {
-    stream::try_unfold((body.fuse(), BytesMut::new()), |(mut body, mut buffer)| async move {
+/// Regroups chunks. `first_len` gets the bytes so far, and how many of them it has seen before.
+fn pieces(
+    body: Chunks,
+    first_len: fn(&[u8], usize) -> Option<usize>,
+) -> impl Stream<Item = io::Result<Bytes>> + Send {
+    stream::try_unfold((body.fuse(), BytesMut::new()), move |(mut body, mut buffer)| async move {
         let mut searched = 0;
         let end = loop {
-            if let Some(newline) = buffer[searched..].iter().position(|&byte| byte == b'\n') {
-                break searched + newline + 1;
+            if let Some(len) = first_len(&buffer, searched) {
+                break len;
             }
             searched = buffer.len();
             match body.try_next().await? {

@@ -274,6 +274,10 @@ impl Machine {
                 Ok(Turn::Last { version }) => self.on_audit_listed(&version, now),
                 Err(bad) => self.fail_audit(Failure::BadData(bad), now),
             },
+            (_, Input::FormatChanged) => {
+                self.audits.last_resort_for = None;
+                self.restart_audit();
+            }
             (_, Input::Failed(failure)) => self.fail_audit(failure, now),
             _ => {}
         }

@@ -215,6 +215,7 @@ impl Machine {
         }
         match (&self.phase, input) {
             (_, Input::Failed(failure)) => self.fail(failure, now),
+            (_, Input::FormatChanged) => self.ask_again(now),
             (Phase::Listing(_), input) => self.on_list_input(input, now),
             (Phase::Priming(_), input) => self.on_priming_input(input, now),
             (Phase::Watching(_), input) => self.on_watch_input(input, now),

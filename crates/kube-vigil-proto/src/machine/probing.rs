@@ -224,6 +224,10 @@ impl Machine {
     pub(super) fn on_probe_input(&mut self, input: Input<'_>, now: Time) {
         match input {
             Input::Probed(answer) => self.on_probed(answer, now),
+            Input::FormatChanged => {
+                self.cancel_probe();
+                self.send_probe(now);
+            }
             Input::Failed(failure) => self.on_probe_failed(failure, now),
             _ => {}
         }

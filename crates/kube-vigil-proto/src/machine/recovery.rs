@@ -147,6 +147,19 @@ impl Machine {
         self.fail(Failure::Stalled { silent_for: now.saturating_sub(since) }, now);
     }
 
+    /// Carries on from what was delivered, with no failure counted.
+    pub(super) fn ask_again(&mut self, now: Time) {
+        let was_watching = self.stream().is_some();
+        self.cancel(false, now);
+        if was_watching {
+            return self.resume_after_early_end(now);
+        }
+        if matches!(self.position, Position::MustList(Plan::Baseline(_))) {
+            self.known = Known::default();
+        }
+        self.attempt(now);
+    }
+
     /// The list or the watch in flight has failed.
     pub(super) fn fail(&mut self, failure: Failure, now: Time) {
         self.recovery.count_stall(failure);

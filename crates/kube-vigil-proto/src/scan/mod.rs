@@ -9,34 +9,10 @@ pub use outline::Outline;
 pub use syntax::MAX_DEPTH;
 use syntax::{Step, Stop};
 
-use crate::{BadData, Identity};
+use crate::{BadData, Encoding, Scanned, scanned::Metadata};
 
 /// The limit for one event or list item.
 pub const MAX_OBJECT_BYTES: usize = 64 << 20;
-
-/// A valid JSON object, and its metadata. What is absent, or of another type, reads as empty.
-#[derive(Clone, Default)]
-pub struct Scanned<'a> {
-    pub json: &'a [u8],
-    pub has_kind: bool,
-    pub has_api_version: bool,
-    pub outline: Outline,
-    pub(crate) metadata: Metadata<'a>,
-}
-
-/// Each field is the JSON text of its value.
-#[derive(Clone, Default)]
-pub(crate) struct Metadata<'a> {
-    namespace: &'a [u8],
-    name: &'a [u8],
-    generate_name: &'a [u8],
-    uid: &'a [u8],
-    pub(crate) version: &'a [u8],
-    labels: &'a [u8],
-    annotations: &'a [u8],
-    pub(crate) next_page: &'a [u8],
-    pub(crate) remaining: &'a [u8],
-}
 
 /// Scans a text that holds one object and nothing else.
 pub fn scan_object(json: &[u8]) -> Result<Scanned<'_>, BadData> {
@@ -45,61 +21,9 @@ pub fn scan_object(json: &[u8]) -> Result<Scanned<'_>, BadData> {
     Ok(scanned)
 }
 
-impl<'a> Scanned<'a> {
-    pub fn identity(&self) -> Identity {
-        let Metadata { namespace, name, uid, version, .. } = self.metadata;
-        Identity::new(&text(namespace), &text(name), &text(uid), &text(version))
-    }
-
-    pub fn version(&self) -> Cow<'a, str> {
-        text(self.metadata.version)
-    }
-
-    pub fn generate_name(&self) -> Cow<'a, str> {
-        text(self.metadata.generate_name)
-    }
-
-    pub fn for_each_label(&self, label: impl FnMut(&str, &str)) {
-        for_each_pair(self.metadata.labels, label);
-    }
-
-    /// The object's text less `metadata.managedFields`, if it has them.
-    pub fn without_managed_fields(&self) -> Option<Vec<u8>> {
-        let mut cut = None;
-        syntax::members(self.json, 0, |key, at| {
-            if key != b"metadata" || self.json[at] != b'{' {
-                return syntax::value(self.json, at);
-            }
-            let (first_at, mut member_at) = (at + 1, at + 1);
-            syntax::members(self.json, at, |key, at| {
-                let end = syntax::value(self.json, at)?;
-                if key == b"managedFields" {
-                    // A member goes with the comma before it, and the first with the one after.
-                    let comma =
-                        syntax::expect(self.json, end, b',').ok().filter(|_| member_at == first_at);
-                    cut = Some(member_at..comma.unwrap_or(end));
-                }
-                member_at = end;
-                Ok(end)
-            })
-        })
-        .ok()?;
-        cut.map(|cut| [&self.json[..cut.start], &self.json[cut.end..]].concat())
-    }
-
-    /// Whether this bookmark closes the initial events of a streaming list.
-    pub fn ends_initial_events(&self) -> bool {
-        let mut ends = false;
-        for_each_pair(self.metadata.annotations, |key, value| {
-            ends |= key == "k8s.io/initial-events-end" && value == "true";
-        });
-        ends
-    }
-}
-
 pub(crate) fn object(json: &[u8], at: usize) -> Step<(Scanned<'_>, usize)> {
     let (_, start) = syntax::token(json, at)?;
-    let mut scanned = Scanned::default();
+    let (mut scanned, mut outline) = (Scanned::default(), Outline::default());
     let end = syntax::members(json, start, |key, at| {
         scanned.has_kind |= key == b"kind";
         scanned.has_api_version |= key == b"apiVersion";
@@ -109,11 +33,11 @@ pub(crate) fn object(json: &[u8], at: usize) -> Step<(Scanned<'_>, usize)> {
         } else {
             end = syntax::value(json, at)?;
         }
-        scanned.outline.note(at..end);
+        outline.note(at..end);
         Ok(end)
     })?;
-    scanned.outline.finish(end);
-    scanned.json = &json[start..end];
+    outline.finish(end);
+    (scanned.bytes, scanned.encoding) = (&json[start..end], Encoding::Json(outline));
     utf8(json, start..end)?;
     Ok((scanned, end))
 }
@@ -166,11 +90,43 @@ pub(crate) fn text(value: &[u8]) -> Cow<'_, str> {
     }
 }
 
-fn for_each_pair(json: &[u8], mut pair: impl FnMut(&str, &str)) {
+pub(crate) fn for_each_pair(json: &[u8], mut pair: impl FnMut(&str, &str)) {
     // The text was checked, so this fails only where it is no object, and then there are no pairs.
     let _ = syntax::members(json, 0, |key, at| {
         let end = syntax::value(json, at)?;
         pair(str::from_utf8(key).unwrap_or_default(), &text(&json[at..end]));
         Ok(end)
     });
+}
+
+/// The object's text less `metadata.managedFields`, if it has them.
+pub(crate) fn without_managed_fields(json: &[u8]) -> Option<Vec<u8>> {
+    let mut cut = None;
+    syntax::members(json, 0, |key, at| {
+        if key != b"metadata" || json[at] != b'{' {
+            return syntax::value(json, at);
+        }
+        let (first_at, mut member_at) = (at + 1, at + 1);
+        syntax::members(json, at, |key, at| {
+            let end = syntax::value(json, at)?;
+            if key == b"managedFields" {
+                // A member goes with the comma before it, and the first with the one after.
+                let comma = syntax::expect(json, end, b',').ok().filter(|_| member_at == first_at);
+                cut = Some(member_at..comma.unwrap_or(end));
+            }
+            member_at = end;
+            Ok(end)
+        })
+    })
+    .ok()?;
+    cut.map(|cut| [&json[..cut.start], &json[cut.end..]].concat())
+}
+
+/// Whether these bytes could stand as a value inside an object.
+pub(crate) fn is_one_value(json: &[u8]) -> Result<bool, BadData> {
+    let whole = syntax::value(json, 0).and_then(|end| nothing_after(json, end));
+    match whole.and_then(|()| utf8(json, 0..json.len())) {
+        Err(Stop::TooDeep) => Err(BadData::TooDeep),
+        outcome => Ok(outcome.is_ok()),
+    }
 }

@@ -148,7 +148,8 @@ fn random_fault(rng: &mut Rng, setup: &Setup) -> Fault {
         (true, _) => 25,
     };
     match rng.u8(..sorts) {
-        0 | 1 => Fault::Reset,
+        0 => Fault::Reset,
+        1 => pick(rng, &[Fault::Reset, Fault::Unreadable]),
         2 => Fault::Close,
         3 => Fault::CutMidEvent,
         4 => Fault::Blackhole,

@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use kube_vigil_proto::scan_object;
+use kube_vigil_proto::{Encoding, Scanned};
 use parking_lot::Mutex;
 
 use super::{
@@ -71,21 +71,22 @@ impl<K> Ingest<K> {
     fn object(&self, incoming: Incoming<'_>) -> Object<K> {
         let mut edited = None;
         if self.recipe.drop_managed_fields {
-            edited = incoming.scanned.without_managed_fields();
+            let encoding = incoming.scanned.encoding;
+            edited = incoming.scanned.without_managed_fields().map(|bytes| (encoding, bytes));
         }
         for transform in &self.recipe.transforms {
-            let json = edited.as_deref().unwrap_or(incoming.scanned.json);
-            let typed = scan_object(json)
-                .map(|scanned| Incoming { scanned: &scanned, ..incoming }.json().into_owned());
-            match transform(typed.as_deref().unwrap_or(json)) {
-                Ok(json) => edited = Some(json),
+            let scanned = rescan(&edited);
+            let scanned = scanned.as_ref().unwrap_or(incoming.scanned);
+            let json = Incoming { scanned, ..incoming }.json().into_owned();
+            match transform(&json) {
+                Ok(json) => edited = Some((Encoding::default(), json)),
                 Err(error) => tracing::warn!(
                     "{} is cached untransformed: {error}",
                     ObjectId(incoming.id.clone())
                 ),
             }
         }
-        let edited = edited.as_deref().and_then(|json| scan_object(json).ok());
+        let edited = rescan(&edited);
         self.packer
             .lock()
             .pack(Incoming { scanned: edited.as_ref().unwrap_or(incoming.scanned), ..incoming })
@@ -167,6 +168,11 @@ impl<K: 'static> Sink for Feed<K> {
     fn end(&mut self, error: Option<Error>) {
         self.ingest.store.finish(error);
     }
+}
+
+fn rescan(edited: &Option<(Encoding, Vec<u8>)>) -> Option<Scanned<'_>> {
+    let (encoding, bytes) = edited.as_ref()?;
+    encoding.scan(bytes).ok()
 }
 
 /// A list that keeps starting over must not pile up states.

@@ -31,6 +31,7 @@ pub struct ClientBuilder {
     overrides: Overrides,
     environment: Option<Environment>,
     http1_only: bool,
+    json_only: bool,
     user_agent: Option<String>,
     request_timeout: Option<Duration>,
     ping_interval: Option<Duration>,
@@ -148,6 +149,12 @@ impl ClientBuilder {
         self
     }
 
+    /// Never asks for protobuf. Watches give the same values, and cost the server more.
+    pub fn json_only(mut self) -> Self {
+        self.json_only = true;
+        self
+    }
+
     /// How long an HTTP/2 connection may be silent before a PING tests it. A dead one is noticed
     /// 5 s after that. The default, and zero, mean 4 s; the least is 1 s.
     pub fn ping_interval(mut self, interval: Duration) -> Self {
@@ -212,6 +219,7 @@ impl ClientBuilder {
             headers,
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
             gzip_pays,
+            json_only: self.json_only,
             credential_store: CredentialStore::start(profile, loader, environment).await?,
             pool: Pool::new(dialer, self.http1_only, self.ping_interval),
             extensions: Default::default(),

@@ -29,6 +29,7 @@ pub(super) struct Shared {
     pub(super) headers: HeaderMap,
     pub(super) request_timeout: Duration,
     pub(super) gzip_pays: bool,
+    pub(super) json_only: bool,
     pub(super) credential_store: Arc<CredentialStore>,
     pub(super) pool: Arc<Pool>,
     pub(super) extensions: Mutex<Extensions>,
@@ -48,6 +49,10 @@ impl Client {
     /// The deadline for a request that is not a stream.
     pub(crate) fn request_timeout(&self) -> Duration {
         self.0.request_timeout
+    }
+
+    pub(crate) fn is_json_only(&self) -> bool {
+        self.0.json_only
     }
 
     /// Names the configured certificate authorities. Empty if there are none.

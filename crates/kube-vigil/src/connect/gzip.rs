@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind, Result};
 /// A few bytes can inflate to very many, so they are handed on in pieces of about this size.
 const PIECE: usize = 64 * 1024;
 
-/// Put this in the extensions of a request whose answer may be large, and is no stream of events.
+/// Put this in the extensions of a request whose answer may be large.
 #[derive(Clone, Copy)]
 pub(crate) struct Compressible;
 
@@ -67,6 +67,9 @@ impl<B> Inflating<B> {
         }
         if self.body.is_none() {
             self.decoder.try_finish()?;
+        } else if self.unread.is_empty() {
+            // An event must not wait in the decoder for the next one.
+            self.decoder.flush()?;
         }
         Ok(std::mem::take(self.decoder.get_mut()).into())
     }
@@ -99,7 +102,7 @@ impl<B: Body<Data = Bytes, Error = Error> + Unpin> Body for Inflating<B> {
 #[cfg(test)]
 mod tests {
     use flate2::{Compression, write::GzEncoder};
-    use futures_util::stream;
+    use futures_util::{FutureExt, StreamExt, stream};
     use http_body_util::{BodyExt, StreamBody};
 
     use super::*;
@@ -128,6 +131,22 @@ mod tests {
             let pieces = pieces(&bytes, chunk).await.unwrap();
             assert!(pieces.iter().all(|piece| piece.len() <= 3 * PIECE));
             assert!(pieces.concat() == [&first[..], second].concat());
+        }
+    }
+
+    #[tokio::test]
+    async fn each_member_comes_out_while_the_body_is_still_open() {
+        let events = [&b"first event"[..], &[b'a'; 200_000], b"third"];
+        for (count, chunk) in [(1, 1), (1, usize::MAX), (2, 7), (3, 7), (3, usize::MAX)] {
+            let bytes = events[..count].iter().flat_map(|event| gzip(event)).collect::<Vec<_>>();
+            let frames = bytes.chunks(chunk).map(|it| Ok(Frame::data(Bytes::copy_from_slice(it))));
+            let mut body =
+                Inflating::new(StreamBody::new(stream::iter(frames).chain(stream::pending())));
+            let mut plain = Vec::new();
+            while let Some(frame) = body.frame().now_or_never() {
+                plain.extend(frame.unwrap().unwrap().into_data().unwrap());
+            }
+            assert!(plain == events[..count].concat(), "{count} in chunks of {chunk}");
         }
     }
 

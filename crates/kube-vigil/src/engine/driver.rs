@@ -9,8 +9,8 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
-    Barrier, Event, Failure, Identity, Input, Machine, Notice, Output, Page, Probed, Request,
-    RequestId, Scanned, Standing, StreamingLists, Time,
+    Barrier, Event, Failure, Format, Identity, Input, Machine, Notice, Output, Page, Probed,
+    Request, RequestId, Scanned, Standing, StreamingLists, Time,
 };
 use tokio::time::Sleep;
 
@@ -36,12 +36,15 @@ use crate::{
 const CHUNKS_PER_TURN: usize = 32;
 
 pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
-    let Engine { client, source, mut settings, cancellation, monitor } = engine;
+    let Engine { client, mut source, mut settings, cancellation, monitor } = engine;
     let memory = client.extension::<Memory>();
     if settings.streaming_lists == StreamingLists::Try
         && memory.has_streaming_failed_lately(&source.resource)
     {
         settings.streaming_lists = StreamingLists::Later;
+    }
+    if client.is_json_only() || memory.needs_json(&source.resource) {
+        source.best_format = Format::Json;
     }
     settings.is_selective = source.is_selective();
     let core = Core {
@@ -157,7 +160,8 @@ impl Driver {
         let mut has_read = false;
         for (id, exchange) in &mut self.requests.exchanges {
             let is_count = exchange.request == Request::Count;
-            let mut listener = Answer { core: &mut self.core, id: *id, is_count, now };
+            let mut listener =
+                Answer { core: &mut self.core, id: *id, is_count, asked_for: exchange.format, now };
             has_read |= exchange.poll_step(cx, &mut listener).is_ready();
             now = listener.now;
         }
@@ -226,6 +230,13 @@ impl Core {
             .then_some(snapshot.stale_at)
     }
 
+    fn fall_back_to_json(&mut self, cause: &Error) {
+        if std::mem::replace(&mut self.source.best_format, Format::Json) == Format::Protobuf {
+            self.reporter.memory.note_need_for_json(&self.source.resource);
+            self.reporter.warn(format!("{cause}, so the watch goes on in JSON and loses nothing"));
+        }
+    }
+
     /// The server answers 404, and has the kind at this version.
     fn on_other_version(&mut self, other: ApiKind) {
         let Some(ours) = self.source.kind.clone() else { return };
@@ -260,7 +271,7 @@ impl Core {
                 }
                 Output::Notice(notice) => {
                     if let (Notice::Bookmark, Some(object)) = (&notice, object) {
-                        self.sink.deliver(Delivery::Bookmark(object.json));
+                        self.sink.deliver(Delivery::Bookmark(object));
                     }
                     // Whoever hears of this may look at the health next. But a claim must not be
                     // published ahead of the events that it speaks of, which precede only `Live`.
@@ -320,6 +331,7 @@ struct Answer<'a> {
     core: &'a mut Core,
     id: RequestId,
     is_count: bool,
+    asked_for: Format,
     now: Time,
 }
 
@@ -361,6 +373,10 @@ impl Listener for Answer<'_> {
 
     fn failed(&mut self, failure: Failure, error: Error) {
         let core = &mut *self.core;
+        if self.asked_for == Format::Protobuf && error.calls_for_json() {
+            core.fall_back_to_json(&error);
+            return self.input(Input::FormatChanged, None);
+        }
         if let Some(kind) = core
             .source
             .kind

@@ -9,8 +9,8 @@ use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http_body::Body;
 use kube_vigil_proto::{
-    BadData, EventFramer, Failure, Input, ListFrame, ListFramer, Page, Protocol, Request, Route,
-    Scanned, WatchFrame,
+    BadData, EventFramer, Failure, Format, Input, ListFrame, ListFramer, Page, Protocol, Request,
+    Route, Scanned, WatchFrame,
 };
 
 use super::probe::{Answer, Probe};
@@ -19,7 +19,7 @@ use crate::{
     connect::{Compressible, ConnectionHandle, Preference, ResponseBody},
     error::bad_data,
     failure::classify,
-    wire::status,
+    wire::{media::format_of, status},
 };
 
 /// Takes what an exchange reads.
@@ -36,6 +36,8 @@ pub(super) trait Listener {
 
 pub(super) struct Exchange {
     pub(super) request: Request,
+    /// The format that it asked for.
+    pub(super) format: Format,
     pub(super) handle: ConnectionHandle,
     state: State,
 }
@@ -54,12 +56,13 @@ impl Exchange {
     pub(super) fn start(
         client: &Client,
         request: Request,
+        format: Format,
         http: Result<http::Request<Bytes>>,
         connection: Option<u64>,
     ) -> Self {
         let handle = ConnectionHandle::default();
         let (client, on_request) = (client.clone(), handle.clone());
-        let is_list = matches!(request, Request::List { .. });
+        let is_list = matches!(request, Request::List { .. } | Request::Watch { from: None, .. });
         let send = async move {
             let mut http = http?;
             if is_list {
@@ -76,15 +79,20 @@ impl Exchange {
                 Err(status::from_response(response).await)
             }
         };
-        Self { request, handle, state: State::Sending(send.boxed()) }
+        Self { request, format, handle, state: State::Sending(send.boxed()) }
     }
 
-    pub(super) fn probe(client: &Client, request: Request, probe: Result<Probe>) -> Self {
+    pub(super) fn probe(
+        client: &Client,
+        request: Request,
+        format: Format,
+        probe: Result<Probe>,
+    ) -> Self {
         let (answer, handle) = match probe {
             Ok(probe) => probe.start(client),
             Err(error) => (std::future::ready(Err(error)).boxed(), ConnectionHandle::default()),
         };
-        Self { request, handle, state: State::Probing(answer) }
+        Self { request, format, handle, state: State::Probing(answer) }
     }
 
     /// Moves the request along, and reads none of the body.
@@ -141,9 +149,12 @@ impl Exchange {
             let response = (*answer)?;
             listener.headers(response.headers());
             listener.input(Input::Accepted(route_of(&response, &self.handle)), None);
+            let format = format_of(response.headers());
             self.state = match self.request {
-                Request::Watch { .. } => State::Watch(response.into_body(), EventFramer::default()),
-                _ => State::List(response.into_body(), Box::default()),
+                Request::Watch { .. } => {
+                    State::Watch(response.into_body(), EventFramer::new(format))
+                }
+                _ => State::List(response.into_body(), ListFramer::new(format).into()),
             };
         }
         Ok(Ok(Flow::More))

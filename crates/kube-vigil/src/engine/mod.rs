@@ -21,7 +21,7 @@ pub(crate) use self::{
     change::Change,
     options::Options,
     sink::{Delivery, Sink},
-    source::{METADATA_LIST, NO_NAME, Source},
+    source::{NO_NAME, Source},
     start::{Engine, WatchSpec},
 };
 pub use self::{

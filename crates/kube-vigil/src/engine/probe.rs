@@ -17,7 +17,7 @@ use crate::{
     Client, Result,
     connect::{ConnectionHandle, Preference},
     error::bad_data,
-    wire::status,
+    wire::{media::format_of, status},
 };
 
 /// No watch takes an answer that is older than this.
@@ -156,7 +156,8 @@ async fn ask(
         return Err(status::from_response(response).await);
     }
     let route = route_of(&response, handle);
-    let (mut body, mut framer) = (response.into_body(), ListFramer::default());
+    let mut framer = ListFramer::new(format_of(response.headers()));
+    let mut body = response.into_body();
     while let Some(frame) = body.frame().await {
         framer.push(&frame?.into_data().unwrap_or_default(), |_| {}).map_err(bad_data)?;
     }

@@ -73,6 +73,7 @@ impl Requests {
         source: &Source,
         monitor: &Monitor,
     ) -> Exchange {
+        let format = source.format_for(&request);
         let exchange = match request {
             Request::Probe { not_before } => {
                 let probe = source.probe_forms().map(|forms| Probe {
@@ -81,13 +82,14 @@ impl Requests {
                     connection: self.stream.usable_connection(),
                     not_before: monitor.instant(not_before),
                 });
-                Exchange::probe(client, request, probe)
+                Exchange::probe(client, request, format, probe)
             }
             _ => {
                 let http = source.request(&request);
                 Exchange::start(
                     client,
                     request,
+                    format,
                     http,
                     self.probed_over.or(self.stream.usable_connection()),
                 )

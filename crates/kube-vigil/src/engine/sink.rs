@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use kube_vigil_proto::Time;
+use kube_vigil_proto::{Scanned, Time};
 
 use super::Change;
 use crate::{Error, object::Incoming};
@@ -27,8 +27,7 @@ pub(crate) enum Delivery<'a> {
     },
     /// A list or an audit has compared all that was delivered with the server's state.
     Verified,
-    /// The JSON of a bookmark's object.
-    Bookmark(&'a [u8]),
+    Bookmark(&'a Scanned<'a>),
     /// Headers, some of which are warnings.
     Warnings(&'a http::HeaderMap),
 }

@@ -5,18 +5,15 @@ use http::{
     HeaderMap, HeaderValue,
     header::{ACCEPT, USER_AGENT},
 };
-use kube_vigil_proto::Request;
+use kube_vigil_proto::{Format, Request, Schema};
 
 use crate::{
     ApiKind, Error, ErrorKind, Result,
     object::TypeFields,
     selection::{Collection, path},
+    wire::media::{self, Extent},
 };
 
-const METADATA: &str =
-    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
-pub(crate) const METADATA_LIST: &str =
-    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 /// No object of most kinds could have this name, and it does no harm if one has.
 pub(crate) const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
 
@@ -32,6 +29,8 @@ pub(crate) struct Source {
     pub(crate) parameters: Vec<(String, String)>,
     pub(crate) headers: HeaderMap,
     pub(crate) metadata_only: bool,
+    /// It is JSON once this resource has shown that it needs that.
+    pub(crate) best_format: Format,
     /// A relay learns these from the list.
     pub(crate) types: Option<TypeFields>,
     /// Such as `deployments.apps`.
@@ -57,6 +56,7 @@ impl Source {
             parameters,
             headers,
             metadata_only,
+            best_format: Format::Protobuf,
             types,
             resource,
             namespace,
@@ -131,24 +131,48 @@ impl Source {
         // A relay's kind may have no namespaces, and with no selector one object is cheap enough.
         let skips_name =
             self.kind.is_none() && self.namespace.is_none() && self.field_selector.is_empty();
-        let mut forms = vec![self.get(&self.path, &of_one, Some(METADATA_LIST))?];
+        let mut forms = vec![self.get(&self.path, &of_one, Some(self.probe_accept()))?];
         if !skips_name && self.probe_forms_refused == 0 {
-            forms.insert(0, self.get(&path, &by_name, Some(METADATA_LIST))?);
+            forms.insert(0, self.get(&path, &by_name, Some(self.probe_accept()))?);
         }
         Ok(forms)
     }
 
+    /// The format to ask for. Metadata has the same schema for every kind.
+    pub(super) fn format_for(&self, request: &Request) -> Format {
+        let has_schema = match (request, &self.kind) {
+            (
+                Request::Probe { .. } | Request::Count | Request::List { metadata_only: true, .. },
+                _,
+            ) => true,
+            (_, Some(kind)) => {
+                self.metadata_only || Schema::of(kind.api_version(), kind.kind()).is_some()
+            }
+            // A relay's objects go on as JSON.
+            (_, None) => false,
+        };
+        if has_schema { self.best_format } else { Format::Json }
+    }
+
+    fn probe_accept(&self) -> String {
+        media::accept(Extent::MetadataList, self.best_format)
+    }
+
     pub(super) fn request(&self, request: &Request) -> Result<http::Request<Bytes>> {
-        let accept = match request {
+        let extent = match request {
             Request::Count if self.is_selective() => {
-                return self.get(&self.path, &[("limit", "1")], Some(METADATA_LIST));
+                return self.get(&self.path, &[("limit", "1")], Some(self.probe_accept()));
             }
             Request::Count | Request::Probe { .. } => return Ok(self.probe_forms()?.remove(0)),
-            Request::List { metadata_only, .. } => {
-                (*metadata_only || self.metadata_only).then_some(METADATA_LIST)
+            Request::List { metadata_only, .. } if *metadata_only || self.metadata_only => {
+                Extent::MetadataList
             }
-            Request::Watch { .. } => self.metadata_only.then_some(METADATA),
+            Request::Watch { .. } if self.metadata_only => Extent::Metadata,
+            Request::List { .. } | Request::Watch { .. } => Extent::Whole,
         };
+        // A relay's client chooses, as long as it wants whole objects or a table.
+        let is_ours = self.kind.is_some() || extent != Extent::Whole;
+        let accept = is_ours.then(|| media::accept(extent, self.format_for(request)));
         let own = request.parameters();
         let mut parameters: Vec<_> = own.iter().map(|(name, value)| (*name, &**value)).collect();
         parameters.push(("labelSelector", &self.label_selector));
@@ -161,7 +185,7 @@ impl Source {
         &self,
         path: &str,
         parameters: &[(&str, &str)],
-        accept: Option<&'static str>,
+        accept: Option<String>,
     ) -> Result<http::Request<Bytes>> {
         let relayed = self.parameters.iter().map(|(key, value)| (&**key, &**value));
         let given =
@@ -172,12 +196,10 @@ impl Source {
                 Error::caused_by(ErrorKind::InvalidInput, "cannot build the request", &error)
             })?;
         *request.headers_mut() = self.headers.clone();
-        let accept_header = request
-            .headers_mut()
-            .entry(ACCEPT)
-            .or_insert(HeaderValue::from_static("application/json"));
-        if let Some(accept) = accept {
-            *accept_header = HeaderValue::from_static(accept);
+        let accept_header =
+            request.headers_mut().entry(ACCEPT).or_insert(HeaderValue::from_static(media::JSON));
+        if let Some(accept) = accept.and_then(|accept| accept.parse().ok()) {
+            *accept_header = accept;
         }
         Ok(request)
     }

@@ -3,16 +3,18 @@
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use http::Method;
+use kube_vigil_proto::Format;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{BoxFuture, Query, target::unless_missing};
 use crate::{
     Error, ErrorKind, Result,
-    call::{Call, JSON},
-    engine::{METADATA_LIST, NO_NAME},
+    call::Call,
+    engine::NO_NAME,
     error::invalid,
     object::decode_json,
+    wire::media::{self, Extent, JSON},
 };
 
 impl<K> Query<K> {
@@ -38,7 +40,9 @@ impl Query<()> {
     async fn current_version(&self) -> Result<String> {
         let collection = self.collection()?;
         let one_key = if collection.name.is_some() { &collection.field_selector } else { NO_NAME };
-        let list = self.call(Method::GET, collection.path.clone()).accept(METADATA_LIST);
+        let list = self
+            .call(Method::GET, collection.path.clone())
+            .accept(&media::accept(Extent::MetadataList, Format::Json));
         let list: Value =
             decode_json(&list.param("limit", "1").param("fieldSelector", one_key).bytes().await?)?;
         let version = list["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());

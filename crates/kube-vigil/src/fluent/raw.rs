@@ -10,11 +10,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{BoxFuture, Query, write::to_json};
 use crate::{
     Client, Error, ErrorKind, Result,
-    call::{BACKOFF, Call, JSON},
+    call::{BACKOFF, Call},
     error::invalid,
     failure::may_pass,
     object::decode_json,
     selection::path,
+    wire::media::JSON,
 };
 
 /// Short, so that a dial that went nowhere does not hide a server that has come up since.

@@ -21,6 +21,7 @@ use crate::{
     error::bad_data,
     failure::is_link_fault,
     object::{Incoming, TypeFields, decode_json},
+    wire::media::format_of,
 };
 
 const LIST_RESTARTS: u32 = 2;
@@ -196,7 +197,9 @@ impl<K> Pages<K> {
                 for (name, value) in self.pager.request().parameters() {
                     call = call.param(name, &value);
                 }
-                self.page = Some((call.open().await?, ListFramer::default()));
+                let reply = call.open().await?;
+                let framer = ListFramer::new(format_of(&reply.head.headers));
+                self.page = Some((reply, framer));
             }
             self.read_some().await.map_err(|error| self.call.blame(error))?;
         }

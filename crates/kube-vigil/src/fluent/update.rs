@@ -13,7 +13,7 @@ use super::{
     target::unless_missing,
     write::{MERGE_PATCH, to_json, written},
 };
-use crate::{Result, call::JSON, error::invalid, object::decode_json};
+use crate::{Result, error::invalid, object::decode_json, wire::media::JSON};
 
 impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it

@@ -8,10 +8,7 @@ use serde_json::{Value, json};
 
 use super::{BoxFuture, Query};
 use crate::{
-    Error, ErrorKind, Result,
-    call::{Call, JSON},
-    error::invalid,
-    object::decode_json,
+    Error, ErrorKind, Result, call::Call, error::invalid, object::decode_json, wire::media::JSON,
 };
 
 pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";

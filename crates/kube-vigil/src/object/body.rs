@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use kube_vigil_proto::{Identity, Outline, Scanned};
+use kube_vigil_proto::{Encoding, Identity, Scanned};
 
 use super::{Object, ObjectId, packing::Packed};
 
@@ -12,16 +12,16 @@ pub(super) enum Body {
 }
 
 impl Body {
-    pub(super) fn json(&self) -> Cow<'_, [u8]> {
+    pub(super) fn bytes(&self) -> Cow<'_, [u8]> {
         match self {
-            Self::Plain(json) => Cow::Borrowed(json),
+            Self::Plain(bytes) => Cow::Borrowed(bytes),
             Self::Packed(packed) => packed.unpack(),
         }
     }
 
     pub(super) fn size(&self) -> usize {
         match self {
-            Self::Plain(json) => json.len(),
+            Self::Plain(bytes) => bytes.len(),
             Self::Packed(packed) => packed.size(),
         }
     }
@@ -52,33 +52,38 @@ pub(crate) struct Incoming<'a> {
 impl<'a> Incoming<'a> {
     /// Makes a copy that keeps no shared buffer alive.
     pub(crate) fn to_object<K>(self) -> Object<K> {
-        let (json, outline) = self.outlined_json();
-        let body = Body::Plain(json.into());
-        Object::new(ObjectId(self.id.clone()), labels(self.scanned), body, outline, false)
+        let (bytes, encoding) = self.completed();
+        let body = Body::Plain(bytes.into());
+        Object::new(ObjectId(self.id.clone()), labels(self.scanned), body, encoding, false)
     }
 
     /// On one line, with kind and apiVersion.
     pub(crate) fn json(self) -> Cow<'a, [u8]> {
-        self.outlined_json().0
+        let (bytes, encoding) = self.completed();
+        encoding.to_json(bytes)
     }
 
-    pub(super) fn outlined_json(self) -> (Cow<'a, [u8]>, Outline) {
-        let Scanned { json, has_kind, has_api_version, mut outline, .. } = *self.scanned;
+    /// The bytes to keep. JSON gets its kind and apiVersion, and goes on one line.
+    pub(super) fn completed(self) -> (Cow<'a, [u8]>, Encoding) {
+        let Scanned { bytes, has_kind, has_api_version, mut encoding, .. } = *self.scanned;
+        if let Encoding::Protobuf(_) = encoding {
+            return (bytes.into(), encoding);
+        }
         let kind = if has_kind { "" } else { &self.types.kind };
         let api_version = if has_api_version { "" } else { &self.types.api_version };
-        let mut json = match json {
+        let mut json = match bytes {
             // Only an object with a name is delivered, so a member follows these.
             [b'{', members @ ..] if !kind.is_empty() || !api_version.is_empty() => {
                 Cow::Owned([b"{", kind.as_bytes(), api_version.as_bytes(), members].concat())
             }
-            _ => Cow::Borrowed(json),
+            _ => Cow::Borrowed(bytes),
         };
         // In valid JSON a line break is never inside a string.
         if memchr::memchr2(b'\n', b'\r', &json).is_some() {
             json.to_mut().retain(|byte| !matches!(byte, b'\n' | b'\r'));
-            outline = Outline::default();
+            encoding = Encoding::default();
         }
-        (json, outline)
+        (json, encoding)
     }
 }
 

@@ -27,13 +27,13 @@ thread_local! {
 pub(super) struct Compressed {
     bytes: Box<[u8]>,
     expanded_len: usize,
-    /// Without one, the bytes are the JSON itself.
+    /// Without one, the bytes are the object itself.
     dictionary: Option<Dictionary>,
 }
 
 impl Compressed {
-    fn plain(json: &[u8]) -> Self {
-        Self { bytes: json.into(), expanded_len: json.len(), dictionary: None }
+    fn plain(plain: &[u8]) -> Self {
+        Self { bytes: plain.into(), expanded_len: plain.len(), dictionary: None }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -55,15 +55,15 @@ impl Compressed {
 
     pub(super) fn expand(&self) -> Cow<'_, [u8]> {
         let Some(dictionary) = &self.dictionary else { return Cow::Borrowed(&self.bytes) };
-        let mut json = Vec::with_capacity(self.expanded_len);
+        let mut plain = Vec::with_capacity(self.expanded_len);
         let mut expand = |context: &mut DCtx<'_>| {
-            context.decompress_using_dict(&mut json, &self.bytes, dictionary)
+            context.decompress_using_dict(&mut plain, &self.bytes, dictionary)
         };
         // The thread's context is gone while its other thread-locals are being dropped.
         let result = EXPANDER.try_with(|context| expand(&mut context.borrow_mut()));
         // These bytes never left our memory, and the dictionary is the one that compressed them.
         result.unwrap_or_else(|_| expand(&mut DCtx::create())).expect("the bytes are intact");
-        Cow::Owned(json)
+        Cow::Owned(plain)
     }
 }
 
@@ -102,16 +102,16 @@ impl Tally {
 }
 
 impl Compressor {
-    pub(super) fn compress(&mut self, json: &[u8]) -> Compressed {
+    pub(super) fn compress(&mut self, plain: &[u8]) -> Compressed {
         let result = self
             .codec
             .as_mut()
-            .map_or_else(|| Compressed::plain(json), |codec| codec.compress(json));
-        let this = Tally { objects: 1, plain: json.len(), compressed: result.size() };
+            .map_or_else(|| Compressed::plain(plain), |codec| codec.compress(plain));
+        let this = Tally { objects: 1, plain: plain.len(), compressed: result.size() };
         let usual = self.at_its_best.unwrap_or(self.window).ratio();
         let is_due = self.window.objects.is_multiple_of(8);
         if self.codec.is_none() || (is_due && this.ratio() >= 0.9 * usual) {
-            self.keep_sample(json);
+            self.keep_sample(plain);
         }
         self.window.objects += this.objects;
         self.window.plain += this.plain;
@@ -138,8 +138,8 @@ impl Compressor {
         Some(self.earlier.swap_remove(least_used))
     }
 
-    fn keep_sample(&mut self, json: &[u8]) {
-        self.samples.push_back(json[..json.len().min(SAMPLE_BYTES)].into());
+    fn keep_sample(&mut self, plain: &[u8]) {
+        self.samples.push_back(plain[..plain.len().min(SAMPLE_BYTES)].into());
         let mut bytes: usize = self.samples.iter().map(|sample| sample.len()).sum();
         while bytes > DICTIONARY_BYTES || self.samples.len() > 64 {
             bytes -= self.samples.pop_front().map_or(bytes, |sample| sample.len());
@@ -157,7 +157,7 @@ impl Compressor {
         }
         self.term = if has_drifted { 2 } else { (4 * self.term).clamp(2, LONGEST_TERM) };
         (self.served, self.at_its_best) = (0, None);
-        // It starts with `{`, so zstd never takes it for its own dictionary format.
+        // It starts with `{` or with a protobuf tag, so zstd never takes it for its own dictionary format.
         let dictionary: Dictionary = self.samples.make_contiguous().concat().into();
         let prepared = CDict::create(&dictionary, LEVEL);
         self.earlier.extend(self.codec.take().map(|codec| codec.dictionary));
@@ -167,17 +167,17 @@ impl Compressor {
 }
 
 impl Codec {
-    fn compress(&mut self, json: &[u8]) -> Compressed {
+    fn compress(&mut self, plain: &[u8]) -> Compressed {
         // The output is too small for what would save less than an eighth, which is kept plain.
-        self.output.resize(json.len() - json.len() / 8, 0);
+        self.output.resize(plain.len() - plain.len() / 8, 0);
         let result =
-            match self.context.compress_using_cdict(&mut self.output[..], json, &self.prepared) {
+            match self.context.compress_using_cdict(&mut self.output[..], plain, &self.prepared) {
                 Ok(len) => Compressed {
                     bytes: self.output[..len].into(),
-                    expanded_len: json.len(),
+                    expanded_len: plain.len(),
                     dictionary: Some(self.dictionary.clone()),
                 },
-                Err(_) => Compressed::plain(json),
+                Err(_) => Compressed::plain(plain),
             };
         if self.output.capacity() > 256 * 1024 {
             self.output = Vec::new();

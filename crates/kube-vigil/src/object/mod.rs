@@ -16,7 +16,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use kube_vigil_proto::Outline;
+use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
@@ -39,7 +39,7 @@ struct Stored {
     /// Keys and values in turn, each ended by a NUL.
     labels: Box<str>,
     body: Body,
-    outline: Outline,
+    encoding: Encoding,
     /// Present in a cache that keeps objects decoded.
     decoded: Option<Box<OnceLock<Arc<dyn Any + Send + Sync>>>>,
 }
@@ -121,13 +121,20 @@ impl<K> Object<K> {
     /// }
     /// ```
     pub fn view<T: DeserializeOwned>(&self) -> Result<T> {
-        view::decode_outlined(&self.json(), self.stored.outline)
-            .map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
+        let bytes = self.stored.body.bytes();
+        let decoded = match self.stored.encoding {
+            Encoding::Json(outline) => view::decode_outlined(&bytes, outline),
+            Encoding::Protobuf(schema) => match schema.decode(&bytes) {
+                Some(decoded) => Ok(decoded),
+                None => decode_json(&schema.to_json(&bytes)),
+            },
+        };
+        decoded.map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
     }
 
     /// Valid JSON on one line.
     pub(crate) fn json(&self) -> Cow<'_, [u8]> {
-        self.stored.body.json()
+        self.stored.encoding.to_json(self.stored.body.bytes())
     }
 
     /// The bytes that the body takes up.
@@ -143,7 +150,7 @@ impl<K> Object<K> {
             id,
             labels.unwrap_or_default(),
             Body::Plain(json.into()),
-            Outline::default(),
+            Encoding::default(),
             false,
         )
     }
@@ -152,10 +159,11 @@ impl<K> Object<K> {
         id: ObjectId,
         labels: Box<str>,
         body: Body,
-        outline: Outline,
+        encoding: Encoding,
         keep_decoded: bool,
     ) -> Self {
-        let stored = Stored { id, labels, body, outline, decoded: keep_decoded.then(Box::default) };
+        let stored =
+            Stored { id, labels, body, encoding, decoded: keep_decoded.then(Box::default) };
         Self { stored: Arc::new(stored), kind: PhantomData }
     }
 }

@@ -53,7 +53,7 @@ impl Packed {
 impl Base {
     fn read<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
         match &*self.expanded.read() {
-            Some(json) => read(json),
+            Some(bytes) => read(bytes),
             None => read(&self.compressed.expand()),
         }
     }
@@ -73,7 +73,7 @@ pub(crate) struct Packer {
     hasher: DefaultHashBuilder,
     families: HashMap<u64, Family>,
     until_sweep: usize,
-    /// The newest base and its JSON: a list brings a family's members in a row.
+    /// The newest base and its bytes: a list brings a family's members in a row.
     newest: (Weak<Base>, Vec<u8>),
     patch: Vec<u8>,
 }
@@ -96,9 +96,9 @@ impl Packer {
         let prefix = incoming.scanned.generate_name();
         let kin = if prefix.is_empty() { &*labels } else { &*prefix };
         let family = self.hasher.hash_one((incoming.id.namespace(), kin));
-        let (json, outline) = incoming.outlined_json();
-        let body = Body::Packed(self.packed(family, &json));
-        Object::new(ObjectId(incoming.id.clone()), labels, body, outline, self.keep_decoded)
+        let (bytes, encoding) = incoming.completed();
+        let body = Body::Packed(self.packed(family, &bytes));
+        Object::new(ObjectId(incoming.id.clone()), labels, body, encoding, self.keep_decoded)
     }
 
     /// A dictionary that too few objects keep alive: [`Self::repack`] them.
@@ -121,18 +121,18 @@ impl Packer {
         packed.base.compressed.uses(retired).then(|| {
             let body = Body::Packed(self.packed(packed.base.family, &packed.unpack()));
             let (id, labels) = (stored.id.clone(), stored.labels.clone());
-            Object::new(id, labels, body, stored.outline, self.keep_decoded)
+            Object::new(id, labels, body, stored.encoding, self.keep_decoded)
         })
     }
 
-    fn packed(&mut self, key: u64, json: &[u8]) -> Packed {
+    fn packed(&mut self, key: u64, bytes: &[u8]) -> Packed {
         self.sweep_if_due();
         let family = self.families.entry(key).or_default();
         let is_worth_trying = family.misfits < 4 || family.misfits.is_multiple_of(16);
         if let Some(base) = family.base.upgrade().filter(|_| is_worth_trying) {
             // A patch and a base that only it uses then take at most twice what they must.
-            let limit = base.compressed.size().min(json.len() / 4);
-            let mut make = |base: &[u8]| patch::make(base, json, limit, &mut self.patch);
+            let limit = base.compressed.size().min(bytes.len() / 4);
+            let mut make = |base: &[u8]| patch::make(base, bytes, limit, &mut self.patch);
             let is_newest = family.base.ptr_eq(&self.newest.0);
             if if is_newest { make(&self.newest.1) } else { base.read(make) } {
                 family.misfits = 0;
@@ -142,15 +142,15 @@ impl Packer {
                 return Packed { base, patch: self.patch[..].into() };
             }
         }
-        let compressed = self.compressor.compress(json);
+        let compressed = self.compressor.compress(bytes);
         let base = Arc::new(Base { family: key, compressed, expanded: RwLock::default() });
         let misfits = family.misfits.wrapping_add(1);
         // Nothing would sweep the old base again. Its readers can expand it for themselves.
         let old = std::mem::replace(family, Family { base: Arc::downgrade(&base), misfits });
         old.base.upgrade().inspect(|old| *old.expanded.write() = None);
-        if json.len() <= patch::LONGEST {
+        if bytes.len() <= patch::LONGEST {
             self.newest.0 = Arc::downgrade(&base);
-            json.clone_into(&mut self.newest.1);
+            bytes.clone_into(&mut self.newest.1);
         }
         Packed { base, patch: Box::default() }
     }

@@ -1,75 +1,88 @@
-//! Writes one JSON text as its differences from another of much the same shape.
+//! Writes one object's bytes as their differences from another's of much the same shape.
 //!
-//! A patch is a series of steps: bytes of its own, then a stretch of the base. Any two texts give
-//! a correct patch. That they are JSON only tells where to look for the next common stretch.
+//! A patch is a series of steps: bytes of its own, then a stretch of the base. Any two inputs give
+//! a correct patch, and it is short where they differ only in some values.
 
-use memchr::{memchr, memmem};
+use memchr::memmem;
 
 /// A step's three numbers take 16 bits each.
 pub(super) const LONGEST: usize = u16::MAX as usize;
-/// Texts that agree on this many bytes are taken to be in step again.
+/// Inputs that agree on this many bytes are taken to be in step again.
 const ANCHOR: usize = 12;
 const SEARCHED_ANCHOR: usize = 24;
-/// Quotes to pass in both texts before suspecting that their shapes differ.
-const QUOTES_PER_SEARCH: usize = 6;
+/// How far apart the tries for an anchor are, and how much longer or shorter a value may have grown.
+const STRIDE: usize = 8;
+const DRIFT: usize = 12;
+/// Strides to take before suspecting that the shapes differ. They pass a hash of 64 digits.
+const STRIDES_PER_SEARCH: usize = 10;
 
 /// Leaves the patch in `patch`, unless it would be longer than `limit`.
-pub(super) fn make(base: &[u8], json: &[u8], limit: usize, patch: &mut Vec<u8>) -> bool {
+pub(super) fn make(base: &[u8], target: &[u8], limit: usize, patch: &mut Vec<u8>) -> bool {
     patch.clear();
-    if base.len() > LONGEST || json.len() > LONGEST {
+    if base.len() > LONGEST || target.len() > LONGEST {
         return false;
     }
-    // Where the step's own bytes start, and where its common stretch does in each text.
+    // Where the step's own bytes start, and where its common stretch does in each input.
     let (mut own, mut at, mut base_at) = (0, 0, 0);
     loop {
-        let common = common_prefix(&base[base_at..], &json[at..]);
+        let common = common_prefix(&base[base_at..], &target[at..]);
         for number in [at - own, base_at, common] {
             patch.extend_from_slice(&(number as u16).to_le_bytes());
         }
-        patch.extend_from_slice(&json[own..at]);
+        patch.extend_from_slice(&target[own..at]);
         own = at + common;
-        if own == json.len() || patch.len() > limit {
+        if own == target.len() || patch.len() > limit {
             return patch.len() <= limit;
         }
-        let reach = json.len().min(own + (limit - patch.len()) + SEARCHED_ANCHOR);
+        let reach = target.len().min(own + (limit - patch.len()) + SEARCHED_ANCHOR);
         (at, base_at) =
-            rejoin(base, base_at + common, &json[..reach], own).unwrap_or((json.len(), 0));
+            rejoin(base, base_at + common, &target[..reach], own).unwrap_or((target.len(), 0));
     }
 }
 
 /// `patch` must have been made against `base`.
 pub(super) fn apply(base: &[u8], mut patch: &[u8]) -> Vec<u8> {
-    let mut json = Vec::with_capacity(base.len() + patch.len());
+    let mut target = Vec::with_capacity(base.len() + patch.len());
     while let Some((step, rest)) = patch.split_first_chunk::<6>() {
         let [own, base_at, common] =
             [0, 2, 4].map(|at| usize::from(u16::from_le_bytes([step[at], step[at + 1]])));
-        json.extend_from_slice(&rest[..own]);
-        json.extend_from_slice(&base[base_at..base_at + common]);
+        target.extend_from_slice(&rest[..own]);
+        target.extend_from_slice(&base[base_at..base_at + common]);
         patch = &rest[own..];
     }
-    json
+    target
 }
 
-/// The next places at which the texts agree. Mostly one string differed, and the next quote will do.
-fn rejoin(base: &[u8], from: usize, json: &[u8], mut at: usize) -> Option<(usize, usize)> {
-    let next_quote = |text: &[u8], at: usize| Some(at + memchr(b'"', text.get(at..)?)?);
-    let mut base_at = from;
-    loop {
-        for _ in 0..QUOTES_PER_SEARCH {
-            at = next_quote(json, at)?;
-            base_at = next_quote(base, base_at).unwrap_or(base.len());
-            if base.get(base_at..base_at + ANCHOR) == Some(json.get(at..at + ANCHOR)?) {
-                return Some((at, base_at));
+/// The next places at which the inputs agree, after a difference at `from` and `start`.
+fn rejoin(base: &[u8], from: usize, target: &[u8], start: usize) -> Option<(usize, usize)> {
+    let mut at = start;
+    let base_at = 'found: loop {
+        for _ in 0..STRIDES_PER_SEARCH {
+            at += STRIDE;
+            let anchor = target.get(at..)?.first_chunk::<ANCHOR>()?;
+            if let Some(base_at) = find_near(base, from + (at - start), anchor) {
+                break 'found base_at;
             }
-            (at, base_at) = (at + 1, base_at + 1);
         }
         // An earlier false match may have run ahead, so the search goes round.
-        let anchor = memmem::Finder::new(json.get(at..at + SEARCHED_ANCHOR)?);
+        let anchor = memmem::Finder::new(target.get(at..at + SEARCHED_ANCHOR)?);
         let ahead = anchor.find(&base[from..]).map(|found| from + found);
         if let Some(base_at) = ahead.or_else(|| anchor.find(&base[..from])) {
-            return Some((at, base_at));
+            break base_at;
         }
+    };
+    let before = target[start..at].iter().rev().zip(base[..base_at].iter().rev());
+    let overshot = before.take_while(|(a, b)| a == b).count();
+    Some((at - overshot, base_at - overshot))
+}
+
+fn find_near(base: &[u8], likely: usize, anchor: &[u8; ANCHOR]) -> Option<usize> {
+    if base.get(likely..).and_then(<[u8]>::first_chunk) == Some(anchor) {
+        return Some(likely);
     }
+    let first = likely.saturating_sub(DRIFT);
+    let near = base.get(first..base.len().min(likely + DRIFT + ANCHOR))?;
+    Some(first + near.array_windows().position(|window| window == anchor)?)
 }
 
 fn common_prefix(a: &[u8], b: &[u8]) -> usize {
@@ -97,15 +110,15 @@ mod tests {
         for _ in 0..2000 {
             let len = rng.usize(0..800);
             let base = text(rng, len);
-            let mut json = base.clone();
+            let mut target = base.clone();
             for _ in 0..rng.usize(0..6) {
-                let (start, added) = (rng.usize(0..=json.len()), rng.usize(0..40));
-                json.splice(start..json.len().min(start + rng.usize(0..60)), text(rng, added));
+                let (start, added) = (rng.usize(0..=target.len()), rng.usize(0..40));
+                target.splice(start..target.len().min(start + rng.usize(0..60)), text(rng, added));
             }
             let limit = rng.usize(0..600);
-            if make(&base, &json, limit, &mut patch) {
+            if make(&base, &target, limit, &mut patch) {
                 assert!(patch.len() <= limit);
-                assert_eq!(apply(&base, &patch), json);
+                assert_eq!(apply(&base, &patch), target);
                 made += 1;
             }
         }

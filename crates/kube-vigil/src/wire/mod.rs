@@ -1,4 +1,7 @@
-//! All that knows a format.
+//! What goes over HTTP: which format to ask for, which one came, errors, and event lines.
+//!
+//! Framing, scanning and protobuf need no I/O, and are in `kube-vigil-proto`.
 
 pub(crate) mod line;
+pub(crate) mod media;
 pub(crate) mod status;

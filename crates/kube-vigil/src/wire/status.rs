@@ -5,8 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::Body;
 use http_body_util::BodyExt;
+use kube_vigil_proto::{Format, status_to_json};
 use serde::Deserialize;
 
+use super::media;
 use crate::{Error, Status, StatusCause};
 
 const BODY_LIMIT: usize = 256 * 1024;
@@ -26,6 +28,9 @@ pub async fn from_response<B: Body<Data = Bytes>>(response: http::Response<B>) -
     };
     let _ = tokio::time::timeout(BODY_DEADLINE, read).await;
 
+    if media::format_of(&head.headers) == Format::Protobuf {
+        text = status_to_json(&text).unwrap_or_else(|| b"{}".into());
+    }
     let mut status = parse_status(&text)
         .unwrap_or_else(|| Status { message: excerpt(&text), ..Status::default() });
     status.code = head.status.as_u16();

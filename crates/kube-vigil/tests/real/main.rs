@@ -6,6 +6,8 @@ mod connect;
 
 mod fluent;
 
+mod protobuf;
+
 mod stage;
 
 mod wait;

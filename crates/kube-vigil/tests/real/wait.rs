@@ -240,7 +240,9 @@ async fn the_last_state_is_judged_first() {
     bench.add_waited_pod("a").await;
     // Only the deletion shows the final state.
     bench.proxy.script(|call| async {
-        call.forward().await.map_json(|event| (event["type"] != "MODIFIED").then_some(event))
+        call.forward_as_json()
+            .await
+            .map_json(|event| (event["type"] != "MODIFIED").then_some(event))
     });
     let a = bench.waited_pods().named("a");
     let mut hoping = Waiting::start(a.wait_until(phase("Failed")));

@@ -83,6 +83,10 @@ pub struct ConnectionArgs {
     #[arg(long, global = true)]
     http1: bool,
 
+    /// Never ask the server for protobuf
+    #[arg(long, global = true)]
+    json_only: bool,
+
     /// How long an HTTP/2 connection may be silent before a PING tests it [default: 4s]
     #[arg(long, global = true, value_name = "D", value_parser = duration::positive)]
     ping_interval: Option<Duration>,
@@ -125,6 +129,7 @@ impl ConnectionArgs {
             .ping_interval(self.ping_interval.unwrap_or_default())
             .request_timeout(self.request_timeout.unwrap_or_default());
         let builder = self.as_group.iter().fold(builder, ClientBuilder::impersonate_group);
+        let builder = if self.json_only { builder.json_only() } else { builder };
         if self.http1 { builder.http1_only() } else { builder }
     }
 }

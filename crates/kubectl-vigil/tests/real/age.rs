@@ -33,9 +33,8 @@ async fn a_miss_is_stale_everywhere_until_it_is_repaired() {
             std::future::pending::<()>().await;
         }
         let is_watch = call.is_watch();
-        call.forward()
-            .await
-            .map_lines(move |line| (!is_watch || !line.contains("lost")).then(|| line.into()))
+        let reply = call.forward().await;
+        if is_watch { reply.without_events("lost") } else { reply }
     });
     let mut run =
         stage.start("watch cm -o json --status-events --audit-interval 2s --admin-addr 0");

@@ -1,6 +1,6 @@
 //! The limits of size and depth, and bodies that are no JSON at all.
 
-use kube_vigil_proto::{BadData, EventFramer, ListFramer, MAX_DEPTH, scan_object};
+use kube_vigil_proto::{BadData, EventFramer, Format, ListFramer, MAX_DEPTH, scan_object};
 
 use super::reference::{check_events, check_list, check_object};
 
@@ -23,7 +23,7 @@ fn list(items: &str) -> String {
 fn an_event_may_have_64_mib_and_no_more() {
     for (excess, expected) in [(0, Ok(1)), (1, Err(BadData::TooLarge))] {
         let line = padded(r#"{"type":"ADDED","object":{"a":""#, "\"}}", 64 * MIB + excess) + "\n";
-        let (mut framer, mut events) = (EventFramer::default(), 0);
+        let (mut framer, mut events) = (EventFramer::new(Format::Json), 0);
         let push = |chunk| framer.push(chunk, |_| events += 1);
         assert_eq!(line.as_bytes().chunks(MIB).try_for_each(push).map(|()| events), expected);
     }
@@ -34,7 +34,7 @@ fn an_item_may_have_64_mib_and_no_more() {
     for (excess, expected) in [(0, Ok(3)), (1, Err(BadData::TooLarge))] {
         let item = padded(r#"{"a":""#, "\"}", 64 * MIB + excess);
         let body = list(&format!("{item},{{}},{{}}"));
-        let (mut framer, mut items) = (ListFramer::default(), 0);
+        let (mut framer, mut items) = (ListFramer::new(Format::Json), 0);
         let outcome = framer.push(body.as_bytes(), |_| items += 1);
         let outcome = outcome.and_then(|()| framer.finish(|_| items += 1));
         assert_eq!(outcome.map(|_| items), expected);
@@ -43,7 +43,7 @@ fn an_item_may_have_64_mib_and_no_more() {
 
 #[test]
 fn a_line_without_end_is_refused_at_the_limit() {
-    let (mut framer, chunk) = (EventFramer::default(), vec![b'x'; MIB]);
+    let (mut framer, chunk) = (EventFramer::new(Format::Json), vec![b'x'; MIB]);
     let refused = (0..100).find(|_| framer.push(&chunk, |_| {}) == Err(BadData::TooLarge));
     assert_eq!(refused, Some(64));
 }
@@ -51,7 +51,7 @@ fn a_line_without_end_is_refused_at_the_limit() {
 #[test]
 fn items_come_out_while_the_list_is_still_arriving() {
     let item = padded(r#"{"a":""#, "\"},", 1000);
-    let (mut framer, mut items) = (ListFramer::default(), 0);
+    let (mut framer, mut items) = (ListFramer::new(Format::Json), 0);
     framer.push(br#"{"items":["#, |_| {}).unwrap();
     for sent in 1..=1000 {
         framer.push(item.as_bytes(), |_| items += 1).unwrap();

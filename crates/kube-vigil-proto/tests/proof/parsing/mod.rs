@@ -2,6 +2,8 @@
 
 mod bodies;
 mod limits;
+mod protobuf;
+mod protobuf_reference;
 mod reference;
 
 use bodies::{damaged, list, object, watch};

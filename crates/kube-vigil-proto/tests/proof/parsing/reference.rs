@@ -3,7 +3,8 @@
 use std::fmt;
 
 use kube_vigil_proto::{
-    BadData, EventFramer, Identity, ListFrame, ListFramer, Page, Scanned, WatchFrame, scan_object,
+    BadData, EventFramer, Format, Identity, ListFrame, ListFramer, Page, Scanned, WatchFrame,
+    scan_object,
 };
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -79,7 +80,7 @@ impl Facts {
         scanned.for_each_label(|key, value| labels.push((key.into(), value.into())));
         assert_eq!(scanned.version(), scanned.identity().version());
         Self {
-            json: str::from_utf8(scanned.json).unwrap().into(),
+            json: str::from_utf8(scanned.bytes).unwrap().into(),
             identity: scanned.identity(),
             labels,
             has_types: (scanned.has_kind, scanned.has_api_version),
@@ -134,7 +135,7 @@ fn chunks<'a>(mut body: &'a [u8], sizes: &'a [usize]) -> impl Iterator<Item = &'
 pub type Events = (Vec<(String, Facts)>, Result<(), BadData>);
 
 fn frame_events(body: &[u8], sizes: &[usize]) -> Events {
-    let (mut framer, mut events) = (EventFramer::default(), Vec::new());
+    let (mut framer, mut events) = (EventFramer::new(Format::Json), Vec::new());
     let mut emit = |frame: WatchFrame<'_>| {
         let (kind, object) = match frame {
             WatchFrame::Change(kind, object) => (format!("{kind:?}").to_uppercase(), object),
@@ -183,7 +184,7 @@ pub fn check_events(body: &[u8], sizes: &[usize]) -> Events {
 pub type List = (Vec<Facts>, Result<Page, BadData>);
 
 fn frame_list(body: &[u8], sizes: &[usize]) -> List {
-    let (mut framer, mut items) = (ListFramer::default(), Vec::new());
+    let (mut framer, mut items) = (ListFramer::new(Format::Json), Vec::new());
     let mut emit = |frame: ListFrame<'_>| {
         if let ListFrame::Item(item) = frame {
             items.push(Facts::scanned(&item));

@@ -192,7 +192,7 @@ fn a_probe_that_fails_ends_no_stream_that_is_flowing() {
     world.run(secs(200));
     assert!(world.is_stale() && world.time_until_right() < secs(1));
     assert!(world.times_of(is_watch).len() <= 1 && world.times_of(is_probe).len() < 16);
-    assert_eq!(world.delays(), []);
+    assert_eq!(world.delays(), [Duration::ZERO; 0]);
 }
 
 #[test]

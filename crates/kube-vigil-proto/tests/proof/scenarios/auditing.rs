@@ -117,7 +117,7 @@ fn a_short_silence_limit_does_not_rule_out_slow_audits() {
 fn without_an_interval_audits_come_only_on_demand() {
     let mut world = settled(&with(Settings { audit_interval: None, ..Settings::default() }), 0);
     world.run(secs(7200));
-    assert_eq!(world.times_of(is_audit), []);
+    assert_eq!(world.times_of(is_audit), [Duration::ZERO; 0]);
     world.write(0, false, true);
     world.machine.audit_now();
     assert!(world.time_until_right() < secs(8));
@@ -216,5 +216,5 @@ fn a_refused_audit_is_tried_again_and_leaves_the_stream_alone() {
     world.script(secs(3600), |request| is_audit(request).then(|| refused(429)));
     world.run(secs(3600));
     assert!((5..20).contains(&world.failures().len()), "{:?}", world.failures());
-    assert_eq!(world.delays(), []);
+    assert_eq!(world.delays(), [Duration::ZERO; 0]);
 }

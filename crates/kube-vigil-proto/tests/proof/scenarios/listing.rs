@@ -150,6 +150,32 @@ fn a_streaming_list_that_is_cut_starts_again_and_then_gives_way_to_pages() {
 }
 
 #[test]
+fn a_change_of_format_at_any_point_loses_and_repeats_nothing_and_is_no_failure() {
+    for (streaming, items) in [(Works, 0), (Works, 10), (Rejected, 2), (Rejected, 12)] {
+        let settings = Settings { retry_limit: Some(0), ..Settings::default() };
+        let mut world =
+            World::new(Setup { settings, streaming, page_size: Some(5), ..Setup::default() }, 0);
+        world.ambush = Some((items, Fault::Unreadable));
+        world.run_until(secs(1), World::is_synced).unwrap();
+        assert_eq!((world.faults, world.journal.events.len()), (1, 20));
+
+        world.run(secs(10));
+        let lists = world.lists();
+        world.write(1, false, false);
+        world.inject(Fault::Unreadable);
+        assert!(world.time_until_right() < secs(1));
+
+        world.run(secs(10));
+        world.machine.audit_now();
+        world.ambush = Some((3, Fault::Unreadable));
+        world.run(secs(5));
+        assert_eq!(world.count(|notice| *notice == Notice::Audited { misses: 0 }), 1);
+        assert_eq!((world.faults, world.journal.events.len(), world.lists()), (3, 21, lists));
+        assert_eq!((world.failures(), world.journal.ending), (vec![], None));
+    }
+}
+
+#[test]
 fn every_step_of_a_recovery_is_retried() {
     let mut world = settled(&Setup::default(), 0);
     let mut answers = vec![refused(503), refused(500), refused(429)];

@@ -30,6 +30,8 @@ pub enum Message {
     Closed,
     /// To the client this is a clean close too.
     ClosedEarly,
+    /// The client cannot read what comes next, and turns to another format.
+    Unreadable,
     Failed(Failure),
 }
 
@@ -87,6 +89,7 @@ impl Message {
                 | Self::ClosedEarly
                 | Self::PageEnd(..)
                 | Self::Probed(_)
+                | Self::Unreadable
                 | Self::Failed(_)
         )
     }

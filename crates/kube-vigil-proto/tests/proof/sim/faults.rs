@@ -12,6 +12,8 @@ pub enum Fault {
     /// Watches end cleanly before their time.
     Close,
     CutMidEvent,
+    /// Each answer that is under way has something that the client cannot read in its format.
+    Unreadable,
     /// Open connections carry nothing more.
     Blackhole,
     /// The same, but a proxy answers their PINGs.
@@ -80,7 +82,7 @@ impl World {
         let bound = match fault {
             _ if !is_alone => return self.excuse(lasts),
             Fault::SlowConsumer { .. } => return self.oracle.allow_lag(self.now + lasts),
-            Fault::Reset | Fault::Close | Fault::CutMidEvent => secs(0),
+            Fault::Reset | Fault::Close | Fault::CutMidEvent | Fault::Unreadable => secs(0),
             Fault::Compact | Fault::Withhold => secs(0),
             // Until then the view may well be stale, and the balancer may pick that replica again.
             Fault::Lag { .. } | Fault::Freeze { .. } => return self.excuse(lasts),
@@ -113,6 +115,11 @@ impl World {
             Fault::Reset => self.network.reset(now),
             Fault::Close => watches.for_each(|watch| watch.cut(now, Message::ClosedEarly)),
             Fault::CutMidEvent => watches.for_each(|watch| watch.cut(now, cut_off.clone())),
+            Fault::Unreadable => {
+                for exchange in &mut self.network.exchanges {
+                    exchange.spoil_format(self.cluster.store.timeline, now);
+                }
+            }
             Fault::Blackhole => self.network.silence(false, now),
             Fault::StallConnections => self.network.silence(true, now),
             Fault::StallWatch => watches.for_each(|watch| watch.stall()),

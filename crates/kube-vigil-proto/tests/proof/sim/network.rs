@@ -94,6 +94,16 @@ impl Exchange {
         self.held.clear();
     }
 
+    /// The next message is the last, and cannot be read.
+    pub fn spoil_format(&mut self, timeline: u32, now: Time) {
+        let is_under_way = !self.inbox.is_empty() || matches!(self.server, Server::Watching(_));
+        if is_under_way && !self.connection.is_silent {
+            let at = self.inbox.front().map_or(now, |next| next.0);
+            self.stall();
+            self.inbox.push_back((at, Message::Unreadable, timeline));
+        }
+    }
+
     pub fn cut(&mut self, at: Time, last: Message) {
         if !matches!(self.server, Server::Done) {
             self.cut = Some((at, last));
@@ -371,7 +381,7 @@ impl Network {
         }
         if message.is_last() {
             self.exchanges.remove(index);
-            let is_reusable = !matches!(message, Message::Failed(_))
+            let is_reusable = !matches!(message, Message::Failed(_) | Message::Unreadable)
                 && connection.fails_at == Time::MAX
                 && self.setup.protocol == Protocol::Http1;
             self.pool.extend(is_reusable.then_some(connection));

@@ -233,6 +233,7 @@ impl World {
                 Input::Bookmark { version: &text, ends_initial_events: ends_initial }
             }
             Message::Closed | Message::ClosedEarly => Input::Closed,
+            Message::Unreadable => Input::FormatChanged,
             Message::Failed(failure) => Input::Failed(failure),
         };
         self.machine.handle(id, input, self.now);

@@ -58,7 +58,7 @@ async fn fresh_fails_from_a_miss_until_its_repair() {
             }
             let is_watch = call.is_watch();
             let reply = call.forward().await;
-            reply.map_lines(move |line| (!is_watch || !line.contains("lost")).then(|| line.into()))
+            if is_watch { reply.without_events("lost") } else { reply }
         }
     });
     let cache = stage.via(proxy.addr()).await.cache().await.unwrap();

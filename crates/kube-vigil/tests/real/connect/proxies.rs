@@ -13,7 +13,10 @@ use tokio::{
 };
 
 use super::{Setup, base64, get};
-use crate::{fluent::connect, stage::Stage};
+use crate::{
+    fluent::connect,
+    stage::{Consumer, Stage},
+};
 
 const LOGIN: &str = "me:p%40ss@";
 
@@ -176,6 +179,18 @@ async fn lists_come_compressed_over_a_long_link_unless_that_is_turned_off() {
         let cache = maps.cache().await.unwrap();
         assert_eq!(cache.list()[0].decode().unwrap().data, listed.data);
         let was_streamed = cache.health().counters.requests == 1;
-        assert_eq!(tunnel.take_downloaded() > 500_000, is_off || was_streamed);
+        let can_be_compressed = !was_streamed || stage.admin.minor_version().await >= 37;
+        assert_eq!(tunnel.take_downloaded() > 500_000, is_off || !can_be_compressed);
+
+        // The events after a compressed streaming list are compressed too, and must not wait.
+        let mut events = Consumer::synced(cache.subscribe()).await;
+        stage.create("small").await;
+        stage.delete("small").await;
+        let started = cache.health().counters.requests;
+        for expected in ["ADDED small", "DELETED small"] {
+            events.next().await;
+            assert_eq!(events.take_log(), [expected]);
+        }
+        assert_eq!(cache.health().counters.requests, started);
     }
 }

@@ -16,9 +16,8 @@ async fn withheld_events_are_repaired_and_reported_and_no_other_is_skipped() {
     let proxy = Proxy::start(stage.plane);
     script_paged(&proxy, |call, _| async move {
         let is_watch = call.is_watch();
-        call.forward()
-            .await
-            .map_lines(move |line| (!is_watch || !line.contains("lost-")).then(|| line.into()))
+        let reply = call.forward().await;
+        if is_watch { reply.without_events("lost-") } else { reply }
     });
     let (mut consumer, mut notices) = follow(stage.via(proxy.addr()).await.without_audit()).await;
     stage.touch("lost-change").await;
@@ -74,7 +73,8 @@ async fn a_frozen_watch_cache_that_closes_on_time_is_found_and_left() {
     let proxy = Proxy::start(stage.plane);
     script_paged(&proxy, |call, _| async move {
         let is_frozen = call.is_watch() && call.connection == 0;
-        call.forward().await.map_lines(move |line| (!is_frozen).then(|| line.into()))
+        let reply = call.forward().await;
+        if is_frozen { reply.without_events("") } else { reply }
     });
     let (mut consumer, mut notices) =
         follow(stage.via(proxy.addr()).await.audit_interval(2.seconds())).await;

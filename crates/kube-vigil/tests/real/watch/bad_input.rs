@@ -37,7 +37,7 @@ async fn a_spoiled_watch_names_the_cause_once_and_loses_no_event() {
         let proxy = Proxy::start(stage.plane);
         script_paged(&proxy, move |call, watches| async move {
             if call.is_watch() && watches == 0 {
-                spoil(call.forward().await)
+                spoil(call.forward_as_json().await)
             } else {
                 call.forward().await
             }
@@ -69,7 +69,11 @@ async fn a_spoiled_list_is_never_taken_for_an_empty_one() {
     for (cause, spoil) in cases {
         let proxy = Proxy::start(stage.plane);
         script_paged(&proxy, move |call, _| async move {
-            if call.earlier_lists == 0 { spoil(call.forward().await) } else { call.forward().await }
+            if call.earlier_lists == 0 {
+                spoil(call.forward_as_json().await)
+            } else {
+                call.forward().await
+            }
         });
         let (consumer, mut notices) =
             follow(stage.via(proxy.addr()).await.retry_delay(10.milliseconds())).await;
@@ -80,26 +84,29 @@ async fn a_spoiled_list_is_never_taken_for_an_empty_one() {
 
 #[tokio::test]
 async fn text_survives_chunks_that_split_its_characters() {
-    let stage = Stage::shared().await;
-    let text = "監視は続く \u{1f440} \"\\\n".repeat(400);
-    stage.admin.create(&stage.path, &configmap("listed", &text)).await;
-    let proxy = Proxy::start(stage.plane);
-    script_paged(&proxy, |mut call, _| async move {
-        if call.is_list() {
-            call.request.set_param("pretty", "true");
+    for as_json in [true, false] {
+        let stage = Stage::shared().await;
+        let text = "監視は続く \u{1f440} \"\\\n".repeat(400);
+        stage.admin.create(&stage.path, &configmap("listed", &text)).await;
+        let proxy = Proxy::start(stage.plane);
+        script_paged(&proxy, move |mut call, _| async move {
+            if call.is_list() {
+                call.request.set_param("pretty", "true");
+            }
+            let reply = if as_json { call.forward_as_json().await } else { call.forward().await };
+            reply.rechunk(7)
+        });
+        let mut consumer = Consumer::new(stage.via(proxy.addr()).await.watch());
+        let listed = consumer.next().await;
+        consumer.next().await;
+        stage.admin.create(&stage.path, &configmap("watched", &text)).await;
+        for event in [listed, consumer.next().await] {
+            let object = event.object().unwrap();
+            assert_eq!(object.decode().unwrap().data.unwrap()["value"], text);
+            assert!(!kube_vigil::internal::json(object).contains(&b'\n'));
         }
-        call.forward().await.rechunk(7)
-    });
-    let mut consumer = Consumer::new(stage.via(proxy.addr()).await.watch());
-    let listed = consumer.next().await;
-    consumer.next().await;
-    stage.admin.create(&stage.path, &configmap("watched", &text)).await;
-    for event in [listed, consumer.next().await] {
-        let object = event.object().unwrap();
-        assert_eq!(object.decode().unwrap().data.unwrap()["value"], text);
-        assert!(!kube_vigil::internal::json(object).contains(&b'\n'));
+        assert_eq!(consumer.events.health().counters.errors, 0);
     }
-    assert_eq!(consumer.events.health().counters.errors, 0);
 }
 
 #[tokio::test]
@@ -124,7 +131,11 @@ async fn an_object_that_does_not_fit_or_nests_deeply_blocks_nothing() {
     let deep = format!("{}{}", "[".repeat(1200), "]".repeat(1200));
     proxy.script(move |call| {
         let deep = deep.clone();
-        async move { call.forward().await.map_lines(move |line| Some(line.replace("\"HERE\"", &deep))) }
+        async move {
+            call.forward_as_json()
+                .await
+                .map_lines(move |line| Some(line.replace("\"HERE\"", &deep)))
+        }
     });
     let kind = ApiKind::namespaced("misfit.example.com/v1", "Dial", "dials");
     let query = stage.client(proxy.addr()).await.dynamic(kind).in_namespace(&stage.namespace);

@@ -18,7 +18,7 @@ async fn a_list_with_no_version_is_followed_by_a_watch_with_none() {
     let proxy = Proxy::start(stage.plane);
     script_paged(&proxy, |call, _| async move {
         let is_list = call.is_list();
-        call.forward().await.map_json(move |mut body| {
+        call.forward_as_json().await.map_json(move |mut body| {
             if is_list {
                 body["metadata"] = json!({});
             }
@@ -210,7 +210,7 @@ async fn an_event_that_the_watch_cache_lost_is_found_at_an_exact_version() {
     // As on a current server, a consistent list is the cache's own.
     script_paged(&proxy, |call, _| async move {
         let is_from_etcd = call.param("resourceVersionMatch") == Some("Exact");
-        call.forward().await.map_json(move |mut body| {
+        call.forward_as_json().await.map_json(move |mut body| {
             if !is_from_etcd && body.to_string().contains("\"lost\"") {
                 HAS_LOST.store(true, Relaxed);
                 body.get_mut("items")?.as_array_mut()?.clear();

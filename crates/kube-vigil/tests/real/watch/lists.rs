@@ -22,7 +22,7 @@ async fn stream_initial_events(mut call: Call, admin: testkit::Admin, with_marke
     call.request.remove_param("sendInitialEvents");
     call.request.remove_param("resourceVersionMatch");
     call.request.set_param("resourceVersion", version);
-    call.forward().await.prepend(initial)
+    call.forward_as_json().await.prepend(initial)
 }
 
 #[tokio::test]

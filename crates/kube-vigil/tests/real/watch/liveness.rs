@@ -60,10 +60,7 @@ async fn a_quiet_watch_is_renewed_without_a_word_even_if_headers_come_late() {
     let stage = Stage::shared().await;
     let proxy = Proxy::start(stage.plane);
     script_paged(&proxy, |call, _| async move {
-        let without_bookmarks = call
-            .forward()
-            .await
-            .map_lines(|line| (!line.contains("BOOKMARK")).then(|| line.into()));
+        let without_bookmarks = call.forward().await.without_events("BOOKMARK");
         without_bookmarks.after_first_byte().await
     });
     let (consumer, mut notices) =

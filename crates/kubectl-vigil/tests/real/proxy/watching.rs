@@ -369,7 +369,7 @@ async fn a_list_with_no_version_and_a_warning_pass_as_they_would_directly() {
             return Reply::status(422, "Invalid");
         }
         let is_list = call.is_list();
-        let reply = call.forward().await.with_header("warning", "299 - \"old\"");
+        let reply = call.forward_as_json().await.with_header("warning", "299 - \"old\"");
         reply.map_json(move |mut body| {
             if is_list {
                 body["metadata"] = json!({});

@@ -11,6 +11,7 @@ mod faults;
 mod install_check;
 mod observer;
 mod peers;
+mod schema;
 mod shell;
 mod suite;
 
@@ -36,6 +37,8 @@ enum Task {
     InstallCheck(install_check::Options),
     /// Check the API and the stored files against the released commit
     Compat,
+    /// Write the protobuf table from Kubernetes' Go modules
+    Schema(schema::Options),
     /// Build the other clients that we compare with
     Peers {
         /// [default: all]
@@ -64,6 +67,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Matrix(options) => suite::matrix(&options),
         Task::InstallCheck(options) => install_check::run(&options).await,
         Task::Compat => compat::run().await,
+        Task::Schema(options) => schema::run(&options),
         Task::Peers { peers } => peers::build_and_list(&peers),
     }
 }

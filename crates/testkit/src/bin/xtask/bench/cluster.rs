@@ -2,13 +2,13 @@
 
 use super::client::Job;
 use super::pods::{self, Pod};
-use super::replay::Recording;
-use crate::shell;
+use super::recording::Recording;
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
+use http_body_util::BodyExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use testkit::{Admin, ControlPlane, path};
+use testkit::{Admin, ControlPlane, path, protobuf};
 
 const WRITERS: usize = 8;
 
@@ -37,9 +37,9 @@ impl Cluster {
         };
         stream::iter(&pods).for_each_concurrent(WRITERS, create).await;
 
-        let mut kubectl = plane.command(plane.kubectl(), &kubeconfig);
-        let list = shell::read(kubectl.args(["get", "--raw", &collection]))?;
-        let recording = Arc::new(Recording::of(&list)?);
+        let json = admin.download(&collection, "application/json").await?.collect().await?;
+        let protobuf = admin.download(&collection, protobuf::MEDIA_TYPE).await?.collect().await?;
+        let recording = Arc::new(Recording::of(&json.to_bytes(), &protobuf.to_bytes())?);
         Ok(Self { plane, kubeconfig, namespace, recording, pods })
     }
 

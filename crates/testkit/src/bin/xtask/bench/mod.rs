@@ -9,8 +9,10 @@ mod figures;
 mod meter;
 mod ours;
 mod pods;
+mod recording;
 mod replay;
 mod scale;
+mod ways;
 
 use crate::shell;
 use anyhow::{Context, Result, ensure};
@@ -51,6 +53,8 @@ enum Section {
     Secrets,
     /// Sync over a link of 100 Mbit/s
     Link,
+    /// What a streaming list and pages cost the server
+    Ways,
     /// Reading from the cache
     Reads,
     /// `catch_up` after another client's write
@@ -106,6 +110,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Section::Pods => compare::pods(&lab, &chart).await,
             Section::Secrets => compare::secrets(&lab).await,
             Section::Link => compare::link(&lab).await,
+            Section::Ways => ways::measure(&lab).await,
             Section::Reads => ours::reads(&lab).await,
             Section::Barrier => barrier::measure(&lab).await,
             Section::Start => ours::start(&lab).await,

@@ -1,71 +1,15 @@
 //! Serves recorded pods over TLS and HTTP/2, in numbers and at rates that a real server cannot.
 
-use super::client::Job;
-use super::cluster::Cluster;
-use anyhow::{Context, Result};
+use super::{client::Job, cluster::Cluster, recording::Recording};
+use anyhow::Result;
 use futures_util::{StreamExt, stream};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use testkit::{Proxy, Reply, Seen};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use testkit::{Proxy, Reply, Seen, protobuf};
 use tokio::sync::{Mutex, mpsc};
 
 const OBJECTS_PER_CHUNK: usize = 25;
-
-pub struct Recording(Vec<Recorded>);
-
-/// A pod's JSON, less its first brace and its version.
-struct Recorded {
-    through_name: String,
-    until_version: String,
-    rest: String,
-}
-
-impl Recording {
-    pub fn of(list: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct List<'a> {
-            #[serde(borrow)]
-            items: Vec<&'a RawValue>,
-        }
-        let cut = |json: &str| {
-            let value_of = |key: &str| {
-                let start = json.find(key)? + key.len();
-                Some(start..start + json[start..].find('"')?)
-            };
-            let (name, version) = (value_of(r#""name":""#)?, value_of(r#""resourceVersion":""#)?);
-            Some(Recorded {
-                through_name: json[1..name.end].into(),
-                until_version: json.get(name.end..version.start)?.into(),
-                rest: json[version.end..].into(),
-            })
-        };
-        let items = serde_json::from_str::<List<'_>>(list)?.items;
-        let pods = items.iter().map(|item| cut(item.get())).collect::<Option<_>>();
-        pods.map(Self).context("a listed pod lacks its name or version")
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn mean_size(&self) -> f64 {
-        let mut all = String::new();
-        (0..self.len()).for_each(|pod| self.write(&mut all, pod, pod, 1));
-        all.len() as f64 / self.len() as f64
-    }
-
-    /// One pod's identity with the contents of another. Numbers past the end give renamed copies.
-    fn write(&self, json: &mut String, pod: usize, contents: usize, version: usize) {
-        let Recorded { through_name, until_version, .. } = &self.0[pod % self.len()];
-        let (copy, rest) = (pod / self.len(), &self.0[contents % self.len()].rest);
-        json.extend(
-            [through_name, &format!("-{copy}{until_version}{version}"), rest].map(|s| &**s),
-        );
-    }
-}
 
 /// Whose contents a changed pod gets.
 #[derive(Clone, Copy)]
@@ -81,24 +25,31 @@ pub struct Replay {
     _proxy: Proxy,
     kubeconfig: PathBuf,
     shared: Arc<Shared>,
-    events: mpsc::Sender<String>,
+    events: mpsc::Sender<Vec<u8>>,
 }
 
 struct Shared {
     recording: Arc<Recording>,
     pods: usize,
+    /// What the client asked for in its list.
+    is_protobuf: AtomicBool,
     /// A list gives every pod this version, so a relist finds that all have changed.
     version: AtomicUsize,
     /// An empty chunk ends the watch.
-    events: Mutex<mpsc::Receiver<String>>,
+    events: Mutex<mpsc::Receiver<Vec<u8>>>,
 }
 
 impl Replay {
     pub fn start(cluster: &Cluster, pods: usize) -> Self {
         let (events, receiver) = mpsc::channel(4);
         let recording = cluster.recording.clone();
-        let shared =
-            Arc::new(Shared { recording, pods, version: 1.into(), events: Mutex::new(receiver) });
+        let shared = Arc::new(Shared {
+            recording,
+            pods,
+            is_protobuf: false.into(),
+            version: 1.into(),
+            events: Mutex::new(receiver),
+        });
         let (proxy, script) = (Proxy::start(&cluster.plane), shared.clone());
         proxy.script(move |call| std::future::ready(script.clone().answer(&call.request)));
         let kubeconfig = cluster.plane.kubeconfig_for(proxy.addr());
@@ -124,9 +75,15 @@ impl Replay {
     /// Makes the client list again.
     pub async fn expire(&self) -> Result<()> {
         self.shared.version.fetch_add(1, Relaxed);
-        let status = r#"{"kind":"Status","status":"Failure","reason":"Expired","code":410}"#;
-        self.events.send(format!("{{\"type\":\"ERROR\",\"object\":{status}}}\n")).await?;
-        Ok(self.events.send(String::new()).await?)
+        let event = if self.shared.is_protobuf.load(Relaxed) {
+            let status = [protobuf::field(4, "Expired"), protobuf::number_field(6, 410)].concat();
+            protobuf::event("ERROR", &protobuf::body("v1", "Status", &status))
+        } else {
+            let status = r#"{"kind":"Status","status":"Failure","reason":"Expired","code":410}"#;
+            format!("{{\"type\":\"ERROR\",\"object\":{status}}}\n").into()
+        };
+        self.events.send(event).await?;
+        Ok(self.events.send(Vec::new()).await?)
     }
 
     async fn send(
@@ -135,19 +92,24 @@ impl Replay {
         pods: impl Iterator<Item = usize>,
         change: Change,
     ) -> Result<()> {
-        let start =
-            format!(r#"{{"type":"{event_type}","object":{{"kind":"Pod","apiVersion":"v1","#);
+        let Shared { recording, version, is_protobuf, .. } = &*self.shared;
         for pods in Vec::from_iter(pods).chunks(OBJECTS_PER_CHUNK) {
-            let mut chunk = String::with_capacity(OBJECTS_PER_CHUNK * 12_000);
+            let mut chunk = Vec::with_capacity(OBJECTS_PER_CHUNK * 12_000);
             for &pod in pods {
-                let version = self.shared.version.fetch_add(1, Relaxed) + 1;
-                chunk.push_str(&start);
+                let version = version.fetch_add(1, Relaxed) + 1;
                 let contents = match change {
                     Change::ToNeighbour => pod + 1,
                     Change::ToStranger => fastrand::usize(..),
                 };
-                self.shared.recording.write(&mut chunk, pod, contents, version);
-                chunk.push_str("}\n");
+                chunk.extend(if is_protobuf.load(Relaxed) {
+                    let body =
+                        protobuf::body("v1", "Pod", &recording.protobuf(pod, contents, version));
+                    protobuf::event(event_type, &body)
+                } else {
+                    let members = &recording.json(pod, contents, version)[1..];
+                    let object = format!(r#"{{"kind":"Pod","apiVersion":"v1",{members}"#);
+                    format!("{{\"type\":\"{event_type}\",\"object\":{object}}}\n").into()
+                });
             }
             testkit::soon("the client to read on", self.events.send(chunk)).await?;
         }
@@ -160,35 +122,45 @@ impl Shared {
         if request.is_streaming_list() {
             return Reply::status(422, "Invalid");
         }
-        let chunks = if request.is_watch() {
+        let is_protobuf =
+            request.header("accept").is_some_and(|it| it.starts_with(protobuf::MEDIA_TYPE));
+        self.is_protobuf.store(is_protobuf, Relaxed);
+        let (chunks, suffix) = if request.is_watch() {
             let next = async |shared: Arc<Self>| {
                 let chunk = shared.events.lock().await.recv().await?;
                 (!chunk.is_empty()).then_some((chunk, shared))
             };
-            stream::unfold(self, next).boxed()
+            (stream::unfold(self, next).boxed(), ";stream=watch")
         } else {
-            stream::iter(self.page(request)).boxed()
+            (stream::iter([self.page(request, is_protobuf)]).boxed(), "")
         };
-        Reply { body: chunks.map(|chunk| Ok(chunk.into())).boxed(), ..Reply::new(200, "") }
+        let reply =
+            Reply { body: chunks.map(|chunk| Ok(chunk.into())).boxed(), ..Reply::new(200, "") };
+        if is_protobuf {
+            return reply.with_header("content-type", &format!("{}{suffix}", protobuf::MEDIA_TYPE));
+        }
+        reply
     }
 
-    fn page(self: Arc<Self>, request: &Seen) -> impl Iterator<Item = String> + use<> {
+    fn page(&self, request: &Seen, is_protobuf: bool) -> Vec<u8> {
         let number = |name| request.param(name).and_then(|value| value.parse::<usize>().ok());
         let first = number("continue").unwrap_or(0);
         let end = number("limit").map_or(self.pods, |limit| self.pods.min(first + limit));
         let next = if end < self.pods { end.to_string() } else { String::new() };
         let version = self.version.load(Relaxed);
+        if is_protobuf {
+            let metadata = [protobuf::field(2, version.to_string()), protobuf::field(3, next)];
+            let mut list = vec![protobuf::field(1, metadata.concat())];
+            list.extend(
+                (first..end)
+                    .map(|pod| protobuf::field(2, self.recording.protobuf(pod, pod, version))),
+            );
+            return protobuf::body("v1", "PodList", &list.concat());
+        }
+        let items = Vec::from_iter((first..end).map(|pod| self.recording.json(pod, pod, version)))
+            .join(",");
         let metadata = format!(r#"{{"resourceVersion":"{version}","continue":"{next}"}}"#);
-        let head =
-            format!(r#"{{"kind":"PodList","apiVersion":"v1","metadata":{metadata},"items":["#);
-        let items = (first..end).step_by(OBJECTS_PER_CHUNK).map(move |from| {
-            let mut chunk = String::with_capacity(OBJECTS_PER_CHUNK * 12_000);
-            for pod in from..end.min(from + OBJECTS_PER_CHUNK) {
-                chunk.push_str(if pod == first { "{" } else { ",{" });
-                self.recording.write(&mut chunk, pod, pod, version);
-            }
-            chunk
-        });
-        [head].into_iter().chain(items).chain(["]}".into()])
+        format!(r#"{{"kind":"PodList","apiVersion":"v1","metadata":{metadata},"items":[{items}]}}"#)
+            .into()
     }
 }

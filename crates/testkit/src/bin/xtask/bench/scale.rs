@@ -45,7 +45,7 @@ pub async fn rate(lab: &Lab) -> Result<String> {
             cpu.push(1e6 * (process.cpu()? - before) / events as f64);
         }
     }
-    let title = format!("A burst of {events} events (replayed, as JSON to all)");
+    let title = format!("A burst of {events} events (replayed)");
     let mut table = Table::new(&title, &["Client", "Events a second", "CPU per event, µs"]);
     for (client, [rate, cpu]) in clients.iter().zip(&costs) {
         table.row(&[&client.title(), rate, cpu]);

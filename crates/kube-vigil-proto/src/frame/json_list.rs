@@ -1,35 +1,17 @@
-//! The body of a list, read item by item.
+//! The body of a list in JSON, read item by item.
 
-use super::{BadData, reject_html, release_excess};
+use super::{BadData, ListFrame, Page, reject_html, release_excess};
 use crate::{
-    MAX_OBJECT_BYTES, Scanned,
+    MAX_OBJECT_BYTES,
     scan::{
         self,
         syntax::{self, Step, Stop},
     },
 };
 
-/// The `metadata` of one page of a list.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Page {
-    pub version: String,
-    /// The token for the next page, if there is one.
-    pub next: Option<String>,
-    pub remaining: Option<u64>,
-    /// The list's own kind and apiVersion, as far as they have been read.
-    pub kind: String,
-    pub api_version: String,
-}
-
-pub enum ListFrame<'a> {
-    /// Built-in kinds send this before their items, custom kinds after.
-    Page(&'a Page),
-    Item(Scanned<'a>),
-}
-
-/// Holds about two items at a time. After an error, drop the framer.
+/// Holds about two items at a time.
 #[derive(Default)]
-pub struct ListFramer {
+pub(super) struct List {
     buffer: Vec<u8>,
     /// Scanning less than this would most likely run into the end, and be work done twice.
     wanted: usize,
@@ -56,14 +38,17 @@ enum Place {
     End,
 }
 
-impl ListFramer {
-    pub fn push(&mut self, chunk: &[u8], emit: impl FnMut(ListFrame<'_>)) -> Result<(), BadData> {
+impl List {
+    pub(super) fn push(
+        &mut self,
+        chunk: &[u8],
+        emit: impl FnMut(ListFrame<'_>),
+    ) -> Result<(), BadData> {
         self.buffer.extend_from_slice(chunk);
         self.drain(false, emit)
     }
 
-    /// Call at a clean end of the body. Only its success says that the page was whole.
-    pub fn finish(&mut self, emit: impl FnMut(ListFrame<'_>)) -> Result<Page, BadData> {
+    pub(super) fn finish(&mut self, emit: impl FnMut(ListFrame<'_>)) -> Result<Page, BadData> {
         self.drain(true, emit)?;
         match self.reader.place {
             Place::End if self.reader.has_items => Ok(std::mem::take(&mut self.reader.page)),

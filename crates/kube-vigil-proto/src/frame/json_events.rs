@@ -1,34 +1,20 @@
-//! The body of a watch: one JSON event per line.
+//! The body of a watch in JSON: one event per line.
 
-use super::{BadData, reject_html, release_excess};
+use super::{BadData, EventType, WatchFrame, reject_html, release_excess};
 use crate::{
-    MAX_OBJECT_BYTES, Scanned,
+    MAX_OBJECT_BYTES,
     scan::{self, syntax},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum EventType {
-    Added,
-    Modified,
-    Deleted,
-}
-
-pub enum WatchFrame<'a> {
-    Change(EventType, Scanned<'a>),
-    Bookmark(Scanned<'a>),
-    /// The JSON of a Status.
-    Error(&'a [u8]),
-}
-
-/// A line that lies within one chunk is scanned where it lies. After an error, drop the framer.
+/// A line that lies within one chunk is scanned where it lies.
 #[derive(Default)]
-pub struct EventFramer {
+pub(super) struct Events {
     pending: Vec<u8>,
     line_at: usize,
 }
 
-impl EventFramer {
-    pub fn push(
+impl Events {
+    pub(super) fn push(
         &mut self,
         mut chunk: &[u8],
         mut emit: impl FnMut(WatchFrame<'_>),
@@ -50,13 +36,11 @@ impl EventFramer {
         self.hold(chunk)
     }
 
-    /// Whether the bytes so far end in the middle of an event.
-    pub fn is_mid_event(&self) -> bool {
+    pub(super) fn is_mid_event(&self) -> bool {
         !self.pending.is_empty()
     }
 
-    /// Call at a clean end of the body, whose last line may lack its newline.
-    pub fn finish(&mut self, mut emit: impl FnMut(WatchFrame<'_>)) -> Result<(), BadData> {
+    pub(super) fn finish(&mut self, mut emit: impl FnMut(WatchFrame<'_>)) -> Result<(), BadData> {
         let result = read(&self.pending, &mut emit);
         self.pending.clear();
         self.line_at = 0;
@@ -123,7 +107,7 @@ fn read(line: &[u8], emit: &mut impl FnMut(WatchFrame<'_>)) -> Result<(), BadDat
         ("MODIFIED", Some(object)) => WatchFrame::Change(EventType::Modified, object),
         ("DELETED", Some(object)) => WatchFrame::Change(EventType::Deleted, object),
         ("BOOKMARK", Some(object)) => WatchFrame::Bookmark(object),
-        ("ERROR", Some(object)) => WatchFrame::Error(object.json),
+        ("ERROR", Some(object)) => WatchFrame::Error(object.bytes),
         _ if scan::text(kind) == "Status" => WatchFrame::Error(line),
         _ => return Err(BadData::NotAnEvent),
     });
