@@ -56,7 +56,9 @@ fn value(values: Type, payload: Payload<'_>, depth: usize) -> Result<(), BadData
     match (values, payload) {
         (Type::String | Type::Bytes, Payload::Bytes(_))
         | (Type::Bool | Type::Int32 | Type::Int64, Payload::Number(_)) => Ok(()),
-        (Type::Message(id) | Type::Kind(id), Payload::Bytes(bytes)) => message(id, bytes, depth + 1),
+        (Type::Message(id) | Type::Kind(id), Payload::Bytes(bytes)) => {
+            message(id, bytes, depth + 1)
+        }
         (_, Payload::Bytes(bytes)) => special(values, bytes),
         (_, Payload::Number(_)) => Err(MALFORMED),
     }

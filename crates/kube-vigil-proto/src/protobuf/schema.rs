@@ -194,9 +194,9 @@ impl Type {
             "json" => Self::Json,
             "strings" => Self::Strings,
             message => match message.strip_prefix("kind:") {
-Some(message) => Self::Kind(*messages.get(message)?),
-None => Self::Message(*messages.get(message)?),
-},
+                Some(message) => Self::Kind(*messages.get(message)?),
+                None => Self::Message(*messages.get(message)?),
+            },
         })
     }
 }

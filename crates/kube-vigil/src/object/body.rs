@@ -54,7 +54,7 @@ impl<'a> Incoming<'a> {
     pub(crate) fn to_object<K>(self) -> Object<K> {
         let (bytes, encoding) = self.completed();
         let body = Body::Plain(bytes.into());
-        Object::new(ObjectId(self.id.clone()), labels(self.scanned), body, encoding, false)
+        Object::new(ObjectId(self.id.clone()), labels(self.scanned).into(), body, encoding, false)
     }
 
     /// On one line, with kind and apiVersion.
@@ -87,7 +87,7 @@ impl<'a> Incoming<'a> {
     }
 }
 
-pub(super) fn labels(scanned: &Scanned<'_>) -> Box<str> {
+pub(super) fn labels(scanned: &Scanned<'_>) -> String {
     let mut packed = String::with_capacity(256);
     scanned.for_each_label(|key, value| {
         // No API server admits a NUL in a label.
@@ -95,5 +95,5 @@ pub(super) fn labels(scanned: &Scanned<'_>) -> Box<str> {
             packed.extend([key, "\0", value, "\0"]);
         }
     });
-    packed.as_str().into()
+    packed
 }

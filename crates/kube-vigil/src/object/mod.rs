@@ -36,8 +36,8 @@ pub struct Object<K> {
 
 struct Stored {
     id: ObjectId,
-    /// Keys and values in turn, each ended by a NUL.
-    labels: Box<str>,
+    /// Keys and values in turn, each ended by a NUL. In a cache, replicas share them.
+    labels: Arc<str>,
     body: Body,
     encoding: Encoding,
     /// Present in a cache that keeps objects decoded.
@@ -148,7 +148,7 @@ impl<K> Object<K> {
         let labels = kube_vigil_proto::scan_object(&json).map(|scanned| body::labels(&scanned));
         Self::new(
             id,
-            labels.unwrap_or_default(),
+            labels.unwrap_or_default().into(),
             Body::Plain(json.into()),
             Encoding::default(),
             false,
@@ -157,7 +157,7 @@ impl<K> Object<K> {
 
     fn new(
         id: ObjectId,
-        labels: Box<str>,
+        labels: Arc<str>,
         body: Body,
         encoding: Encoding,
         keep_decoded: bool,

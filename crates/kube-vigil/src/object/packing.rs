@@ -83,6 +83,8 @@ struct Family {
     base: Weak<Base>,
     /// Objects in a row that became a base. Where none is like another, trying grows rare.
     misfits: u8,
+    /// Those of the last object, which the next most likely has too.
+    labels: Arc<str>,
 }
 
 impl Packer {
@@ -98,7 +100,17 @@ impl Packer {
         let family = self.hasher.hash_one((incoming.id.namespace(), kin));
         let (bytes, encoding) = incoming.completed();
         let body = Body::Packed(self.packed(family, &bytes));
-        Object::new(ObjectId(incoming.id.clone()), labels, body, encoding, self.keep_decoded)
+        let shared = &mut self.families.entry(family).or_default().labels;
+        if **shared != labels {
+            *shared = labels.into();
+        }
+        Object::new(
+            ObjectId(incoming.id.clone()),
+            shared.clone(),
+            body,
+            encoding,
+            self.keep_decoded,
+        )
     }
 
     /// A dictionary that too few objects keep alive: [`Self::repack`] them.
@@ -144,10 +156,10 @@ impl Packer {
         }
         let compressed = self.compressor.compress(bytes);
         let base = Arc::new(Base { family: key, compressed, expanded: RwLock::default() });
-        let misfits = family.misfits.wrapping_add(1);
+        family.misfits = family.misfits.wrapping_add(1);
         // Nothing would sweep the old base again. Its readers can expand it for themselves.
-        let old = std::mem::replace(family, Family { base: Arc::downgrade(&base), misfits });
-        old.base.upgrade().inspect(|old| *old.expanded.write() = None);
+        let old = std::mem::replace(&mut family.base, Arc::downgrade(&base));
+        old.upgrade().inspect(|old| *old.expanded.write() = None);
         if bytes.len() <= patch::LONGEST {
             self.newest.0 = Arc::downgrade(&base);
             bytes.clone_into(&mut self.newest.1);

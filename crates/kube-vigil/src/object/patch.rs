@@ -5,8 +5,9 @@
 
 use memchr::memmem;
 
-/// A step's three numbers take 16 bits each.
+/// A step's three numbers take 16 bits each. Most steps are short, and then take a byte each.
 pub(super) const LONGEST: usize = u16::MAX as usize;
+const LONG_STEP: u8 = u8::MAX;
 /// Inputs that agree on this many bytes are taken to be in step again.
 const ANCHOR: usize = 12;
 const SEARCHED_ANCHOR: usize = 24;
@@ -24,33 +25,52 @@ pub(super) fn make(base: &[u8], target: &[u8], limit: usize, patch: &mut Vec<u8>
     }
     // Where the step's own bytes start, and where its common stretch does in each input.
     let (mut own, mut at, mut base_at) = (0, 0, 0);
+    let mut base_end = 0;
     loop {
         let common = common_prefix(&base[base_at..], &target[at..]);
-        for number in [at - own, base_at, common] {
-            patch.extend_from_slice(&(number as u16).to_le_bytes());
-        }
+        // A step back in the base wraps around.
+        let skipped = (base_at as u16).wrapping_sub(base_end as u16);
+        write_step(patch, [(at - own) as u16, skipped, common as u16]);
+        base_end = base_at + common;
         patch.extend_from_slice(&target[own..at]);
         own = at + common;
         if own == target.len() || patch.len() > limit {
             return patch.len() <= limit;
         }
         let reach = target.len().min(own + (limit - patch.len()) + SEARCHED_ANCHOR);
-        (at, base_at) =
-            rejoin(base, base_at + common, &target[..reach], own).unwrap_or((target.len(), 0));
+        (at, base_at) = rejoin(base, base_end, &target[..reach], own).unwrap_or((target.len(), 0));
     }
 }
 
 /// `patch` must have been made against `base`.
 pub(super) fn apply(base: &[u8], mut patch: &[u8]) -> Vec<u8> {
     let mut target = Vec::with_capacity(base.len() + patch.len());
-    while let Some((step, rest)) = patch.split_first_chunk::<6>() {
-        let [own, base_at, common] =
-            [0, 2, 4].map(|at| usize::from(u16::from_le_bytes([step[at], step[at + 1]])));
+    let mut base_end = 0u16;
+    while let Some(([own, skipped, common], rest)) = read_step(patch) {
+        let (own, base_at) = (usize::from(own), base_end.wrapping_add(skipped));
+        base_end = base_at + common;
         target.extend_from_slice(&rest[..own]);
-        target.extend_from_slice(&base[base_at..base_at + common]);
+        target.extend_from_slice(&base[base_at.into()..base_end.into()]);
         patch = &rest[own..];
     }
     target
+}
+
+fn write_step(patch: &mut Vec<u8>, numbers: [u16; 3]) {
+    if numbers.iter().all(|number| *number < LONG_STEP.into()) {
+        patch.extend(numbers.map(|number| number as u8));
+    } else {
+        patch.push(LONG_STEP);
+        patch.extend_from_slice(numbers.map(u16::to_le_bytes).as_flattened());
+    }
+}
+
+fn read_step(patch: &[u8]) -> Option<([u16; 3], &[u8])> {
+    if let Some(long) = patch.strip_prefix(&[LONG_STEP]) {
+        let (step, rest) = long.split_first_chunk::<6>()?;
+        return Some(([0, 2, 4].map(|at| u16::from_le_bytes([step[at], step[at + 1]])), rest));
+    }
+    patch.split_first_chunk().map(|(step, rest)| (step.map(u16::from), rest))
 }
 
 /// The next places at which the inputs agree, after a difference at `from` and `start`.

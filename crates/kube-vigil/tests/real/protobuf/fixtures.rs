@@ -23,9 +23,12 @@ fn the_fixtures_of_each_release_give_its_json() {
                 continue;
             }
             let mut text = fs::read_to_string(&file).unwrap();
-// The server adds these as it converts a StatefulSet, and fixtures are not converted.
-let claims = "\"volumeClaimTemplates\": [\n      {";
-text = text.replace(claims, &format!(r#"{claims}"kind":"PersistentVolumeClaim","apiVersion":"v1","#));
+            // The server adds these as it converts a StatefulSet, and fixtures are not converted.
+            let claims = "\"volumeClaimTemplates\": [\n      {";
+            text = text.replace(
+                claims,
+                &format!(r#"{claims}"kind":"PersistentVolumeClaim","apiVersion":"v1","#),
+            );
             let theirs: Value = serde_json::from_str(&text).unwrap();
             let [api_version, kind] =
                 ["apiVersion", "kind"].map(|key| theirs[key].as_str().unwrap_or_default());

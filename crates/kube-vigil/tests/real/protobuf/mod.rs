@@ -10,7 +10,7 @@ use serde_json::Value;
 /// Removes the nulls that only older releases write, which docs/formats.md lists. The wire does
 /// not tell the release.
 fn without_older_nulls(value: &mut Value, minor: u32) {
-    const LAST_RELEASE_WITH_NULL: [(&str, u32); 8] = [
+    const LAST_RELEASE_WITH_NULL: [(&str, u32); 9] = [
         ("variables", 28),
         ("onExitCodes", 29),
         ("onPodConditions", 29),
@@ -18,6 +18,7 @@ fn without_older_nulls(value: &mut Value, minor: u32) {
         ("creationTimestamp", 33),
         ("adminAccess", 33),
         ("devices", 34),
+        ("resources", 36),
         ("stubPKCS10Request", u32::MAX),
     ];
     match value {
