@@ -72,7 +72,9 @@ impl Call {
     }
 
     pub(crate) fn accept(mut self, media_types: &str) -> Self {
-        self.headers.extend(media_types.parse().map(|value| (header::ACCEPT, value)));
+        if let Ok(value) = media_types.parse() {
+            self.headers.insert(header::ACCEPT, value);
+        }
         self
     }
 

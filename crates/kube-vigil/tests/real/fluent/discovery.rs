@@ -71,7 +71,8 @@ async fn few_requests() {
         assert_eq!(plurals.iter().filter(|plural| **plural == once).count(), 1, "{plurals:?}");
     }
     let aggregated = bench.admin.minor_version().await >= 27;
-    assert_eq!(bench.proxy.requests().len() == 3, aggregated);
+    let paths = Vec::from_iter(bench.proxy.requests().into_iter().map(|request| request.path));
+    assert_eq!(paths.len() == 3, aggregated, "{paths:?}");
 }
 
 #[tokio::test]

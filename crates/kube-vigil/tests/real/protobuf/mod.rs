@@ -10,7 +10,7 @@ use serde_json::Value;
 /// Removes the nulls that only older releases write, which docs/formats.md lists. The wire does
 /// not tell the release.
 fn without_older_nulls(value: &mut Value, minor: u32) {
-    const LAST_RELEASE_WITH_NULL: [(&str, u32); 9] = [
+    const LAST_RELEASE_WITH_NULL: [(&str, u32); 8] = [
         ("variables", 28),
         ("onExitCodes", 29),
         ("onPodConditions", 29),
@@ -19,8 +19,12 @@ fn without_older_nulls(value: &mut Value, minor: u32) {
         ("adminAccess", 33),
         ("devices", 34),
         ("resources", 36),
-        ("stubPKCS10Request", u32::MAX),
     ];
+    if value["apiVersion"] == "certificates.k8s.io/v1beta1"
+        && value["spec"]["stubPKCS10Request"].is_null()
+    {
+        value["spec"].as_object_mut().unwrap().remove("stubPKCS10Request");
+    }
     match value {
         Value::Object(members) => {
             for (name, _) in LAST_RELEASE_WITH_NULL.iter().filter(|(_, last)| minor <= *last) {
