@@ -139,7 +139,9 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
                     let mut next = Some(joined);
                     while let Some(joined) = next {
                         // A call that was cancelled is neither done nor tried again.
-                        joined.into_iter().for_each(|finished| self.settle(finished));
+                        if let Ok(finished) = joined {
+                            self.settle(finished);
+                        }
                         next = self.running.try_join_next();
                     }
                     self.intake.held_up.wake();
@@ -152,7 +154,9 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         let now = Instant::now();
         let mut ledger = self.intake.ledger();
         while self.resting.first().is_some_and(|(at, _)| *at <= now) {
-            self.resting.pop_first().into_iter().for_each(|(_, key)| ledger.retry(key));
+            if let Some((_, key)) = self.resting.pop_first() {
+                ledger.retry(key);
+            }
         }
         while self.running.len() < self.calls.concurrency
             && let Some((key, job)) = ledger.start()

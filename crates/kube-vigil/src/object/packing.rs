@@ -146,7 +146,8 @@ impl Packer {
             let limit = base.compressed.size().min(bytes.len() / 4);
             let mut make = |base: &[u8]| patch::make(base, bytes, limit, &mut self.patch);
             let is_newest = family.base.ptr_eq(&self.newest.0);
-            if if is_newest { make(&self.newest.1) } else { base.read(make) } {
+            let is_short_enough = if is_newest { make(&self.newest.1) } else { base.read(make) };
+            if is_short_enough {
                 family.misfits = 0;
                 if Arc::strong_count(&base) >= LARGE_FAMILY {
                     base.keep_expanded();

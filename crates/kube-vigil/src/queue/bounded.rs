@@ -143,7 +143,9 @@ where
         let has_news = shared.ended || !shared.entries.is_empty();
         let consumer = shared.consumer.take_if(|_| has_news);
         drop(shared);
-        consumer.into_iter().for_each(Waker::wake);
+        if let Some(consumer) = consumer {
+            consumer.wake();
+        }
     }
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {

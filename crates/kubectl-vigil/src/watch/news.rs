@@ -56,7 +56,9 @@ impl News {
         let notices = stream::select_all(monitors.iter().enumerate().map(numbered));
         let mut faults = Faults::default();
         tasks.spawn(notices.for_each(move |(watch, notice)| {
-            faults.line(watch, &labels[watch], &notice).into_iter().for_each(terminal::say);
+            if let Some(line) = faults.line(watch, &labels[watch], &notice) {
+                terminal::say(line);
+            }
             future::ready(())
         }));
         Self { _tasks: tasks, _tracked: tracked }
