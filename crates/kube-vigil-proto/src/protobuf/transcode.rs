@@ -4,7 +4,7 @@ use std::io::Write;
 
 use super::{
     Schema,
-    value::{Members, Object, Text, Value, entries, items},
+    value::{Members, Object, Text, Value, entries, items, text},
 };
 
 impl Schema {
@@ -25,7 +25,8 @@ fn write_value(out: &mut Vec<u8>, value: Value<'_>) {
         Value::Text(text) => write_text(out, text),
         // In valid JSON a line break is never inside a string.
         Value::Json(json) => {
-            let mut start = 0;
+            let json = text(json);
+            let (json, mut start) = (json.as_bytes(), 0);
             for at in memchr::memchr2_iter(b'\n', b'\r', json).chain([json.len()]) {
                 out.extend_from_slice(&json[start..at]);
                 start = at + 1;

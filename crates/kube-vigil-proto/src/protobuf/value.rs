@@ -19,7 +19,7 @@ pub(super) enum Value<'a> {
     Bool(bool),
     Integer(i64),
     Text(Text<'a>),
-    /// Valid JSON, from a field that holds it as it is.
+    /// From a field that holds JSON as it is. It is valid, but for its strings' UTF-8.
     Json(&'a [u8]),
     Object(Object<'a>),
     /// These two have the stretch of the parent that holds their fields.

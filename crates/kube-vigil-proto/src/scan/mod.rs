@@ -122,10 +122,10 @@ pub(crate) fn without_managed_fields(json: &[u8]) -> Option<Vec<u8>> {
     cut.map(|cut| [&json[..cut.start], &json[cut.end..]].concat())
 }
 
-/// Whether these bytes could stand as a value inside an object.
+/// Whether these bytes could stand as a value inside an object. Its strings need not be UTF-8: the
+/// server stores such a value as it was given.
 pub(crate) fn is_one_value(json: &[u8]) -> Result<bool, BadData> {
-    let whole = syntax::value(json, 0).and_then(|end| nothing_after(json, end));
-    match whole.and_then(|()| utf8(json, 0..json.len())) {
+    match syntax::value(json, 0).and_then(|end| nothing_after(json, end)) {
         Err(Stop::TooDeep) => Err(BadData::TooDeep),
         outcome => Ok(outcome.is_ok()),
     }

@@ -221,6 +221,14 @@ fn odd_values_read_as_go_writes_them() {
 }
 
 #[test]
+fn embedded_json_that_is_not_utf_8_reads_as_go_reads_it() {
+    let revision = |json: &[u8]| body("apps/v1", "ControllerRevision", &field(2, field(1, json)));
+    let json = check_object(&revision(b"{\"a\":\"\xff\xe2\x82\"}")).unwrap();
+    assert_eq!(json.parse::<Value>().unwrap()["data"], json!({"a": "\u{fffd}".repeat(3)}));
+    assert!(check_object(&revision(b"{\"a\":\xff}")).is_err());
+}
+
+#[test]
 fn an_error_is_understood_whatever_fields_it_has() {
     let status = [field(3, "too old"), number_field(6, 410), field(40, "new")].concat();
     let json: Value =

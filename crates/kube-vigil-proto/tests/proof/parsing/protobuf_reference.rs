@@ -85,7 +85,9 @@ fn agree(object: &Scanned<'_>) -> String {
     }
     // serde_json refuses what is deep, or has a number out of range.
     if let Ok(value) = serde_json::from_str::<Value>(&json) {
-        assert_eq!(schema.decode(object.bytes), Some(value), "{json}");
+        // Embedded JSON that is not UTF-8 is left to the transcoder, which replaces those bytes.
+        let direct = schema.decode::<Value>(object.bytes);
+        assert!(direct == Some(value) || direct.is_none() && json.contains('\u{fffd}'), "{json}");
     }
     json
 }
