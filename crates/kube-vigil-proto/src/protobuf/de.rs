@@ -59,13 +59,13 @@ impl<'de> Decoder<'de> {
         }
     }
 
+    #[inline]
     fn visit_list<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         let Value::List(values, stretch) = self.value else { return Err(self.give_up()) };
-        let mut access = Access { rest: items(values, stretch), decoder: self };
-        let visited = visitor.visit_seq(&mut access);
-        access.finish(visited)
+        visitor.visit_seq(&mut Access::new(items(values, stretch), self.gave_up))
     }
 
+    #[inline]
     fn visit_object<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         let mut members = Members::new();
         let (mut of_message, mut of_map);
@@ -82,9 +82,7 @@ impl<'de> Decoder<'de> {
             }
             _ => return Err(self.give_up()),
         };
-        let mut access = Access { rest, decoder: self };
-        let visited = visitor.visit_map(&mut access);
-        access.finish(visited)
+        visitor.visit_map(&mut Access::new(rest, self.gave_up))
     }
 
     fn visit_json<T>(
@@ -100,6 +98,7 @@ impl<'de> Decoder<'de> {
 /// For each method: the values that it takes, and how it hands them over.
 macro_rules! methods {
     ($($($method:ident($($name:ident: $type:ty),*))+ => $takes:pat => $visit:ident;)+) => {$($(
+        #[inline]
         fn $method<V: Visitor<'de>>(self, $($name: $type,)* visitor: V) -> Result<V::Value, Error> {
             match self.value {
                 Value::Json(json) => self.visit_json(json, |json| json.$method($($name,)* visitor)),
@@ -141,6 +140,7 @@ impl<'de> Deserializer<'de> for Decoder<'de> {
         visitor.visit_unit()
     }
 
+    #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.value {
             Value::Null => visitor.visit_none(),
@@ -189,19 +189,25 @@ impl<'de> Deserializer<'de> for Decoder<'de> {
 }
 
 /// The items of a list, or the members of an object.
-struct Access<'de, I> {
+struct Access<'de, I: Iterator> {
     rest: I,
-    /// Between a key and its value, this has the value.
-    decoder: Decoder<'de>,
+    /// Its key has been read.
+    pending: Option<Value<'de>>,
+    gave_up: &'de Cell<bool>,
 }
 
-impl<I: Iterator> Access<'_, I> {
-    /// serde_json fails if a visitor stops early, even where the visitor's own error is caught.
-    fn finish<T>(mut self, visited: Result<T, Error>) -> Result<T, Error> {
-        if visited.is_ok() && self.rest.next().is_none() {
-            visited
-        } else {
-            Err(self.decoder.give_up())
+impl<'de, I: Iterator> Access<'de, I> {
+    fn new(rest: I, gave_up: &'de Cell<bool>) -> Self {
+        Self { rest, pending: None, gave_up }
+    }
+}
+
+/// serde_json fails if a visitor stops early, even where the visitor's own error is caught. Looking
+/// here, and not at the visitor's result, spares a copy of each struct.
+impl<I: Iterator> Drop for Access<'_, I> {
+    fn drop(&mut self) {
+        if self.pending.is_some() || self.rest.next().is_some() {
+            self.gave_up.set(true);
         }
     }
 }
@@ -215,7 +221,7 @@ impl<'de, I: Iterator<Item = Value<'de>>> SeqAccess<'de> for Access<'de, I> {
     ) -> Result<Option<T::Value>, Error> {
         self.rest
             .next()
-            .map(|value| seed.deserialize(Decoder { value, ..self.decoder }))
+            .map(|value| seed.deserialize(Decoder { value, gave_up: self.gave_up }))
             .transpose()
     }
 }
@@ -223,16 +229,19 @@ impl<'de, I: Iterator<Item = Value<'de>>> SeqAccess<'de> for Access<'de, I> {
 impl<'de, I: Iterator<Item = (Text<'de>, Value<'de>)>> MapAccess<'de> for Access<'de, I> {
     type Error = Error;
 
+    #[inline]
     fn next_key_seed<K: DeserializeSeed<'de>>(
         &mut self,
         seed: K,
     ) -> Result<Option<K::Value>, Error> {
         let Some((key, value)) = self.rest.next() else { return Ok(None) };
-        self.decoder.value = value;
-        seed.deserialize(Decoder { value: Value::Text(key), ..self.decoder }).map(Some)
+        self.pending = Some(value);
+        seed.deserialize(Decoder { value: Value::Text(key), gave_up: self.gave_up }).map(Some)
     }
 
+    #[inline]
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
-        seed.deserialize(self.decoder)
+        let value = self.pending.take().unwrap_or(Value::Null);
+        seed.deserialize(Decoder { value, gave_up: self.gave_up })
     }
 }

@@ -50,7 +50,7 @@ pub(super) struct Member<'a> {
     pub(super) value: Value<'a>,
 }
 
-pub(super) type Members<'a> = SmallVec<[Member<'a>; 16]>;
+pub(super) type Members<'a> = SmallVec<[Member<'a>; 20]>;
 
 impl<'a> Value<'a> {
     #[inline(always)]
@@ -130,8 +130,12 @@ fn time(seconds: i64, nanos: i32, decimals: u8) -> String {
     const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
     let since =
         SignedDuration::from_secs(seconds).saturating_add(SignedDuration::from_nanos(nanos.into()));
-    let printer = DateTimePrinter::new().precision(Some(decimals));
-    printer.datetime_to_string(&EPOCH.saturating_add(since)) + "Z"
+    let mut text = String::with_capacity("2000-01-01T00:00:00.000000Z".len());
+    // Writing to a string cannot fail.
+    let _ = DateTimePrinter::new()
+        .precision(Some(decimals))
+        .print_datetime(&EPOCH.saturating_add(since), &mut text);
+    text + "Z"
 }
 
 impl<'a> Object<'a> {
