@@ -12,7 +12,7 @@ const LINK_CAP: Duration = Duration::from_secs(10);
 const SERVER_ERROR_CAP: Duration = Duration::from_secs(30);
 const PERMANENT_ERROR_CAP: Duration = Duration::from_secs(60);
 
-/// Delays that double with each failure. All that retries takes its delays from one of these.
+/// Delays that double with each failure.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     /// The most that the first delay can be.
@@ -40,8 +40,8 @@ impl Backoff {
     }
 }
 
-/// Failures in a row. The two streaks grow apart: a server that is back after a long outage, and refuses a request
-/// or two while it warms up, must not be left waiting for the longer cap.
+/// Failures in a row. The two streaks grow apart: a server that is back after a long outage, and
+/// refuses a request or two while it warms up, must not be left waiting for the longer cap.
 #[derive(Default)]
 pub(crate) struct Streaks {
     link_failures: u32,

@@ -88,6 +88,12 @@ pub struct StatusCause {
     pub field: String,
 }
 
+impl Details {
+    fn new(kind: ErrorKind, message: String) -> Self {
+        Self { kind, message, status: None, calls_for_json: false }
+    }
+}
+
 impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
@@ -135,12 +141,7 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details {
-            kind,
-            message: message.into(),
-            status: None,
-            calls_for_json: false,
-        }))
+        Self(Arc::new(Details::new(kind, message.into())))
     }
 
     /// Spells out the whole chain of sources, so that no foreign error type reaches our API.
@@ -179,12 +180,7 @@ impl Error {
         if !status.message.is_empty() && Some(status.message.as_str()) != reason {
             message = format!("{message}: {}", status.message);
         }
-        Self(Arc::new(Details {
-            kind: ErrorKind::Api,
-            message,
-            status: Some(status),
-            calls_for_json: false,
-        }))
+        Self(Arc::new(Details { status: Some(status), ..Details::new(ErrorKind::Api, message) }))
     }
 }
 
@@ -197,8 +193,8 @@ pub(crate) fn misconfigured(message: impl Into<String>) -> Error {
 }
 
 pub(crate) fn bad_data(bad: BadData) -> Error {
-    let (kind, message) = (ErrorKind::BadData, bad.to_string());
-    Error(Arc::new(Details { kind, message, status: None, calls_for_json: bad.calls_for_json() }))
+    let details = Details::new(ErrorKind::BadData, bad.to_string());
+    Error(Arc::new(Details { calls_for_json: bad.calls_for_json(), ..details }))
 }
 
 impl fmt::Display for Error {

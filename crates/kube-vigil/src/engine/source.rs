@@ -131,9 +131,9 @@ impl Source {
         // A relay's kind may have no namespaces, and with no selector one object is cheap enough.
         let skips_name =
             self.kind.is_none() && self.namespace.is_none() && self.field_selector.is_empty();
-        let mut forms = vec![self.get(&self.path, &of_one, Some(self.probe_accept()))?];
+        let mut forms = vec![self.get_metadata(&self.path, &of_one)?];
         if !skips_name && self.probe_forms_refused == 0 {
-            forms.insert(0, self.get(&path, &by_name, Some(self.probe_accept()))?);
+            forms.insert(0, self.get_metadata(&path, &by_name)?);
         }
         Ok(forms)
     }
@@ -154,14 +154,18 @@ impl Source {
         if has_schema { self.best_format } else { Format::Json }
     }
 
-    fn probe_accept(&self) -> String {
-        media::accept(Extent::MetadataList, self.best_format)
+    fn get_metadata(
+        &self,
+        path: &str,
+        parameters: &[(&str, &str)],
+    ) -> Result<http::Request<Bytes>> {
+        self.get(path, parameters, Some(media::accept(Extent::MetadataList, self.best_format)))
     }
 
     pub(super) fn request(&self, request: &Request) -> Result<http::Request<Bytes>> {
         let extent = match request {
             Request::Count if self.is_selective() => {
-                return self.get(&self.path, &[("limit", "1")], Some(self.probe_accept()));
+                return self.get_metadata(&self.path, &[("limit", "1")]);
             }
             Request::Count | Request::Probe { .. } => return Ok(self.probe_forms()?.remove(0)),
             Request::List { metadata_only, .. } if *metadata_only || self.metadata_only => {
