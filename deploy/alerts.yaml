@@ -48,6 +48,14 @@ groups:
         annotations:
           summary: "Events for {{ $labels.resource }} on {{ $labels.instance }} have waited over 5 minutes"
           description: "The reader or the handler is slow, stuck or failing. The link is not at fault."
+      - alert: KubeVigilHandlerFailing
+        expr: kube_vigil_handler_failing > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The handler of {{ $labels.resource }} on {{ $labels.instance }} has been failing for 10 minutes"
+          description: "It is still being retried. The log names the objects and the cause."
       - alert: KubeVigilMissedEvents
         expr: increase(kube_vigil_cache_misses_total[1h]) > 0 or increase(kube_vigil_rollbacks_total[1h]) > 0
         labels:

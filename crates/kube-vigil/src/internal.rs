@@ -12,6 +12,7 @@ pub use crate::{
     },
     engine::Verb,
     failure::{is_link_fault, may_pass},
+    handler::ChangeFilter,
     relay::{Relay, RelayRequest, Relayed, relay},
     wire::{line::write_event, status::from_response as refusal},
 };
@@ -47,7 +48,7 @@ pub async fn resolve_once(
 
 /// A handler that falls behind then holds the watch up, and misses no event. It must not fail.
 pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
-    handler.merges = false;
+    handler.is_lossless = true;
     handler
 }
 

@@ -10,7 +10,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{Counters, Health, Monitor, State};
+use crate::{Counters, Health, Monitor, State, engine::HandlerCounts};
 
 type Gauge = (&'static str, &'static str, fn(&Health) -> Option<f64>);
 type Counter = (&'static str, &'static str, fn(&Counters) -> u64);
@@ -50,6 +50,15 @@ const COUNTERS: [Counter; 9] = [
     ("audits", "Audits that finished.", |c| c.audits),
     ("cache_misses", "Objects that an audit had to repair.", |c| c.cache_misses),
     ("rollbacks", "Times that the server's version went backwards.", |c| c.rollbacks),
+];
+
+type HandlerMetric = (&'static str, &'static str, MetricType, fn(&HandlerCounts) -> u64);
+
+const HANDLER_METRICS: [HandlerMetric; 4] = [
+    ("calls", "Calls of the handler that have ended.", MetricType::Counter, |c| c.calls),
+    ("failures", "Calls that failed, panicked or timed out.", MetricType::Counter, |c| c.failures),
+    ("failing", "Objects whose last call failed.", MetricType::Gauge, |c| c.failing as u64),
+    ("backlog", "Events that are not done yet.", MetricType::Gauge, |c| c.backlog as u64),
 ];
 
 /// A set of watches to report on. Clones share the set. The values are read when it is rendered,
@@ -92,7 +101,7 @@ impl Metrics {
 }
 
 #[derive(Debug)]
-struct Sample(Vec<(Vec<(&'static str, String)>, Health)>);
+struct Sample(Vec<(Vec<(&'static str, String)>, Health, Option<HandlerCounts>)>);
 
 impl Sample {
     fn of(monitors: &[Monitor]) -> Self {
@@ -114,7 +123,7 @@ impl Sample {
                 ("resource", plain(resource)),
                 ("watched_namespace", plain(namespace.unwrap_or_default())),
             ];
-            (labels, monitor.health())
+            (labels, monitor.health(), monitor.handler_counts())
         });
         Self(rows.collect())
     }
@@ -125,7 +134,7 @@ impl Collector for Sample {
         let help = "1 for the state that the watch is in.";
         let mut family =
             encoder.encode_descriptor("kube_vigil_state", help, None, MetricType::Gauge)?;
-        for (labels, health) in &self.0 {
+        for (labels, health, _) in &self.0 {
             for state in
                 [State::Syncing, State::Live, State::Reconnecting, State::Stale, State::Ended]
             {
@@ -136,7 +145,7 @@ impl Collector for Sample {
         for (name, help, read) in GAUGES {
             let name = format!("kube_vigil_{name}");
             let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Gauge)?;
-            for (labels, health) in &self.0 {
+            for (labels, health, _) in &self.0 {
                 match read(health) {
                     Some(value) if value.fract() == 0.0 => {
                         family.encode_family(labels)?.encode_gauge(&(value as i64))?
@@ -149,10 +158,27 @@ impl Collector for Sample {
         for (name, help, read) in COUNTERS {
             let name = format!("kube_vigil_{name}");
             let mut family = encoder.encode_descriptor(&name, help, None, MetricType::Counter)?;
-            for (labels, health) in &self.0 {
+            for (labels, health, _) in &self.0 {
                 family
                     .encode_family(labels)?
                     .encode_counter::<[(&str, &str); 0], _, u64>(&read(&health.counters), None)?;
+            }
+        }
+        let handlers =
+            || self.0.iter().filter_map(|(labels, _, counts)| Some((labels, (*counts)?)));
+        for (name, help, kind, read) in
+            HANDLER_METRICS.into_iter().filter(|_| handlers().count() > 0)
+        {
+            let name = format!("kube_vigil_handler_{name}");
+            let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
+            for (labels, counts) in handlers() {
+                let (mut series, value) = (family.encode_family(labels)?, read(&counts));
+                match kind {
+                    MetricType::Counter => {
+                        series.encode_counter::<[(&str, &str); 0], _, u64>(&value, None)?
+                    }
+                    _ => series.encode_gauge(&value)?,
+                }
             }
         }
         Ok(())

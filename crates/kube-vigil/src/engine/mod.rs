@@ -19,6 +19,7 @@ mod versions;
 
 pub(crate) use self::{
     change::Change,
+    monitor::HandlerCounts,
     options::Options,
     sink::{Delivery, Sink},
     source::{NO_NAME, Source},

@@ -36,6 +36,7 @@ struct Shared {
     published: RwLock<Published>,
     on_publish: Notify,
     backlog_since: Mutex<Option<Time>>,
+    handler: Mutex<Option<HandlerCounts>>,
     audience: Mutex<Audience>,
     close: AtomicBool,
     on_close: Notify,
@@ -44,6 +45,17 @@ struct Shared {
     /// It covers all who have asked for a proof since the task last looked.
     catch_up: Mutex<Option<Barrier>>,
     task: AtomicWaker,
+}
+
+/// How a watch's handler is doing. Only the metrics read it.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+pub(crate) struct HandlerCounts {
+    pub(crate) calls: u64,
+    pub(crate) failures: u64,
+    /// Objects whose last call failed.
+    pub(crate) failing: usize,
+    pub(crate) backlog: usize,
 }
 
 pub(super) struct Orders {
@@ -170,6 +182,7 @@ impl Monitor {
             published: RwLock::default(),
             on_publish: Notify::new(),
             backlog_since: Mutex::default(),
+            handler: Mutex::default(),
             audience: Mutex::default(),
             close: AtomicBool::new(false),
             on_close: Notify::new(),
@@ -200,6 +213,15 @@ impl Monitor {
     /// A sink with a queue says when its oldest entry came, by [`Self::now`].
     pub(crate) fn set_backlog_since(&self, since: Option<Time>) {
         *self.0.backlog_since.lock() = since;
+    }
+
+    pub(crate) fn set_handler_counts(&self, counts: HandlerCounts) {
+        *self.0.handler.lock() = Some(counts);
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn handler_counts(&self) -> Option<HandlerCounts> {
+        *self.0.handler.lock()
     }
 
     pub(crate) fn now(&self) -> Time {

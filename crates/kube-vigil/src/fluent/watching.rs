@@ -72,6 +72,20 @@ impl<K: Send + Sync + 'static> Query<K> {
     {
         HandlerBuilder::new(self.watch_spec(), handler)
     }
+
+    /// Like [`watch_with`](Self::watch_with), but each call gets all the events that wait, oldest
+    /// first. The first call has the initial state and [`Event::Synced`]. Calls never overlap, and
+    /// after a failure all of its events come again.
+    pub fn watch_in_batches<F, E>(
+        &self,
+        handler: impl Fn(Vec<Event<K>>) -> F + Send + Sync + 'static,
+    ) -> HandlerBuilder<K>
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        HandlerBuilder::batched(self.watch_spec(), handler)
+    }
 }
 
 impl<K> Query<K> {

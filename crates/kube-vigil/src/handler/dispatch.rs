@@ -1,42 +1,43 @@
 //! The task that calls the handler, times its retries and saves the checkpoint.
 
-use std::{any::Any, collections::BTreeSet, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Fuse, FusedFuture},
 };
-use kube_vigil_proto::Backoff;
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep_until, timeout},
-};
+use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Calls, HandlerFailure,
+    backlog::Key,
     intake::{Intake, to_event},
-    ledger::Key,
 };
-use crate::{Event, ObjectId, Result, checkpoint::Journal};
+use crate::{Event, ObjectId, Result, checkpoint::Journal, engine::HandlerCounts, queue::attempt};
 
 /// Finished work waits this long for company. That leaves most of a second for the disk.
 const SAVE_DELAY: Duration = Duration::from_millis(200);
-/// How long an object rests after its handler has failed.
-const REST: Backoff =
-    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30), jitter: 0.25 };
+
+/// The ways to end a handling, from the mildest.
+#[derive(Clone, Default)]
+pub(super) struct Orders {
+    /// Once the watch has ended, handle what waits.
+    pub(super) drain: CancellationToken,
+    /// Start no more calls.
+    pub(super) finish: CancellationToken,
+    /// Drop the running ones too.
+    pub(super) cancel: CancellationToken,
+}
 
 pub(super) struct Dispatcher<K> {
     intake: Arc<Intake<K>>,
     calls: Calls<K>,
-    /// Start no more calls.
-    finish: CancellationToken,
-    /// Drop the running ones too.
-    cancel: CancellationToken,
+    orders: Orders,
     /// The user closes the watch. One that gave up no longer tells of that.
     closed: Fuse<BoxFuture<'static, ()>>,
     running: JoinSet<Finished>,
-    resting: BTreeSet<(Instant, Key)>,
+    counts: HandlerCounts,
 }
 
 struct Finished {
@@ -49,12 +50,11 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     pub(super) fn new(
         intake: Arc<Intake<K>>,
         calls: Calls<K>,
-        finish: CancellationToken,
-        cancel: CancellationToken,
+        orders: Orders,
         closed: BoxFuture<'static, ()>,
     ) -> Self {
-        let (closed, running, resting) = (closed.fuse(), JoinSet::new(), BTreeSet::new());
-        Self { intake, calls, finish, cancel, closed, running, resting }
+        let (closed, running, counts) = (closed.fuse(), JoinSet::new(), HandlerCounts::default());
+        Self { intake, calls, orders, closed, running, counts }
     }
 
     pub(super) async fn run(mut self, mut journal: Option<Journal>) -> Result<()> {
@@ -64,9 +64,9 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             return self.ending();
         }
         self.work(journal.as_ref()).await?;
-        let last = self.intake.ledger().begin_save();
-        if let Some((journal, batch)) = journal.zip(last) {
-            journal.save(batch.progress, batch.records).await?;
+        let last = self.intake.ledger().books.begin_save();
+        if let Some((journal, save)) = journal.zip(last) {
+            journal.save(save.progress, save.records).await?;
         }
         self.ending()
     }
@@ -76,7 +76,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         intake.news.notified().await;
         let ended = async {
             while intake.end.get().is_none() {
-                intake.monitor.set_backlog_since(intake.ledger().oldest());
+                intake.report(HandlerCounts::default());
                 intake.news.notified().await;
             }
         };
@@ -92,47 +92,54 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         let mut save_at = None;
         let mut outcome = Ok(());
         let mut is_cancelled = false;
+        let Orders { drain, finish, cancel } = self.orders.clone();
         loop {
             let end = self.intake.end.get();
+            let has_ended = end.is_some();
             let was_closed = (matches!(end, Some(None)) || self.closed.is_terminated())
-                && !self.finish.is_cancelled();
-            if !is_cancelled && (was_closed || self.cancel.is_cancelled()) {
+                && !finish.is_cancelled()
+                && !drain.is_cancelled();
+            if !is_cancelled && (was_closed || cancel.is_cancelled()) {
                 is_cancelled = true;
                 self.running.abort_all();
             }
-            let is_ending =
-                is_cancelled || end.is_some() || self.finish.is_cancelled() || outcome.is_err();
-            if is_ending && self.running.is_empty() && saving.is_terminated() {
-                return outcome;
+            let is_stopping = is_cancelled || finish.is_cancelled() || outcome.is_err();
+            let now = self.intake.monitor.now();
+            if has_ended {
+                self.intake.ledger().queue.close(now);
             }
-            if !is_ending {
+            if !is_stopping {
                 self.start_calls();
             }
+            let is_drained = has_ended && self.intake.ledger().queue.ready() == 0;
+            if (is_stopping || is_drained) && self.running.is_empty() && saving.is_terminated() {
+                return outcome;
+            }
 
-            let now = Instant::now();
             if let Some(journal) = journal.filter(|_| saving.is_terminated() && outcome.is_ok()) {
                 let mut ledger = self.intake.ledger();
-                if save_at.is_none() && ledger.has_unsaved() {
+                if save_at.is_none() && ledger.books.has_unsaved() {
                     save_at = Some(now + SAVE_DELAY);
                 }
                 if ledger.is_waiting_for_save() || save_at.is_some_and(|at| at <= now) {
                     save_at = None;
-                    if let Some(batch) = ledger.begin_save() {
-                        saving = journal.save(batch.progress, batch.records).boxed().fuse();
+                    if let Some(save) = ledger.books.begin_save() {
+                        saving = journal.save(save.progress, save.records).boxed().fuse();
                     }
                 }
             }
-            self.intake.monitor.set_backlog_since(self.intake.ledger().oldest());
+            self.intake.report(self.counts);
 
-            let retry_at = self.resting.first().map(|(at, _)| *at).filter(|_| !is_ending);
-            let wake_at = retry_at.into_iter().chain(save_at).min();
+            let due_at = self.intake.ledger().queue.deadline().filter(|_| !is_stopping);
+            let wake_at = due_at.into_iter().chain(save_at.filter(|_| outcome.is_ok())).min();
             tokio::select! {
                 () = self.intake.news.notified() => {}
                 () = &mut self.closed => {}
-                () = self.cancel.cancelled(), if !is_cancelled => {}
-                () = sleep_until(wake_at.unwrap_or(now)), if wake_at.is_some() => {}
+                () = finish.cancelled(), if !is_stopping => {}
+                () = cancel.cancelled(), if !is_cancelled => {}
+                () = sleep(wake_at.unwrap_or(now).saturating_sub(now)), if wake_at.is_some() => {}
                 saved = &mut saving => match saved {
-                    Ok(()) => self.intake.ledger().saved(),
+                    Ok(()) => self.intake.ledger().books.saved(),
                     Err(error) => outcome = Err(error),
                 },
                 Some(joined) = self.running.join_next() => {
@@ -151,39 +158,31 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     }
 
     fn start_calls(&mut self) {
-        let now = Instant::now();
+        let now = self.intake.monitor.now();
         let mut ledger = self.intake.ledger();
-        while self.resting.first().is_some_and(|(at, _)| *at <= now) {
-            if let Some((_, key)) = self.resting.pop_first() {
-                ledger.retry(key);
-            }
-        }
+        ledger.queue.advance(now);
         while self.running.len() < self.calls.concurrency
-            && let Some((key, job)) = ledger.start()
+            && let Some((key, jobs)) = ledger.start(now)
         {
-            let event = to_event(job);
-            let id = event.id().cloned();
-            self.running.spawn(self.call(event).map(|outcome| Finished { key, id, outcome }));
+            let events: Vec<Event<K>> = jobs.into_iter().map(to_event).collect();
+            let id = events.first().and_then(Event::id).filter(|_| !self.calls.is_batched).cloned();
+            let (handler, limit) = (self.calls.handler.clone(), self.calls.timeout);
+            self.running.spawn(async move {
+                let outcome = attempt(limit, || handler(events)).await;
+                let outcome = outcome.unwrap_or_else(|mishap| Err(mishap.to_string()));
+                Finished { key, id, outcome }
+            });
         }
-    }
-
-    fn call(&self, event: Event<K>) -> impl Future<Output = Result<(), String>> + use<K> {
-        let (handler, limit) = (self.calls.handler.clone(), self.calls.timeout);
-        let call = async move {
-            let Some(limit) = limit else { return handler(event).await };
-            let outcome = timeout(limit, handler(event)).await;
-            outcome.unwrap_or_else(|_| Err(format!("timed out after {limit:?}")))
-        };
-        let call = AssertUnwindSafe(call).catch_unwind();
-        call.map(|outcome| outcome.unwrap_or_else(|panic| Err(describe(&*panic))))
     }
 
     fn settle(&mut self, Finished { key, id, outcome }: Finished) {
-        let Err(cause) = outcome else { return self.intake.ledger().done(key) };
-        let attempt = self.intake.ledger().failed(key.clone());
-        let retry_in = REST.delay(attempt.saturating_sub(1));
-        self.resting.insert((Instant::now() + retry_in, key));
-        let failure = HandlerFailure { id, cause, attempt, retry_in };
+        let now = self.intake.monitor.now();
+        self.counts.calls += 1;
+        let Err(cause) = outcome else { return self.intake.ledger().done(key, now) };
+        self.counts.failures += 1;
+        let (attempt, retry_in) = self.intake.ledger().failed(key, now);
+        let failure =
+            HandlerFailure { id, cause, attempt, retry_in, is_batch: self.calls.is_batched };
         tracing::warn!(watch = self.intake.monitor.id(), "{failure}");
         (self.calls.on_failure)(&failure);
     }
@@ -200,10 +199,4 @@ impl<K> Drop for Dispatcher<K> {
             self.intake.monitor.close();
         }
     }
-}
-
-fn describe(panic: &(dyn Any + Send)) -> String {
-    let text = panic.downcast_ref::<&str>().copied();
-    let text = text.or_else(|| panic.downcast_ref::<String>().map(String::as_str));
-    text.map_or_else(|| "panicked".into(), |text| format!("panicked: {text}"))
 }

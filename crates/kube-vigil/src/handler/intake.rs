@@ -10,15 +10,16 @@ use futures_util::task::AtomicWaker;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{backlog::Job, ledger::Ledger};
+use super::{ChangeFilter, backlog::Job, ledger::Ledger};
 use crate::{
-    Error, Event, Monitor, Object,
-    engine::{Delivery, Sink},
+    Error, Event, Monitor, Object, ObjectId,
+    engine::{Delivery, HandlerCounts, Sink},
     object::Incoming,
 };
 
 pub(super) struct Intake<K> {
     ledger: Mutex<Ledger<Object<K>>>,
+    filter: Option<Mutex<ChangeFilter<K>>>,
     pub(super) monitor: Monitor,
     /// There is something new in the ledger, or the watch has ended.
     pub(super) news: Notify,
@@ -29,9 +30,14 @@ pub(super) struct Intake<K> {
 }
 
 impl<K> Intake<K> {
-    pub(super) fn new(ledger: Ledger<Object<K>>, monitor: Monitor) -> Arc<Self> {
+    pub(super) fn new(
+        ledger: Ledger<Object<K>>,
+        filter: Option<ChangeFilter<K>>,
+        monitor: Monitor,
+    ) -> Arc<Self> {
         Arc::new(Self {
             ledger: Mutex::new(ledger),
+            filter: filter.map(Mutex::new),
             monitor,
             news: Notify::new(),
             held_up: AtomicWaker::new(),
@@ -42,19 +48,34 @@ impl<K> Intake<K> {
     pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger<Object<K>>> {
         self.ledger.lock()
     }
+
+    /// Tells the watch's monitor how the handler is doing.
+    pub(super) fn report(&self, counts: HandlerCounts) {
+        let ledger = self.ledger();
+        let (backlog, failing) = (ledger.books.outstanding(), ledger.queue.failing());
+        self.monitor.set_backlog_since(ledger.books.oldest().map(|(_, since)| since));
+        self.monitor.set_handler_counts(HandlerCounts { backlog, failing, ..counts });
+    }
 }
 
 impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
     fn deliver(&mut self, delivery: Delivery<'_>) {
         match delivery {
             Delivery::Change(change) => {
-                let job = Job::Change(change.map(Incoming::to_object));
-                self.ledger().push(job, self.monitor.now());
+                let change = change.map(Incoming::to_object);
+                let is_wanted = self.filter.as_ref().is_none_or(|filter| {
+                    filter.lock().passes(
+                        change.verb,
+                        &ObjectId(change.id.clone()),
+                        change.body.as_ref(),
+                    )
+                });
+                self.ledger().push(Job::Change(change), is_wanted, self.monitor.now());
             }
-            Delivery::Synced => self.ledger().push(Job::Synced, self.monitor.now()),
-            Delivery::Reached(version) => self.ledger().reached(version),
+            Delivery::Synced => self.ledger().push(Job::Synced, true, self.monitor.now()),
+            Delivery::Reached(version) => self.ledger().books.reached(version),
             Delivery::Verified => {
-                self.ledger().verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+                self.ledger().books.verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
             }
             _ => return,
         }

@@ -1,306 +1,293 @@
-//! Decides what the handler gets next and what the checkpoint must hold. No I/O and no clock.
+//! Holds each object's events until they are done, and puts its key on the work queue. No I/O and
+//! no clock.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
+use std::{collections::HashMap, time::Duration};
+
+use kube_vigil_proto::{Backoff, Time};
+
+use super::{
+    backlog::{Backlog, Body, Job, Key, Waiting, key},
+    bookkeeping::Books,
 };
-
-use kube_vigil_proto::Identity;
-
-use super::backlog::{Backlog, Job, Position, Waiting};
 use crate::{
-    checkpoint::{Progress, Record, Saved},
     engine::Verb,
+    queue::{Policy, Priority, WorkQueue},
 };
 
 /// A handler with less than this to do, for one object and in all, sees every event.
 const OBJECT_BACKLOG: usize = 8;
 const TOTAL_BACKLOG: usize = 1000;
+const TOTAL_BYTES: usize = 8 << 20;
+/// Past this, a deletion whose object has failed loses its body. Such objects have no other bound.
+const BYTES_WHILE_FAILING: usize = 2 << 20;
 
-/// The key of [`Job::Synced`], which no object has.
-const SYNCED: &str = "";
+/// How long an object rests after its handler has failed.
+const REST: Backoff =
+    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30), jitter: 0.25 };
 
-/// Names an object's backlog and its record.
-pub(super) type Key = Arc<str>;
+/// The key of [`Job::Synced`], which no object has. A batch goes under it too.
+const NO_OBJECT: &str = "";
+
+/// How events are made into calls.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pacing {
+    /// Nothing is merged or reordered, and a long backlog makes the ledger [full](Ledger::is_full).
+    pub(super) is_lossless: bool,
+    /// One call takes all that waits.
+    pub(super) is_batched: bool,
+    pub(super) debounce: Duration,
+}
 
 pub(super) struct Ledger<B> {
+    pub(super) books: Books,
+    pub(super) queue: WorkQueue<Key>,
+    pacing: Pacing,
     backlogs: HashMap<Key, Backlog<B>>,
-    /// For each waiting or running job, by its first event: the position just before that event,
-    /// and when it came.
-    outstanding: BTreeMap<u64, (Position, Duration)>,
-    /// Objects whose first job may start, oldest first.
-    ready: BTreeMap<u64, Key>,
-    /// `Synced`, until all that came before it is done.
-    withheld: Option<(u64, Key)>,
-    /// What an earlier run left pending and the watch has not mentioned since.
-    interrupted: HashMap<Key, Identity>,
-    skipping_initial_state: bool,
-    /// Without it, a long backlog makes the ledger [full](Self::is_full) instead.
-    pub(super) merges: bool,
-
-    received: u64,
-    latest_done: u64,
-    position: Position,
-    unsaved: Option<Unsaved>,
+    /// Of all bodies in the backlogs.
+    bytes: usize,
+    is_synced: bool,
+    /// The number of `Synced`, until all that came before it is done.
+    withheld: Option<u64>,
+    /// The next call shows the handler a UID that only this save will make known to the checkpoint.
+    awaited_save: Option<u64>,
 }
 
-/// What the checkpoint lacks.
-#[derive(Default)]
-struct Unsaved {
-    records: HashMap<Key, Option<Record>>,
-    saved_progress: Option<Progress>,
-    saves_begun: u64,
-    saves_done: u64,
-}
-
-/// One atomic save.
-pub(super) struct Batch {
-    pub(super) progress: Progress,
-    pub(super) records: HashMap<Key, Option<Record>>,
-}
-
-impl<B: Clone> Ledger<B> {
-    /// `saved` is `None` where there is no checkpoint.
-    pub(super) fn new(saved: Option<&Saved>, changes_only: bool) -> Self {
-        let header = saved.and_then(|saved| saved.header.as_ref());
-        let version = header.and_then(|header| header.progress.version.as_deref());
-        let is_exact = saved.and_then(Saved::resume_version).is_some();
-        let pending = saved.iter().flat_map(|saved| &saved.records).filter(|record| record.pending);
-        // Work that an earlier run did beyond the version counts as event 1.
-        let done = u64::from(!is_exact);
+impl<B: Body> Ledger<B> {
+    pub(super) fn new(books: Books, pacing: Pacing) -> Self {
+        let policy =
+            Policy { backoff: REST, rest_after_change: Duration::MAX, debounce: pacing.debounce };
         Self {
+            books,
+            queue: WorkQueue::new(policy),
+            pacing,
             backlogs: HashMap::new(),
-            outstanding: BTreeMap::new(),
-            ready: BTreeMap::new(),
+            bytes: 0,
+            is_synced: false,
             withheld: None,
-            interrupted: pending
-                .map(|record| (key(&record.identity), record.identity.clone()))
-                .collect(),
-            skipping_initial_state: changes_only && header.is_none(),
-            merges: true,
-            received: done,
-            latest_done: done,
-            position: Position {
-                version: version.map(Into::into),
-                covers: 0,
-                verified_at: header.and_then(|header| header.progress.verified_at),
-            },
-            unsaved: saved.map(|_| Unsaved::default()),
+            awaited_save: None,
         }
     }
 
-    pub(super) fn push(&mut self, mut job: Job<B>, now: Duration) {
-        self.received += 1;
-        let number = self.received;
-        let key = job.change().map_or_else(|| SYNCED.into(), |change| key(&change.id));
-        let mut exposed = true;
-        match &mut job {
-            Job::Synced => self.skipping_initial_state = false,
-            Job::Change(change) => match (self.interrupted.remove(&key), change.verb) {
-                (None, Verb::Added) => exposed = false,
-                (Some(_), Verb::Modified) => change.verb = Verb::Added,
-                (Some(interrupted), Verb::Deleted { inferred: true }) => change.id = interrupted,
-                _ => {}
-            },
-        }
-        if self.skipping_initial_state {
-            return self.record_done(key, &job, number);
-        }
+    /// Only a modification can be unwanted.
+    pub(super) fn push(&mut self, mut job: Job<B>, is_wanted: bool, now: Time) {
+        let is_initial = !self.is_synced && !self.pacing.is_lossless;
+        let priority = if is_initial { Priority::Routine } else { Priority::Change };
+        let number = self.books.open(now);
+        let (key, exposed) = match &mut job {
+            Job::Synced => {
+                (self.is_synced, self.books.is_skipping) = (true, false);
+                (NO_OBJECT.into(), true)
+            }
+            Job::Change(change) => {
+                let key = key(&change.id);
+                let exposed = self.books.resume(&key, change);
+                if self.books.is_skipping {
+                    self.books.record_done(&key, change, number);
+                    return self.books.close(number);
+                }
+                (key, exposed)
+            }
+        };
 
-        self.outstanding.insert(number, (self.position.clone(), now));
+        let is_wanted = is_wanted || job.change().is_none_or(|it| it.verb != Verb::Modified);
+        self.bytes += job.bytes();
+        let (first, last, turn) = (number, number, self.queue.draw_turn());
         let backlog = self.backlogs.entry(key.clone()).or_default();
-        backlog.jobs.push_back(Waiting { job, first: number, last: number, exposed });
-        let waiting = backlog.jobs.len();
+        backlog.jobs.push_back(Waiting { job, first, last, turn, priority, exposed, is_wanted });
+        let (waiting, has_failed) = (backlog.jobs.len(), backlog.has_failed);
         if waiting == 1 {
-            self.promote(key);
-        } else if backlog.failures > 0
-            || self.merges && (waiting > OBJECT_BACKLOG || self.outstanding.len() > TOTAL_BACKLOG)
-        {
-            self.merge(key);
+            return self.promote(&key, now);
+        }
+        let is_behind = waiting > OBJECT_BACKLOG || self.is_behind();
+        if has_failed || is_behind && !self.pacing.is_lossless || !self.pacing.debounce.is_zero() {
+            self.merge(&key, now);
+        }
+        if is_wanted {
+            self.schedule(&key, now);
         }
     }
 
-    /// Every event up to this version has been pushed.
-    pub(super) fn reached(&mut self, version: &str) {
-        (self.position.version, self.position.covers) = (Some(version.into()), self.received);
-    }
-
-    /// The events so far add up to the server's state. That is saved once they are done.
-    pub(super) fn verified(&mut self, unix_seconds: u64) {
-        self.position.verified_at = Some(unix_seconds);
-    }
-
-    /// The oldest job that may start. Each must be reported as [`done`](Self::done) or
+    /// The next call's key and events. Each call must be reported as [`done`](Self::done) or
     /// [`failed`](Self::failed).
-    pub(super) fn start(&mut self) -> Option<(Key, Job<B>)> {
-        let oldest = self.outstanding.first_key_value().map(|(number, _)| *number);
-        self.ready.extend(self.withheld.take_if(|(number, _)| Some(*number) == oldest));
+    pub(super) fn start(&mut self, now: Time) -> Option<(Key, Vec<Job<B>>)> {
+        self.release_synced(now);
+        if self.pacing.is_batched && self.backlogs.is_empty() {
+            // All that a batch waited for may have come and gone.
+            self.queue.remove(&NO_OBJECT.into());
+        }
+        let key = self.queue.peek(now)?.clone();
+        if self.pacing.is_batched {
+            // Later additions wait for the next batch, or a steady stream would hold this one up.
+            let needed = || self.backlogs.values().filter_map(|it| it.needs_save).max();
+            self.awaited_save = self.awaited_save.or_else(needed);
+        } else {
+            self.awaited_save = self.backlogs.get(&key)?.needs_save;
+        }
         if self.is_waiting_for_save() {
             return None;
         }
-        let (_, key) = self.ready.pop_first()?;
-        let backlog = self.backlogs.get_mut(&key)?;
-        backlog.running = true;
-        let first = backlog.jobs.front_mut()?;
-        first.exposed = true;
-        Some((key, first.job.clone()))
+        self.awaited_save = None;
+        if !self.pacing.is_batched {
+            self.backlogs.get_mut(&key)?.running = 1;
+        } else if !self.choose_batch() {
+            // What it waited for is gone, and what came since needs a save of its own.
+            return self.start(now);
+        }
+        self.queue.start(now)?;
+
+        let mut jobs = Vec::new();
+        for member in self.members(&key) {
+            let backlog = self.backlogs.get_mut(&member)?;
+            for waiting in backlog.jobs.iter_mut().take(backlog.running) {
+                waiting.exposed = true;
+                jobs.extend(waiting.is_wanted.then(|| (waiting.first, waiting.job.clone())));
+            }
+        }
+        jobs.sort_by_key(|(number, _)| *number);
+        Some((key, jobs.into_iter().map(|(_, job)| job).collect()))
     }
 
-    pub(super) fn done(&mut self, key: Key) {
-        let Some(backlog) = self.backlogs.get_mut(&key) else { return };
-        let Some(finished) = backlog.jobs.pop_front() else { return };
-        (backlog.running, backlog.failures) = (false, 0);
-        self.outstanding.remove(&finished.first);
-        self.record_done(key.clone(), &finished.job, finished.last);
-        self.promote(key);
-    }
-
-    /// The object rests until [`retry`](Self::retry). Returns its failures in a row.
-    pub(super) fn failed(&mut self, key: Key) -> u32 {
-        let Some(backlog) = self.backlogs.get_mut(&key) else { return 0 };
-        (backlog.running, backlog.resting) = (false, true);
-        backlog.failures = backlog.failures.saturating_add(1);
-        let failures = backlog.failures;
-        self.merge(key);
-        failures
-    }
-
-    pub(super) fn retry(&mut self, key: Key) {
-        if let Some(backlog) = self.backlogs.get_mut(&key) {
-            backlog.resting = false;
-            self.ready.extend(backlog.jobs.front().map(|first| (first.first, key)));
+    pub(super) fn done(&mut self, key: Key, now: Time) {
+        let members = self.members(&key);
+        self.queue.done(key.clone(), None, now);
+        for member in members {
+            let Some(backlog) = self.backlogs.get_mut(&member) else { continue };
+            backlog.has_failed = false;
+            for _ in 0..std::mem::take(&mut backlog.running) {
+                self.finish_first(&member);
+            }
+            self.promote(&member, now);
+        }
+        if self.pacing.is_batched && !self.backlogs.is_empty() {
+            self.queue.add(key, Priority::Change, now);
         }
     }
 
-    /// Jobs that are waiting, running or resting.
-    pub(super) fn backlog(&self) -> usize {
-        self.outstanding.len()
+    /// Gives the key's failures in a row, and how long it rests.
+    pub(super) fn failed(&mut self, key: Key, now: Time) -> (u32, Duration) {
+        for member in self.members(&key) {
+            let Some(backlog) = self.backlogs.get_mut(&member) else { continue };
+            (backlog.running, backlog.has_failed) = (0, true);
+            self.merge(&member, now);
+        }
+        self.queue.failed(key, now)
     }
 
     pub(super) fn is_full(&self) -> bool {
-        !self.merges && self.backlog() > TOTAL_BACKLOG
+        self.pacing.is_lossless && self.is_behind()
     }
 
-    /// When the oldest of them came.
-    pub(super) fn oldest(&self) -> Option<Duration> {
-        self.outstanding.values().next().map(|(_, at)| *at)
-    }
-
-    /// Whether the next job shows the handler a UID that the checkpoint does not know yet.
     pub(super) fn is_waiting_for_save(&self) -> bool {
-        let next = self.ready.first_key_value().and_then(|(_, key)| self.backlogs.get(key));
-        let needed = next.and_then(|backlog| backlog.needs_save);
-        needed > self.unsaved.as_ref().map(|unsaved| unsaved.saves_done)
+        self.books.lacks(self.awaited_save)
     }
 
-    /// A skipped initial state is saved whole or not at all, so that no later start skips anything.
-    pub(super) fn has_unsaved(&self) -> bool {
-        self.unsaved.as_ref().filter(|_| !self.skipping_initial_state).is_some_and(|unsaved| {
-            !unsaved.records.is_empty() || unsaved.saved_progress != Some(self.progress())
-        })
+    fn is_behind(&self) -> bool {
+        self.books.outstanding() > TOTAL_BACKLOG || self.bytes > TOTAL_BYTES
     }
 
-    /// One save at a time: call [`saved`](Self::saved) before the next.
-    pub(super) fn begin_save(&mut self) -> Option<Batch> {
-        if !self.has_unsaved() {
-            return None;
-        }
-        let progress = self.progress();
-        let unsaved = self.unsaved.as_mut()?;
-        unsaved.saves_begun += 1;
-        unsaved.saved_progress = Some(progress.clone());
-        Some(Batch { progress, records: std::mem::take(&mut unsaved.records) })
-    }
-
-    pub(super) fn saved(&mut self) {
-        if let Some(unsaved) = &mut self.unsaved {
-            unsaved.saves_done = unsaved.saves_begun;
+    fn release_synced(&mut self, now: Time) {
+        let oldest = self.books.oldest().map(|(number, _)| number);
+        if self.withheld.take_if(|number| Some(*number) == oldest).is_some()
+            && let Some(synced) = self.backlogs.get(NO_OBJECT).and_then(|it| it.jobs.front())
+        {
+            self.queue.add_in_turn(NO_OBJECT.into(), Priority::Change, synced.turn, now);
+            self.queue.hurry(NO_OBJECT.into(), now);
         }
     }
 
-    fn progress(&self) -> Progress {
-        let position =
-            self.outstanding.values().next().map_or(&self.position, |(before, _)| before);
-        let version = position.version.as_deref().map(Into::into);
-        Progress {
-            version,
-            ahead: self.latest_done > position.covers,
-            verified_at: position.verified_at,
+    /// Marks as running all jobs that the checkpoint is ready for. Tells whether there are any.
+    fn choose_batch(&mut self) -> bool {
+        let mut first_left_out = u64::MAX;
+        for backlog in self.backlogs.values_mut() {
+            // A checkpoint holds one UID for each name, so a successor waits for the next batch.
+            let is_covered = |job: &&Waiting<B>| job.exposed || !self.books.has_checkpoint();
+            if !self.books.lacks(backlog.needs_save) {
+                backlog.running = 1 + backlog.jobs.iter().skip(1).take_while(is_covered).count();
+            }
+            let left_out = backlog.jobs.get(backlog.running);
+            first_left_out = first_left_out.min(left_out.map_or(u64::MAX, |job| job.first));
+        }
+        if let Some(synced) = self.backlogs.get_mut(NO_OBJECT)
+            && synced.jobs.iter().any(|job| job.first > first_left_out)
+        {
+            synced.running = 0;
+        }
+        self.backlogs.values().any(|backlog| backlog.running > 0)
+    }
+
+    /// The objects that this key's running call is about.
+    fn members(&self, key: &Key) -> Vec<Key> {
+        if !self.pacing.is_batched {
+            return vec![key.clone()];
+        }
+        let running = self.backlogs.iter().filter(|(_, backlog)| backlog.running > 0);
+        running.map(|(key, _)| key.clone()).collect()
+    }
+
+    fn finish_first(&mut self, key: &Key) {
+        let Some(first) = self.backlogs.get_mut(key).and_then(|it| it.jobs.pop_front()) else {
+            return;
+        };
+        self.bytes -= first.job.bytes();
+        self.books.close(first.first);
+        if let Some(change) = first.job.change() {
+            self.books.record_done(key, change, first.last);
         }
     }
 
     /// The object has a new first job, or none.
-    fn promote(&mut self, key: Key) {
-        let Some(backlog) = self.backlogs.get_mut(&key) else { return };
+    fn promote(&mut self, key: &Key, now: Time) {
+        while self.backlogs.get(key).and_then(|it| it.jobs.front()).is_some_and(|it| !it.is_wanted)
+        {
+            self.finish_first(key);
+        }
+        let Some(backlog) = self.backlogs.get_mut(key) else { return };
         let Some(first) = backlog.jobs.front() else {
-            self.backlogs.remove(&key);
+            self.backlogs.remove(key);
             if self.backlogs.is_empty() {
                 self.backlogs.shrink_to(TOTAL_BACKLOG);
             }
             return;
         };
-        backlog.needs_save = None;
-        if let Some(unsaved) = self.unsaved.as_mut().filter(|_| !first.exposed)
-            && let Some(change) = first.job.change()
-        {
-            let record = Record { identity: change.id.clone(), pending: true };
-            unsaved.records.insert(key.clone(), Some(record));
-            backlog.needs_save = Some(unsaved.saves_begun + 1);
-        }
+        let unexposed = first.job.change().filter(|_| !first.exposed);
+        backlog.needs_save = unexposed.and_then(|it| self.books.record_pending(key, &it.id));
         match first.job {
-            Job::Synced => self.withheld = Some((first.first, key)),
-            Job::Change(_) => drop(self.ready.insert(first.first, key)),
+            Job::Synced if !self.pacing.is_batched => self.withheld = Some(first.first),
+            _ => self.schedule(key, now),
         }
     }
 
-    fn merge(&mut self, key: Key) {
-        let Some(backlog) = self.backlogs.get_mut(&key) else { return };
-        let first = backlog.jobs.front().map(|first| first.first);
-        let mut first_is_gone = false;
-        backlog.merge(|number| {
-            self.outstanding.remove(&number);
-            self.ready.remove(&number);
-            first_is_gone |= Some(number) == first;
-        });
-        if first_is_gone {
-            // It came and went unseen.
-            self.record(key.clone(), None);
-            self.promote(key);
-        }
-    }
-
-    fn record_done(&mut self, key: Key, job: &Job<B>, number: u64) {
-        let Some(change) = job.change() else { return };
-        let record = match change.verb {
-            Verb::Deleted { .. } => None,
-            Verb::Added | Verb::Modified => {
-                Some(Record { identity: change.id.clone(), pending: false })
-            }
+    /// Tells the queue that the object has work. During a call, [`done`](Self::done) does that.
+    fn schedule(&mut self, key: &Key, now: Time) {
+        let jobs = self.backlogs.get(key).map(|backlog| &backlog.jobs);
+        let Some((first, last)) = jobs.and_then(|jobs| jobs.front().zip(jobs.back())) else {
+            return;
         };
-        self.latest_done = self.latest_done.max(number);
-        self.record(key, record);
-    }
-
-    fn record(&mut self, key: Key, record: Option<Record>) {
-        if let Some(unsaved) = &mut self.unsaved {
-            unsaved.records.insert(key, record);
+        let key = if self.pacing.is_batched { NO_OBJECT.into() } else { key.clone() };
+        // The first batch is the whole initial state.
+        let is_early = self.pacing.is_batched && !self.is_synced;
+        if !is_early && !self.queue.is_running(&key) {
+            self.queue.add_in_turn(key, last.priority, first.turn, now);
         }
     }
-}
 
-fn key(id: &Identity) -> Key {
-    Record::key(id).into()
-}
-
-/// What the watch is told that it has delivered. No version equals that of a pending record, so
-/// the watch reports such an object again, whatever became of it.
-pub(super) fn known(saved: Saved) -> Vec<Identity> {
-    let known = |Record { identity: id, pending }| match pending {
-        true => Identity::new(id.namespace(), id.name(), id.uid(), ""),
-        false => id,
-    };
-    saved.records.into_iter().map(known).collect()
+    fn merge(&mut self, key: &Key, now: Time) {
+        let Some(backlog) = self.backlogs.get_mut(key) else { return };
+        let first = backlog.jobs.front().map(|first| first.first);
+        self.bytes -= backlog.bytes();
+        let gone = backlog.merge();
+        if backlog.has_failed && self.bytes + backlog.bytes() > BYTES_WHILE_FAILING {
+            backlog.shed_deleted_bodies();
+        }
+        self.bytes += backlog.bytes();
+        gone.iter().for_each(|number| self.books.close(*number));
+        if first.is_some_and(|first| gone.contains(&first)) {
+            // It came and went unseen.
+            self.books.forget(key);
+            self.queue.remove(key);
+            self.promote(key, now);
+        }
+    }
 }
 
 #[cfg(test)]

@@ -1,27 +1,35 @@
 //! Runs a handler for each event until it succeeds.
 
 mod backlog;
+mod bookkeeping;
 mod dispatch;
+mod filter;
 mod intake;
 mod ledger;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use tokio_util::sync::CancellationToken;
 
-use self::{dispatch::Dispatcher, intake::Intake, ledger::Ledger};
+pub use self::filter::ChangeFilter;
+use self::{
+    bookkeeping::Books,
+    dispatch::{Dispatcher, Orders},
+    intake::Intake,
+    ledger::{Ledger, Pacing},
+};
 use crate::{
-    Checkpoint, Error, ErrorKind, Event, Monitor, ObjectId, Result,
+    Checkpoint, Error, ErrorKind, Event, Monitor, Object, ObjectId, Result,
     checkpoint::{Journal, Store},
     engine::WatchSpec,
     error::invalid,
 };
 
-type Handler<K> = dyn Fn(Event<K>) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
+/// It gets one event, unless calls are batched.
+type Handler<K> = dyn Fn(Vec<Event<K>>) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
 
 /// A handler and its settings, from [`Query::watch_with`](crate::Query::watch_with).
 #[must_use = "nothing runs until `start` is awaited"]
@@ -29,13 +37,16 @@ pub struct HandlerBuilder<K> {
     spec: WatchSpec,
     calls: Calls<K>,
     changes_only: bool,
-    pub(crate) merges: bool,
+    pub(crate) is_lossless: bool,
+    debounce: Duration,
+    filter: Option<ChangeFilter<K>>,
     store: Option<Box<dyn Store>>,
 }
 
 /// How the handler is called.
 struct Calls<K> {
     handler: Arc<Handler<K>>,
+    is_batched: bool,
     concurrency: usize,
     timeout: Option<Duration>,
     on_failure: Box<dyn Fn(&HandlerFailure) + Send + Sync>,
@@ -47,8 +58,7 @@ struct Calls<K> {
 pub struct Handling {
     monitor: Monitor,
     backlog: Box<dyn Fn() -> usize + Send + Sync>,
-    finish: CancellationToken,
-    cancel: CancellationToken,
+    orders: Orders,
     outcome: Shared<BoxFuture<'static, Result<()>>>,
 }
 
@@ -56,7 +66,7 @@ pub struct Handling {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct HandlerFailure {
-    /// The event's object. `None` for [`Event::Synced`].
+    /// The event's object. `None` for [`Event::Synced`], and for a batch.
     pub id: Option<ObjectId>,
     /// The text of the error or the panic.
     pub cause: String,
@@ -64,6 +74,7 @@ pub struct HandlerFailure {
     pub attempt: u32,
     /// How long the object now rests.
     pub retry_in: Duration,
+    is_batch: bool,
 }
 
 impl<K: Send + Sync + 'static> HandlerBuilder<K> {
@@ -75,10 +86,30 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
         F: Future<Output = Result<(), E>> + Send + 'static,
         E: fmt::Display,
     {
+        // A call that is not batched has exactly one event.
+        let mut builder = Self::batched(spec, move |mut events| handler(events.swap_remove(0)));
+        builder.calls.is_batched = false;
+        builder
+    }
+
+    pub(crate) fn batched<F, E>(
+        spec: WatchSpec,
+        handler: impl Fn(Vec<Event<K>>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: fmt::Display,
+    {
         let words = |outcome: Result<(), E>| outcome.map_err(|error| format!("{error:#}"));
-        let handler = Arc::new(move |event| handler(event).map(words).boxed());
-        let calls = Calls { handler, concurrency: 1, timeout: None, on_failure: Box::new(|_| ()) };
-        Self { spec, calls, changes_only: false, merges: true, store: None }
+        let calls = Calls {
+            handler: Arc::new(move |events| handler(events).map(words).boxed()),
+            is_batched: true,
+            concurrency: 1,
+            timeout: None,
+            on_failure: Box::new(|_| ()),
+        };
+        let (changes_only, is_lossless, debounce, filter, store) = Default::default();
+        Self { spec, calls, changes_only, is_lossless, debounce, filter, store }
     }
 
     /// Handles up to this many objects at once. The default is 1.
@@ -90,6 +121,27 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Cancels a call that takes longer, which counts as a failure. By default there is no limit.
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.calls.timeout = Some(limit);
+        self
+    }
+
+    /// Waits until an object has gone this long without a change, and then hands over its latest
+    /// state. For batches, all objects must be quiet. It waits ten times this long at most, and
+    /// not for the initial state.
+    pub fn debounce(mut self, quiet: Duration) -> Self {
+        self.debounce = quiet;
+        self
+    }
+
+    /// Skips a modification that leaves the value of `part` as it was. `part` runs on the watch's
+    /// task and must not block.
+    ///
+    /// A checkpoint does not hold that value, so after a restart each object's first modification
+    /// is handled.
+    pub fn when_changed<T: Hash>(
+        mut self,
+        part: impl Fn(&Object<K>) -> T + Send + Sync + 'static,
+    ) -> Self {
+        self.filter = Some(ChangeFilter::new(part));
         self
     }
 
@@ -119,7 +171,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Loads the checkpoint and starts, without waiting for the server. What only the server can
     /// show, such as a checkpoint from another cluster, is reported by [`Handling::ended`].
     pub async fn start(self) -> Result<Handling> {
-        let Self { spec, calls, changes_only, merges, store } = self;
+        let Self { spec, calls, changes_only, is_lossless, debounce, filter, store } = self;
         if calls.concurrency == 0 {
             return Err(invalid("a handler's concurrency must be 1 or more"));
         }
@@ -134,13 +186,14 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             Some(store) => Some(Journal::load(store, &spec, monitor.id()).await?).unzip(),
             None => (None, None),
         };
-        let mut ledger = Ledger::new(saved.as_ref(), changes_only);
-        ledger.merges = merges;
-        let intake = Intake::new(ledger, monitor.clone());
+        let pacing = Pacing { is_lossless, is_batched: calls.is_batched, debounce };
+        let ledger = Ledger::new(Books::new(saved.as_ref(), changes_only), pacing);
+        let intake = Intake::new(ledger, filter, monitor.clone());
+        intake.report(Default::default());
         if let Some(saved) = saved.filter(|saved| saved.header.is_some()) {
             let (version, verified_ago) =
                 (saved.resume_version().map(Into::into), saved.verified_ago());
-            engine.restore(ledger::known(saved), version, verified_ago);
+            engine.restore(bookkeeping::known(saved), version, verified_ago);
         }
         // A checkpoint is filed under the path, which has the API version in it.
         if journal.is_some() {
@@ -149,16 +202,15 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
         let closed = engine.closed();
         engine.start(intake.clone());
 
-        let (finish, cancel) = (CancellationToken::new(), CancellationToken::new());
-        let dispatcher =
-            Dispatcher::new(intake.clone(), calls, finish.clone(), cancel.clone(), closed);
+        let orders = Orders::default();
+        let dispatcher = Dispatcher::new(intake.clone(), calls, orders.clone(), closed);
         let lost = |_| {
             Error::new(ErrorKind::Aborted, "the handler's task panicked, or its runtime shut down")
         };
         let outcome =
             tokio::spawn(dispatcher.run(journal)).map(move |joined| joined.map_err(lost)?);
-        let backlog = Box::new(move || intake.ledger().backlog());
-        Ok(Handling { monitor, backlog, finish, cancel, outcome: outcome.boxed().shared() })
+        let backlog = Box::new(move || intake.ledger().books.outstanding());
+        Ok(Handling { monitor, backlog, orders, outcome: outcome.boxed().shared() })
     }
 }
 
@@ -174,14 +226,20 @@ impl Handling {
     }
 
     /// Waits for the end: `Ok` if the watch was closed, an error if it gave up or the checkpoint
-    /// failed. It is safe to cancel.
+    /// failed. A watch that gives up first has each waiting event tried once more. It is safe to cancel.
     pub async fn ended(&self) -> Result<()> {
         self.outcome.clone().await
     }
 
+    /// Stops watching, and [ends](Self::ended) once each waiting event has been tried once more.
+    pub fn drain(&self) {
+        self.orders.drain.cancel();
+        self.monitor.close();
+    }
+
     /// Starts no more calls, lets the running ones finish, and saves. Dropping the future cancels them.
     pub async fn shutdown(self) -> Result<()> {
-        self.finish.cancel();
+        self.orders.finish.cancel();
         self.monitor.close();
         self.ended().await
     }
@@ -189,15 +247,16 @@ impl Handling {
 
 impl Drop for Handling {
     fn drop(&mut self) {
-        self.cancel.cancel();
+        self.orders.cancel.cancel();
         self.monitor.close();
     }
 }
 
 impl fmt::Display for HandlerFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, cause, attempt, retry_in } = self;
-        let subject = id.as_ref().map_or_else(|| "Synced".into(), ObjectId::to_string);
+        let Self { id, cause, attempt, retry_in, is_batch } = self;
+        let no_object = if *is_batch { "a batch" } else { "Synced" };
+        let subject = id.as_ref().map_or_else(|| no_object.into(), ObjectId::to_string);
         let seconds = retry_in.as_secs_f64();
         let text =
             format!("the handler failed for {subject}: {cause}; retry {attempt} in {seconds:.1} s");

@@ -1,9 +1,13 @@
-//! Where events wait for their consumer.
+//! Where events wait for their consumer, and keys for a worker.
 
+mod attempt;
 mod bounded;
 mod merge;
+mod work;
 
 pub(crate) use self::{
+    attempt::attempt,
     bounded::Queue,
     merge::{Merge, MergingQueue, merge},
+    work::{Policy, Priority, Turn, WorkQueue},
 };

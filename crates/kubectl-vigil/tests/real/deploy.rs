@@ -108,7 +108,7 @@ async fn the_sidecar_serves_its_application() {
 #[tokio::test]
 async fn the_alerts_use_metrics_that_exist() {
     let stage = Stage::shared().await;
-    let mut run = stage.start("watch cm --admin-addr 0");
+    let mut run = stage.start("watch cm --admin-addr 0 -- true");
     run.until("readiness", async |run| run.probe("/readyz").await.0 == 200).await;
     let (_, metrics) = run.probe("/metrics").await;
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';

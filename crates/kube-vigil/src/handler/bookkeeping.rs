@@ -1,0 +1,207 @@
+//! Decides what the checkpoint must hold, as events come and are done. No I/O and no clock.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use kube_vigil_proto::{Identity, Time};
+
+use super::backlog::{Key, key};
+use crate::{
+    checkpoint::{Progress, Record, Saved},
+    engine::{Change, Verb},
+};
+
+pub(super) struct Books {
+    /// For each waiting or running job, by its first event: the position just before that event,
+    /// and when it came.
+    outstanding: BTreeMap<u64, (Position, Time)>,
+    /// What an earlier run left pending and the watch has not mentioned since.
+    interrupted: HashMap<Key, Identity>,
+    /// A skipped initial state is saved whole or not at all, so that no later start skips anything.
+    pub(super) is_skipping: bool,
+    received: u64,
+    latest_done: u64,
+    position: Position,
+    /// There is none without a checkpoint.
+    unsaved: Option<Unsaved>,
+}
+
+/// A version, and the number of the last event that it covers.
+#[derive(Clone, Default)]
+struct Position {
+    version: Option<Arc<str>>,
+    covers: u64,
+    /// When a list or an audit last agreed with the events so far, in Unix seconds.
+    verified_at: Option<u64>,
+}
+
+/// What the checkpoint lacks.
+#[derive(Default)]
+struct Unsaved {
+    records: HashMap<Key, Option<Record>>,
+    saved_progress: Option<Progress>,
+    saves_begun: u64,
+    saves_done: u64,
+}
+
+/// One atomic save.
+pub(super) struct Save {
+    pub(super) progress: Progress,
+    pub(super) records: HashMap<Key, Option<Record>>,
+}
+
+impl Books {
+    /// `saved` is `None` where there is no checkpoint.
+    pub(super) fn new(saved: Option<&Saved>, changes_only: bool) -> Self {
+        let header = saved.and_then(|saved| saved.header.as_ref());
+        let version = header.and_then(|header| header.progress.version.as_deref());
+        let is_exact = saved.and_then(Saved::resume_version).is_some();
+        let pending = saved.iter().flat_map(|saved| &saved.records).filter(|record| record.pending);
+        // Work that an earlier run did beyond the version counts as event 1.
+        let done = u64::from(!is_exact);
+        Self {
+            outstanding: BTreeMap::new(),
+            interrupted: pending
+                .map(|record| (key(&record.identity), record.identity.clone()))
+                .collect(),
+            is_skipping: changes_only && header.is_none(),
+            received: done,
+            latest_done: done,
+            position: Position {
+                version: version.map(Into::into),
+                covers: 0,
+                verified_at: header.and_then(|header| header.progress.verified_at),
+            },
+            unsaved: saved.map(|_| Unsaved::default()),
+        }
+    }
+
+    pub(super) fn has_checkpoint(&self) -> bool {
+        self.unsaved.is_some()
+    }
+
+    /// Numbers an event. It is outstanding until it is [closed](Self::close).
+    pub(super) fn open(&mut self, now: Time) -> u64 {
+        self.received += 1;
+        self.outstanding.insert(self.received, (self.position.clone(), now));
+        self.received
+    }
+
+    /// The event is done, or was merged into an earlier one.
+    pub(super) fn close(&mut self, number: u64) {
+        self.outstanding.remove(&number);
+    }
+
+    /// Turns a change into what the handler is owed, if an earlier run was interrupted at this
+    /// object. Tells whether the handler may know of its UID already.
+    pub(super) fn resume<B>(&mut self, key: &Key, change: &mut Change<B>) -> bool {
+        match (self.interrupted.remove(key), change.verb) {
+            (None, Verb::Added) => return false,
+            (Some(_), Verb::Modified) => change.verb = Verb::Added,
+            (Some(interrupted), Verb::Deleted { inferred: true }) => change.id = interrupted,
+            _ => {}
+        }
+        true
+    }
+
+    /// Every event up to this version has been opened.
+    pub(super) fn reached(&mut self, version: &str) {
+        (self.position.version, self.position.covers) = (Some(version.into()), self.received);
+    }
+
+    /// The events so far add up to the server's state. That is saved once they are done.
+    pub(super) fn verified(&mut self, unix_seconds: u64) {
+        self.position.verified_at = Some(unix_seconds);
+    }
+
+    /// How many jobs are waiting, running or resting.
+    pub(super) fn outstanding(&self) -> usize {
+        self.outstanding.len()
+    }
+
+    /// The number of the oldest of them, and when it came.
+    pub(super) fn oldest(&self) -> Option<(u64, Time)> {
+        self.outstanding.first_key_value().map(|(number, (_, at))| (*number, *at))
+    }
+
+    /// The handler is about to see this UID. Gives the save that must come first.
+    pub(super) fn record_pending(&mut self, key: &Key, id: &Identity) -> Option<u64> {
+        self.record(key, Some(Record { identity: id.clone(), pending: true }));
+        self.unsaved.as_ref().map(|unsaved| unsaved.saves_begun + 1)
+    }
+
+    /// `number` is that of the last event that went into the change.
+    pub(super) fn record_done<B>(&mut self, key: &Key, change: &Change<B>, number: u64) {
+        let record = match change.verb {
+            Verb::Deleted { .. } => None,
+            Verb::Added | Verb::Modified => {
+                Some(Record { identity: change.id.clone(), pending: false })
+            }
+        };
+        self.latest_done = self.latest_done.max(number);
+        self.record(key, record);
+    }
+
+    /// The object came and went unseen.
+    pub(super) fn forget(&mut self, key: &Key) {
+        self.record(key, None);
+    }
+
+    /// Whether a save that [`record_pending`](Self::record_pending) gave is still to finish.
+    pub(super) fn lacks(&self, save: Option<u64>) -> bool {
+        save > self.unsaved.as_ref().map(|unsaved| unsaved.saves_done)
+    }
+
+    pub(super) fn has_unsaved(&self) -> bool {
+        self.unsaved.as_ref().filter(|_| !self.is_skipping).is_some_and(|unsaved| {
+            !unsaved.records.is_empty() || unsaved.saved_progress != Some(self.progress())
+        })
+    }
+
+    /// One save at a time: call [`saved`](Self::saved) before the next.
+    pub(super) fn begin_save(&mut self) -> Option<Save> {
+        if !self.has_unsaved() {
+            return None;
+        }
+        let progress = self.progress();
+        let unsaved = self.unsaved.as_mut()?;
+        unsaved.saves_begun += 1;
+        unsaved.saved_progress = Some(progress.clone());
+        Some(Save { progress, records: std::mem::take(&mut unsaved.records) })
+    }
+
+    pub(super) fn saved(&mut self) {
+        if let Some(unsaved) = &mut self.unsaved {
+            unsaved.saves_done = unsaved.saves_begun;
+        }
+    }
+
+    fn progress(&self) -> Progress {
+        let position =
+            self.outstanding.values().next().map_or(&self.position, |(before, _)| before);
+        let version = position.version.as_deref().map(Into::into);
+        Progress {
+            version,
+            ahead: self.latest_done > position.covers,
+            verified_at: position.verified_at,
+        }
+    }
+
+    fn record(&mut self, key: &Key, record: Option<Record>) {
+        if let Some(unsaved) = &mut self.unsaved {
+            unsaved.records.insert(key.clone(), record);
+        }
+    }
+}
+
+/// What the watch is told that it has delivered. No version equals that of a pending record, so
+/// the watch reports such an object again, whatever became of it.
+pub(super) fn known(saved: Saved) -> Vec<Identity> {
+    let known = |Record { identity: id, pending }| match pending {
+        true => Identity::new(id.namespace(), id.name(), id.uid(), ""),
+        false => id,
+    };
+    saved.records.into_iter().map(known).collect()
+}
