@@ -38,6 +38,14 @@ pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
     crate::checkpoint::describe(&query.watch_spec())
 }
 
+/// Opens the state file of a command that has these queries, as [`describe`] gives them.
+pub async fn open_state(
+    path: &std::path::Path,
+    queries: Vec<String>,
+) -> crate::Result<crate::FileCheckpoint> {
+    crate::FileCheckpoint::open_for_queries(path.into(), queries).await
+}
+
 /// [`Client::resolve_all`](crate::Client::resolve_all) in one attempt, for a caller that retries.
 pub async fn resolve_once(
     client: &crate::Client,

@@ -1,16 +1,19 @@
 //! A checkpoint in one redb file.
 
 use std::{
+    collections::{BTreeSet, HashMap},
     fmt,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableHandle};
 
 use super::{
-    Changes, Checkpoint, failure,
+    Changes, Checkpoint, Claim, Header, failure,
+    records::HEADER_KEY,
     storage::{Cause, Storage},
 };
 use crate::{Error, Result};
@@ -18,15 +21,20 @@ use crate::{Error, Result};
 const FORMAT: u64 = 1;
 /// Holds `format` and `owner`. Each watch has a table of its own beside it.
 const ABOUT: TableDefinition<&str, &str> = TableDefinition::new("kube-vigil");
+/// How long a handling that is on its way out gets to make its last save and give up its claim.
+const HANDOVER: Duration = Duration::from_secs(3);
 
 /// A [`Checkpoint`] in a local file, private to its user and locked while any clone lives.
 ///
 /// A file that is damaged, newer than this release, locked, or from another cluster or query is
-/// refused, and not a byte of it changes. If a save fails, as on a full disk, the one before stands.
+/// refused, and not a byte of it changes. If a save fails, as on a full disk, the file holds either
+/// that save or the one before, and the next use opens it again.
 #[derive(Clone)]
 pub struct FileCheckpoint {
     path: Arc<Path>,
     shared: Arc<Mutex<Shared>>,
+    /// By watch id. A handling holds the lock while it runs.
+    claims: Arc<Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>>,
 }
 
 struct Shared {
@@ -37,29 +45,77 @@ struct Shared {
     several: bool,
 }
 
+enum Purpose {
+    OneWatch,
+    Named(String),
+    /// The queries of one command.
+    Queries(Vec<String>),
+}
+
 impl FileCheckpoint {
     /// Opens or creates the file for one watch.
     pub async fn open(path: impl Into<PathBuf>) -> Result<Self> {
-        Self::open_as(path.into(), None).await
+        Self::open_as(path.into(), Purpose::OneWatch).await
     }
 
     /// Opens or creates a file for several watches, each of which gets a clone. `purpose` stands
     /// for the whole set: a file made for another purpose is refused.
     pub async fn open_shared(path: impl Into<PathBuf>, purpose: &str) -> Result<Self> {
-        Self::open_as(path.into(), Some(purpose.into())).await
+        Self::open_as(path.into(), Purpose::Named(purpose.into())).await
     }
 
-    async fn open_as(path: PathBuf, purpose: Option<String>) -> Result<Self> {
+    /// Like [`open_shared`](Self::open_shared), but queries may have been added to the file's set,
+    /// or left out of it. What was saved for one that is left out stays.
+    pub(crate) async fn open_for_queries(path: PathBuf, queries: Vec<String>) -> Result<Self> {
+        Self::open_as(path, Purpose::Queries(queries)).await
+    }
+
+    async fn open_as(path: PathBuf, purpose: Purpose) -> Result<Self> {
         let path: Arc<Path> = path.into();
         let location = path.clone();
         let shared = blocking("use", &path, move || {
-            let storage = Storage::open(&location)?;
-            let owner = storage.database().map(read_owner).transpose()?;
-            let mut shared = Shared { storage, owner, several: purpose.is_some() };
-            purpose.map_or(Ok(()), |purpose| shared.claim(&purpose)).map(|()| shared)
+            let mut storage = Storage::open(&location)?;
+            let owner = storage.database()?.map(read_owner).transpose()?;
+            let several = !matches!(purpose, Purpose::OneWatch);
+            let mut shared = Shared { storage, owner, several };
+            match purpose {
+                Purpose::OneWatch => {}
+                Purpose::Named(purpose) => shared.own(&purpose)?,
+                Purpose::Queries(mut queries) => {
+                    queries.sort();
+                    let purpose = queries.join(" and ");
+                    shared.owner.take_if(|owner| is_nested(owner, &purpose));
+                    shared.own(&purpose)?;
+                }
+            }
+            Ok(shared)
         });
-        Ok(Self { shared: Arc::new(Mutex::new(shared.await?)), path })
+        Ok(Self { shared: Arc::new(Mutex::new(shared.await?)), path, claims: Arc::default() })
     }
+
+    /// Refuses a watch that a running handling has. The faster would mark work as done for both.
+    pub(super) async fn claim(&self, watch: &str) -> Result<Claim> {
+        let lock = self.claims.lock().entry(watch.into()).or_default().clone();
+        let guard = tokio::time::timeout(HANDOVER, lock.lock_owned()).await.map_err(|_| {
+            failure(format!(
+                "cannot use the checkpoint {}: another handler of the same query is using it; \
+                 give each a file of its own",
+                self.path.display()
+            ))
+        })?;
+        let shared = self.shared.clone();
+        let header = blocking("use", &self.path, move || shared.lock().any_header()).await?;
+        let cluster = header.as_deref().map(Header::decode).transpose()?.map(|it| it.cluster);
+        Ok(Claim { _guard: Some(guard), cluster })
+    }
+}
+
+/// Whether one of these two sets of queries holds the other. Each query starts with its path.
+fn is_nested(one: &str, other: &str) -> bool {
+    let [one, other] = [one, other].map(|set| {
+        set.split(" and /").map(|query| query.trim_start_matches('/')).collect::<BTreeSet<_>>()
+    });
+    one.is_subset(&other) || other.is_subset(&one)
 }
 
 impl Checkpoint for FileCheckpoint {
@@ -83,7 +139,7 @@ impl fmt::Debug for FileCheckpoint {
 }
 
 impl Shared {
-    fn claim(&mut self, claimant: &str) -> Result<(), Cause> {
+    fn own(&mut self, claimant: &str) -> Result<(), Cause> {
         match self.owner.get_or_insert_with(|| claimant.into()) {
             owner if owner == claimant => Ok(()),
             owner => Err(format!("it is for another query: {owner}, not {claimant}").into()),
@@ -94,14 +150,14 @@ impl Shared {
     fn admit(&mut self, watch: &str) -> Result<String, Cause> {
         let table = format!("watch {watch}");
         if !self.several {
-            self.claim(&table)?;
+            self.own(&table)?;
         }
         Ok(table)
     }
 
     fn load(&mut self, watch: &str) -> Result<Vec<(String, String)>, Cause> {
         let name = self.admit(watch)?;
-        let Some(database) = self.storage.database() else { return Ok(Vec::new()) };
+        let Some(database) = self.storage.database()? else { return Ok(Vec::new()) };
         let table =
             match database.begin_read()?.open_table(TableDefinition::<&str, &str>::new(&name)) {
                 Err(redb::TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
@@ -115,9 +171,23 @@ impl Shared {
         Ok(pairs)
     }
 
+    /// The header of any watch that the file has.
+    fn any_header(&mut self) -> Result<Option<String>, Cause> {
+        let Some(database) = self.storage.database()? else { return Ok(None) };
+        let transaction = database.begin_read()?;
+        for table in transaction.list_tables()? {
+            let table = transaction.open_table(TableDefinition::<&str, &str>::new(table.name()))?;
+            if let Some(header) = table.get(HEADER_KEY)? {
+                return Ok(Some(header.value().into()));
+            }
+        }
+        Ok(None)
+    }
+
     fn save(&mut self, watch: &str, changes: &Changes) -> Result<(), Cause> {
         let name = self.admit(watch)?;
-        let owner = self.storage.database().is_none().then_some(self.owner.as_deref()).flatten();
+        let saved_owner = self.storage.database()?.map(read_owner).transpose()?;
+        let owner = self.owner.as_deref().filter(|_| self.owner != saved_owner);
         self.storage.write(|database| {
             let mut transaction = database.begin_write()?;
             // Otherwise redb takes damage to the last commit for a crash, and quietly drops it.

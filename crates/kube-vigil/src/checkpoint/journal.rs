@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kube_vigil_proto::Backoff;
 
-use super::{Cluster, Header, Progress, Record, Saved, Store, failure};
+use super::{Claim, Cluster, Header, Progress, Record, Saved, Store, failure};
 use crate::{Client, Result, engine::WatchSpec, selection::Collection};
 
 const BACKOFF: Backoff =
@@ -12,6 +12,7 @@ const BACKOFF: Backoff =
 
 pub(crate) struct Journal {
     store: Box<dyn Store>,
+    _claim: Claim,
     client: Client,
     watch: String,
     query: String,
@@ -26,9 +27,11 @@ impl Journal {
         watch: &str,
     ) -> Result<(Self, Saved)> {
         let (client, query) = (spec.client.clone(), describe(spec)?);
+        let mut claim = store.claim(watch).await?;
         let saved = Saved::decode(store.load(watch).await?, &query)?;
-        let cluster = saved.header.as_ref().map(|header| header.cluster.clone());
-        Ok((Self { store, client, watch: watch.into(), query, cluster }, saved))
+        let cluster =
+            saved.header.as_ref().map(|header| header.cluster.clone()).or(claim.cluster.take());
+        Ok((Self { store, _claim: claim, client, watch: watch.into(), query, cluster }, saved))
     }
 
     /// Must pass before anything is handled or saved.

@@ -6,6 +6,8 @@ mod journal;
 mod records;
 mod storage;
 
+use std::any::Any;
+
 pub(crate) use cluster::Cluster;
 pub use file::FileCheckpoint;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -40,13 +42,29 @@ pub trait Checkpoint: Send + Sync + 'static {
 
 pub(crate) type Changes = Vec<(String, Option<String>)>;
 
+/// One handling's hold on its part of a checkpoint. Only a file has anything to hold.
+#[derive(Default)]
+pub(crate) struct Claim {
+    _guard: Option<tokio::sync::OwnedMutexGuard<()>>,
+    /// The cluster of the watches that are there already. A new one must not bring in another.
+    cluster: Option<Cluster>,
+}
+
 /// [`Checkpoint`] as a trait object.
 pub(crate) trait Store: Send + Sync {
+    fn claim<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Claim>>;
     fn load<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Vec<(String, String)>>>;
     fn save<'a>(&'a self, watch: &'a str, changes: Changes) -> BoxFuture<'a, Result<()>>;
 }
 
 impl<C: Checkpoint> Store for C {
+    fn claim<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Claim>> {
+        match (self as &dyn Any).downcast_ref::<FileCheckpoint>() {
+            Some(file) => file.claim(watch).boxed(),
+            None => std::future::ready(Ok(Claim::default())).boxed(),
+        }
+    }
+
     fn load<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Vec<(String, String)>>> {
         Checkpoint::load(self, watch).map(|loaded| loaded.map_err(failure)).boxed()
     }

@@ -14,7 +14,7 @@ use super::{Cluster, failure};
 use crate::Result;
 
 const FORMAT: u64 = 1;
-const HEADER_KEY: &str = "watch";
+pub(super) const HEADER_KEY: &str = "watch";
 const OBJECT_PREFIX: &str = "object/";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ impl Header {
         (HEADER_KEY.into(), Some(serde_json::json!(self).to_string()))
     }
 
-    fn decode(value: &str) -> Result<Self> {
+    pub(super) fn decode(value: &str) -> Result<Self> {
         let header: serde_json::Value = serde_json::from_str(value).map_err(damaged)?;
         match header["format"].as_u64() {
             Some(format) if format > FORMAT => Err(failure(format!(

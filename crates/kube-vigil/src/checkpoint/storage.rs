@@ -2,11 +2,15 @@
 //!
 //! redb writes to a file when it opens it. So until the first save, which comes after every
 //! check has passed, redb sees only a copy in memory.
+//!
+//! Only the file itself is ever written. In a container it may be a mount point, which cannot be
+//! replaced, or lie in a directory that is read-only.
 
 use std::{
-    fs::{self, File, OpenOptions, TryLockError},
-    io::{Read, Seek},
-    path::{Path, PathBuf},
+    fs::{File, OpenOptions, TryLockError},
+    io::{Read, Seek, SeekFrom, Write},
+    path::Path,
+    sync::Arc,
 };
 
 use redb::{
@@ -17,18 +21,19 @@ use redb::{
 /// Why the file cannot be used, as the end of a sentence about it.
 pub(super) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-const REDB_MAGIC: &[u8] = b"redb\x1a\n\xa9\r\n";
+const REDB_MAGIC: &[u8; 9] = b"redb\x1a\n\xa9\r\n";
+/// Stands in for redb's magic number until the first save is whole. Such a file counts as empty.
+const DRAFT_MAGIC: &[u8; 9] = b"drafting\n";
 const CACHE_BYTES: usize = 2 << 20;
 
 pub(super) struct Storage {
-    database: Access,
-    path: PathBuf,
+    access: Access,
     file: File,
-    /// The empty file that ours replaced. Another process may have opened it just before.
-    replaced: Option<File>,
 }
 
 enum Access {
+    /// The file is yet to be read. So it is after a failed write, when redb refuses to go on.
+    Closed,
     Empty,
     Copy(Database),
     Writable(Database),
@@ -37,60 +42,44 @@ enum Access {
 impl Storage {
     /// A missing file is created empty, so that there is something to lock.
     pub(super) fn open(path: &Path) -> Result<Self, Cause> {
+        if path.is_dir() {
+            return Err("it is a directory; name a file inside it".into());
+        }
         let file = private().create(true).open(path)?;
         if !file.metadata()?.is_file() {
             return Err("it is not a regular file".into());
         }
         lock(&file)?;
-        let database = match file.metadata()?.len() {
-            0 => Access::Empty,
-            _ => Access::Copy(copy(&file)?),
-        };
-        Ok(Self { database, path: fs::canonicalize(path)?, file, replaced: None })
+        // This makes a new file's name durable. Some volumes cannot sync a directory.
+        if let Some(directory) = path.canonicalize()?.parent() {
+            let _ = File::open(directory).and_then(|directory| directory.sync_all());
+        }
+        Ok(Self { access: Access::Closed, file })
     }
 
-    pub(super) fn database(&self) -> Option<&Database> {
-        match &self.database {
-            Access::Empty => None,
-            Access::Copy(database) | Access::Writable(database) => Some(database),
+    /// There is none before the first save.
+    pub(super) fn database(&mut self) -> Result<Option<&Database>, Cause> {
+        if let Access::Closed = self.access {
+            self.access = read(&self.file)?;
         }
+        Ok(match &self.access {
+            Access::Closed | Access::Empty => None,
+            Access::Copy(database) | Access::Writable(database) => Some(database),
+        })
     }
 
     pub(super) fn write(
         &mut self,
         commit: impl FnOnce(&Database) -> Result<(), Cause>,
     ) -> Result<(), Cause> {
-        match &self.database {
-            Access::Writable(database) => commit(database),
-            Access::Empty => self.create(commit),
-            Access::Copy(_) => {
-                make_private(&self.file);
-                self.database = Access::Writable(writable(&self.file)?);
-                self.write(commit)
-            }
-        }
-    }
-
-    /// The first commit is made beside the file, so that a crash cannot leave half a database.
-    fn create(&mut self, commit: impl FnOnce(&Database) -> Result<(), Cause>) -> Result<(), Cause> {
-        let mut draft = self.path.clone().into_os_string();
-        draft.push(".kube-vigil-draft");
-        let _ = fs::remove_file(&draft);
-        let build = || -> Result<_, Cause> {
-            let file = private().create_new(true).open(&draft)?;
-            lock(&file)?;
-            let database = writable(&file)?;
-            commit(&database)?;
-            fs::rename(&draft, &self.path)?;
-            Ok((file, database))
+        self.database()?;
+        let database = match std::mem::replace(&mut self.access, Access::Closed) {
+            Access::Writable(database) => database,
+            Access::Copy(_) => writable(&self.file)?,
+            Access::Closed | Access::Empty => return create(&self.file, commit),
         };
-        let (file, database) = build().inspect_err(|_| _ = fs::remove_file(&draft))?;
-        self.replaced = Some(std::mem::replace(&mut self.file, file));
-        self.database = Access::Writable(database);
-        #[cfg(unix)]
-        if let Some(directory) = self.path.parent() {
-            File::open(directory)?.sync_all()?;
-        }
+        commit(&database)?;
+        self.access = Access::Writable(database);
         Ok(())
     }
 }
@@ -98,9 +87,30 @@ impl Storage {
 impl Drop for Storage {
     /// A child process that is being started holds a copy of the descriptor, and with it the lock.
     fn drop(&mut self) {
-        self.database = Access::Empty;
+        self.access = Access::Closed;
         let _ = self.file.unlock();
     }
+}
+
+/// The first commit is made in memory, and its magic number is written last. So a crash cannot
+/// leave half a database.
+fn create(
+    mut file: &File,
+    commit: impl FnOnce(&Database) -> Result<(), Cause>,
+) -> Result<(), Cause> {
+    let memory = Arc::new(InMemoryBackend::new());
+    commit(&open_database(memory.clone())?)?;
+    let mut image = vec![0; memory.len()?.try_into()?];
+    memory.read(0, &mut image)?;
+    let (magic, rest) = image.split_at(REDB_MAGIC.len());
+    make_private(file);
+    file.set_len(0)?;
+    for (offset, bytes) in [(0, &DRAFT_MAGIC[..]), (magic.len(), rest), (0, magic)] {
+        file.seek(SeekFrom::Start(offset as u64))?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+    }
+    Ok(())
 }
 
 fn private() -> OpenOptions {
@@ -124,9 +134,16 @@ fn lock(file: &File) -> Result<(), Cause> {
     })
 }
 
-fn copy(mut file: &File) -> Result<Database, Cause> {
-    let mut magic = [0; REDB_MAGIC.len()];
-    if file.read_exact(&mut magic).is_err() || magic != REDB_MAGIC {
+fn read(mut file: &File) -> Result<Access, Cause> {
+    let mut magic = Vec::new();
+    file.rewind()?;
+    file.take(REDB_MAGIC.len() as u64).read_to_end(&mut magic)?;
+    // `echo > FILE` is a common way to make a file to mount.
+    let is_blank = magic.len() < REDB_MAGIC.len() && magic.trim_ascii().is_empty();
+    if is_blank || magic == DRAFT_MAGIC {
+        return Ok(Access::Empty);
+    }
+    if magic != REDB_MAGIC {
         return Err("it is damaged, or not a checkpoint".into());
     }
     file.rewind()?;
@@ -137,24 +154,28 @@ fn copy(mut file: &File) -> Result<Database, Cause> {
         memory.write(offset, &chunk[..length])?;
         offset += length as u64;
     }
-    let mut builder = Database::builder();
-    builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
-    builder.create_with_backend(memory).map_err(|error| format!("it is damaged: {error}").into())
+    let copy =
+        open_database(Arc::new(memory)).map_err(|error| format!("it is damaged: {error}"))?;
+    Ok(Access::Copy(copy))
 }
 
 fn writable(file: &File) -> Result<Database, Cause> {
-    let backend = AlreadyLocked(FileBackend::new(file.try_clone()?));
-    // The same repair as on the copy, so that the file holds what was loaded.
-    let mut builder = Database::builder();
-    builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
-    Ok(builder.create_with_backend(backend)?)
+    make_private(file);
+    open_database(Arc::new(FileBackend::new(file.try_clone()?)))
 }
 
-/// redb's file access without its locking, which would release ours.
-#[derive(Debug)]
-struct AlreadyLocked(FileBackend);
+/// The file gets the same repair as its copy, so that it holds what was loaded.
+fn open_database(backend: Arc<dyn StorageBackend>) -> Result<Database, Cause> {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+    Ok(builder.create_with_backend(Lent(backend))?)
+}
 
-impl StorageBackend for AlreadyLocked {
+/// redb's access to storage without its locking and closing, which would release our lock.
+#[derive(Debug)]
+struct Lent(Arc<dyn StorageBackend>);
+
+impl StorageBackend for Lent {
     fn len(&self) -> Result<u64, BackendError> {
         self.0.len()
     }

@@ -6,7 +6,7 @@ use futures_util::{
     future::{join_all, select_all},
     stream,
 };
-use kube_vigil::{ApiKind, Event, FileCheckpoint, Handling, Monitor};
+use kube_vigil::{ApiKind, Event, Handling, Monitor};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -103,10 +103,9 @@ async fn start(
     outlet: &Arc<Outlet>,
 ) -> Result<Vec<Handling>, Failure> {
     let queries = targets.iter().map(|target| kube_vigil::internal::describe(&target.query));
-    let mut queries = queries.collect::<Result<Vec<_>, _>>()?;
-    queries.sort();
+    let queries = queries.collect::<Result<Vec<_>, _>>()?;
     let checkpoint = match &args.state {
-        Some(path) => Some(FileCheckpoint::open_shared(path, &queries.join(" and ")).await?),
+        Some(path) => Some(kube_vigil::internal::open_state(path, queries).await?),
         None => None,
     };
 

@@ -104,3 +104,68 @@ async fn format_1_opens() {
     assert_eq!(keys, [("default", "first"), ("default", "second")]);
     assert!(saved.resume_version().is_some());
 }
+
+#[tokio::test]
+async fn a_blank_file_or_an_unfinished_first_save_is_a_first_start_and_is_written_in_place() {
+    let directory = tempfile::tempdir().unwrap();
+    let (path, mounted) = (directory.path().join("state"), directory.path().join("mounted"));
+    fs::write(&path, "").unwrap();
+    // Like a mount, the link would keep the old file if a new one were renamed into place.
+    fs::hard_link(&path, &mounted).unwrap();
+    for contents in ["", "\n", "\r\n", "drafting\nhalf a database"] {
+        fs::write(&path, contents).unwrap();
+        assert_eq!(read(&path, "w").await.unwrap(), pairs(0));
+        write(&path, &pairs(3)).await;
+        assert_eq!(read(&mounted, "w").await.unwrap(), pairs(3), "{contents:?}");
+    }
+    let error = FileCheckpoint::open(directory.path()).await.unwrap_err();
+    assert!(error.to_string().contains("it is a directory"), "{error}");
+}
+
+#[tokio::test]
+async fn after_a_failed_save_the_file_is_opened_again() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("state");
+    let changes = |count| pairs(count).into_iter().map(|(key, value)| (key, Some(value))).collect();
+    let file = FileCheckpoint::open(&path).await.unwrap();
+    file.save("w", changes(1)).await.unwrap();
+    file.save("w", changes(2)).await.unwrap();
+    // While the file is gone from under it, redb's reads fail. Its cache is too small to hide that.
+    file.save("w", changes(60_000)).await.unwrap();
+    let image = fs::read(&path).unwrap();
+    fs::write(&path, "").unwrap();
+    file.save("w", changes(60_001)).await.unwrap_err();
+    fs::write(&path, image).unwrap();
+    file.save("w", vec![("last".into(), Some("1".into()))]).await.unwrap();
+    assert_eq!(file.load("w").await.unwrap().len(), 60_001);
+}
+
+#[tokio::test]
+async fn queries_may_be_added_or_left_out_but_not_swapped() {
+    let directory = tempfile::tempdir().unwrap();
+    let open = async |queries: &str| {
+        let queries = queries.split(' ').map(Into::into).collect();
+        FileCheckpoint::open_for_queries(directory.path().join("state"), queries).await
+    };
+    let one = vec![("key".to_owned(), "value".to_owned())];
+    open("/b").await.unwrap().save("b", vec![("key".into(), Some("value".into()))]).await.unwrap();
+    for queries in ["/b /a", "/a", "/c /a /b"] {
+        let file = open(queries).await.unwrap();
+        assert_eq!(file.load("b").await.unwrap(), one);
+        file.save("a", Vec::new()).await.unwrap();
+    }
+    for queries in ["/d", "/a /b /d"] {
+        assert!(open(queries).await.unwrap_err().to_string().contains("another query"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_watch_is_claimed_by_one_handling_at_a_time() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = FileCheckpoint::open_shared(directory.path().join("state"), "test").await.unwrap();
+    let (first, _other) = (file.claim("w").await.unwrap(), file.claim("other").await.unwrap());
+    let error = file.clone().claim("w").await.err().unwrap();
+    assert!(error.to_string().contains("another handler of the same query"), "{error}");
+    drop(first);
+    file.clone().claim("w").await.unwrap();
+}
