@@ -60,7 +60,8 @@ pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
     handler
 }
 
-/// What a watch is of, such as `deployments.apps`.
-pub fn resource(monitor: &crate::Monitor) -> &str {
-    monitor.subject().0
+/// A new watch then has a moment to catch up before it fails a probe.
+#[cfg(feature = "admin")]
+pub fn spare_new_watches(admin: &crate::admin::Admin) {
+    admin.spare_new_watches();
 }

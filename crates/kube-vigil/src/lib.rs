@@ -26,8 +26,11 @@
 //! |---|---|---|
 //! | `kube-5` | yes | The types of k8s-openapi and `kube` 5 as kinds, and a `kube::Client` from ours |
 //! | `metrics` | no | Prometheus metrics |
+//! | `admin` | no | A server for those metrics, and for probes |
 #![warn(missing_docs)]
 
+#[cfg(feature = "admin")]
+pub mod admin;
 mod cache;
 mod call;
 mod checkpoint;

@@ -1,30 +1,10 @@
-//! `--admin-addr`: readiness, liveness and metrics over plain HTTP.
+//! `--admin-addr`: where the library's server gives readiness, liveness and metrics.
 
-use std::{
-    collections::BTreeMap,
-    convert::Infallible,
-    net::{Ipv4Addr, SocketAddr, ToSocketAddrs},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 
-use bytes::Bytes;
-use futures_util::future::join_all;
-use http::{Method, Request, Response, StatusCode, header};
-use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use kube_vigil::{Monitor, State, metrics::Metrics};
-use parking_lot::Mutex;
-use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+pub use kube_vigil::admin::{Admin, Tracked};
 
 use crate::{exit::Failure, terminal};
-
-const CONNECTION_LIMIT: usize = 64;
-const CONNECTION_LIFETIME: Duration = Duration::from_secs(15);
-/// A healthy watch has its first proof well within this time.
-const NEW_FOR: Duration = Duration::from_secs(7);
-const TEXT: &str = "text/plain; charset=utf-8";
 
 #[derive(clap::Args, Debug)]
 pub struct AdminArgs {
@@ -36,156 +16,15 @@ pub struct AdminArgs {
 impl AdminArgs {
     /// Starts serving, unready. Without `--admin-addr`, nothing listens.
     pub async fn serve(&self) -> Result<Admin, Failure> {
-        let admin = Admin::default();
-        admin.set_unready("starting");
+        let admin = Admin::new();
         if let Some(address) = self.admin_addr {
-            let listener = TcpListener::bind(address).await.map_err(|error| {
-                Failure::error(format!("cannot listen on {address}: {error}"))
-                    .remedy("choose another --admin-addr")
-            })?;
-            let address = listener.local_addr().unwrap_or(address);
+            let address = admin
+                .listen(address)
+                .await
+                .map_err(|error| Failure::error(error).remedy("choose another --admin-addr"))?;
             terminal::say(format_args!("probes and metrics on http://{address}"));
-            tokio::spawn(accept(listener, admin.clone()));
         }
         Ok(admin)
-    }
-}
-
-/// The watches that the probes and the metrics speak for.
-#[derive(Clone, Default)]
-pub struct Admin(Arc<Mutex<Subjects>>);
-
-#[derive(Default)]
-struct Subjects {
-    /// With the time since which each is tracked.
-    monitors: BTreeMap<u64, (Monitor, Instant)>,
-    next_key: u64,
-    unready: Option<String>,
-    spares_new_watches: bool,
-}
-
-/// Keeps a watch in the probes and the metrics until it is dropped.
-#[must_use]
-pub struct Tracked(Admin, u64);
-
-impl Drop for Tracked {
-    fn drop(&mut self) {
-        self.0.0.lock().monitors.remove(&self.1);
-    }
-}
-
-impl Admin {
-    pub fn track(&self, monitor: Monitor) -> Tracked {
-        let mut subjects = self.0.lock();
-        subjects.next_key += 1;
-        let key = subjects.next_key;
-        subjects.monitors.insert(key, (monitor, Instant::now()));
-        Tracked(self.clone(), key)
-    }
-
-    /// From now on the tracked watches decide readiness. With none, the answer is yes.
-    pub fn set_ready(&self) {
-        self.0.lock().unready = None;
-    }
-
-    /// A new watch then has a moment to catch up before it fails a probe. A proxy starts such watches all day.
-    pub fn spare_new_watches(&self) {
-        self.0.lock().spares_new_watches = true;
-    }
-
-    /// Fails `/readyz` with this reason, whatever the watches say.
-    pub fn set_unready(&self, reason: impl ToString) {
-        self.0.lock().unready = Some(reason.to_string());
-    }
-
-    fn monitors(&self) -> Vec<Monitor> {
-        self.0.lock().monitors.values().map(|(monitor, _)| monitor.clone()).collect()
-    }
-
-    fn reasons_unready(&self) -> Vec<String> {
-        let mut reasons = Vec::from_iter(self.0.lock().unready.clone());
-        let spares_new_watches = self.0.lock().spares_new_watches;
-        let monitors: Vec<_> = self.0.lock().monitors.values().cloned().collect();
-        for (monitor, since) in monitors {
-            let health = monitor.health();
-            let is_new = health.state == State::Syncing && since.elapsed() < NEW_FOR;
-            let is_spared = spares_new_watches && is_new;
-            if !is_spared && !matches!(health.state, State::Live | State::Reconnecting) {
-                reasons.push(format!("{}: {health}", label(&monitor)));
-            }
-        }
-        reasons
-    }
-
-    async fn reasons_wedged(&self) -> Vec<String> {
-        let checks = self.monitors().into_iter().map(|monitor| async move {
-            let wedged = !monitor.is_responsive().await;
-            wedged.then(|| format!("{}: the watcher does not respond", label(&monitor)))
-        });
-        join_all(checks).await.into_iter().flatten().collect()
-    }
-
-    fn metrics(&self) -> String {
-        let metrics = Metrics::new();
-        self.monitors().iter().for_each(|monitor| metrics.add(monitor));
-        // A proxy that cannot reach the server has no watch left to speak for it.
-        format!(
-            "# HELP kube_vigil_ready Whether /readyz passes.\n# TYPE kube_vigil_ready gauge\n\
-             kube_vigil_ready {}\n{}",
-            u8::from(self.reasons_unready().is_empty()),
-            metrics.render()
-        )
-    }
-
-    async fn answer(self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
-        let readable = matches!(*request.method(), Method::GET | Method::HEAD);
-        let (status, content_type, body) = match request.uri().path() {
-            _ if !readable => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into()),
-            "/readyz" => verdict(self.reasons_unready()),
-            "/livez" => verdict(self.reasons_wedged().await),
-            "/metrics" => (StatusCode::OK, Metrics::CONTENT_TYPE, self.metrics()),
-            _ => (StatusCode::NOT_FOUND, TEXT, "try /readyz, /livez or /metrics\n".into()),
-        };
-        let mut response = Response::new(Full::from(body));
-        *response.status_mut() = status;
-        let content_type = header::HeaderValue::from_static(content_type);
-        response.headers_mut().insert(header::CONTENT_TYPE, content_type);
-        Ok(response)
-    }
-}
-
-fn label(monitor: &Monitor) -> String {
-    format!("{} (watch {})", kube_vigil::internal::resource(monitor), monitor.id())
-}
-
-fn verdict(reasons: Vec<String>) -> (StatusCode, &'static str, String) {
-    if reasons.is_empty() {
-        return (StatusCode::OK, TEXT, "ok\n".into());
-    }
-    let lines = reasons.iter().map(|reason| terminal::escape(reason) + "\n");
-    (StatusCode::SERVICE_UNAVAILABLE, TEXT, lines.collect())
-}
-
-async fn accept(listener: TcpListener, admin: Admin) {
-    let mut connections = JoinSet::new();
-    loop {
-        let Ok((socket, _)) = listener.accept().await else {
-            // Out of file descriptors, most likely.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        while connections.try_join_next().is_some() {}
-        if connections.len() >= CONNECTION_LIMIT {
-            // Idle clients must not lock the kubelet's probes out.
-            connections.shutdown().await;
-        }
-        let admin = admin.clone();
-        let service = service_fn(move |request| admin.clone().answer(request));
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .keep_alive(false)
-            .serve_connection(TokioIo::new(socket), service);
-        connections.spawn(timeout(CONNECTION_LIFETIME, connection));
     }
 }
 

@@ -36,7 +36,7 @@ impl Upstream {
         max_staleness: Option<Duration>,
         give_up_after: Duration,
     ) -> Self {
-        admin.spare_new_watches();
+        kube_vigil::internal::spare_new_watches(&admin);
         Self {
             client,
             admin,
