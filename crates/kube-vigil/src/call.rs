@@ -16,6 +16,7 @@ use crate::{
 };
 
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
+pub(crate) const FIELD_MANAGER: &str = "kube-vigil";
 /// Users filter their logs by this, so it does not follow the module.
 const LOG_TARGET: &str = "kube_vigil::fluent::call";
 /// About two seconds in all: enough for a lost connection, and quick to report a dead server.
@@ -199,6 +200,19 @@ impl Reply {
     /// For a body that is meant to go on for ever.
     pub(crate) fn lift_deadline(&mut self) {
         self.time_left = Duration::MAX;
+    }
+}
+
+/// `None` if the object is not there. A 404 for the whole kind, or from a proxy, stays an error.
+pub(crate) fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
+    let names_the_object = |error: &Error| {
+        error.status().is_some_and(|status| {
+            status.reason == "NotFound" && !status.message.contains("find the requested resource")
+        })
+    };
+    match result {
+        Err(error) if names_the_object(&error) => Ok(None),
+        result => result.map(Some),
     }
 }
 

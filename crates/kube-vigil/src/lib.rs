@@ -31,6 +31,7 @@
 
 #[cfg(feature = "admin")]
 pub mod admin;
+mod amend;
 mod cache;
 mod call;
 mod checkpoint;

@@ -7,10 +7,10 @@ use kube_vigil_proto::Format;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
-use super::{BoxFuture, Query, target::unless_missing};
+use super::{BoxFuture, Query};
 use crate::{
     Error, ErrorKind, Result,
-    call::Call,
+    call::{Call, unless_missing},
     engine::NO_NAME,
     error::invalid,
     object::decode_json,

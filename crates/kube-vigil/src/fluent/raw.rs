@@ -7,13 +7,13 @@ use http::{HeaderName, HeaderValue, Method};
 use percent_encoding::percent_decode_str;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{BoxFuture, Query, write::to_json};
+use super::{BoxFuture, Query};
 use crate::{
     Client, Error, ErrorKind, Result,
     call::{BACKOFF, Call},
     error::invalid,
     failure::may_pass,
-    object::decode_json,
+    object::{decode_json, to_json},
     selection::path,
     wire::media::JSON,
 };

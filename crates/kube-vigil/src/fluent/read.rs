@@ -14,10 +14,10 @@ use http::Method;
 use kube_vigil_proto::{ListFrame, ListFramer, Pager, Turn};
 use serde::de::DeserializeOwned;
 
-use super::{Query, target::unless_missing};
+use super::Query;
 use crate::{
     Object, Result,
-    call::{BACKOFF, Call, Reply},
+    call::{BACKOFF, Call, Reply, unless_missing},
     error::bad_data,
     failure::is_link_fault,
     object::{Incoming, TypeFields, decode_json},

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::Query;
 use crate::{
-    Client, Error, Result,
-    call::Call,
+    Client, Result,
+    call::{Call, FIELD_MANAGER},
     error::invalid,
     selection::{Collection, path},
 };
@@ -27,7 +27,7 @@ impl Settings {
             timeout: client.request_timeout(),
             page_size: const { NonZeroU32::new(500).unwrap() },
             dry_run: false,
-            field_manager: "kube-vigil".into(),
+            field_manager: FIELD_MANAGER.into(),
         }
     }
 }
@@ -148,18 +148,5 @@ fn settle(object: &mut Value, field: &str, ours: Option<&str>) -> Result<Option<
             Ok(Some(ours.into()))
         }
         (theirs, _) => Ok(theirs),
-    }
-}
-
-/// `None` if the object is not there. A 404 for the whole kind, or from a proxy, stays an error.
-pub(super) fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
-    let names_the_object = |error: &Error| {
-        error.status().is_some_and(|status| {
-            status.reason == "NotFound" && !status.message.contains("find the requested resource")
-        })
-    };
-    match result {
-        Err(error) if names_the_object(&error) => Ok(None),
-        result => result.map(Some),
     }
 }

@@ -1,19 +1,18 @@
 //! Writes that read first, and start again if someone else wrote in between.
 
-use std::time::Duration;
-
 use http::Method;
-use kube_vigil_proto::Backoff;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
-use tokio::time::Instant;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
-use super::{
-    Query,
-    target::unless_missing,
-    write::{MERGE_PATCH, to_json, written},
+use super::{Query, write::written};
+use crate::{
+    Result,
+    amend::{Contention, amend},
+    call::unless_missing,
+    error::invalid,
+    object::{decode_json, to_json},
+    wire::media::JSON,
 };
-use crate::{Result, error::invalid, object::decode_json, wire::media::JSON};
 
 impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it
@@ -63,67 +62,15 @@ impl<K> Query<K> {
     }
 
     async fn set_finalizer(&self, verb: &str, finalizer: &str, present: bool) -> Result<()> {
-        #[derive(Deserialize)]
-        struct Stored {
-            metadata: Metadata,
-        }
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Metadata {
-            resource_version: String,
-            finalizers: Option<Vec<String>>,
-        }
-
         let path = self.object_path(verb)?;
         if finalizer.is_empty() {
             return Err(invalid("the name of the finalizer is empty"));
         }
-        let mut contention = Contention::new(self.settings.timeout);
-        loop {
-            let Stored { metadata } =
-                decode_json(&self.call(Method::GET, path.clone()).bytes().await?)?;
-            let mut finalizers = metadata.finalizers.unwrap_or_default();
-            match (finalizers.iter().any(|known| known == finalizer), present) {
-                (false, true) => finalizers.push(finalizer.into()),
-                (true, false) => finalizers.retain(|known| known != finalizer),
-                _ => return Ok(()),
-            }
-            let version = metadata.resource_version;
-            let patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
-            let call = self.write_call(Method::PATCH, path.clone());
-            match call.body(MERGE_PATCH, patch.to_string()).bytes().await {
-                Ok(_) => return Ok(()),
-                Err(error) => contention.pause_after(error).await?,
-            }
-        }
-    }
-}
-
-/// Full jitter spreads out writers that all lost at the same moment.
-const AFTER_CONFLICT: Backoff =
-    Backoff { first: Duration::from_millis(35), longest: Duration::from_millis(1100), jitter: 1.0 };
-
-/// Paces the attempts of a writer that keeps losing to others.
-struct Contention {
-    started: Instant,
-    limit: Duration,
-    conflicts: u32,
-}
-
-impl Contention {
-    fn new(limit: Duration) -> Self {
-        Self { started: Instant::now(), limit, conflicts: 0 }
-    }
-
-    /// Gives the error back unless it is a conflict and there is time for another attempt.
-    async fn pause_after(&mut self, error: crate::Error) -> Result<()> {
-        let pause = AFTER_CONFLICT.delay(self.conflicts);
-        if !error.is_conflict() || self.started.elapsed() + pause >= self.limit {
-            return Err(error);
-        }
-        self.conflicts += 1;
-        tokio::time::sleep(pause).await;
-        Ok(())
+        let (read, write) =
+            (self.call(Method::GET, path.clone()), self.write_call(Method::PATCH, path));
+        amend(read, write, None, |stored| stored.finalizer_patch(finalizer, present))
+            .await
+            .map(drop)
     }
 }
 
@@ -176,6 +123,8 @@ fn origin(before: &[Value], index: usize, item: &Value) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

@@ -8,10 +8,12 @@ use serde_json::{Value, json};
 
 use super::{BoxFuture, Query};
 use crate::{
-    Error, ErrorKind, Result, call::Call, error::invalid, object::decode_json, wire::media::JSON,
+    Result,
+    call::Call,
+    error::invalid,
+    object::{decode_json, to_json},
+    wire::media::{JSON, MERGE_PATCH},
 };
-
-pub(super) const MERGE_PATCH: &str = "application/merge-patch+json";
 
 /// Each returns the object as the server stored it. Its name and namespace come from the query
 /// or from the object; `kind` and `apiVersion` are filled in.
@@ -192,10 +194,4 @@ fn to_yaml(object: &Value) -> String {
         }
     }
     yaml
-}
-
-pub(super) fn to_json(value: &impl Serialize) -> Result<Value> {
-    serde_json::to_value(value).map_err(|error| {
-        Error::caused_by(ErrorKind::InvalidInput, "cannot write the value as JSON", &error)
-    })
 }

@@ -1,6 +1,7 @@
-//! Decodes JSON of any sane depth, with errors that never quote it.
+//! Converts between JSON of any sane depth and the user's types, with errors that never quote it.
 
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -12,6 +13,12 @@ pub(crate) fn decode_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     let quick =
         simdutf8::basic::from_utf8(json).ok().and_then(|text| serde_json::from_str(text).ok());
     quick.map_or_else(|| decode_carefully(json), Ok)
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> Result<Value> {
+    serde_json::to_value(value).map_err(|error| {
+        Error::caused_by(ErrorKind::InvalidInput, "cannot write the value as JSON", &error)
+    })
 }
 
 /// The slow path: for more than serde_json's 128 levels, and to learn where a failure lies.
@@ -71,7 +78,6 @@ fn depth(json: &[u8]) -> usize {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::{Pod, Secret};
-    use serde_json::Value;
 
     use super::*;
 

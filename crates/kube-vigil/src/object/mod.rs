@@ -23,7 +23,7 @@ use self::body::Body;
 pub use self::id::ObjectId;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
-    decode::decode_json,
+    decode::{decode_json, to_json},
     packing::Packer,
 };
 use crate::Result;

@@ -4,6 +4,7 @@ use http::{HeaderMap, header::CONTENT_TYPE};
 use kube_vigil_proto::Format;
 
 pub(crate) const JSON: &str = "application/json";
+pub(crate) const MERGE_PATCH: &str = "application/merge-patch+json";
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 /// How much of each object to ask for.
