@@ -4,14 +4,21 @@ use std::fmt;
 
 use kube_vigil_proto::Identity;
 
+use super::key::{ObjectKey, write_name};
+
 /// Namespace, name, UID and resourceVersion. It displays as `namespace/name`.
 ///
 /// Two ids are equal only if all four parts are: key a map of objects by [`uid`](Self::uid), or by
-/// namespace and name.
+/// [`key`](Self::key).
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ObjectId(pub(crate) Identity);
 
 impl ObjectId {
+    /// The object's namespace and name.
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::new(self.0.namespace(), self.name())
+    }
+
     /// The object's name.
     pub fn name(&self) -> &str {
         self.0.name()
@@ -34,12 +41,8 @@ impl ObjectId {
 }
 
 impl fmt::Display for ObjectId {
-    /// Some kinds allow control characters in names, and this text ends up in terminals.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(namespace) = self.namespace() {
-            write!(f, "{}/", namespace.escape_debug())?;
-        }
-        write!(f, "{}", self.name().escape_debug())
+        write_name(f, self.namespace(), self.name())
     }
 }
 

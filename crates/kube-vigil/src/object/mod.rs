@@ -4,6 +4,8 @@ mod body;
 mod compression;
 mod decode;
 mod id;
+mod key;
+mod metadata;
 mod packing;
 mod patch;
 mod view;
@@ -20,12 +22,12 @@ use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
-pub use self::id::ObjectId;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
     decode::{decode_json, to_json},
     packing::Packer,
 };
+pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};
 use crate::Result;
 
 /// One state of one object. Clones are cheap, and reading its name, version or labels decodes nothing.
@@ -48,6 +50,11 @@ impl<K> Object<K> {
     /// Which object this is, and which state of it.
     pub fn id(&self) -> &ObjectId {
         &self.stored.id
+    }
+
+    /// Its namespace and name.
+    pub fn key(&self) -> ObjectKey {
+        self.id().key()
     }
 
     /// Its name.
@@ -130,6 +137,11 @@ impl<K> Object<K> {
             },
         };
         decoded.map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
+    }
+
+    /// The same state, with its type forgotten.
+    pub(crate) fn untyped(&self) -> Object<()> {
+        Object { stored: self.stored.clone(), kind: PhantomData }
     }
 
     /// Valid JSON on one line.
