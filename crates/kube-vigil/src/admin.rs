@@ -1,4 +1,14 @@
 //! Serves `/readyz`, `/livez` and `/metrics` over plain HTTP.
+//!
+//! ```no_run
+//! # use kube_vigil::{Cache, admin::Admin, reconcile::{self, Next}};
+//! # async fn example(sites: Cache<serde_json::Value>) -> kube_vigil::Result<()> {
+//! let admin = Admin::new();
+//! admin.listen(([0, 0, 0, 0], 9090).into()).await?;
+//! let reconciler = sites.reconcile(|_, _| async { Ok(Next::done()) });
+//! reconciler.admin(&admin).run_until(reconcile::stop_signal()).await
+//! # }
+//! ```
 
 use std::{
     collections::BTreeMap,
@@ -16,9 +26,10 @@ use http_body_util::Full;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use prometheus_client::{encoding::text, registry::Registry};
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 
-use crate::{Error, ErrorKind, Monitor, Result, State, metrics::Metrics};
+use crate::{Error, ErrorKind, Monitor, Result, State, metrics::Metrics, reconcile::Reconciler};
 
 const CONNECTION_LIMIT: usize = 64;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(15);
@@ -40,6 +51,9 @@ struct Subjects {
     next_key: u64,
     unready: Option<String>,
     spares_new_watches: bool,
+    /// Reconcilers with their watches, and elections.
+    metrics: Metrics,
+    registries: Vec<Arc<Registry>>,
 }
 
 /// Keeps a watch in the probes and the metrics until it is dropped.
@@ -66,7 +80,8 @@ impl fmt::Debug for Admin {
 }
 
 impl Admin {
-    /// It is unready until [`set_ready`](Self::set_ready).
+    /// It is unready until a [reconciler](Reconciler::admin) runs, or [`set_ready`](Self::set_ready)
+    /// is called.
     pub fn new() -> Self {
         let admin = Self(Arc::default());
         admin.set_unready("starting");
@@ -93,6 +108,17 @@ impl Admin {
         Tracked(self.clone(), key)
     }
 
+    /// What it reports on beside the tracked watches. A watch that is added here counts in the
+    /// probes too.
+    pub fn metrics(&self) -> Metrics {
+        self.0.lock().metrics.clone()
+    }
+
+    /// Serves a registry of `prometheus-client` 0.26 after our own metrics.
+    pub fn serve_registry(&self, registry: Registry) {
+        self.0.lock().registries.push(registry.into());
+    }
+
     /// From now on the tracked watches decide readiness. With none, the answer is yes.
     pub fn set_ready(&self) {
         self.0.lock().unready = None;
@@ -109,17 +135,24 @@ impl Admin {
     }
 
     fn monitors(&self) -> Vec<Monitor> {
-        self.0.lock().monitors.values().map(|(monitor, _)| monitor.clone()).collect()
+        let mut monitors = self.metrics().current().monitors.clone();
+        monitors.extend(self.0.lock().monitors.values().map(|(monitor, _)| monitor.clone()));
+        monitors
     }
 
     fn reasons_unready(&self) -> Vec<String> {
         let mut reasons = Vec::from_iter(self.0.lock().unready.clone());
         let spares_new_watches = self.0.lock().spares_new_watches;
-        let monitors: Vec<_> = self.0.lock().monitors.values().cloned().collect();
-        for (monitor, since) in monitors {
+        let added = self.metrics().current().clone();
+        for figures in added.reconcilers.iter().map(|figures| figures.lock()) {
+            reasons.extend(figures.has_stopped.then(|| format!("{}: stopping", figures.name)));
+        }
+        let tracked: Vec<_> = self.0.lock().monitors.values().cloned().collect();
+        let tracked =
+            tracked.into_iter().map(|(monitor, since)| (monitor, since.elapsed() < NEW_FOR));
+        for (monitor, is_new) in tracked.chain(added.monitors.into_iter().map(|it| (it, false))) {
             let health = monitor.health();
-            let is_new = health.state == State::Syncing && since.elapsed() < NEW_FOR;
-            let is_spared = spares_new_watches && is_new;
+            let is_spared = spares_new_watches && is_new && health.state == State::Syncing;
             if !is_spared && !matches!(health.state, State::Live | State::Reconnecting) {
                 reasons.push(format!("{}: {health}", label(&monitor)));
             }
@@ -135,16 +168,24 @@ impl Admin {
         join_all(checks).await.into_iter().flatten().collect()
     }
 
-    fn metrics(&self) -> String {
-        let metrics = Metrics::new();
-        self.monitors().iter().for_each(|monitor| metrics.add(monitor));
+    fn render(&self) -> String {
         // A proxy that cannot reach the server has no watch left to speak for it.
-        format!(
+        let mut page = format!(
             "# HELP kube_vigil_ready Whether /readyz passes.\n# TYPE kube_vigil_ready gauge\n\
-             kube_vigil_ready {}\n{}",
+             kube_vigil_ready {}\n",
             u8::from(self.reasons_unready().is_empty()),
-            metrics.render()
-        )
+        );
+        let mut subjects = self.metrics().current().clone();
+        subjects.monitors = self.monitors();
+        let mut ours = Registry::default();
+        ours.register_collector(Box::new(Metrics(Arc::new(subjects.into()))));
+        let theirs = self.0.lock().registries.clone();
+        // Writing to a string cannot fail.
+        for registry in [&ours].into_iter().chain(theirs.iter().map(Arc::as_ref)) {
+            let _ = text::encode_registry(&mut page, registry);
+        }
+        let _ = text::encode_eof(&mut page);
+        page
     }
 
     async fn answer(self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
@@ -153,7 +194,7 @@ impl Admin {
             _ if !readable => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into()),
             "/readyz" => verdict(self.reasons_unready()),
             "/livez" => verdict(self.reasons_wedged().await),
-            "/metrics" => (StatusCode::OK, Metrics::CONTENT_TYPE, self.metrics()),
+            "/metrics" => (StatusCode::OK, Metrics::CONTENT_TYPE, self.render()),
             _ => (StatusCode::NOT_FOUND, TEXT, "try /readyz, /livez or /metrics\n".into()),
         };
         let mut response = Response::new(Full::from(body));
@@ -161,6 +202,16 @@ impl Admin {
         let content_type = header::HeaderValue::from_static(content_type);
         response.headers_mut().insert(header::CONTENT_TYPE, content_type);
         Ok(response)
+    }
+}
+
+impl<K> Reconciler<K> {
+    /// Has `admin` speak for the reconciler, its caches and its Leases once it runs. A standby is
+    /// ready as long as its caches are current.
+    pub fn admin(self, admin: &Admin) -> Self {
+        let (mut reconciler, admin) = (self.metrics(&admin.metrics()), admin.clone());
+        reconciler.crew.observers.push(Box::new(move |_| admin.set_ready()));
+        reconciler
     }
 }
 

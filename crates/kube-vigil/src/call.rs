@@ -13,6 +13,7 @@ use crate::{
     connect::{Compressible, ConnectionHandle, ResponseBody},
     failure::{is_link_fault, may_pass},
     wire::{media::JSON, status},
+    writes::PendingWrite,
 };
 
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
@@ -54,6 +55,7 @@ pub(crate) struct Reply {
     /// Runs down only while we wait for the server, so a slow reader is no timeout.
     time_left: Duration,
     timeout: Duration,
+    write: Option<PendingWrite>,
 }
 
 impl Call {
@@ -116,6 +118,9 @@ impl Call {
                 }
                 body.extend_from_slice(&chunk);
             }
+            if let Some(write) = reply.write {
+                write.answered(&body);
+            }
             Ok((reply.head, body))
         })
         .await
@@ -167,14 +172,18 @@ impl Call {
             request.extensions_mut().insert(Compressible);
         }
 
+        let write = PendingWrite::begin(&self.client, &self.method, &self.target);
         let (response, handle) = self.client.send_within(request, time_left, self.timeout).await?;
         log_warnings(response.headers());
         if !response.status().is_success() {
+            if let Some(write) = write {
+                write.failed(response.status());
+            }
             return Err(without_quoted_object(status::from_response(response).await));
         }
         let (head, body) = response.into_parts();
         let time_left = time_left.saturating_sub(started.elapsed());
-        Ok(Reply { head, body, handle, time_left, timeout: self.timeout })
+        Ok(Reply { head, body, handle, time_left, timeout: self.timeout, write })
     }
 }
 

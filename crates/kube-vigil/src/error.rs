@@ -192,6 +192,10 @@ pub(crate) fn misconfigured(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
+pub(crate) fn bad_answer(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::BadData, message)
+}
+
 pub(crate) fn bad_data(bad: BadData) -> Error {
     let details = Details::new(ErrorKind::BadData, bad.to_string());
     Error(Arc::new(Details { calls_for_json: bad.calls_for_json(), ..details }))

@@ -8,6 +8,7 @@
 //! | [`Query::watch`] | Events that add up to the server's state after any fault |
 //! | [`Query::cache`] | A small store that knows its age |
 //! | [`Query::watch_with`] | A handler that is retried, and can survive a crash |
+//! | [`Cache::reconcile`] | An [operator's loop](reconcile) that never acts on a stale view |
 //! | [`Query::wait_until`] | The moment at which a [condition](wait) holds |
 //!
 //! ```no_run
@@ -48,15 +49,18 @@ pub mod internal;
 #[cfg(feature = "kube-5")]
 mod interop;
 mod kind;
+pub mod lease;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 mod object;
 mod queue;
+pub mod reconcile;
 mod relay;
 mod selection;
 pub mod wait;
 mod watch;
 mod wire;
+mod writes;
 
 pub use cache::{Cache, CacheBuilder, Subscription};
 pub use checkpoint::{Checkpoint, FileCheckpoint};
@@ -70,5 +74,5 @@ pub use fluent::{
 };
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
-pub use object::{Object, ObjectId};
+pub use object::{Object, ObjectId, ObjectKey, OwnerReference};
 pub use watch::{Event, Watch};

@@ -3,8 +3,8 @@
 
 use std::{fs, path::Path};
 
-const LIBRARY: &str = "error duration kind failure selection connect wire object call amend discovery \
-    engine queue watch relay cache checkpoint handler wait metrics admin fluent interop internal";
+const LIBRARY: &str = "error duration kind failure selection connect wire object writes call amend discovery \
+    engine queue watch relay cache checkpoint handler wait lease reconcile metrics admin fluent interop internal";
 const CONNECT: &str = "io flight batching basic_auth body endpoint tls config tunnel dial pool \
     gzip credentials client builder internal";
 

@@ -23,6 +23,8 @@ pub(super) struct Backlog<K> {
     exact: VecDeque<Waiting<K>>,
     exact_bytes: usize,
     merged: MergingQueue<Waiting<K>>,
+    /// States were skipped, by a list or a merge, since this was last reset.
+    pub(super) has_gap: bool,
     pub(super) reader: Option<Waker>,
 }
 
@@ -56,7 +58,7 @@ impl<K> Merge for Waiting<K> {
 impl<K> Default for Backlog<K> {
     fn default() -> Self {
         let (exact, merged) = Default::default();
-        Self { exact, exact_bytes: 0, merged, reader: None }
+        Self { exact, exact_bytes: 0, merged, has_gap: false, reader: None }
     }
 }
 
@@ -115,6 +117,7 @@ impl<K> Backlog<K> {
     }
 
     fn merge(&mut self, waiting: Waiting<K>) {
+        self.has_gap = true;
         if let Some(id) = waiting.event.id().cloned() {
             self.merged.push(&id.0, waiting);
         }

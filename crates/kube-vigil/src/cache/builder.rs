@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
 use super::{
-    Cache, Running, Store,
+    Cache, Origin, Running, Store,
     ingest::{Ingest, Recipe},
 };
 use crate::{
@@ -126,7 +126,10 @@ impl<K: 'static> CacheBuilder<K> {
             );
         }
         let monitors = engines.iter().map(|engine| engine.monitor().clone()).collect();
-        let store = Arc::new(Store::new(monitors, self.index_names));
+        let WatchSpec { client, selection, options } = self.spec;
+        let is_verbatim = !options.metadata_only && self.recipe.transforms.is_empty();
+        let origin = Origin { client, kind: selection.kind, is_verbatim };
+        let store = Arc::new(Store::new(origin, monitors, self.index_names));
         let cache = Cache(Arc::new(Running(store.clone())));
         let ingest = Ingest::new(store, self.recipe);
         for (feed, engine) in engines.into_iter().enumerate() {

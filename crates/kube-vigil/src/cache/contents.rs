@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, hash::BuildHasher};
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
-use kube_vigil_proto::version::has_reached;
+use kube_vigil_proto::{Identity, version::has_reached};
 
 use crate::{Object, ObjectId};
 
@@ -121,6 +121,11 @@ impl<K> Contents<K> {
             self.recent.pop_front();
         }
         self.recent.push_back(id.clone());
+    }
+
+    /// The last changes that were stored.
+    pub(super) fn recent(&self) -> impl Iterator<Item = &Identity> {
+        self.recent.iter().rev().map(|id| &id.0)
     }
 
     /// Whether a change of just this version was stored lately.

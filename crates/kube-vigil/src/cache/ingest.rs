@@ -132,7 +132,10 @@ impl<K: 'static> Sink for Feed<K> {
                 *staged = Some(staged.take().map(merged).unwrap_or_default());
                 return;
             }
-            Delivery::ListEnded => return ingest.store.apply(staged.take().unwrap_or_default()),
+            Delivery::ListEnded => {
+                ingest.store.apply(staged.take().unwrap_or_default());
+                return ingest.store.note_gap();
+            }
             Delivery::Reached(version) => {
                 return version
                     .clone_into(&mut ingest.store.contents.write().positions[*number].streamed);

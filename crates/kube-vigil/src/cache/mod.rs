@@ -7,6 +7,7 @@ mod ingest;
 mod reclaim;
 mod store;
 mod subscription;
+mod unseen;
 
 use std::{fmt, pin::pin, sync::Arc, time::Duration};
 
@@ -16,8 +17,10 @@ use tokio::time::{Instant, timeout};
 
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
+pub(crate) use self::{store::Origin, unseen::OwnWrites};
 use crate::{
-    Error, ErrorKind, Health, Monitor, Object, Result, State, selection::labels::LabelSelector,
+    Error, ErrorKind, Health, Monitor, Object, ObjectKey, Result, State,
+    selection::labels::LabelSelector, writes,
 };
 
 /// How long a write's own event gets before we spend a probe.
@@ -47,6 +50,11 @@ impl<K> Cache<K> {
     /// One object. For a cluster-scoped kind the namespace is `""`.
     pub fn get(&self, namespace: &str, name: &str) -> Option<Object<K>> {
         self.store().contents.read().get((namespace, name)).cloned()
+    }
+
+    /// The object with this key.
+    pub fn find(&self, key: &ObjectKey) -> Option<Object<K>> {
+        self.get(key.namespace().unwrap_or_default(), key.name())
     }
 
     /// All objects, in no particular order.
@@ -233,6 +241,22 @@ impl<K> Cache<K> {
     /// Stops watching, for all clones. The objects stay readable, and [`fresh`](Self::fresh) fails.
     pub fn close(&self) {
         self.store().close();
+    }
+
+    pub(crate) fn origin(&self) -> &Arc<Origin> {
+        &self.store().origin
+    }
+
+    /// From now on, the cache knows which of its client's writes it does not show yet.
+    pub(crate) fn own_writes(&self) -> Arc<dyn OwnWrites>
+    where
+        K: 'static,
+    {
+        let (store, Origin { client, kind, .. }) = (&self.0.0, &**self.origin());
+        store
+            .listening
+            .call_once(|| writes::listen(client, kind.clone(), Arc::<Store<K>>::downgrade(store)));
+        store.clone()
     }
 
     fn store(&self) -> &Store<K> {

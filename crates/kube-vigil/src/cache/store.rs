@@ -1,33 +1,49 @@
 //! What a cache's watches write, and its readers and subscribers share.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Once, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::{
     backlog::Backlog,
     contents::{Contents, Entry},
+    unseen::UnseenWrites,
 };
 use crate::{
-    Error, ErrorKind, Event, Monitor, Object, ObjectId,
+    ApiKind, Client, Error, ErrorKind, Event, Monitor, Object, ObjectId,
     engine::{Change, Verb},
 };
 
-/// `contents` is locked before `subscribers`, and that before a backlog.
+/// Where a cache's objects come from.
+pub(crate) struct Origin {
+    pub(crate) client: Client,
+    pub(crate) kind: ApiKind,
+    /// False if objects lack fields that the server has, or were edited on their way in.
+    pub(crate) is_verbatim: bool,
+}
+
+/// `contents` is locked before `unseen` or `subscribers`, and that before a backlog.
 pub(super) struct Store<K> {
+    pub(super) origin: Arc<Origin>,
     pub(super) contents: RwLock<Contents<K>>,
     pub(super) index_names: Vec<String>,
     pub(super) monitors: Vec<Monitor>,
+    pub(super) unseen: Mutex<UnseenWrites>,
+    /// Only a cache that a reconciler reads listens for writes.
+    pub(super) listening: Once,
     subscribers: Mutex<Vec<Weak<Mutex<Backlog<K>>>>>,
     /// How the first watch to end did so. A close has no error.
     pub(super) end: OnceLock<Option<Error>>,
 }
 
 impl<K> Store<K> {
-    pub(super) fn new(monitors: Vec<Monitor>, index_names: Vec<String>) -> Self {
+    pub(super) fn new(origin: Origin, monitors: Vec<Monitor>, index_names: Vec<String>) -> Self {
         let contents = RwLock::new(Contents::new(monitors.len(), index_names.len()));
         Self {
+            origin: origin.into(),
             contents,
+            unseen: Mutex::default(),
+            listening: Once::new(),
             index_names,
             monitors,
             subscribers: Mutex::default(),
@@ -41,6 +57,7 @@ impl<K> Store<K> {
         let mut contents = self.contents.write();
         let subscribers = self.subscribers.lock();
         for Change { verb, id, body } in changes {
+            self.unseen.lock().saw(&id, matches!(verb, Verb::Deleted { .. }));
             let event = match (verb, body) {
                 (Verb::Added | Verb::Modified, Some(entry)) => {
                     let object = entry.object.clone();
@@ -76,6 +93,15 @@ impl<K> Store<K> {
         subscribers.retain(|backlog| backlog.strong_count() > 0);
         subscribers.push(Arc::downgrade(&backlog));
         (contents.objects().cloned().collect(), backlog)
+    }
+
+    /// A list shows where objects have arrived, and not what they went through.
+    pub(super) fn note_gap(&self) {
+        let subscribers = self.subscribers.lock();
+        subscribers
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|backlog| backlog.lock().has_gap = true);
     }
 
     pub(super) fn wake_subscribers(&self) {

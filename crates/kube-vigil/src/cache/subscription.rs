@@ -63,6 +63,11 @@ impl<K> Subscription<K> {
         self.backlog.lock().lag()
     }
 
+    /// Whether states were skipped since the last call. A reader of the cache may have seen them.
+    pub(crate) fn take_gap(&mut self) -> bool {
+        std::mem::take(&mut self.backlog.lock().has_gap)
+    }
+
     /// The period counts from the end of the last resync, so resyncs cannot crowd out changes.
     fn is_resync_due(&mut self, cx: &mut Context<'_>) -> bool {
         let Some(period) = self.resync_period else { return false };

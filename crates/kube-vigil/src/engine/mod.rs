@@ -22,7 +22,7 @@ pub(crate) use self::{
     monitor::HandlerCounts,
     options::Options,
     sink::{Delivery, Sink},
-    source::{NO_NAME, Source},
+    source::{NO_NAME, Source, fnv1a},
     start::{Engine, WatchSpec},
 };
 pub use self::{

@@ -121,13 +121,8 @@ impl Monitor {
 
     /// Watches that catch up to one instant can share a probe.
     pub(crate) async fn catch_up_to(&self, instant: Instant, deadline: Duration) -> Result<()> {
+        self.ask_for_proof(instant, deadline);
         let asked_at = self.time(instant);
-        let barrier = Barrier { asked_at, until: asked_at + deadline.min(LONGEST_TIMEOUT) };
-        {
-            let mut order = self.0.catch_up.lock();
-            *order = Some(barrier.merged_with(*order));
-        }
-        self.0.task.wake();
         let mut verdict = None;
         let decided = self.until(|health| {
             verdict = self.0.published.read().verdict_as_of(asked_at);
@@ -148,6 +143,16 @@ impl Monitor {
                 Err(Error::new(ErrorKind::Timeout, message))
             }
         }
+    }
+
+    /// Has the watch try, for this long, to prove that it is current as of `instant`.
+    pub(crate) fn ask_for_proof(&self, instant: Instant, deadline: Duration) {
+        let asked_at = self.time(instant);
+        let until = self.now() + deadline.min(LONGEST_TIMEOUT);
+        let mut order = self.0.catch_up.lock();
+        *order = Some(Barrier { asked_at, until }.merged_with(*order));
+        drop(order);
+        self.0.task.wake();
     }
 
     /// Starts an audit as soon as the watch is connected. [`Notice::Audited`] gives the result.
@@ -208,6 +213,20 @@ impl Monitor {
     /// Cheaper than the whole health.
     pub(crate) fn state(&self) -> State {
         self.0.published.read().state(self.now())
+    }
+
+    pub(crate) fn is_current(&self) -> bool {
+        matches!(self.state(), State::Live | State::Reconnecting) && !self.is_closing()
+    }
+
+    /// The time from which the age counts, be it proven or presumed.
+    pub(crate) fn current_as_of(&self) -> Option<Instant> {
+        self.0.published.read().snapshot.claim.map(|claim| self.instant(claim.at))
+    }
+
+    /// Whether both are handles on one watch. Equal ids only mean equal queries.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// A sink with a queue says when its oldest entry came, by [`Self::now`].

@@ -66,9 +66,7 @@ impl Source {
     /// FNV-1a of path and selectors. Checkpoints are filed under it, so it must never change.
     pub(super) fn id(&self) -> String {
         let text = [&*self.path, &self.label_selector, &self.field_selector].join("\n");
-        let hash = text.bytes().fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-        });
+        let hash = fnv1a(&text);
         format!("{:012x}", (hash ^ (hash >> 48)) & 0xffff_ffff_ffff)
     }
 
@@ -207,4 +205,10 @@ impl Source {
         }
         Ok(request)
     }
+}
+
+/// A hash that is the same in every run and release.
+pub(crate) fn fnv1a(text: &str) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
 }

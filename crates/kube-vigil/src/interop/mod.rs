@@ -2,13 +2,16 @@
 
 use std::any::TypeId;
 
+use bytes::Bytes;
 use http::{Request, Response, header};
+use http_body_util::{BodyExt, Either, Full};
 use kube::{Resource, client::Body, core::ClusterResourceScope};
 
 use crate::{
     ApiKind, Client, ClientBuilder, Error, ErrorKind, Kind, Result,
     call::log_warnings,
     connect::{Http1Only, ResponseBody},
+    writes::PendingWrite,
 };
 
 /// Covers every k8s-openapi kind and every `#[derive(CustomResource)]`.
@@ -45,7 +48,10 @@ impl ClientBuilder {
     }
 }
 
-async fn forward(client: Client, request: Request<Body>) -> Result<Response<ResponseBody>> {
+async fn forward(
+    client: Client,
+    request: Request<Body>,
+) -> Result<Response<Either<ResponseBody, Full<Bytes>>>> {
     let (mut head, body) = request.into_parts();
     let body = body.collect_bytes().await.map_err(|error| {
         Error::caused_by(ErrorKind::InvalidInput, "cannot read the request's body", &error)
@@ -55,7 +61,19 @@ async fn forward(client: Client, request: Request<Body>) -> Result<Response<Resp
         head.extensions.insert(Http1Only);
     }
     let limit = client.request_timeout();
+    let write = PendingWrite::begin(&client, &head.method, head.uri.path());
     let (response, _) = client.send_within(Request::from_parts(head, body), limit, limit).await?;
     log_warnings(response.headers());
-    Ok(response)
+    match write {
+        // A cache waits to hear what was written, so the answer is read here.
+        Some(write) if response.status().is_success() => {
+            let (head, body) = response.into_parts();
+            let body = body.collect().await?.to_bytes();
+            write.answered(&body);
+            return Ok(Response::from_parts(head, Either::Right(body.into())));
+        }
+        Some(write) => write.failed(response.status()),
+        None => {}
+    }
+    Ok(response.map(Either::Left))
 }

@@ -6,8 +6,8 @@ mod merge;
 mod work;
 
 pub(crate) use self::{
-    attempt::attempt,
+    attempt::{Mishap, attempt},
     bounded::Queue,
     merge::{Merge, MergingQueue, merge},
-    work::{Policy, Priority, Turn, WorkQueue},
+    work::{Policy, Priority, Started, Turn, WorkQueue},
 };

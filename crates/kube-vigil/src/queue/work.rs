@@ -183,6 +183,14 @@ impl<K: Clone + Eq + Hash> WorkQueue<K> {
         Some(Started { key, waited: now.saturating_sub(since), failures: entry.failures })
     }
 
+    /// The key was started a while ago, and its call begins only now. So that call covers all
+    /// that was asked for meanwhile.
+    pub(crate) fn begin_late(&mut self, key: &K) {
+        if let Some(Entry { place: Place::Running { again }, .. }) = self.entries.get_mut(key) {
+            *again = None;
+        }
+    }
+
     /// The call succeeded, and may ask for another after a delay.
     pub(crate) fn done(&mut self, key: K, requeue: Option<Duration>, now: Time) {
         let again = self.take(&key).and_then(Entry::again);

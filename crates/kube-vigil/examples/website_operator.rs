@@ -1,0 +1,96 @@
+//! An operator. Each Website gets a ConfigMap with its page, and a Deployment that serves it.
+//!
+//! `website_operator [ADDRESS]` works in the kubeconfig's or the pod's own namespace, and serves
+//! its probes at ADDRESS. deploy/website-operator.yaml has the CRD, and runs two replicas.
+
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
+use kube_vigil::{
+    Cache, Client, Object,
+    admin::Admin,
+    reconcile::{self, Context, Failure, Next},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+const NAME: &str = "website-operator";
+
+#[derive(kube::CustomResource, Clone, Debug, Deserialize, Serialize)]
+#[kube(group = "example.com", version = "v1", kind = "Website", namespaced, schema = "disabled")]
+struct WebsiteSpec {
+    content: String,
+    replicas: i32,
+}
+
+#[derive(Clone)]
+struct Children {
+    pages: Cache<ConfigMap>,
+    servers: Cache<Deployment>,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let admin = Admin::new();
+    if let Some(address) = std::env::args().nth(1) {
+        admin.listen(address.parse()?).await?;
+    }
+    let k8s = Client::infer().await?;
+    let namespace = k8s.default_namespace();
+    let sites = k8s.kind::<Website>().in_namespace(namespace).cache().await?;
+    let pages = k8s.kind::<ConfigMap>().in_namespace(namespace).cache().await?;
+    let servers = k8s.kind::<Deployment>().in_namespace(namespace).cache().await?;
+
+    let children = Children { pages: pages.clone(), servers: servers.clone() };
+    let operator = sites.reconcile(move |site, cx| reconcile(site, cx, children.clone()));
+    let operator = operator.owns(&pages).owns(&servers).leader_elect(NAME).admin(&admin);
+    Ok(operator.run_until(reconcile::stop_signal()).await?)
+}
+
+async fn reconcile(
+    site: Object<Website>,
+    cx: Context,
+    children: Children,
+) -> Result<Next, Failure> {
+    if site.is_being_deleted() {
+        return Ok(Next::done());
+    }
+    let (key, name) = (site.key(), site.name());
+    println!("reconciling {name} {}", site.generation().unwrap_or_default());
+    let WebsiteSpec { content, replicas } = site.decode()?.spec;
+
+    let page = children.pages.find(&key).filter(|page| page.is_owned_by(&site));
+    let data = page.map(|page| page.decode()).transpose()?.and_then(|page| page.data);
+    if data.as_ref().and_then(|data| data.get("index.html")) != Some(&content) {
+        let mut page = json!({"metadata": {"name": name}, "data": {"index.html": content}});
+        cx.set_owner(&mut page)?;
+        cx.client().kind::<ConfigMap>().field_manager(NAME).apply(&page).force().await?;
+    }
+
+    let servers = children.servers.find(&key).filter(|servers| servers.is_owned_by(&site));
+    let servers = servers.map(|servers| servers.decode()).transpose()?.unwrap_or_default();
+    if servers.spec.replicas != Some(replicas) {
+        let mut wanted = deployment(name, replicas);
+        cx.set_owner(&mut wanted)?;
+        cx.client().kind::<Deployment>().field_manager(NAME).apply(&wanted).force().await?;
+    }
+
+    let is_ready = servers.status.and_then(|it| it.ready_replicas).unwrap_or(0) >= replicas;
+    cx.set_condition("Ready", is_ready, if is_ready { "Serving" } else { "Starting" }, "").await?;
+    Ok(Next::done())
+}
+
+fn deployment(name: &str, replicas: i32) -> Value {
+    let mount = json!({"name": "page", "mountPath": "/usr/share/nginx/html"});
+    let pod = json!({
+        "containers": [{"name": "nginx", "image": "nginx:1.29", "volumeMounts": [mount]}],
+        "volumes": [{"name": "page", "configMap": {"name": name}}],
+    });
+    json!({
+        "metadata": {"name": name},
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"website": name}},
+            "template": {"metadata": {"labels": {"website": name}}, "spec": pod},
+        },
+    })
+}

@@ -1,0 +1,212 @@
+//! One unbroken spell of holding a Lease, and the task that renews it.
+
+use std::{
+    fmt,
+    future::{pending, poll_fn},
+    pin::pin,
+    sync::Arc,
+    task::Poll,
+};
+
+use tokio::{
+    sync::{OwnedMutexGuard, watch},
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{lock::Lock, views::Views};
+
+/// The right to lead, from [`Election::campaign`](super::Election::campaign). It is renewed in the
+/// background, and once it has ended it never comes back.
+///
+/// Dropping it ends it and releases the Lease, as long as the runtime lives.
+#[must_use = "dropping a term releases its Lease"]
+pub struct Term(Arc<Shared>);
+
+struct Shared {
+    ends_at: watch::Sender<Instant>,
+    /// The term is to run out.
+    no_renewal: CancellationToken,
+    /// The work has stopped, so another may have the Lease.
+    let_go: CancellationToken,
+    /// The task has done all that it can.
+    finished: CancellationToken,
+}
+
+impl Term {
+    /// `sent_at` is when the request that took the Lease was sent.
+    pub(super) fn begin(lock: OwnedMutexGuard<Lock>, sent_at: Instant, views: Views) -> Self {
+        let (no_renewal, let_go, finished) = Default::default();
+        let ends_at = watch::Sender::new(sent_at + lock.api.timing.term());
+        let shared = Arc::new(Shared { ends_at, no_renewal, let_go, finished });
+        lock.api.clone().holders.spawn(hold(lock, shared.clone(), sent_at, views));
+        Self(shared)
+    }
+
+    /// Whether it still lasts. It reads the clock, so it is right even after a pause of the process.
+    pub fn is_held(&self) -> bool {
+        self.0.is_held()
+    }
+
+    /// Waits for its end. It is safe to cancel.
+    pub async fn ended(&self) {
+        self.0.ended().await;
+    }
+
+    /// Runs `work` while the term lasts. At the term's end `work` is dropped, and this gives `None`.
+    /// Tasks that `work` has spawned are not stopped.
+    pub async fn run<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let (mut work, mut ended) = (pin!(work), pin!(self.ended()));
+        poll_fn(|cx| {
+            // After a pause, the work may be woken before the timer is.
+            if !self.is_held() || ended.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(None);
+            }
+            work.as_mut().poll(cx).map(Some)
+        })
+        .await
+    }
+
+    /// Ends the term and frees the Lease, so that another candidate can take it at once. Call it
+    /// when the work has stopped. If the server cannot be reached, the Lease expires instead.
+    pub async fn release(&self) {
+        self.0.let_go();
+        self.0.finished.cancelled().await;
+    }
+
+    /// The work that is running may go on for the rest of the term.
+    pub(super) fn stop_renewing(&self) {
+        self.0.no_renewal.cancel();
+    }
+}
+
+impl Drop for Term {
+    fn drop(&mut self) {
+        self.0.let_go();
+    }
+}
+
+impl fmt::Debug for Term {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Term").field("is_held", &self.is_held()).finish()
+    }
+}
+
+/// The clock is read under the channel's lock, so that no renewal revives a term that was seen to
+/// have ended.
+impl Shared {
+    fn is_held(&self) -> bool {
+        let ends_at = self.ends_at.borrow();
+        Instant::now() < *ends_at
+    }
+
+    fn extend(&self, until: Instant) {
+        self.ends_at.send_modify(|ends_at| {
+            if Instant::now() < *ends_at {
+                *ends_at = until;
+            }
+        });
+    }
+
+    fn end(&self) {
+        self.ends_at.send_modify(|ends_at| *ends_at = Instant::now().min(*ends_at));
+    }
+
+    fn let_go(&self) {
+        self.let_go.cancel();
+        self.end();
+    }
+
+    async fn ended(&self) {
+        let mut changes = self.ends_at.subscribe();
+        while self.is_held() {
+            let ends_at = *changes.borrow_and_update();
+            tokio::select! {
+                () = sleep_until(ends_at) => {}
+                _ = changes.changed() => {}
+            }
+        }
+    }
+}
+
+async fn hold(mut lock: OwnedMutexGuard<Lock>, term: Arc<Shared>, sent_at: Instant, views: Views) {
+    let _finished = term.finished.clone().drop_guard();
+    let (api, name) = (lock.api.clone(), lock.name.clone());
+    api.seats.lock().insert(name.clone(), true);
+    tracing::info!(identity = api.identity, "took the Lease {name}");
+    let cause = tokio::select! {
+        biased;
+        () = term.ended() => "it could not be renewed in time".into(),
+        stale = views.stay_stale(api.timing.staleness()) => stale.to_string(),
+        () = renew_until_lost(&mut lock, &term, sent_at) => "it was taken, deleted or restored".into(),
+    };
+    term.end();
+    api.seats.lock().insert(name.clone(), false);
+    if term.let_go.is_cancelled() || term.no_renewal.is_cancelled() {
+        tracing::info!("giving up the Lease {name}");
+    } else {
+        tracing::warn!("no longer holding the Lease {name}: {cause}");
+    }
+    // While the work may be running, the Lease is left to expire.
+    if timeout(api.timing.0, term.let_go.cancelled()).await.is_ok()
+        && !matches!(timeout(api.timing.request(), lock.release()).await, Ok(Ok(())))
+    {
+        tracing::debug!("the Lease {name} could not be released, and will expire");
+    }
+}
+
+async fn renew_until_lost(lock: &mut Lock, term: &Shared, mut sent_at: Instant) {
+    let timing = lock.api.timing;
+    loop {
+        sleep_until(sent_at + timing.renewal()).await;
+        if term.no_renewal.is_cancelled() {
+            return pending().await;
+        }
+        match lock.renew().await {
+            Ok(Some(renewal_sent_at)) => {
+                sent_at = renewal_sent_at;
+                term.extend(sent_at + timing.term());
+            }
+            Ok(None) => return,
+            Err(error) => {
+                lock.api.warn(&error);
+                sleep(timing.renewal() / 4).await;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, time::Duration};
+
+    use super::*;
+
+    fn term_of(seconds: u64) -> Term {
+        let (no_renewal, let_go, finished) = Default::default();
+        let ends_at = watch::Sender::new(Instant::now() + Duration::from_secs(seconds));
+        Term(Arc::new(Shared { ends_at, no_renewal, let_go, finished }))
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_stops_at_the_end_and_a_late_renewal_revives_nothing() {
+        let (term, start) = (term_of(12), Instant::now());
+        let at = |second| start + Duration::from_secs(second);
+        let last_step = Cell::new(0);
+        let work = term.run(async {
+            for second in 1.. {
+                sleep_until(at(second)).await;
+                last_step.set(second);
+            }
+        });
+        let renewal = async {
+            sleep_until(at(5)).await;
+            term.0.extend(at(14));
+        };
+        assert_eq!(tokio::join!(work, renewal).0, None);
+        assert_eq!((last_step.get(), Instant::now()), (13, at(14)));
+        term.0.extend(at(30));
+        assert!(!term.is_held());
+        assert_eq!(term.run(async {}).await, None);
+    }
+}

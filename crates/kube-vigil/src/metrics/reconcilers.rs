@@ -1,0 +1,105 @@
+//! The metrics of reconcilers and Leases, under the names that controller-runtime gives them.
+
+use std::{collections::BTreeMap, fmt};
+
+use prometheus_client::encoding::DescriptorEncoder;
+
+use super::{Reading, copy_numbers, plain};
+use crate::reconcile::{Figures, Histogram};
+
+type Metric = (&'static str, &'static str, fn(&Figures) -> Reading);
+
+const CONTROLLER: [Metric; 7] = [
+    ("reconcile_errors", "Calls that failed.", |f| Reading::Counter(f.errors)),
+    ("terminal_reconcile_errors", "Calls that failed for good.", |f| {
+        Reading::Counter(f.terminal_errors)
+    }),
+    ("reconcile_panics", "Calls that panicked.", |f| Reading::Counter(f.panics)),
+    ("reconcile_timeouts", "Calls that timed out.", |f| Reading::Counter(f.timeouts)),
+    ("reconcile_time_seconds", "How long calls took.", |f| histogram(&f.calls)),
+    ("active_workers", "Calls that are running.", |f| Reading::Gauge(f.running_since.len() as f64)),
+    ("max_concurrent_reconciles", "Calls that may run at once.", |f| {
+        Reading::Gauge(f.concurrency as f64)
+    }),
+];
+
+const QUEUE: [Metric; 7] = [
+    ("depth", "Objects that are due for a call.", |f| Reading::Gauge(f.depth as f64)),
+    ("adds", "Times that a call was asked for.", |f| Reading::Counter(f.adds)),
+    ("retries", "Calls that another was to follow after a delay.", |f| {
+        Reading::Counter(f.errors - f.terminal_errors + f.requeues)
+    }),
+    ("queue_duration_seconds", "How long objects were due before their call.", |f| {
+        histogram(&f.waits)
+    }),
+    ("work_duration_seconds", "How long calls took.", |f| histogram(&f.calls)),
+    ("unfinished_work_seconds", "The running calls' ages, added up.", |f| {
+        Reading::Gauge(ages(f).fold(0.0, |sum, age| sum + age))
+    }),
+    ("longest_running_processor_seconds", "The age of the oldest running call.", |f| {
+        Reading::Gauge(ages(f).fold(0.0, f64::max))
+    }),
+];
+
+pub(super) fn encode(reconcilers: &[Figures], encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let names = copy_numbers(reconcilers.iter().map(|figures| plain(&figures.name)));
+    let each = || names.iter().map(String::as_str).zip(reconcilers);
+
+    let results = each().flat_map(|(name, figures)| {
+        let counts = [
+            ("success", figures.successes),
+            ("error", figures.errors),
+            ("requeue_after", figures.requeues),
+        ];
+        counts.map(|(result, count)| {
+            (vec![("controller", name), ("result", result)], Reading::Counter(count))
+        })
+    });
+    Reading::encode_all(
+        "controller_runtime_reconcile",
+        "Calls that have ended.",
+        results,
+        encoder,
+    )?;
+    for (metric, help, read) in CONTROLLER {
+        let series = each().map(|(name, figures)| (vec![("controller", name)], read(figures)));
+        Reading::encode_all(&format!("controller_runtime_{metric}"), help, series, encoder)?;
+    }
+    for (metric, help, read) in QUEUE {
+        let series = each()
+            .map(|(name, figures)| (vec![("controller", name), ("name", name)], read(figures)));
+        Reading::encode_all(&format!("workqueue_{metric}"), help, series, encoder)?;
+    }
+    let failing =
+        each().map(|(name, it)| (vec![("controller", name)], Reading::Gauge(it.failing as f64)));
+    Reading::encode_all(
+        "kube_vigil_reconcile_failing",
+        "Objects whose last call failed.",
+        failing,
+        encoder,
+    )
+}
+
+pub(super) fn encode_seats(
+    seats: &BTreeMap<String, bool>,
+    encoder: &mut DescriptorEncoder<'_>,
+) -> fmt::Result {
+    let series = seats
+        .iter()
+        .map(|(name, is_held)| (vec![("name", &**name)], Reading::Gauge((*is_held).into())));
+    Reading::encode_all(
+        "leader_election_master_status",
+        "Whether we hold the Lease.",
+        series,
+        encoder,
+    )
+}
+
+fn ages(figures: &Figures) -> impl Iterator<Item = f64> {
+    figures.running_since.values().map(|since| since.elapsed().as_secs_f64())
+}
+
+fn histogram(histogram: &Histogram) -> Reading {
+    let buckets = Histogram::BOUNDS.into_iter().zip(histogram.counts).collect();
+    Reading::Histogram { sum: histogram.seconds, buckets }
+}

@@ -1,0 +1,212 @@
+//! Sets a reconciler up.
+
+use std::{fmt, time::Duration};
+
+use futures_core::Stream;
+use futures_util::{FutureExt, StreamExt};
+
+use super::{
+    Context, Failure, Next,
+    call::{Calls, Finalizer},
+    driver::Plan,
+    run::Crew,
+    triggers::{self, Predicate, Source, Trigger},
+};
+use crate::{Cache, Object, ObjectKey, lease::LeaseSettings};
+
+const CONCURRENCY: usize = 8;
+const TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const RESYNC: Duration = Duration::from_secs(10 * 3600);
+
+/// A reconcile function and all that sets it off, from [`Cache::reconcile`].
+#[must_use = "nothing runs until `run_until` is awaited"]
+pub struct Reconciler<K> {
+    pub(super) plan: Plan<K>,
+    pub(crate) crew: Crew,
+}
+
+impl<K: 'static> Cache<K> {
+    /// Has `reconcile` called for each object: at the start, and after each change. It gets the
+    /// object's latest state, and is not called for one that is gone. See [the module](super).
+    pub fn reconcile<F>(
+        &self,
+        reconcile: impl Fn(Object<K>, Context) -> F + Send + Sync + 'static,
+    ) -> Reconciler<K>
+    where
+        F: Future<Output = Result<Next, Failure>> + Send + 'static,
+    {
+        let calls = Calls {
+            reconcile: Box::new(move |object, cx| reconcile(object, cx).boxed()),
+            finalizer: None,
+            timeout: TIMEOUT,
+        };
+        let plan = Plan {
+            name: self.origin().kind.kind().to_lowercase(),
+            objects: self.clone(),
+            calls,
+            predicates: Vec::new(),
+            sources: Vec::new(),
+            concurrency: CONCURRENCY,
+            debounce: Duration::ZERO,
+            resync: RESYNC,
+        };
+        Reconciler { plan, crew: Crew::default() }
+    }
+}
+
+impl<K: 'static> Reconciler<K> {
+    /// Ignores a modification of an object unless `matters(old, new)`. With several of these, one
+    /// is enough. The start of a deletion always counts.
+    ///
+    /// [`generation_changed`](super::generation_changed) ignores changes of the status.
+    pub fn when(
+        mut self,
+        matters: impl Fn(&Object<K>, &Object<K>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.plan.predicates.push(Box::new(matters));
+        self
+    }
+
+    /// Reconciles an object when one of these, which names it as an owner, comes, changes or goes.
+    pub fn owns<T: 'static>(self, children: &Cache<T>) -> Self {
+        self.owns_when(children, |_, _| true)
+    }
+
+    /// Like [`owns`](Self::owns), and ignores a modification unless `matters(old, new)`.
+    pub fn owns_when<T: 'static>(
+        self,
+        children: &Cache<T>,
+        matters: impl Fn(&Object<T>, &Object<T>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let kind = self.plan.objects.origin().kind.clone();
+        self.watches_when(children, matters, move |child| triggers::owners_of(child, &kind))
+    }
+
+    /// Reconciles the objects that `keys_of` names when one of these comes, changes or goes. For a
+    /// modification it is asked about both states. It may read caches, and must not block.
+    pub fn watches<T: 'static, I: IntoIterator<Item = ObjectKey>>(
+        self,
+        others: &Cache<T>,
+        keys_of: impl Fn(&Object<T>) -> I + Send + Sync + 'static,
+    ) -> Self {
+        self.watches_when(others, |_, _| true, keys_of)
+    }
+
+    /// Like [`watches`](Self::watches), and ignores a modification unless `matters(old, new)`.
+    pub fn watches_when<T: 'static, I: IntoIterator<Item = ObjectKey>>(
+        mut self,
+        others: &Cache<T>,
+        matters: impl Fn(&Object<T>, &Object<T>) -> bool + Send + Sync + 'static,
+        keys_of: impl Fn(&Object<T>) -> I + Send + Sync + 'static,
+    ) -> Self {
+        let matters: Predicate<T> = Box::new(matters);
+        let keys_of = move |object: &Object<T>| keys_of(object).into_iter().collect();
+        self.plan.sources.push(Source::related(others, matters, keys_of));
+        self
+    }
+
+    /// Names a cache that calls read, and whose changes need no call. It gets the same promises as
+    /// the others: it is never stale at the start of a call, and shows the last call's writes.
+    pub fn reads<T: 'static>(mut self, others: &Cache<T>) -> Self {
+        self.plan.sources.push(Source::silent(others));
+        self
+    }
+
+    /// Reconciles each object whose key this stream gives, as on a webhook or a timer. A key is
+    /// ignored if there is no such object, or if another replica has it.
+    pub fn triggers(mut self, keys: impl Stream<Item = ObjectKey> + Send + 'static) -> Self {
+        self.plan
+            .sources
+            .push(Source::outside(keys.map(|key| Trigger::Changed(vec![key])).boxed()));
+        self
+    }
+
+    /// Puts this finalizer on each object before its first call. Once the object is being deleted,
+    /// `cleanup` is called in place of the reconcile function. When that gives [`Next::done`], the
+    /// finalizer comes off. It needs the rights to get and patch the objects.
+    pub fn finalizer<F>(
+        mut self,
+        name: impl Into<String>,
+        cleanup: impl Fn(Object<K>, Context) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Next, Failure>> + Send + 'static,
+    {
+        let cleanup = Box::new(move |object, cx| cleanup(object, cx).boxed());
+        if self
+            .plan
+            .calls
+            .finalizer
+            .replace(Finalizer { name: name.into().into(), cleanup })
+            .is_some()
+        {
+            self.crew.refuse("a reconciler has one finalizer at most");
+        }
+        self
+    }
+
+    /// Its name in logs and metrics. The default is the kind in lower case.
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.plan.name = name.into();
+        self
+    }
+
+    /// Reconciles up to this many objects at once. The default is 8.
+    pub fn concurrency(mut self, objects: usize) -> Self {
+        self.plan.concurrency = objects;
+        self
+    }
+
+    /// Cancels a call that takes longer, which counts as a failure. The default is 5 minutes.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.plan.calls.timeout = limit;
+        self
+    }
+
+    /// Waits until nothing has set an object off for this long, and ten times this long at most.
+    pub fn debounce(mut self, quiet: Duration) -> Self {
+        self.plan.debounce = quiet;
+        self
+    }
+
+    /// Reconciles every object at this interval too. The default is 10 hours.
+    pub fn resync_every(mut self, period: Duration) -> Self {
+        self.plan.resync = period;
+        self
+    }
+
+    /// Makes calls only while this replica holds the Lease. The others keep their caches warm.
+    pub fn leader_elect(mut self, lease: impl Into<LeaseSettings>) -> Self {
+        self.crew.compete_for(lease.into(), None);
+        self
+    }
+
+    /// Divides the objects into this many shards, 256 at most, and makes calls only for those that
+    /// this replica holds. The live replicas take even shares.
+    pub fn sharded(mut self, leases: impl Into<LeaseSettings>, shards: usize) -> Self {
+        self.crew.compete_for(leases.into(), Some(shards));
+        self
+    }
+
+    /// Runs another reconciler with this one, under the same Lease or shards. They stop together.
+    pub fn alongside<T: 'static>(mut self, other: Reconciler<T>) -> Self {
+        self.crew.absorb(Box::new(other.plan), other.crew);
+        self
+    }
+
+    /// Runs until `stop` completes, such as [`stop_signal`](super::stop_signal). Then it lets the
+    /// running calls finish and releases its Leases. Dropping the future cancels the calls.
+    ///
+    /// It outlasts any outage. It fails if a cache is closed or gives up, or if the server has
+    /// never let it use its Lease.
+    pub async fn run_until(self, stop: impl Future) -> crate::Result<()> {
+        let client = self.plan.objects.origin().client.clone();
+        self.crew.run(&client, Box::new(self.plan), stop).await
+    }
+}
+
+impl<K> fmt::Debug for Reconciler<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Reconciler").field(&self.plan.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,83 @@
+//! One call: the finalizer, the user's function, and the limits on both.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+
+use super::{Context, Failure, Next};
+use crate::{
+    Object,
+    lease::Term,
+    queue::{Mishap, attempt},
+};
+
+type Function<K> =
+    Box<dyn Fn(Object<K>, Context) -> BoxFuture<'static, Result<Next, Failure>> + Send + Sync>;
+
+pub(super) struct Calls<K> {
+    pub(super) reconcile: Function<K>,
+    pub(super) finalizer: Option<Finalizer<K>>,
+    pub(super) timeout: Duration,
+}
+
+pub(super) struct Finalizer<K> {
+    pub(super) name: Arc<str>,
+    pub(super) cleanup: Function<K>,
+}
+
+pub(super) enum Outcome {
+    Succeeded(Next),
+    /// The finalizer is on, and the user's function is to see that state.
+    Prepared,
+    Failed(Failure),
+    Mishap(Mishap),
+    /// The term ended. Whoever has the next one reconciles every object.
+    Cancelled,
+}
+
+impl<K> Calls<K> {
+    /// The call keeps its Lease from being released until it has ended.
+    pub(super) async fn make(
+        &self,
+        object: Object<K>,
+        cx: Context,
+        term: Option<Arc<Term>>,
+    ) -> Outcome {
+        let call = attempt(Some(self.timeout), || self.steps(object, cx));
+        let outcome = match &term {
+            Some(term) => term.run(call).await,
+            None => Some(call.await),
+        };
+        match outcome {
+            Some(Ok(result)) => result.unwrap_or_else(Outcome::Failed),
+            Some(Err(mishap)) => Outcome::Mishap(mishap),
+            None => Outcome::Cancelled,
+        }
+    }
+
+    async fn steps(&self, object: Object<K>, cx: Context) -> Result<Outcome, Failure> {
+        let Some(Finalizer { name, cleanup }) = &self.finalizer else {
+            return (self.reconcile)(object, cx).await.map(Outcome::Succeeded);
+        };
+        let next = match (has_finalizer(&object, name), object.is_being_deleted()) {
+            (true, false) => (self.reconcile)(object, cx).await?,
+            (false, false) => {
+                cx.set_finalizer(name, true).await?;
+                return Ok(Outcome::Prepared);
+            }
+            (true, true) => {
+                let next = cleanup(object, cx.clone()).await?;
+                if next == Next::done() {
+                    cx.set_finalizer(name, false).await?;
+                }
+                next
+            }
+            (false, true) => Next::done(),
+        };
+        Ok(Outcome::Succeeded(next))
+    }
+}
+
+pub(super) fn has_finalizer<K>(object: &Object<K>, name: &str) -> bool {
+    object.finalizers().iter().any(|finalizer| finalizer == name)
+}

@@ -1,0 +1,252 @@
+//! What a call is given beside its object.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use http::Method;
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use crate::{
+    Client, Object, OwnerReference, Result,
+    amend::{Stored, amend},
+    cache::Origin,
+    call::{Call, FIELD_MANAGER, unless_missing},
+    error::invalid,
+    object::{decode_json, to_json},
+    selection::path,
+};
+
+/// The client, and helpers that act for the object of one call.
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    origin: Arc<Origin>,
+    object: Object<()>,
+    failures: u32,
+    /// The state after a helper's last write, which the cache may not have yet.
+    written: Mutex<Option<Stored>>,
+    wrote_elsewhere: AtomicBool,
+}
+
+impl Context {
+    pub(super) fn new(origin: Arc<Origin>, object: Object<()>, failures: u32) -> Self {
+        let (written, wrote_elsewhere) = Default::default();
+        Self(Arc::new(Shared { origin, object, failures, written, wrote_elsewhere }))
+    }
+
+    /// The client that the object's cache came from.
+    pub fn client(&self) -> &Client {
+        &self.0.origin.client
+    }
+
+    /// How many calls for this object have just failed in a row.
+    pub fn failures(&self) -> u32 {
+        self.0.failures
+    }
+
+    /// Says that this call writes by other means than the caches' own client, as with another
+    /// client or another program. The object's next call then waits for every cache to
+    /// [catch up](crate::Cache::catch_up). Call it before the write.
+    pub fn writes_elsewhere(&self) {
+        self.0.wrote_elsewhere.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn wrote_elsewhere(&self) -> bool {
+        self.0.wrote_elsewhere.load(Ordering::Relaxed)
+    }
+
+    /// Makes the object the controlling owner of `child`, which is yet to be written. Kubernetes
+    /// then deletes the child with it, and [`owns`](super::Reconciler::owns) finds it.
+    ///
+    /// A child with no namespace gets the owner's. It fails if the child is in another namespace,
+    /// or has another controller.
+    pub fn set_owner<T: Serialize + DeserializeOwned>(&self, child: &mut T) -> Result<()> {
+        let Shared { origin, object, .. } = &*self.0;
+        let ours = OwnerReference {
+            api_version: origin.kind.api_version().into(),
+            kind: origin.kind.kind().into(),
+            name: object.name().into(),
+            uid: object.uid().into(),
+            controller: true,
+            block_owner_deletion: true,
+        };
+        let owned = with_owner(to_json(child)?, &ours, object.namespace())?;
+        *child = decode_json(owned.to_string().as_bytes())?;
+        Ok(())
+    }
+
+    /// Sets one of the object's `status.conditions`, with the generation that this call was given.
+    /// A `status` of `None` is `Unknown`. Other conditions are kept, `lastTransitionTime` moves
+    /// only with the status, and nothing is written if nothing changes.
+    ///
+    /// It needs the rights to get the object, and to patch its `status` subresource.
+    pub async fn set_condition(
+        &self,
+        condition_type: &str,
+        status: impl Into<Option<bool>>,
+        reason: &str,
+        message: &str,
+    ) -> Result<()> {
+        let status = status.into().map_or("Unknown", |holds| if holds { "True" } else { "False" });
+        let mut wanted =
+            json!({"type": condition_type, "status": status, "reason": reason, "message": message});
+        if let Some(generation) = self.0.object.generation() {
+            wanted["observedGeneration"] = generation.into();
+        }
+        let patch_for =
+            |stored: &Stored| condition_patch(&stored.status, &wanted, jiff::Timestamp::now());
+        let is_written = self.amend("/status", patch_for).await?;
+        // The server says the same of a missing object and of a missing subresource.
+        if !is_written && unless_missing(self.request(Method::GET, "")?.bytes().await)?.is_some() {
+            let kind = self.0.origin.kind.kind();
+            return Err(invalid(format!(
+                "cannot set a condition: {kind} has no status subresource"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn set_finalizer(&self, name: &str, present: bool) -> Result<()> {
+        self.amend("", |stored| stored.finalizer_patch(name, present)).await.map(drop)
+    }
+
+    /// False if the server finds no such thing. A successor of the same name is left alone.
+    async fn amend(
+        &self,
+        subresource: &str,
+        patch_for: impl Fn(&Stored) -> Option<Value>,
+    ) -> Result<bool> {
+        let Shared { origin, object, written, .. } = &*self.0;
+        let cached = || origin.is_verbatim.then(|| object.view().ok()).flatten();
+        let known = written.lock().take().or_else(cached);
+        let write = self.request(Method::PATCH, subresource)?.param("fieldManager", FIELD_MANAGER);
+        let patch_for =
+            |stored: &Stored| patch_for(stored).filter(|_| stored.metadata.uid == object.uid());
+        let stored =
+            unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)?;
+        let is_found = stored.is_some();
+        *written.lock() = stored;
+        Ok(is_found)
+    }
+
+    fn request(&self, method: Method, subresource: &str) -> Result<Call> {
+        let Shared { origin, object, .. } = &*self.0;
+        let collection = path::collection(&origin.kind, object.namespace())?;
+        let name = path::segment("name", object.name())?;
+        Ok(Call::new(&origin.client, method, format!("{collection}/{name}{subresource}")))
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Context").field(self.0.object.id()).finish_non_exhaustive()
+    }
+}
+
+fn with_owner(mut child: Value, ours: &OwnerReference, namespace: Option<&str>) -> Result<Value> {
+    if !child.is_object() || !(child["metadata"].is_object() || child["metadata"].is_null()) {
+        return Err(invalid("a child and its metadata must each be a JSON object"));
+    }
+    let metadata = &mut child["metadata"];
+    match (metadata["namespace"].as_str().filter(|it| !it.is_empty()), namespace) {
+        (Some(theirs), Some(namespace)) if theirs != namespace => {
+            return Err(invalid(format!(
+                "an owner in {namespace:?} cannot have a child in {theirs:?}"
+            )));
+        }
+        (None, Some(namespace)) => metadata["namespace"] = namespace.into(),
+        _ => {}
+    }
+    let mut owners = metadata["ownerReferences"].as_array().cloned().unwrap_or_default();
+    // A reference to an earlier object of our name is ours to replace.
+    owners.retain(|owner| owner["kind"] != ours.kind || owner["name"] != ours.name);
+    if let Some(other) = owners.iter().find(|owner| owner["controller"] == true) {
+        let (kind, name) = (&other["kind"], &other["name"]);
+        return Err(invalid(format!("the child is controlled by {kind} {name} already")));
+    }
+    owners.push(to_json(ours)?);
+    metadata["ownerReferences"] = owners.into();
+    Ok(child)
+}
+
+fn condition_patch(status: &Value, wanted: &Value, now: jiff::Timestamp) -> Option<Value> {
+    let mut conditions = status["conditions"].as_array().cloned().unwrap_or_default();
+    let at = conditions.iter().position(|it| it["type"] == wanted["type"]).unwrap_or_else(|| {
+        conditions.push(json!({}));
+        conditions.len() - 1
+    });
+    let (condition, fields) = (&mut conditions[at], wanted.as_object()?);
+    // Built-in kinds leave empty texts out.
+    let is_set = |(key, value): (&String, &Value)| {
+        condition[key] == *value || condition[key].is_null() && value == ""
+    };
+    if fields.iter().all(is_set) {
+        return None;
+    }
+    if condition["status"] != wanted["status"] || condition["lastTransitionTime"].is_null() {
+        condition["lastTransitionTime"] = format!("{now:.0}").into();
+    }
+    condition.as_object_mut()?.extend(fields.clone());
+    Some(json!({"status": {"conditions": conditions}}))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_condition_keeps_its_neighbours_and_its_time_until_its_status_changes() {
+        let now = jiff::Timestamp::from_millisecond(60_500).unwrap();
+        let ready = |status, reason| json!({"type": "Ready", "status": status, "reason": reason, "message": ""});
+        let old = json!({"type": "Ready", "status": "True", "reason": "A", "lastTransitionTime": "then", "more": 1});
+        let status = json!({"conditions": [{"type": "Other"}, old]});
+        assert_eq!(condition_patch(&status, &ready("True", "A"), now), None);
+        for (wanted, time) in
+            [(ready("True", "B"), "then"), (ready("False", "B"), "1970-01-01T00:01:00Z")]
+        {
+            let mut new = wanted.clone();
+            (new["lastTransitionTime"], new["more"]) = (time.into(), 1.into());
+            let expected = json!({"status": {"conditions": [{"type": "Other"}, new]}});
+            assert_eq!(condition_patch(&status, &wanted, now), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_child_has_one_controller_in_its_own_namespace() {
+        let ours = OwnerReference {
+            kind: "Site".into(),
+            name: "a".into(),
+            controller: true,
+            ..Default::default()
+        };
+        let own = |metadata| with_owner(json!({"metadata": metadata}), &ours, Some("web"));
+        let (other, earlier) = (
+            json!({"kind": "Team", "name": "a"}),
+            json!({"kind": "Site", "name": "a", "uid": "old"}),
+        );
+        let owned = own(json!({"ownerReferences": [other, earlier]})).unwrap();
+        assert_eq!(
+            owned["metadata"],
+            json!({"namespace": "web", "ownerReferences": [other, ours]})
+        );
+        assert_eq!(own(Value::Null).unwrap()["metadata"]["ownerReferences"], json!([ours]));
+        for (metadata, cause) in [
+            (json!({"namespace": "ci"}), "cannot have a child in \"ci\""),
+            (
+                json!({"ownerReferences": [{"kind": "Site", "name": "b", "controller": true}]}),
+                "already",
+            ),
+            (json!("text"), "JSON object"),
+        ] {
+            assert!(own(metadata).unwrap_err().to_string().contains(cause), "{cause}");
+        }
+    }
+}

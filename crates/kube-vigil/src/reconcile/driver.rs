@@ -1,0 +1,354 @@
+//! The task of one reconciler: it fills the work queue, and decides when a call may start.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    future::pending,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
+use kube_vigil_proto::{Backoff, Time};
+use tokio::{
+    task::{JoinSet, coop},
+    time::{Instant, sleep},
+};
+
+use super::{
+    Context, Failure,
+    call::{Calls, Outcome, has_finalizer},
+    run::{Member, Post},
+    triggers::{Predicate, Source, Trigger, Triggers},
+};
+use crate::{
+    Cache, Error, ErrorKind, Monitor, Object, ObjectKey, Result,
+    cache::OwnWrites,
+    error::invalid,
+    lease::{Term, Views, shard_of},
+    queue::{Policy, Priority, Started, WorkQueue},
+};
+
+const REST: Backoff = Backoff {
+    first: Duration::from_millis(50),
+    longest: Duration::from_secs(5 * 60),
+    jitter: 0.25,
+};
+const REST_AFTER_CHANGE: Duration = Duration::from_secs(1);
+/// A proof comes with no event, so a driver that waits for one looks again this often.
+const RECHECK: Duration = Duration::from_millis(25);
+const TRIGGERS_PER_TURN: usize = 256;
+
+/// One reconciler's own settings.
+pub(super) struct Plan<K> {
+    pub(super) name: String,
+    pub(super) objects: Cache<K>,
+    pub(super) calls: Calls<K>,
+    pub(super) predicates: Vec<Predicate<K>>,
+    pub(super) sources: Vec<Source>,
+    pub(super) concurrency: usize,
+    pub(super) debounce: Duration,
+    pub(super) resync: Duration,
+}
+
+struct Driver<K> {
+    name: String,
+    objects: Cache<K>,
+    calls: Arc<Calls<K>>,
+    concurrency: usize,
+    views: Views,
+    writes: Vec<Arc<dyn OwnWrites>>,
+    post: Post,
+    origin: Instant,
+    queue: WorkQueue<ObjectKey>,
+    running: JoinSet<(ObjectKey, Context, Outcome)>,
+    /// By shard: the term for which all its objects have been queued.
+    known_terms: HashMap<usize, Weak<Term>>,
+    /// When each key's last call ended, while a write from before then may be unseen.
+    ended_at: HashMap<ObjectKey, Instant>,
+    oldest_unseen: Option<Instant>,
+    /// Keys whose turn has come and that wait for such a write. They take up no worker.
+    parked: BTreeMap<(Instant, ObjectKey), Started<ObjectKey>>,
+    is_held_up: bool,
+}
+
+impl<K: 'static> Member for Plan<K> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn monitors(&self) -> Vec<&Monitor> {
+        self.objects
+            .monitors()
+            .iter()
+            .chain(self.sources.iter().flat_map(|it| &it.monitors))
+            .collect()
+    }
+
+    fn start(self: Box<Self>, post: Post) -> Result<BoxFuture<'static, Result<()>>> {
+        let views = Views::new(self.monitors());
+        let Self { name, objects, calls, predicates, mut sources, concurrency, debounce, resync } =
+            *self;
+        if concurrency == 0 {
+            return Err(invalid("a reconciler's concurrency must be 1 or more"));
+        }
+        let finalizer = calls.finalizer.as_ref().map(|finalizer| finalizer.name.clone());
+        if finalizer.as_deref() == Some("") {
+            return Err(invalid("the name of the finalizer is empty"));
+        }
+        let matters = move |old: &Object<K>, new: &Object<K>| {
+            predicates.is_empty()
+                || predicates.iter().any(|matters| matters(old, new))
+                || old.is_being_deleted() != new.is_being_deleted()
+                || finalizer.as_ref().is_some_and(|name| !has_finalizer(new, name))
+        };
+        sources.push(Source::primary(&objects, resync, matters));
+        let writes = sources.iter().filter_map(|source| source.writes.clone()).collect();
+        let triggers = stream::select_all(sources.into_iter().map(|source| (source.open)()));
+        let mut figures = post.figures.lock();
+        (figures.name, figures.concurrency) = (name.clone(), concurrency);
+        drop(figures);
+        let driver = Driver {
+            name,
+            objects,
+            calls: Arc::new(calls),
+            concurrency,
+            views,
+            writes,
+            post,
+            origin: Instant::now(),
+            queue: WorkQueue::new(Policy {
+                backoff: REST,
+                rest_after_change: REST_AFTER_CHANGE,
+                debounce,
+            }),
+            running: JoinSet::new(),
+            known_terms: HashMap::new(),
+            ended_at: HashMap::new(),
+            oldest_unseen: None,
+            parked: BTreeMap::new(),
+            is_held_up: false,
+        };
+        Ok(driver.run(triggers.boxed()).boxed())
+    }
+}
+
+impl<K: 'static> Driver<K> {
+    async fn run(mut self, triggers: Triggers) -> Result<()> {
+        let outcome = self.work(triggers).await;
+        self.post.stop.cancel();
+        self.post.figures.lock().has_stopped = true;
+        while let Some(joined) = self.running.join_next().await {
+            if let Ok((key, cx, outcome)) = joined {
+                self.settle(key, &cx, outcome);
+            }
+        }
+        outcome
+    }
+
+    async fn work(&mut self, triggers: Triggers) -> Result<()> {
+        let (stop, mut terms) = (self.post.stop.clone(), self.post.terms.clone());
+        let mut triggers = triggers.ready_chunks(TRIGGERS_PER_TURN);
+        while !stop.is_cancelled() {
+            // A stream that is always ready must not keep other tasks from running.
+            coop::consume_budget().await;
+            self.start_calls();
+            self.publish_depth();
+            let recheck = (self.is_held_up || !self.parked.is_empty()).then_some(RECHECK);
+            let due_in = self.queue.deadline().map(|at| at.saturating_sub(self.now()));
+            let pause = recheck.into_iter().chain(due_in).min();
+            let new_terms = async {
+                let Some(terms) = &mut terms else { return pending().await };
+                terms.changed().await
+            };
+            tokio::select! {
+                () = stop.cancelled() => {}
+                () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                Ok(()) = new_terms => self.adopt_shards(),
+                Some(triggers) = triggers.next() => triggers.into_iter().try_for_each(|it| self.take(it))?,
+                Some(joined) = self.running.join_next() => {
+                    let lost = |_| Error::new(ErrorKind::Aborted, "a call's task was lost");
+                    let (key, cx, outcome) = joined.map_err(lost)?;
+                    self.settle(key, &cx, outcome);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, trigger: Trigger) -> Result<()> {
+        match trigger {
+            Trigger::Changed(keys) => {
+                // Only keys of objects are queued, so the queue is no larger than the cache.
+                for key in keys {
+                    if self.objects.find(&key).is_some() {
+                        self.add(key, Priority::Change);
+                    }
+                }
+            }
+            Trigger::Listed(key) => self.add(key, Priority::Routine),
+            Trigger::Deleted(key) => {
+                if !self.queue.is_running(&key) && self.objects.find(&key).is_none() {
+                    self.queue.remove(&key);
+                }
+            }
+            Trigger::Everything => self.add_all(|_| true),
+            Trigger::Ended(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Others may have had a shard since our last term, and its changes were not queued.
+    fn adopt_shards(&mut self) {
+        let Some(terms) = self.post.terms.as_ref().map(|terms| terms.borrow().clone()) else {
+            return;
+        };
+        let mut is_new = vec![false; terms.len()];
+        for (shard, term) in terms.iter().enumerate() {
+            let Some(term) = term.as_ref().map(Arc::downgrade) else { continue };
+            is_new[shard] =
+                self.known_terms.insert(shard, term.clone()).is_none_or(|old| !old.ptr_eq(&term));
+        }
+        if is_new.contains(&true) {
+            self.add_all(|key| is_new[shard_of(key, is_new.len())]);
+        }
+    }
+
+    fn add_all(&mut self, is_wanted: impl Fn(&ObjectKey) -> bool) {
+        for key in self.objects.list().iter().map(Object::key).filter(is_wanted) {
+            self.add(key, Priority::Routine);
+        }
+    }
+
+    fn add(&mut self, key: ObjectKey, priority: Priority) {
+        if self.post.terms.is_none() || self.term_for(&key).is_some() {
+            self.post.figures.lock().adds += 1;
+            self.queue.add(key, priority, self.now());
+        }
+    }
+
+    fn term_for(&self, key: &ObjectKey) -> Option<Arc<Term>> {
+        let terms = self.post.terms.as_ref()?.borrow();
+        terms[shard_of(key, terms.len())].clone()
+    }
+
+    fn start_calls(&mut self) {
+        self.queue.advance(self.now());
+        if self.waits_for_a_view() {
+            return;
+        }
+        self.forget_seen_writes();
+        while self.running.len() < self.concurrency {
+            let is_seen = |ended_at: Instant| self.oldest_unseen.is_none_or(|at| ended_at < at);
+            if let Some(first) = self.parked.first_entry().filter(|first| is_seen(first.key().0)) {
+                let started = first.remove();
+                self.queue.begin_late(&started.key);
+                self.launch(started);
+            } else if let Some(started) = self.queue.start(self.origin.elapsed()) {
+                match self.ended_at.remove(&started.key).filter(|at| !is_seen(*at)) {
+                    Some(at) => drop(self.parked.insert((at, started.key.clone()), started)),
+                    None => self.launch(started),
+                }
+            } else {
+                break;
+            }
+        }
+        if let Some(((latest, _), _)) = self.parked.last_key_value() {
+            self.writes.iter().for_each(|writes| writes.hasten(*latest));
+        }
+    }
+
+    fn waits_for_a_view(&mut self) -> bool {
+        let has_work = self.queue.ready() > 0 || !self.parked.is_empty();
+        let behind = self.views.first_not_current().filter(|_| has_work);
+        match (std::mem::replace(&mut self.is_held_up, behind.is_some()), behind) {
+            (false, Some(view)) => {
+                let (resource, health) = (view.subject().0, view.health());
+                tracing::warn!(
+                    reconciler = self.name,
+                    "no call starts while the view of {resource} is {health}"
+                );
+            }
+            (true, None) => tracing::info!(reconciler = self.name, "calls are no longer held up"),
+            _ => {}
+        }
+        self.is_held_up
+    }
+
+    fn forget_seen_writes(&mut self) {
+        let oldest = self.writes.iter().filter_map(|writes| writes.oldest_unseen()).min();
+        if std::mem::replace(&mut self.oldest_unseen, oldest) != oldest || oldest.is_none() {
+            self.ended_at.retain(|_, ended_at| oldest.is_some_and(|at| at <= *ended_at));
+        }
+    }
+
+    fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
+        let term = self.term_for(&key);
+        let is_ours = self.post.terms.is_none() || term.is_some();
+        let Some(object) = self.objects.find(&key).filter(|_| is_ours) else {
+            return self.queue.remove(&key);
+        };
+        self.post.figures.lock().began(key.clone(), waited);
+        let cx = Context::new(self.objects.origin().clone(), object.untyped(), failures);
+        let calls = self.calls.clone();
+        self.running.spawn(async move {
+            let outcome = calls.make(object, cx.clone(), term).await;
+            (key, cx, outcome)
+        });
+    }
+
+    fn settle(&mut self, key: ObjectKey, cx: &Context, outcome: Outcome) {
+        if cx.wrote_elsewhere() {
+            self.writes.iter().for_each(|writes| writes.expect_anything());
+        }
+        self.ended_at.insert(key.clone(), Instant::now());
+        self.post.figures.lock().ended(&key, &outcome);
+        let now = self.now();
+        let failure = match outcome {
+            Outcome::Succeeded(next) => return self.queue.done(key, next.0, now),
+            Outcome::Cancelled => return self.queue.done(key, None, now),
+            Outcome::Prepared => {
+                self.queue.add(key.clone(), Priority::Change, now);
+                return self.queue.done(key, None, now);
+            }
+            Outcome::Failed(failure) => failure,
+            Outcome::Mishap(mishap) => mishap.into(),
+        };
+        // An error's text escapes control characters.
+        let Failure { cause, is_terminal } = failure;
+        let cause = Error::new(ErrorKind::Closed, cause);
+        if is_terminal {
+            tracing::error!(
+                reconciler = self.name,
+                "{key} failed, and waits for a change: {cause}"
+            );
+            self.queue.done(key, None, now);
+        } else {
+            let (failures, rest) = self.queue.failed(key.clone(), now);
+            let seconds = rest.as_secs_f64();
+            tracing::warn!(
+                reconciler = self.name,
+                "{key} failed: {cause}; retry {failures} in {seconds:.1} s"
+            );
+        }
+    }
+
+    fn publish_depth(&self) {
+        let mut figures = self.post.figures.lock();
+        figures.depth = self.queue.ready() + self.parked.len();
+        figures.failing = self.queue.failing();
+    }
+
+    fn now(&self) -> Time {
+        self.origin.elapsed()
+    }
+}
+
+/// However the task ends, the reconcilers that run with it stop too.
+impl<K> Drop for Driver<K> {
+    fn drop(&mut self) {
+        self.post.stop.cancel();
+        let mut figures = self.post.figures.lock();
+        figures.has_stopped = true;
+        figures.running_since.clear();
+    }
+}

@@ -1,0 +1,134 @@
+//! Runs reconcilers together, under one leadership, and stops them in order.
+
+use std::{future::pending, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::{sync::watch, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use super::stats::{Figures, Report};
+use crate::{
+    Client, Error, ErrorKind, Monitor, Result,
+    error::invalid,
+    lease::{Leadership, LeaseSettings, Terms, Views},
+};
+
+/// A reconciler of any kind.
+pub(super) trait Member: Send {
+    fn name(&self) -> &str;
+
+    fn monitors(&self) -> Vec<&Monitor>;
+
+    /// The future ends after `stop`, once the running calls have.
+    fn start(self: Box<Self>, post: Post) -> Result<BoxFuture<'static, Result<()>>>;
+}
+
+/// What a reconciler is given at its start.
+pub(super) struct Post {
+    /// There are none without an election.
+    pub(super) terms: Option<watch::Receiver<Terms>>,
+    pub(super) figures: Arc<Mutex<Figures>>,
+    pub(super) stop: CancellationToken,
+}
+
+type Observer = Box<dyn FnOnce(Report) + Send>;
+
+/// The settings that reconcilers share when they run together.
+#[derive(Default)]
+pub(crate) struct Crew {
+    others: Vec<Box<dyn Member>>,
+    /// With the number of shards.
+    lease: Option<(LeaseSettings, Option<usize>)>,
+    pub(crate) observers: Vec<Observer>,
+    /// The first mistake in the chain of calls.
+    misuse: Option<Error>,
+}
+
+impl Crew {
+    pub(super) fn refuse(&mut self, why: &str) {
+        self.misuse.get_or_insert(invalid(why));
+    }
+
+    pub(super) fn compete_for(&mut self, lease: LeaseSettings, shards: Option<usize>) {
+        if self.lease.replace((lease, shards)).is_some() {
+            self.refuse("reconcilers that run together take one leader_elect or sharded");
+        }
+    }
+
+    pub(super) fn absorb(&mut self, member: Box<dyn Member>, theirs: Self) {
+        self.others.push(member);
+        self.others.extend(theirs.others);
+        self.observers.extend(theirs.observers);
+        self.misuse = self.misuse.take().or(theirs.misuse);
+        if let Some((lease, shards)) = theirs.lease {
+            self.compete_for(lease, shards);
+        }
+    }
+
+    pub(super) async fn run(
+        self,
+        client: &Client,
+        first: Box<dyn Member>,
+        until: impl Future,
+    ) -> Result<()> {
+        let Self { others: mut members, lease, observers, misuse } = self;
+        misuse.map_or(Ok(()), Err)?;
+        members.insert(0, first);
+        let views = Views::new(members.iter().flat_map(|member| member.monitors()));
+        let names = members.iter().map(|member| member.name()).collect::<Vec<_>>().join(" and ");
+        let leadership = lease
+            .map(|(lease, shards)| Leadership::new(client, &lease, shards, views.clone(), &names));
+        let leadership = leadership.transpose()?;
+
+        let (stop, mut drivers, mut reconcilers) =
+            (CancellationToken::new(), Vec::new(), Vec::new());
+        for member in members {
+            let (terms, figures) = (leadership.as_ref().map(Leadership::terms), Arc::default());
+            reconcilers.push(Arc::clone(&figures));
+            drivers.push(member.start(Post { terms, figures, stop: stop.clone() })?);
+        }
+        let seats = leadership.as_ref().map(Leadership::seats).unwrap_or_default();
+        let report = Report { reconcilers, views, seats };
+        observers.into_iter().for_each(|observe| observe(report.clone()));
+
+        let mut drivers = JoinSet::from_iter(drivers);
+        let competing = async {
+            let Some(leadership) = &leadership else { return pending().await };
+            leadership.compete().await
+        };
+        // A driver that fails cancels `stop` itself.
+        let mut outcome = tokio::select! {
+            _ = until => Ok(()),
+            () = stop.cancelled() => Ok(()),
+            Err(error) = competing => Err(error),
+        };
+        stop.cancel();
+        if let Some(leadership) = &leadership {
+            leadership.leave().await;
+        }
+        while let Some(joined) = drivers.join_next().await {
+            let lost = |_| Err(Error::new(ErrorKind::Aborted, "the reconciler's task panicked"));
+            outcome = outcome.and(joined.unwrap_or_else(lost));
+        }
+        outcome
+    }
+}
+
+/// Completes at SIGINT, or on Unix at SIGTERM, which is how Kubernetes stops a pod. Once it has
+/// been polled, these signals no longer end the process by themselves.
+pub async fn stop_signal() {
+    #[cfg(unix)]
+    let terminate = async {
+        use tokio::signal::unix::{SignalKind, signal};
+        signal(SignalKind::terminate()).ok()?.recv().await
+    };
+    #[cfg(not(unix))]
+    let terminate = pending::<Option<()>>();
+    tokio::select! {
+        Some(()) = terminate => {}
+        Ok(()) = tokio::signal::ctrl_c() => {}
+        // Signals that cannot be caught still end the process.
+        else => pending().await,
+    }
+}
