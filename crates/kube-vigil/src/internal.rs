@@ -4,7 +4,11 @@ use std::borrow::Cow;
 
 pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
 
-use crate::{HandlerBuilder, Object, Query, wait::Wait};
+use crate::{
+    HandlerBuilder, Monitor, Object, Query,
+    lease::{Election, Term, Views},
+    wait::Wait,
+};
 pub use crate::{
     connect::{
         ResponseBody,
@@ -14,6 +18,7 @@ pub use crate::{
     failure::{is_link_fault, may_pass},
     handler::ChangeFilter,
     relay::{Relay, RelayRequest, Relayed, relay},
+    wait::jsonpath::JsonPath,
     wire::{line::write_event, status::from_response as refusal},
 };
 
@@ -64,4 +69,17 @@ pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
 #[cfg(feature = "admin")]
 pub fn spare_new_watches(admin: &crate::admin::Admin) {
     admin.spare_new_watches();
+}
+
+/// Competes only while these watches are current, and does not tie the term to them.
+pub async fn campaign_while_current(
+    election: &Election,
+    monitors: &[Monitor],
+) -> crate::Result<Term> {
+    election.campaign_while(&Views::new(monitors)).await
+}
+
+/// Ties a term to watches that were started during it, for as long as this is polled.
+pub async fn end_term_when_stale(term: &Term, monitors: &[Monitor]) {
+    term.end_when_stale(&Views::new(monitors)).await;
 }

@@ -67,6 +67,11 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
+/// Whether another process has the state file.
+pub fn is_locked(error: &Error) -> bool {
+    error.kind() == ErrorKind::Checkpoint && error.to_string().contains("locked by another")
+}
+
 fn remedy(error: &Error) -> Option<&'static str> {
     Some(match (error.kind(), error.status().map(|status| status.code)) {
         (ErrorKind::Config, _) => {
@@ -78,7 +83,7 @@ fn remedy(error: &Error) -> Option<&'static str> {
         (ErrorKind::Certificate, _) => {
             "check the kubeconfig's certificates, or give --certificate-authority or --tls-server-name"
         }
-        (ErrorKind::Checkpoint, _) if error.to_string().contains("locked by another") => {
+        _ if is_locked(error) => {
             "stop the other process first: with a file each, both would handle every event"
         }
         (ErrorKind::Checkpoint, _) => {

@@ -3,6 +3,8 @@
 mod admin;
 mod args;
 mod exit;
+#[cfg(target_os = "linux")]
+mod init;
 mod logging;
 mod output;
 mod proxy;
@@ -62,6 +64,17 @@ enum Command {
     },
 }
 
+impl Command {
+    #[cfg(target_os = "linux")]
+    fn runs_programs(&self) -> bool {
+        match self {
+            Self::Watch(args) => !args.handler.is_empty(),
+            Self::Proxy(args) => !args.command.is_empty(),
+            Self::Wait(_) | Self::Completion { .. } => false,
+        }
+    }
+}
+
 fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| with_our_tips(error).exit());
     let code = run(cli).unwrap_or_else(Failure::report);
@@ -83,6 +96,10 @@ fn with_our_tips(mut error: clap::Error) -> clap::Error {
 }
 
 fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
+    #[cfg(target_os = "linux")]
+    if std::process::id() == 1 && command.runs_programs() {
+        return init::supervise().map_err(|error| Failure::error(format!("cannot start: {error}")));
+    }
     logging::start(verbosity.unwrap_or(0));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Failure::error(format!("cannot start: {error}")))?;

@@ -55,9 +55,13 @@ impl Election {
     /// It outlasts any outage. It fails if a watch that it is tied to has ended, or if the server
     /// refuses a request that has never worked, as for a lack of rights.
     pub async fn campaign(&self) -> Result<Term> {
+        self.campaign_while(&self.views).await
+    }
+
+    pub(crate) async fn campaign_while(&self, views: &Views) -> Result<Term> {
         let lock = self.lock.clone()?;
         loop {
-            let term = win(&lock, &self.views).await?;
+            let term = win(&lock, views, &self.views).await?;
             if let Some(passed) = term.run(self.views.catch_up()).await {
                 return passed.map(|()| term);
             }
@@ -77,8 +81,9 @@ pub(super) fn seat(api: Arc<LeaseApi>, name: String) -> Arc<Mutex<Lock>> {
     Arc::new(Mutex::new(Lock::new(api, name)))
 }
 
-/// Waits for the Lease and takes it. The barrier is yet to be passed.
-pub(super) async fn win(lock: &Arc<Mutex<Lock>>, views: &Views) -> Result<Term> {
+/// Waits for the Lease, and takes it while `views` are current. The term is tied to `ties`, and the
+/// barrier is yet to be passed.
+pub(super) async fn win(lock: &Arc<Mutex<Lock>>, views: &Views, ties: &Views) -> Result<Term> {
     let mut lock = lock.clone().lock_owned().await;
     let (api, mut changes) = (lock.api.clone(), None);
     loop {
@@ -90,7 +95,7 @@ pub(super) async fn win(lock: &Arc<Mutex<Lock>>, views: &Views) -> Result<Term> 
             api.tolerate(Access::Read, error)?;
         } else {
             match lock.take().await {
-                Ok(Some(sent_at)) => return Ok(Term::begin(lock, sent_at, views.clone())),
+                Ok(Some(sent_at)) => return Ok(Term::begin(lock, sent_at, ties.clone())),
                 Ok(None) => {}
                 Err(error) => api.tolerate(Access::Write, error)?,
             }

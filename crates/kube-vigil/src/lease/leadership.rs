@@ -87,7 +87,7 @@ impl Leadership {
         }
         let lock = seat(self.api.clone(), self.name.clone());
         loop {
-            let term = win(&lock, &self.views).await?;
+            let term = win(&lock, &self.views, &self.views).await?;
             self.serve(0, term, CancellationToken::new()).await;
         }
     }

@@ -4,7 +4,7 @@ use std::{
     fmt,
     future::{pending, poll_fn},
     pin::pin,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::Poll,
 };
 
@@ -14,7 +14,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{lock::Lock, views::Views};
+use super::{Timing, lock::Lock, views::Views};
 
 /// The right to lead, from [`Election::campaign`](super::Election::campaign). It is renewed in the
 /// background, and once it has ended it never comes back.
@@ -25,7 +25,10 @@ pub struct Term(Arc<Shared>);
 
 struct Shared {
     ends_at: watch::Sender<Instant>,
-    /// The term is to run out.
+    timing: Timing,
+    /// Why it ended early, if it did.
+    cause: OnceLock<String>,
+    /// The term is given up on purpose.
     no_renewal: CancellationToken,
     /// The work has stopped, so another may have the Lease.
     let_go: CancellationToken,
@@ -36,9 +39,7 @@ struct Shared {
 impl Term {
     /// `sent_at` is when the request that took the Lease was sent.
     pub(super) fn begin(lock: OwnedMutexGuard<Lock>, sent_at: Instant, views: Views) -> Self {
-        let (no_renewal, let_go, finished) = Default::default();
-        let ends_at = watch::Sender::new(sent_at + lock.api.timing.term());
-        let shared = Arc::new(Shared { ends_at, no_renewal, let_go, finished });
+        let shared = Shared::new(lock.api.timing, sent_at);
         lock.api.clone().holders.spawn(hold(lock, shared.clone(), sent_at, views));
         Self(shared)
     }
@@ -74,6 +75,10 @@ impl Term {
         self.0.finished.cancelled().await;
     }
 
+    pub(crate) async fn end_when_stale(&self, views: &Views) {
+        self.0.end_when_stale(views).await;
+    }
+
     /// The work that is running may go on for the rest of the term.
     pub(super) fn stop_renewing(&self) {
         self.0.no_renewal.cancel();
@@ -95,6 +100,12 @@ impl fmt::Debug for Term {
 /// The clock is read under the channel's lock, so that no renewal revives a term that was seen to
 /// have ended.
 impl Shared {
+    fn new(timing: Timing, sent_at: Instant) -> Arc<Self> {
+        let (cause, no_renewal, let_go, finished) = Default::default();
+        let ends_at = watch::Sender::new(sent_at + timing.term());
+        Arc::new(Self { ends_at, timing, cause, no_renewal, let_go, finished })
+    }
+
     fn is_held(&self) -> bool {
         let ends_at = self.ends_at.borrow();
         Instant::now() < *ends_at
@@ -113,7 +124,16 @@ impl Shared {
     }
 
     fn let_go(&self) {
+        if self.is_held() {
+            self.no_renewal.cancel();
+        }
         self.let_go.cancel();
+        self.end();
+    }
+
+    async fn end_when_stale(&self, views: &Views) {
+        let stale = views.stay_stale(self.timing.staleness()).await;
+        self.cause.get_or_init(|| stale.to_string());
         self.end();
     }
 
@@ -134,17 +154,20 @@ async fn hold(mut lock: OwnedMutexGuard<Lock>, term: Arc<Shared>, sent_at: Insta
     let (api, name) = (lock.api.clone(), lock.name.clone());
     api.seats.lock().insert(name.clone(), true);
     tracing::info!(identity = api.identity, "took the Lease {name}");
-    let cause = tokio::select! {
+    tokio::select! {
         biased;
-        () = term.ended() => "it could not be renewed in time".into(),
-        stale = views.stay_stale(api.timing.staleness()) => stale.to_string(),
-        () = renew_until_lost(&mut lock, &term, sent_at) => "it was taken, deleted or restored".into(),
-    };
+        () = term.ended() => {}
+        () = term.end_when_stale(&views) => {}
+        () = renew_until_lost(&mut lock, &term, sent_at) => {
+            term.cause.get_or_init(|| "it was taken, deleted or restored".into());
+        }
+    }
     term.end();
     api.seats.lock().insert(name.clone(), false);
-    if term.let_go.is_cancelled() || term.no_renewal.is_cancelled() {
+    if term.no_renewal.is_cancelled() {
         tracing::info!("giving up the Lease {name}");
     } else {
+        let cause = term.cause.get_or_init(|| "it could not be renewed in time".into());
         tracing::warn!("no longer holding the Lease {name}: {cause}");
     }
     // While the work may be running, the Lease is left to expire.
@@ -182,15 +205,10 @@ mod tests {
 
     use super::*;
 
-    fn term_of(seconds: u64) -> Term {
-        let (no_renewal, let_go, finished) = Default::default();
-        let ends_at = watch::Sender::new(Instant::now() + Duration::from_secs(seconds));
-        Term(Arc::new(Shared { ends_at, no_renewal, let_go, finished }))
-    }
-
     #[tokio::test(start_paused = true)]
     async fn work_stops_at_the_end_and_a_late_renewal_revives_nothing() {
-        let (term, start) = (term_of(12), Instant::now());
+        let start = Instant::now();
+        let term = Term(Shared::new(Timing(Duration::from_secs(15)), start));
         let at = |second| start + Duration::from_secs(second);
         let last_step = Cell::new(0);
         let work = term.run(async {

@@ -8,8 +8,9 @@ use crate::{Result, error::invalid};
 
 const MAX_FILTER_DEPTH: usize = 8;
 
+/// A parsed path.
 #[derive(Clone, Debug)]
-pub(super) struct JsonPath(Vec<Step>);
+pub struct JsonPath(Vec<Step>);
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -38,7 +39,7 @@ enum Operand {
 
 impl JsonPath {
     /// Takes `{.a.b}`, `{a.b}`, `.a.b` and `a.b`.
-    pub(super) fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let bare = text.trim();
         let bare =
             bare.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(bare).trim();
@@ -65,7 +66,7 @@ impl JsonPath {
     }
 
     /// What is missing, null or out of range is not found, and is no error: it may yet appear.
-    pub(super) fn find<'a>(&self, root: &'a Value) -> Vec<&'a Value> {
+    pub fn find<'a>(&self, root: &'a Value) -> Vec<&'a Value> {
         let mut found = vec![root];
         for step in &self.0 {
             found = found.into_iter().flat_map(|value| step.apply(value)).collect();

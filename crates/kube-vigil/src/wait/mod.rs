@@ -11,7 +11,7 @@
 //! ```
 
 mod condition;
-mod jsonpath;
+pub(crate) mod jsonpath;
 mod judge;
 mod run;
 mod status;

@@ -53,6 +53,9 @@ fn pump(
 ) -> io::Result<Outcome> {
     let _context = runtime.enter();
     let mut batch = Batch::new();
+    if follows_a_fragment() {
+        write_out(b"\n")?;
+    }
     loop {
         let item = match items.next().now_or_never() {
             Some(item) => item,
@@ -96,6 +99,31 @@ impl Batch {
         self.receipts.drain(..).for_each(|receipt| _ = receipt.send(()));
         Ok(())
     }
+}
+
+/// Whether stdout is a file whose last line is cut off, as by a full disk or `kill -9`. The next
+/// event would be glued to it. If the file cannot be read, an empty line is the lesser harm.
+#[cfg(unix)]
+fn follows_a_fragment() -> bool {
+    use std::{
+        fs::File,
+        os::{fd::AsFd, unix::fs::FileExt},
+    };
+
+    let file = io::stdout().as_fd().try_clone_to_owned().and_then(|it| File::from(it).metadata());
+    let Some(last) = file.ok().filter(|it| it.is_file()).and_then(|it| it.len().checked_sub(1))
+    else {
+        return false;
+    };
+    // `>>` opens the file for writing only.
+    let mut byte = [0];
+    let _ = File::open("/dev/stdout").and_then(|file| file.read_exact_at(&mut byte, last));
+    byte != *b"\n"
+}
+
+#[cfg(not(unix))]
+fn follows_a_fragment() -> bool {
+    false
 }
 
 /// Some parents, Node among them, may hand down a non-blocking stdout.

@@ -121,17 +121,15 @@ fn catch_signals() -> io::Result<tokio::sync::mpsc::UnboundedReceiver<Caught>> {
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     let is_ignored =
         |signal: &Signal| ignored.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1);
-    let wanted = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
     let mut caught = SignalsInfo::<WithOrigin>::new(
-        wanted.into_iter().filter(|it| !is_ignored(it)).map(Signal::as_raw),
+        crate::signals::FORWARDED.into_iter().filter(|it| !is_ignored(it)).map(Signal::as_raw),
     )?;
 
     let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();
     std::thread::Builder::new().name("signals".into()).spawn(move || {
         for origin in &mut caught {
             let Some(signal) = Signal::from_named_raw(origin.signal) else { continue };
-            let was_typed =
-                origin.process.is_none() && [Signal::INT, Signal::QUIT].contains(&signal);
+            let was_typed = crate::signals::was_typed(&origin);
             let _ = sender.send(Caught { signal, was_typed });
         }
     })?;

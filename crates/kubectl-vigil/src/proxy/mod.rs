@@ -59,7 +59,7 @@ pub struct ProxyArgs {
 
     /// The program to run, with KUBECONFIG pointing at the proxy
     #[arg(last = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
 }
 
 pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {

@@ -23,7 +23,11 @@ Examples:
   kubectl vigil watch pods -l app=web -o json --status-events --give-up-after 5m
 
   # Run a program for each change, and catch up after a restart
-  kubectl vigil watch configmaps --state configmaps.state -- ./reload.sh";
+  kubectl vigil watch configmaps --state configmaps.state -- ./reload.sh
+
+  # Reload once for each burst of changes to the data, in one of several replicas
+  kubectl vigil watch configmaps --when-changed '{.data}' --debounce 2s --batch \\
+    --leader-elect reloader -- ./reload.sh";
 
 /// Print every change to resources, through disconnects
 #[derive(clap::Args, Debug)]
@@ -50,12 +54,20 @@ pub struct WatchArgs {
 
     /// Print only what changed after this version
     #[arg(long, value_name = "V", value_parser = NonEmptyStringValueParser::new())]
-    #[arg(conflicts_with_all = ["state", "watch_only"])]
+    #[arg(conflicts_with_all = ["state", "watch_only", "leader_elect"])]
     resource_version: Option<String>,
 
     /// If that version has expired, start from the current state instead of failing
     #[arg(long, requires = "resource_version")]
     relist_if_expired: bool,
+
+    /// Skip a modification that leaves this JSONPath as it was. Repeat it for several
+    #[arg(long, value_name = "JSONPATH", value_parser = NonEmptyStringValueParser::new())]
+    pub when_changed: Vec<String>,
+
+    /// Wait until an object has been quiet for this long, and then deliver its latest state
+    #[arg(long, value_name = "D", value_parser = duration::parse)]
+    pub debounce: Option<Duration>,
 
     /// Also print SYNCED, STALE and LIVE events
     #[arg(long)]
@@ -93,6 +105,14 @@ pub struct WatchArgs {
     #[arg(long, value_name = "N", default_value = "1", help_heading = "Handlers")]
     #[arg(requires = "handler", value_parser = clap::value_parser!(u16).range(1..))]
     pub concurrency: u16,
+
+    /// Run the handler once for all waiting events, which are on stdin, one on each line
+    #[arg(long, requires = "handler", conflicts_with = "concurrency", help_heading = "Handlers")]
+    pub batch: bool,
+
+    /// Handle events only while this replica holds this Lease, given as NAME or NAMESPACE/NAME
+    #[arg(long, value_name = "LEASE", help_heading = "Handlers")]
+    pub leader_elect: Option<String>,
 
     /// Kill a handler after this long, and run it again later
     #[arg(long, value_name = "D", default_value = "5m", help_heading = "Handlers")]

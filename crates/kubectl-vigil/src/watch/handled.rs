@@ -1,81 +1,83 @@
-//! `--state` and `-- HANDLER`: an event is done when the program exits 0, or stdout has taken it.
+//! Runs the watches whose events are handled and not just printed, as with `--state` and
+//! `-- HANDLER`.
 
-use std::{pin::pin, sync::Arc, time::Instant};
+use std::{
+    future::pending,
+    path::Path,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures_util::{
     future::{join_all, select_all},
     stream,
 };
-use kube_vigil::{ApiKind, Event, Handling, Monitor};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
-use tokio_util::sync::CancellationToken;
+use kube_vigil::{FileCheckpoint, Handling, internal};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    LAST_WRITE, WatchArgs,
+    Job, batch,
     news::{self, News},
+    outlet::{Outlet, STOPPING, Sender},
     program::Program,
+    replica::Lead,
 };
 use crate::{
-    admin::Admin,
-    args::{Target, Untyped},
     exit::{self, Failure, Outcome},
-    output::{
-        Change, Formatter, Status,
-        stdout::{self, Item},
-    },
+    output::stdout,
     signals::Signals,
     terminal,
 };
 
 /// Events on their way to stdout at once, so that many share one flush.
 const PRINTS_IN_FLIGHT: usize = 256;
-/// The cause of a call that was not made because we are stopping. It is no failure to report.
-const STOPPING: &str = "stopping";
+/// How long a new leader waits for its predecessor to let go of the state file.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_RETRY: Duration = Duration::from_millis(200);
 
-struct Outlet {
-    program: Option<Program>,
-    /// `--concurrency`, over all watches.
-    permits: Semaphore,
-    /// It holds no more than the calls in flight.
-    stdout: mpsc::UnboundedSender<Item>,
-    status_events: bool,
-    started_at: Instant,
-    stopping: CancellationToken,
-}
-
-pub async fn run(
-    args: &WatchArgs,
-    targets: &[Target],
-    formatter: Formatter,
-    admin: &Admin,
-    signals: &mut Signals,
-) -> Outcome {
+pub async fn run(job: &Job, lead: Option<Lead>, signals: &mut Signals) -> Outcome {
+    let Job { args, targets, admin, .. } = job;
     let (stdout, mut to_print) = mpsc::unbounded_channel();
+    let (batches, parts) = mpsc::unbounded_channel();
     let outlet = Arc::new(Outlet {
-        program: Program::new(&args.handler, args.handler_timeout)?,
+        program: Program::new(args, job.formatter().names_resource)?,
         permits: Semaphore::new(args.concurrency.into()),
         stdout,
+        batches: args.batch.then_some(batches),
+        lead,
         status_events: args.status_events,
         started_at: Instant::now(),
         stopping: CancellationToken::new(),
     });
-    let handlings = match signals.unless_signalled(start(args, targets, &outlet)).await {
+    let handlings = match signals.unless_signalled(start(job, &outlet)).await {
         Ok(handlings) => handlings?,
         Err(signal) => return Ok(signal.exit_code()),
     };
     let monitors: Vec<_> = handlings.iter().map(Handling::monitor).collect();
-    let _news = News::start(args, targets, &monitors, admin);
+    let _news = News::start(job, &monitors);
+    let _batches = AbortOnDropHandle::new(tokio::spawn(batch::gather(
+        parts,
+        monitors.clone(),
+        outlet.clone(),
+    )));
 
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
     let statuses = news::statuses(args, targets, &monitors);
-    let items = news::interleave(events, statuses);
-    let printing = stdout::print(items, formatter);
-    let ends = handlings.iter().map(|handling| Box::pin(handling.ended()));
+    let printing = stdout::print(news::interleave(events, statuses), job.formatter());
+    let resigning = async {
+        if let Some(lead) = &outlet.lead {
+            internal::end_term_when_stale(&lead.term, &monitors).await;
+        }
+        pending().await
+    };
     let outcome = tokio::select! {
-        (ended, ..) = select_all(ends) => ended.map(|()| exit::DONE).map_err(Failure::from),
+        outcome = ended(&handlings) => outcome,
         outcome = printing => outcome,
         () = stdout::closed() => Ok(exit::DONE),
         signal = signals.next() => Ok(signal.exit_code()),
+        never = resigning => never,
     };
 
     admin.set_unready(STOPPING);
@@ -97,37 +99,48 @@ pub async fn run(
     }
 }
 
-async fn start(
-    args: &WatchArgs,
-    targets: &[Target],
-    outlet: &Arc<Outlet>,
-) -> Result<Vec<Handling>, Failure> {
-    let queries = targets.iter().map(|target| kube_vigil::internal::describe(&target.query));
-    let queries = queries.collect::<Result<Vec<_>, _>>()?;
+/// When one watch gives up, the events that wait in the others are still handled.
+async fn ended(handlings: &[Handling]) -> Outcome {
+    let (first, _, others) = select_all(handlings.iter().map(|it| Box::pin(it.ended()))).await;
+    if first.as_ref().is_err_and(|error| error.kind() == kube_vigil::ErrorKind::GaveUp) {
+        handlings.iter().for_each(Handling::drain);
+        join_all(others).await;
+    }
+    Ok(first.map(|()| exit::DONE)?)
+}
+
+async fn start(job: &Job, outlet: &Arc<Outlet>) -> Result<Vec<Handling>, Failure> {
+    let Job { args, targets, .. } = job;
     let checkpoint = match &args.state {
-        Some(path) => Some(kube_vigil::internal::open_state(path, queries).await?),
+        Some(path) => Some(open_state(job, path).await?),
         None => None,
     };
 
     let only_prints = outlet.program.is_none();
     let concurrency = if only_prints { PRINTS_IN_FLIGHT } else { args.concurrency.into() };
     let mut handlings = Vec::new();
-    for target in targets {
-        let (outlet, label) = (outlet.clone(), Arc::<str>::from(target.label()));
-        let (kind, resource) = (Arc::new(target.query.api_kind().clone()), label.clone());
-        // The handler is made before its watch, and may be called before `start` has returned.
+    for (number, target) in targets.iter().enumerate() {
         let (started, monitor) = watch::channel(None);
-        let handle = move |event| {
-            outlet.clone().handle(kind.clone(), resource.clone(), monitor.clone(), event)
+        let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
+        let (outlet, from) =
+            (outlet.clone(), Arc::new(Sender { number, kind, label: label.clone(), monitor }));
+        let handle = move |events| outlet.clone().handle(from.clone(), events);
+        let mut builder = match args.batch {
+            true => target.query.watch_in_batches(handle),
+            false => target.query.watch_with(move |event| handle(vec![event])),
         };
-        let mut builder =
-            target.query.watch_with(handle).concurrency(concurrency).on_failure(move |failure| {
-                if failure.cause != STOPPING {
-                    terminal::say(format_args!("{label}: {failure}"));
-                }
-            });
-        if only_prints {
-            builder = kube_vigil::internal::without_merging(builder);
+        builder = builder.concurrency(concurrency).on_failure(move |failure| {
+            if failure.cause != STOPPING {
+                terminal::say(format_args!("{label}: {failure}"));
+            }
+        });
+        match args.debounce.filter(|quiet| !quiet.is_zero()) {
+            Some(quiet) => builder = builder.debounce(quiet),
+            None if only_prints => builder = internal::without_merging(builder),
+            None => {}
+        }
+        if let Some(fields) = job.fields.clone() {
+            builder = builder.when_changed(move |object| fields.values(object));
         }
         if args.watch_only {
             builder = builder.changes_only();
@@ -142,43 +155,24 @@ async fn start(
     Ok(handlings)
 }
 
-impl Outlet {
-    async fn handle(
-        self: Arc<Self>,
-        kind: Arc<ApiKind>,
-        resource: Arc<str>,
-        mut monitor: watch::Receiver<Option<Monitor>>,
-        event: Event<Untyped>,
-    ) -> Result<(), String> {
-        match (Change::new(&kind, event), &self.program) {
-            (Some(change), Some(program)) => {
-                let permit = self.stopping.run_until_cancelled(self.permits.acquire()).await;
-                let _permit = permit.filter(|_| !self.stopping.is_cancelled()).ok_or(STOPPING)?;
-                program.run(change).await
-            }
-            (Some(change), None) => self.print(Item::Change(change)).await,
-            (None, _) if self.status_events => {
-                let started = monitor.wait_for(Option::is_some).await.ok();
-                let health =
-                    started.and_then(|it| it.as_ref().map(Monitor::health)).ok_or(STOPPING)?;
-                let status = Status::synced(resource.to_string(), &health, self.started_at);
-                self.print(Item::Status(status)).await
-            }
-            (None, _) => Ok(()),
-        }
-    }
-
-    async fn print(&self, item: Item) -> Result<(), String> {
-        let (receipt, flushed) = oneshot::channel();
-        // If the printer has ended, the receipt is dropped.
-        let _ = self.stdout.send(item).and_then(|()| self.stdout.send(Item::Receipt(receipt)));
-        let too_late = async {
-            self.stopping.cancelled().await;
-            tokio::time::sleep(LAST_WRITE).await;
+async fn open_state(job: &Job, path: &Path) -> Result<FileCheckpoint, Failure> {
+    let queries = job.targets.iter().map(|target| internal::describe(&target.query));
+    let (queries, since) = (queries.collect::<Result<Vec<_>, _>>()?, Instant::now());
+    let mut has_waited = false;
+    loop {
+        let error = match internal::open_state(path, queries.clone()).await {
+            Ok(checkpoint) => return Ok(checkpoint),
+            Err(error) => error,
         };
-        tokio::select! {
-            flushed = flushed => flushed.map_err(|_| STOPPING.into()),
-            () = too_late => Err(STOPPING.into()),
+        if job.args.leader_elect.is_none()
+            || !exit::is_locked(&error)
+            || since.elapsed() > LOCK_PATIENCE
+        {
+            return Err(error.into());
         }
+        if !std::mem::replace(&mut has_waited, true) {
+            terminal::say(format_args!("{error}; waiting for the last leader to let go"));
+        }
+        tokio::time::sleep(LOCK_RETRY).await;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
     task::Poll,
     time::Duration,
 };
@@ -10,9 +11,9 @@ use futures_util::{Stream, StreamExt, future, stream};
 use kube_vigil::{Error, ErrorKind, Monitor, Notice, State};
 use tokio::task::JoinSet;
 
-use super::WatchArgs;
+use super::{Job, WatchArgs, fields::Fields};
 use crate::{
-    admin::{Admin, Tracked},
+    admin::Tracked,
     args::{Target, none_of},
     output::{Format, Status, StatusKind, stdout::Item},
     terminal,
@@ -23,17 +24,22 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Reports until it is dropped.
 pub struct News {
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
     _tracked: Vec<Tracked>,
 }
 
 impl News {
-    pub fn start(
-        args: &WatchArgs,
-        targets: &[Target],
-        monitors: &[Monitor],
-        admin: &Admin,
-    ) -> Self {
+    pub fn start(job: &Job, monitors: &[Monitor]) -> Self {
+        let mut news = Self::of_standby(job, monitors);
+        if let Some(fields) = job.fields.clone() {
+            news.tasks.spawn(doubt_paths(fields, monitors.to_vec()));
+        }
+        news
+    }
+
+    /// For watches whose objects nobody reads.
+    pub fn of_standby(job: &Job, monitors: &[Monitor]) -> Self {
+        let Job { args, targets, admin, .. } = job;
         let tracked = monitors.iter().map(|monitor| admin.track(monitor.clone())).collect();
         admin.set_ready();
 
@@ -61,7 +67,7 @@ impl News {
             }
             future::ready(())
         }));
-        Self { _tasks: tasks, _tracked: tracked }
+        Self { tasks, _tracked: tracked }
     }
 }
 
@@ -214,6 +220,19 @@ async fn explain_silence(nothing: String, monitors: Vec<Monitor>) {
     };
     if monitors.iter().all(is_idle) {
         terminal::say(format_args!("{nothing} yet; watching"));
+    }
+}
+
+/// A path with a mistake in it would hide every change.
+async fn doubt_paths(fields: Arc<Fields>, monitors: Vec<Monitor>) {
+    let has_objects = |it: &Monitor| it.health().objects > 0;
+    let is_synced = |it: &Monitor| it.health().synced;
+    while !monitors.iter().all(is_synced) || !monitors.iter().any(has_objects) {
+        tokio::time::sleep(PROGRESS_DELAY).await;
+    }
+    tokio::time::sleep(PROGRESS_DELAY).await;
+    for path in fields.never_found() {
+        terminal::say(format_args!("--when-changed {path} finds nothing in any object so far"));
     }
 }
 

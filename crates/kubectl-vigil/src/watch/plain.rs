@@ -3,41 +3,35 @@
 use std::{slice::from_ref, sync::Arc, time::Instant};
 
 use futures_util::{Stream, StreamExt, future, stream};
-use kube_vigil::{Event, Watch};
+use kube_vigil::{Event, Watch, internal::ChangeFilter};
 use tokio::time::timeout;
 
 use super::{
-    LAST_WRITE, WatchArgs,
+    Job, LAST_WRITE,
     news::{self, News},
 };
 use crate::{
-    admin::Admin,
     args::{Target, Untyped},
     exit::{self, Outcome},
     output::{
-        Change, Formatter, Status,
+        Change, Status,
         stdout::{self, Item},
     },
     signals::Signals,
 };
 
-pub async fn run(
-    args: &WatchArgs,
-    targets: &[Target],
-    formatter: Formatter,
-    admin: &Admin,
-    signals: &mut Signals,
-) -> Outcome {
+pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
+    let targets = &job.targets;
     let started_at = Instant::now();
     let watches: Vec<_> = targets.iter().map(|target| target.query.watch()).collect();
     let monitors: Vec<_> = watches.iter().map(|watch| watch.monitor()).collect();
-    let _news = News::start(args, targets, &monitors, admin);
+    let _news = News::start(job, &monitors);
 
     let events = watches
         .into_iter()
         .zip(targets)
-        .map(|(watch, target)| items(args, target, watch, started_at));
-    let mut printing = std::pin::pin!(stdout::print(stream::select_all(events), formatter));
+        .map(|(watch, target)| items(job, target, watch, started_at));
+    let mut printing = std::pin::pin!(stdout::print(stream::select_all(events), job.formatter()));
 
     let signal = tokio::select! {
         outcome = &mut printing => return outcome,
@@ -50,12 +44,15 @@ pub async fn run(
 }
 
 fn items(
-    args: &WatchArgs,
+    job: &Job,
     target: &Target,
     watch: Watch<Untyped>,
     started_at: Instant,
 ) -> impl Stream<Item = Item> + Unpin + use<> {
     let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
+    let args = &job.args;
+    let mut filter =
+        job.fields.clone().map(|fields| ChangeFilter::new(move |it| fields.values(it)));
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
     let monitor = watch.monitor();
     let statuses = news::statuses(args, from_ref(target), from_ref(&monitor));
@@ -67,7 +64,14 @@ fn items(
                 status_events.then_some(Item::Status(status))
             }
             Ok(event) => {
-                Change::new(&kind, event).map(if hidden { Item::Baseline } else { Item::Change })
+                let object = event.object().cloned();
+                let counts = |change: &Change| {
+                    filter
+                        .as_mut()
+                        .is_none_or(|it| it.passes(change.verb, change.id(), object.as_ref()))
+                };
+                let item = if hidden { Item::Baseline } else { Item::Change };
+                Change::new(&kind, event).filter(counts).map(item)
             }
             Err(error) => Some(Item::End(Err(error.into()))),
         })

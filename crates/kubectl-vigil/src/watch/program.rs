@@ -1,4 +1,4 @@
-//! Runs `-- HANDLER ARG...` for one event.
+//! Runs `-- HANDLER ARG...` for one event, or one batch.
 
 use std::{
     ffi::OsString,
@@ -12,40 +12,62 @@ use tokio::{
     process::{Child, Command},
 };
 
+use super::WatchArgs;
 use crate::{
     args::duration,
     exit::Failure,
     output::{Change, json, resource_name},
+    terminal,
 };
 
 const EXEC_FORMAT_ERROR: i32 = 8;
+/// Linux starts no program with a variable of 128 KiB. The names of roles can be that long.
+const LONGEST_NAME: usize = 131_000;
 
 pub struct Program {
     path: OsString,
     args: Vec<OsString>,
     timeout: Duration,
+    is_batched: bool,
+    /// Whether the events of a batch must say which resource they are of.
+    names_resource: bool,
 }
 
 impl Program {
     /// None if there are no words. A program that does not exist would be retried for good.
-    pub fn new(words: &[OsString], timeout: Duration) -> Result<Option<Self>, Failure> {
-        let Some((path, args)) = words.split_first() else { return Ok(None) };
+    pub fn new(flags: &WatchArgs, names_resource: bool) -> Result<Option<Self>, Failure> {
+        let Some((path, args)) = flags.handler.split_first() else { return Ok(None) };
         if !is_runnable(Path::new(path)) {
             let cause = format!("the handler {} is not an executable file", path.display());
             return Err(Failure::error(cause).remedy(
                 "no shell is involved: give a path or a name on PATH, or write -- sh -c '...'",
             ));
         }
-        Ok(Some(Self { path: path.clone(), args: args.into(), timeout }))
+        let (timeout, is_batched) = (flags.handler_timeout, flags.batch);
+        let names_resource = names_resource && is_batched;
+        Ok(Some(Self {
+            path: path.clone(),
+            args: args.into(),
+            timeout,
+            is_batched,
+            names_resource,
+        }))
     }
 
-    pub async fn run(&self, change: Change) -> Result<(), String> {
+    pub async fn run(&self, changes: &[Change]) -> Result<(), String> {
         let mut command = Command::new(&self.path);
         command.args(&self.args).stdin(Stdio::piped()).kill_on_drop(true);
-        command.env("VIGIL_TYPE", change.verb.word());
-        command.env("VIGIL_RESOURCE", resource_name(&change.kind));
-        command.env("VIGIL_NAMESPACE", change.id().namespace().unwrap_or_default());
-        command.env("VIGIL_NAME", change.id().name());
+        if let ([change], false) = (changes, self.is_batched) {
+            command.env("VIGIL_TYPE", change.verb.word());
+            command.env("VIGIL_RESOURCE", resource_name(&change.kind));
+            command.env("VIGIL_NAMESPACE", change.id().namespace().unwrap_or_default());
+            command.env("VIGIL_NAME", name_variable(change));
+        } else {
+            command.env("VIGIL_TYPE", "BATCH");
+            for name in ["VIGIL_RESOURCE", "VIGIL_NAMESPACE", "VIGIL_NAME"] {
+                command.env_remove(name);
+            }
+        }
         // In a group of its own, Ctrl-C lets it finish and a timeout reaches its children too.
         #[cfg(unix)]
         command.process_group(0);
@@ -58,15 +80,30 @@ impl Program {
             cannot_run(error) + if is_script_fault { hint } else { "" }
         })?);
 
-        let mut event = Vec::new();
-        json::change(&mut event, &change, false);
-        match tokio::time::timeout(self.timeout, running.feed_and_wait(&event)).await {
+        let mut events = Vec::new();
+        changes.iter().for_each(|change| json::change(&mut events, change, self.names_resource));
+        match tokio::time::timeout(self.timeout, running.feed_and_wait(&events)).await {
             Ok(Ok(status)) if status.success() => Ok(()),
             Ok(Ok(status)) => Err(status.to_string()),
             Ok(Err(error)) => Err(cannot_run(error)),
             Err(_) => Err(format!("killed after {}", duration::show(self.timeout))),
         }
     }
+}
+
+/// The object's name, as far as a variable can hold it. No name has a `%`, so what is changed
+/// cannot be taken for another object's.
+fn name_variable(change: &Change) -> String {
+    let name = change.id().name();
+    let mut variable = name.replace('\0', "%00");
+    if variable.len() > LONGEST_NAME {
+        variable.truncate(variable.floor_char_boundary(200));
+        variable.push_str("%...");
+    }
+    if variable != name {
+        terminal::say(format_args!("VIGIL_NAME cannot hold the name of {variable}; stdin has it"));
+    }
+    variable
 }
 
 /// Dropping it kills the handler's process group, unless the handler has exited.
