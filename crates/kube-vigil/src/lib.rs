@@ -76,3 +76,8 @@ pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
 pub use object::{Object, ObjectId, ObjectKey, OwnerReference};
 pub use watch::{Event, Watch};
+
+/// The manual's first operator is compiled with the other examples.
+#[cfg(all(doctest, feature = "admin", feature = "kube-5"))]
+#[doc = include_str!("../../../docs/operators.md")]
+struct OperatorsPage;

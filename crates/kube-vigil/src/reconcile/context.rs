@@ -103,8 +103,11 @@ impl Context {
         }
         let patch_for =
             |stored: &Stored| condition_patch(&stored.status, &wanted, jiff::Timestamp::now());
-        let is_written = self.amend("/status", patch_for).await?;
-        // The server says the same of a missing object and of a missing subresource.
+        let is_written = match self.amend("/status", patch_for).await {
+            Err(error) if error.is_not_found() => false,
+            outcome => outcome?,
+        };
+        // For a custom kind, the server says the same of a missing object and a missing subresource.
         if !is_written && unless_missing(self.request(Method::GET, "")?.bytes().await)?.is_some() {
             let kind = self.0.origin.kind.kind();
             return Err(invalid(format!(

@@ -321,6 +321,18 @@ async fn a_file_of_format_1_is_recognised() {
 }
 
 #[tokio::test]
+async fn a_second_handler_of_one_query_cannot_share_its_checkpoint() {
+    let bench = Bench::new().await;
+    let (log, file) = (Log::default(), bench.plane.scratch().fresh("state"));
+    let checkpoint = FileCheckpoint::open(file).await.unwrap();
+    let start = || log.handler(&bench.configmaps()).checkpoint(checkpoint.clone()).start();
+    let first = start().await.unwrap();
+    assert_fails(start().await, ErrorKind::Checkpoint, "another handler of the same query");
+    drop(first);
+    start().await.unwrap().shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn misuse_and_refusals_are_errors() {
     let bench = Bench::new().await;
     let (log, query) = (Log::default(), bench.configmaps());

@@ -8,6 +8,8 @@ mod fluent;
 
 mod protobuf;
 
+mod reconcile;
+
 mod stage;
 
 mod wait;

@@ -32,8 +32,12 @@ async fn install(stage: &Stage<'_>, manifests: &[Value]) -> (Value, std::path::P
     let issued = stage.admin.create(&tokens, &json!({ "spec": {} })).await;
     let token = issued["status"]["token"].as_str().unwrap();
     let as_account = testkit::Admin::new(stage.plane.addr(), stage.plane.authority(), token);
+    let role = manifests.iter().find(|manifest| manifest["kind"] == "Role").unwrap();
+    let mut rules = role["rules"].as_array().unwrap().iter();
+    let core = rules.find(|rule| rule["apiGroups"][0] == "").unwrap()["resources"][0].as_str();
     testkit::eventually("the role to take effect", async || {
-        as_account.send("GET", &path("pods", &stage.namespace), None).await.unwrap().code == 200
+        as_account.send("GET", &path(core.unwrap(), &stage.namespace), None).await.unwrap().code
+            == 200
     })
     .await;
     let mut config = stage.plane.kubeconfig_json(stage.relay.addr(), token);
@@ -43,7 +47,7 @@ async fn install(stage: &Stage<'_>, manifests: &[Value]) -> (Value, std::path::P
 
 /// With its volume in `volume`, and its admin port on loopback.
 fn start(stage: &Stage, container: &Value, kubeconfig: &Path, volume: &Path) -> Run {
-    let mount = container["volumeMounts"][0]["mountPath"].as_str().unwrap();
+    let mount = container["volumeMounts"][0]["mountPath"].as_str().unwrap_or("no volume");
     let admin = format!("--admin-addr=:{}", container["ports"][0]["containerPort"]);
     let localize = |text: &Value| text.as_str().unwrap().replace(mount, volume.to_str().unwrap());
     let mut command = stage.plane.command(BINARY, kubeconfig);
@@ -84,6 +88,59 @@ async fn the_watcher_runs_on_its_own_rights() {
     sees_pods_across_a_reset(&stage, &mut run).await;
     let mut other_kind = stage.plane.command(BINARY, &kubeconfig);
     Run::start(other_kind.args(["watch", "secrets"])).fails(1, &["403 Forbidden"]).await;
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn one_reloader_of_two_runs_its_script_and_the_other_takes_over() {
+    let stage = Stage::shared().await;
+    for name in ["a", "b", "c", "d", "e", "f"] {
+        stage.create(name).await;
+    }
+    let (spec, kubeconfig) = install(&stage, &read("deploy/reloader.yaml")).await;
+    let replica = || start(&stage, &spec["containers"][0], &kubeconfig, Path::new(""));
+    let mut leader = replica();
+    leader.until_stdout("reloading for 6 events").await;
+    let mut standby = replica();
+    pass_probes(&mut standby, &spec["containers"][0]).await;
+    stage.admin.patch(&stage.configmaps, "a", &testkit::configmap("a", "2")).await;
+    leader.until_stdout("reloading for 1 events").await;
+    assert_eq!(standby.stdout(), "");
+    leader.signal(rustix::process::Signal::TERM);
+    standby.until_stdout("reloading for 6 events").await;
+    assert!(!standby.stderr().contains("Forbidden"), "{}", standby.stderr());
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn the_example_operator_runs_as_two_replicas_on_its_own_rights() {
+    let stage = Stage::shared().await;
+    let mut manifests = read("deploy/website-operator.yaml");
+    stage.admin.install_crd(&manifests.remove(0)).await;
+    let (_, kubeconfig) = install(&stage, &manifests).await;
+    let program = Path::new(BINARY).with_file_name("examples/website_operator");
+    let replica = || Run::start(stage.plane.command(&program, &kubeconfig).arg("127.0.0.1:0"));
+    let sites = format!("/apis/example.com/v1/namespaces/{}/websites", stage.namespace);
+    let deployments = format!("/apis/apps/v1/namespaces/{}/deployments", stage.namespace);
+    let site = json!({"apiVersion": "example.com/v1", "kind": "Website", "metadata": {"name": "blog"}, "spec": {"content": "hello"}});
+    stage.admin.create(&sites, &site).await;
+    let is_ready = async |status: &str| {
+        stage.admin.get(&format!("{sites}/blog")).await["status"]["conditions"][0]["status"]
+            == status
+    };
+
+    let mut leader = replica();
+    leader.until("a condition", async |_| is_ready("False").await).await;
+    let mut standby = replica();
+    stage.admin.set_status(&deployments, "blog", &json!({"replicas": 1, "readyReplicas": 1})).await;
+    leader.until("readiness", async |_| is_ready("True").await).await;
+    assert_eq!(standby.stdout(), "");
+    leader.signal(rustix::process::Signal::TERM);
+    assert_eq!(leader.exit_code().await, Some(0));
+    stage.admin.delete(&stage.configmaps, "blog").await;
+    let page = async || stage.admin.list(&stage.configmaps).await.pop().unwrap_or_default();
+    standby.until("the page again", async |_| page().await["data"]["index.html"] == "hello").await;
+    assert!(![leader, standby].iter().any(|run| run.stderr().contains("WARN")));
 }
 
 #[tokio::test]

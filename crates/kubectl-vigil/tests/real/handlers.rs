@@ -14,7 +14,7 @@ fn with_script(stage: &Stage, flags: &str, script: &str, file: &Path) -> Run {
 }
 
 /// What a run prints until it has caught up, sorted.
-async fn catch_up(stage: &Stage<'_>, words: &str, state: &Path) -> Vec<String> {
+pub async fn catch_up(stage: &Stage<'_>, words: &str, state: &Path) -> Vec<String> {
     let mut run =
         stage.start(&format!("watch {words} -o json --status-events --state {}", state.display()));
     let kinds = words.split(',').count();
@@ -203,18 +203,25 @@ async fn a_file_that_is_not_ours_is_refused_untouched() {
 
     let before = fs::read(&state).unwrap();
     stage.start(&line("cm -l a=b")).fails(1, &["another query"]).await;
-    stage.start(&line("cm,pods")).fails(1, &["another query"]).await;
+    stage.start(&line("pods")).fails(1, &["another query"]).await;
     let other = ControlPlane::private(&[]).await;
     let (namespace, user) = (&stage.namespace, other.user());
     let object = serde_json::json!({ "metadata": { "name": namespace } });
     other.admin().create("/api/v1/namespaces", &object).await;
-    other.admin().grant(&user, namespace, "configmaps", &["list", "watch"]).await;
+    for resource in ["configmaps", "secrets"] {
+        other.admin().grant(&user, namespace, resource, &["list", "watch"]).await;
+    }
+    let secret = serde_json::json!({ "metadata": { "name": "theirs" } });
+    other.admin().create(&path("secrets", namespace), &secret).await;
     // At the same address, for a user who may read kube-system and one who may not.
     stage.relay.switch_to(other.addr());
     for token in [other.token(), &user.token] {
         let kubeconfig = other.write_kubeconfig(&other.kubeconfig_json(stage.relay.addr(), token));
-        let words = format!("cm -n {namespace} --kubeconfig {}", kubeconfig.display());
-        stage.start(&line(&words)).fails(1, &["another cluster"]).await;
+        // A kind that is new to the file must not slip in from there either.
+        for kinds in ["cm", "cm,secrets"] {
+            let words = format!("{kinds} -n {namespace} --kubeconfig {}", kubeconfig.display());
+            stage.start(&line(&words)).fails(1, &["another cluster"]).await;
+        }
     }
     assert!(fs::read(&state).unwrap() == before);
 

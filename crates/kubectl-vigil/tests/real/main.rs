@@ -18,5 +18,9 @@ mod crashes;
 
 mod handlers;
 
+mod awkward;
+
+mod pacing;
+
 mod deploy;
 mod proxy;
