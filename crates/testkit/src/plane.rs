@@ -160,6 +160,13 @@ impl ControlPlane {
         self.write_kubeconfig(&self.kubeconfig_json(addr, &user.token))
     }
 
+    /// Writes a kubeconfig whose context has a namespace.
+    pub fn kubeconfig_in(&self, addr: SocketAddr, token: &str, namespace: &str) -> PathBuf {
+        let mut config = self.kubeconfig_json(addr, token);
+        config["contexts"][0]["context"]["namespace"] = namespace.into();
+        self.write_kubeconfig(&config)
+    }
+
     /// A kubeconfig to edit. Its cluster, user and context are all named `test`.
     pub fn kubeconfig_json(&self, addr: SocketAddr, token: &str) -> Value {
         let authority = BASE64_STANDARD.encode(self.authority.pem());

@@ -59,12 +59,26 @@ impl Process {
 
     /// Runs `work` while the process stands still. Only Unix can stop a process.
     pub(crate) fn while_paused<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.pause();
+        let result = work();
+        self.resume();
+        result
+    }
+
+    pub fn pause(&self) {
         #[cfg(unix)]
         self.signal(rustix::process::Signal::STOP);
-        let result = work();
+    }
+
+    pub fn resume(&self) {
         #[cfg(unix)]
         self.signal(rustix::process::Signal::CONT);
-        result
+    }
+
+    /// Asks it to end, as the kubelet does. Only Unix can.
+    pub fn terminate(&self) {
+        #[cfg(unix)]
+        self.signal(rustix::process::Signal::TERM);
     }
 
     #[cfg(unix)]

@@ -9,11 +9,13 @@ mod compat;
 mod demo;
 mod faults;
 mod install_check;
+mod leases;
 mod observer;
 mod peers;
 mod schema;
 mod shell;
 mod suite;
+mod websites;
 
 use anyhow::Result;
 use clap::Parser;
@@ -27,6 +29,8 @@ enum Task {
     Demo(demo::Options),
     /// Compare how quickly kube-vigil and other clients recover from faults
     Faults(faults::Options),
+    /// Check takeovers beside client-go, and shards under random faults
+    Leases(leases::Options),
     /// Measure the CPU, time and memory of kube-vigil and other clients
     Bench(bench::Options),
     /// Run all tests, those on a real API server included
@@ -62,6 +66,7 @@ async fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo(options) => demo::run(&options).await,
         Task::Faults(options) => faults::run(&options).await,
+        Task::Leases(options) => leases::run(&options).await,
         Task::Bench(options) => bench::run(&options).await,
         Task::Test(options) => suite::test(&options),
         Task::Matrix(options) => suite::matrix(&options),

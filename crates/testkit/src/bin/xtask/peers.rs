@@ -28,6 +28,10 @@ pub struct Driver {
 }
 
 impl Driver {
+    fn of(program: PathBuf) -> Self {
+        Self { program, script: None }
+    }
+
     /// Watches `configmaps`, `pods` or `secrets`.
     pub fn command(
         &self,
@@ -60,8 +64,8 @@ impl Peer {
     /// Builds the peer, unless the cache holds a build of the same sources.
     pub fn build(self) -> Result<Driver> {
         match self {
-            Self::ClientGo => build_go(),
-            Self::KubeRs => build_rust(),
+            Self::ClientGo => build_go("client-go", ".").map(Driver::of),
+            Self::KubeRs => build_rust("kube-rs").map(Driver::of),
             Self::ClientNode => build_node("client-node.ts"),
             Self::FluentClient => build_node("fluent-client.ts"),
             Self::Python => build_python(),
@@ -83,17 +87,32 @@ pub fn build_and_list(peers: &[Peer]) -> Result<()> {
     Ok(())
 }
 
-fn build_go() -> Result<Driver> {
-    let name = executable("driver");
-    let dir = cached_build("peers/client-go", |dir| {
-        shell::run(testkit::go()?.args(["build", "-buildvcs=false", "-o", &name]).current_dir(dir))
-    })?;
-    Ok(Driver { program: dir.join(name), script: None })
+pub fn build_go_candidate() -> Result<PathBuf> {
+    build_go("client-go", "./candidate")
 }
 
-fn build_rust() -> Result<Driver> {
-    let name = executable("peer-kube-rs");
-    let dir = cached_build("peers/kube-rs", |dir| {
+pub fn build_controller_runtime() -> Result<PathBuf> {
+    build_go("controller-runtime", ".")
+}
+
+pub fn build_kube_rs_operator() -> Result<PathBuf> {
+    build_rust("kube-rs-operator")
+}
+
+fn build_go(peer: &str, package: &str) -> Result<PathBuf> {
+    let dir = cached_build(&format!("peers/{peer}"), |_| Ok(()))?;
+    let (output, name) = (dir.join(package).join("built"), executable("driver"));
+    install_once(&output, || {
+        let mut go = testkit::go()?;
+        go.args(["build", "-buildvcs=false", "-o"]).arg(output.join(&name)).arg(package);
+        shell::run(go.current_dir(&dir))
+    })?;
+    Ok(output.join(name))
+}
+
+fn build_rust(peer: &str) -> Result<PathBuf> {
+    let name = executable(&format!("peer-{peer}"));
+    let dir = cached_build(&format!("peers/{peer}"), |dir| {
         shell::run(
             shell::cargo()
                 .args(["build", "--release", "--locked", "--target-dir", "target"])
@@ -102,7 +121,7 @@ fn build_rust() -> Result<Driver> {
         fs::rename(dir.join("target/release").join(&name), dir.join(&name))?;
         Ok(fs::remove_dir_all(dir.join("target"))?)
     })?;
-    Ok(Driver { program: dir.join(name), script: None })
+    Ok(dir.join(name))
 }
 
 fn build_node(script: &str) -> Result<Driver> {
@@ -176,7 +195,7 @@ fn sources(base: &Path, dir: &Path) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let name = dir.join(entry.file_name());
         if entry.file_type()?.is_file() {
             files.push((name, fs::read(entry.path())?));
-        } else if entry.file_name() == "src" {
+        } else if entry.file_name() == "src" || entry.file_name() == "candidate" {
             files.extend(sources(base, &name)?);
         }
     }

@@ -29,19 +29,35 @@ pub fn cargo() -> Command {
 
 /// Builds `kubectl-vigil`, and returns its path.
 pub fn build_command(release: bool) -> Result<PathBuf> {
+    let [command] = build(release, &["--package", "kubectl-vigil"], ["kubectl-vigil"])?;
+    Ok(command)
+}
+
+/// Builds examples of the library, and returns their paths.
+pub fn build_examples<const N: usize>(release: bool, names: [&str; N]) -> Result<[PathBuf; N]> {
+    // With the features that the tests use, so that nothing is compiled twice.
+    let mut args = vec!["--workspace", "--all-features"];
+    args.extend(names.iter().flat_map(|name| ["--example", name]));
+    build(release, &args, names)
+}
+
+/// Runs `cargo build` with these arguments, and returns the paths of these programs.
+pub fn build<const N: usize>(
+    release: bool,
+    args: &[&str],
+    names: [&str; N],
+) -> Result<[PathBuf; N]> {
     let mut build = cargo();
-    build.args([
-        "build",
-        "--package",
-        "kubectl-vigil",
-        "--message-format",
-        "json-render-diagnostics",
-    ]);
-    let messages = read(build.args(release.then_some("--release")))?;
-    let mut messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    messages
-        .find_map(|message| message["executable"].as_str().map(PathBuf::from))
-        .context("cargo built no executable")
+    build.args(["build", "--message-format", "json-render-diagnostics"]);
+    let messages = read(build.args(args).args(release.then_some("--release")))?;
+    let mut paths = names.map(PathBuf::from);
+    for (name, path) in names.iter().zip(&mut paths) {
+        let messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
+        let mut named = messages.filter(|message| message["target"]["name"] == *name);
+        let built = named.find_map(|message| message["executable"].as_str().map(PathBuf::from));
+        *path = built.with_context(|| format!("cargo did not build {name}"))?;
+    }
+    Ok(paths)
 }
 
 /// Runs a command that must succeed.

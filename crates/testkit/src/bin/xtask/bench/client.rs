@@ -4,7 +4,6 @@ use crate::peers::{Driver, Peer};
 use crate::shell;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use testkit::ControlPlane;
@@ -74,28 +73,16 @@ pub struct Job<'a> {
 
 impl Programs {
     pub fn build(clients: &[Client]) -> Result<Self> {
-        let mut build = shell::cargo();
-        build.args(["build", "--release", "--message-format", "json-render-diagnostics"]);
-        build.args(["--package", "kubectl-vigil", "--bin", "kubectl-vigil"]);
-        build.args(["--package", "kube-vigil", "--example", "cache_pods"]);
-        let messages =
-            shell::read(build.args(["--example", "cache_reads", "--example", "catch_up"]))?;
-        let built = |name: &str| {
-            let messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
-            let mut named = messages.filter(|message| message["target"]["name"] == name);
-            let path = named.find_map(|message| message["executable"].as_str().map(PathBuf::from));
-            path.with_context(|| format!("cargo did not build {name}"))
-        };
-        let ours = Driver { program: built("cache_pods")?, script: None };
+        let args = "--package kubectl-vigil --bin kubectl-vigil --package kube-vigil \
+            --example cache_pods --example cache_reads --example catch_up";
+        let names = ["kubectl-vigil", "cache_pods", "cache_reads", "catch_up"];
+        let [command, cache_pods, cache_reads, catch_up] =
+            shell::build(true, &args.split(' ').collect::<Vec<_>>(), names)?;
+        let ours = Driver { program: cache_pods, script: None };
         let drivers = clients
             .iter()
             .map(|&client| Ok((client, client.peer().map_or(Ok(ours.clone()), Peer::build)?)));
-        Ok(Self {
-            command: built("kubectl-vigil")?,
-            cache_reads: built("cache_reads")?,
-            catch_up: built("catch_up")?,
-            drivers: drivers.collect::<Result<_>>()?,
-        })
+        Ok(Self { command, cache_reads, catch_up, drivers: drivers.collect::<Result<_>>()? })
     }
 
     pub fn driver(&self, client: Client, plane: &ControlPlane, job: Job<'_>) -> Result<Command> {

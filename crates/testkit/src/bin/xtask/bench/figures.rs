@@ -21,6 +21,14 @@ impl Runs {
     }
 }
 
+impl FromIterator<f64> for Runs {
+    fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
+        let mut runs = Self::default();
+        values.into_iter().for_each(|value| runs.push(value));
+        runs
+    }
+}
+
 impl fmt::Display for Runs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&rounded(self.median()))?;

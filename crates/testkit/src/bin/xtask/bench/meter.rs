@@ -56,6 +56,11 @@ impl Metered {
         }
     }
 
+    /// The seconds since the program's start.
+    pub fn elapsed(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
     pub async fn expect(&mut self, wanted: &str) -> Result<f64> {
         let (line, wall) = self.line().await?;
         ensure!(line == wanted, "a client said {line:?} in place of {wanted:?}");

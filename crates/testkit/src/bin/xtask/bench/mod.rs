@@ -5,8 +5,9 @@ mod chart;
 mod client;
 mod cluster;
 mod compare;
-mod figures;
+pub mod figures;
 mod meter;
+mod operator;
 mod ours;
 mod pods;
 mod recording;
@@ -71,6 +72,10 @@ enum Section {
     Endurance,
     /// Memory during a relist
     Relist,
+    /// The same operator on three frameworks, with half as many sites as there are pods
+    Operator,
+    /// What four replicas gain over one
+    Shards,
 }
 
 /// What all sections share.
@@ -89,6 +94,22 @@ impl Lab {
 
 pub async fn run(options: &Options) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
+    let has = |section: &Section| options.sections.is_empty() || options.sections.contains(section);
+    // These two have servers of their own.
+    let (sites, runs) = (options.pods as usize / 2, options.runs as usize);
+    if has(&Section::Operator) {
+        println!("{}\n", operator::compare(sites, runs).await?);
+    }
+    if has(&Section::Shards) {
+        println!("{}\n", operator::shards(sites, runs.div_ceil(2)).await?);
+    }
+    let needs_pods = |section: &&Section| !matches!(section, Section::Operator | Section::Shards);
+    let sections: Vec<_> =
+        Section::value_variants().iter().filter(needs_pods).filter(|it| has(it)).collect();
+    if sections.is_empty() {
+        return Ok(());
+    }
+
     let chosen = |client: &Client| {
         let always = matches!(client, Client::Ours | Client::Go);
         always || options.clients.is_empty() || options.clients.contains(client)
@@ -97,14 +118,11 @@ pub async fn run(options: &Options) -> Result<()> {
     let programs = Programs::build(&clients)?;
     let started = Instant::now();
     let cluster = Cluster::with_pods(options.pods as usize).await?;
-    let lab = Lab { cluster, programs, clients, runs: options.runs as usize };
+    let lab = Lab { cluster, programs, clients, runs };
     println!("{}", introduction(&lab).await?);
 
     let chart = options.chart.clone().unwrap_or(shell::root().join("target/performance.svg"));
-    for section in Section::value_variants() {
-        if !options.sections.is_empty() && !options.sections.contains(section) {
-            continue;
-        }
+    for section in sections {
         eprintln!("[{:>3} s] Measuring: {section:?}", started.elapsed().as_secs());
         let markdown = match section {
             Section::Pods => compare::pods(&lab, &chart).await,
@@ -119,6 +137,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Section::Rate => scale::rate(&lab).await,
             Section::Endurance => scale::endurance(&lab).await,
             Section::Relist => ours::relist(&lab).await,
+            Section::Operator | Section::Shards => continue,
         };
         println!("\n{}", markdown.with_context(|| format!("in the section {section:?}"))?);
     }

@@ -4,7 +4,6 @@ use super::Lab;
 use super::scenario::Turn;
 use super::table::{Row, Target};
 use super::trial::Trial;
-use serde_json::json;
 use std::time::{Duration, Instant};
 use testkit::{ControlPlane, Relay, Replica};
 use tokio::time::sleep;
@@ -12,17 +11,11 @@ use tokio::time::sleep;
 /// Bytes a second. The kernel's buffers make the queue deep.
 const SLOW_LINK: f64 = 12_000.0;
 
-/// Gives the object 10 kB of new data.
-async fn rewrite(trial: &Trial<'_>, name: &str) {
-    let text: String = std::iter::repeat_with(fastrand::alphanumeric).take(10_000).collect();
-    trial.patch(name, &json!({"data": {"text": text}})).await;
-}
-
 pub async fn congested(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
     let until = Instant::now() + Duration::from_secs(if lab.quick { 16 } else { 60 });
     trial.each_relay(|relay| relay.throttle(SLOW_LINK));
     while Instant::now() < until {
-        rewrite(trial, "object-0").await;
+        trial.rewrite().await;
         sleep(Duration::from_millis(100)).await;
     }
     let state = trial.change().await;
@@ -36,7 +29,7 @@ pub async fn catch_up(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
     let began = Instant::now();
     trial.each_relay(Relay::refuse);
     for _ in 0..400 {
-        rewrite(trial, "object-0").await;
+        trial.rewrite().await;
     }
     let state = trial.change().await;
     sleep(Duration::from_secs(8).saturating_sub(began.elapsed())).await;

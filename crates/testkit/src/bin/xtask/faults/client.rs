@@ -7,6 +7,8 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Client {
     Ours,
+    /// The example `website_operator`.
+    Operator,
     Peer(Peer),
     /// A peer behind `kubectl-vigil proxy`.
     Proxied(Peer),
@@ -14,7 +16,7 @@ pub enum Client {
 
 impl Client {
     pub fn all() -> Vec<Self> {
-        [Self::Ours]
+        [Self::Ours, Self::Operator]
             .into_iter()
             .chain(Peer::ALL.map(Self::Peer))
             .chain(Peer::ALL.map(Self::Proxied))
@@ -23,13 +25,13 @@ impl Client {
 
     pub fn peer(self) -> Option<Peer> {
         match self {
-            Self::Ours => None,
+            Self::Ours | Self::Operator => None,
             Self::Peer(peer) | Self::Proxied(peer) => Some(peer),
         }
     }
 
     pub fn title(self) -> &'static str {
-        self.peer().map_or("kube-vigil", Peer::title)
+        self.peer().map_or(if self == Self::Ours { "kube-vigil" } else { "operator" }, Peer::title)
     }
 
     pub fn is_proxied(self) -> bool {
@@ -40,7 +42,7 @@ impl Client {
 impl fmt::Display for Client {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let peer = self.peer().and_then(|peer| peer.to_possible_value());
-        f.write_str(peer.as_ref().map_or("kube-vigil", |peer| peer.get_name()))?;
+        f.write_str(peer.as_ref().map_or(self.title(), |peer| peer.get_name()))?;
         f.write_str(if self.is_proxied() { "+proxy" } else { "" })
     }
 }

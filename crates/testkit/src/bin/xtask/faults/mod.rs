@@ -3,11 +3,13 @@
 mod behind;
 mod client;
 mod haproxy;
+mod link;
+mod operator;
 mod scenario;
 mod table;
 mod trial;
 
-use crate::shell;
+use crate::{shell, websites::Websites};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use client::Client;
@@ -21,10 +23,10 @@ use tokio::sync::Mutex;
 
 #[derive(Args)]
 pub struct Options {
-    /// Only kube-vigil, with shortened limits; check the outcomes and not the timings
+    /// Only kube-vigil and the example operator, with shortened limits; check the outcomes and not the timings
     #[arg(long)]
     quick: bool,
-    /// Run these clients only: kube-vigil, a peer (client-go, kube-rs, client-node, fluent-client,
+    /// Run these clients only: kube-vigil, operator, a peer (client-go, kube-rs, client-node, fluent-client,
     /// python), or a peer behind `kubectl-vigil proxy`, as in client-go+proxy
     #[arg(long, value_delimiter = ',')]
     clients: Vec<Client>,
@@ -48,6 +50,7 @@ struct Lab {
     cutoff: Duration,
     clients: Vec<Client>,
     command: PathBuf,
+    operator: PathBuf,
     logs: PathBuf,
     /// For the scenarios that leave the server alone.
     plane: ControlPlane,
@@ -57,7 +60,7 @@ struct Lab {
 
 pub async fn run(options: &Options) -> Result<()> {
     let clients = match (&options.clients[..], options.quick) {
-        ([], true) => vec![Client::Ours],
+        ([], true) => vec![Client::Ours, Client::Operator],
         ([], false) => Client::all(),
         (chosen, _) => chosen.to_vec(),
     };
@@ -82,14 +85,28 @@ pub async fn run(options: &Options) -> Result<()> {
     let original = options.command.clone().map_or_else(|| shell::build_command(false), Ok)?;
     ensure!(original.is_file(), "{} is not a file", original.display());
     fs::copy(original, &command)?;
+    let operator = scratch.path().join(shell::executable("operator"));
+    if clients.contains(&Client::Operator) {
+        let [built] = shell::build_examples(false, ["website_operator"])?;
+        fs::copy(built, &operator)?;
+    }
     let logs = options.logs.clone().unwrap_or_else(|| shell::root().join("target/faults"));
     fs::create_dir_all(&logs)?;
 
     let cutoff =
         Duration::from_secs(options.cutoff.unwrap_or(if options.quick { 60 } else { 660 }).into());
     let plane = ControlPlane::private(&[]).await;
-    let lab =
-        Lab { quick: options.quick, cutoff, clients, command, logs, plane, turn: Mutex::new(()) };
+    Websites::install_kind(&plane).await;
+    let lab = Lab {
+        quick: options.quick,
+        cutoff,
+        clients,
+        command,
+        operator,
+        logs,
+        plane,
+        turn: Mutex::new(()),
+    };
     let outcomes = join_all(scenarios.iter().map(|scenario| scenario.run(&lab))).await;
 
     let (mut rows, mut failures) = (Vec::new(), Vec::new());

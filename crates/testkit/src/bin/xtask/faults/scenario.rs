@@ -4,6 +4,7 @@ use super::client::Client;
 use super::table::{Cell, Row, Target};
 use super::trial::{Subject, Trial};
 use super::{Lab, behind};
+use crate::websites::Websites;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use futures_util::future::join_all;
@@ -65,7 +66,9 @@ impl Scenario {
         eprintln!("{self}: starting");
         let private = match self {
             Self::Restore | Self::Expired | Self::LostEtcd => {
-                Some(ControlPlane::private(&[]).await)
+                let plane = ControlPlane::private(&[]).await;
+                Websites::install_kind(&plane).await;
+                Some(plane)
             }
             _ => None,
         };
@@ -129,9 +132,14 @@ impl Scenario {
         if matches!(self, Self::IdleQuiet | Self::IdleRelaxed) { "secrets" } else { "configmaps" }
     }
 
-    pub fn includes(self, client: Client) -> bool {
-        !matches!(self, Self::MaxStaleness | Self::Buffering | Self::IdleRelaxed)
-            || client == Client::Ours
+    pub fn includes(self, client: Client, quick: bool) -> bool {
+        match self {
+            Self::MaxStaleness | Self::IdleRelaxed => client == Client::Ours,
+            Self::Buffering => matches!(client, Client::Ours | Client::Operator),
+            // The operator keeps the default limit, which is longer than a quick run waits.
+            Self::DeadUpstream => !quick || client != Client::Operator,
+            _ => true,
+        }
     }
 
     /// In seconds.
@@ -181,6 +189,7 @@ async fn restore(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Res
     for _ in 0..300 {
         trial.admin.touch(&trial.collection, "object-0").await;
     }
+    trial.rewrite().await;
     trial.settle().await?;
     plane.restore(&backup).await;
     let since = Instant::now();
@@ -208,7 +217,7 @@ async fn expired(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Vec
 async fn flapping(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Vec<Row> {
     let seconds = if lab.quick { 8 } else { 30 };
     let requests = |subject: &Subject| lab.plane.requests(&subject.user).len();
-    let connections = |subject: &Subject| subject.relay.total_connections();
+    let connections = |subject: &Subject| subject.link.relay.total_connections();
     let before = [trial.count(requests), trial.count(connections)];
     let writer =
         Writer::start(&trial.admin, &trial.collection, Duration::from_millis(100), |name| {
@@ -267,12 +276,19 @@ async fn idle(
     let mut cells =
         join_all(trial.subjects.iter().map(count)).await.into_iter().collect::<Result<Vec<_>>>()?;
 
+    let requests = trial.operator.as_ref().map(|operator| lab.plane.requests(&operator.user).len());
+
     // A low count is worth nothing from a client that has stopped watching.
     let (state, deadline) = (trial.change().await, Instant::now() + Duration::from_secs(60));
     for (subject, (_, cell)) in trial.subjects.iter().zip(&mut cells) {
         if subject.observer.reaches(&state, deadline).await.is_err() {
             *cell = Cell::Stuck;
         }
+    }
+    if let Some((operator, requests)) = trial.operator.as_ref().zip(requests) {
+        let recovery = operator.recovery(Instant::now(), Duration::from_secs(60)).await;
+        let is_right = matches!(recovery, Cell::Seconds(_));
+        cells.push((Client::Operator, if is_right { Cell::Count(requests) } else { Cell::Stuck }));
     }
     let kind = if scenario == Scenario::Idle { "" } else { ", no writes to the kind" };
     let most = match (scenario, lab.plane.has_current_etcd()) {

@@ -2,21 +2,22 @@
 
 use super::Lab;
 use super::client::Client;
-use super::haproxy::Haproxy;
-use super::scenario::{Route, Scenario};
+use super::link::Link;
+use super::operator::Operator;
+use super::scenario::Scenario;
 use super::table::Cell;
 use crate::age::History;
 use crate::observer::{Miss, Observer};
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 use std::fs::File;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use testkit::{Admin, ControlPlane, Nginx, PATIENCE, Relay, State, User, path};
+use testkit::{Admin, ControlPlane, PATIENCE, Relay, State, User, path};
 use tokio::sync::MutexGuard;
 
 /// How long a scenario keeps the machine to itself after its fault, for the quick recoveries.
@@ -28,6 +29,8 @@ pub struct Trial<'a> {
     pub admin: Admin,
     pub collection: String,
     pub subjects: Vec<Subject>,
+    /// It has objects of its own, which change whenever the others' do.
+    pub operator: Option<Operator>,
     history: Mutex<History>,
 }
 
@@ -36,9 +39,7 @@ pub struct Subject {
     pub user: User,
     pub started: Instant,
     pub observer: Observer,
-    pub relay: Relay,
-    _balancer: Option<Haproxy>,
-    _nginx: Option<Nginx>,
+    pub link: Link,
 }
 
 impl<'a> Trial<'a> {
@@ -58,13 +59,17 @@ impl<'a> Trial<'a> {
             admin,
             collection,
             subjects: Vec::new(),
+            operator: None,
             history: Mutex::default(),
         };
         for number in 0..10 {
             trial.create(&format!("object-{number}")).await;
         }
-        let clients: Vec<_> =
-            lab.clients.iter().copied().filter(|client| scenario.includes(*client)).collect();
+        let mut clients = lab.clients.clone();
+        clients.retain(|client| scenario.includes(*client, lab.quick));
+        if clients.extract_if(.., |client| *client == Client::Operator).count() > 0 {
+            trial.operator = Some(Operator::start(lab, plane, upstream, scenario).await?);
+        }
         // Ours comes last: a watch that is about to be renewed anyway would notice a fault sooner.
         for batch in clients.chunks(4).rev() {
             for client in batch {
@@ -88,46 +93,14 @@ impl<'a> Trial<'a> {
         client: Client,
         namespace: &str,
     ) -> Result<Subject> {
-        let mut nginx = None;
-        let (entrance, relay, balancer) = match self.scenario.route() {
-            Route::Direct => {
-                let relay = Relay::start(upstream);
-                (relay.addr(), relay, None)
-            }
-            Route::BehindNginx => {
-                let relay = Relay::start(upstream);
-                (
-                    nginx.insert(Nginx::start(plane, relay.addr(), false, "").await).addr(),
-                    relay,
-                    None,
-                )
-            }
-            Route::BeforeHttp1Balancer => {
-                let balancer = Haproxy::start(plane, plane.addr(), "http/1.1").await?;
-                let relay = Relay::start(balancer.addr);
-                (relay.addr(), relay, Some(balancer))
-            }
-            Route::BehindHttp2Balancer => {
-                let relay = Relay::start(plane.addr());
-                let balancer = Haproxy::start(plane, relay.addr(), "h2,http/1.1").await?;
-                (balancer.addr, relay, Some(balancer))
-            }
-        };
+        let link = Link::start(plane, upstream, self.scenario.route()).await?;
         let user = plane.superuser();
         let mut command =
-            self.command(plane, client, &plane.kubeconfig_as(entrance, &user), namespace)?;
+            self.command(plane, client, &plane.kubeconfig_as(link.entrance, &user), namespace)?;
         command
             .stderr(File::create(self.lab.logs.join(format!("{}-{client}.log", self.scenario)))?);
         let observer = Observer::start(&mut command, self.scenario == Scenario::Restore, |_| {})?;
-        Ok(Subject {
-            client,
-            user,
-            started: Instant::now(),
-            observer,
-            relay,
-            _balancer: balancer,
-            _nginx: nginx,
-        })
+        Ok(Subject { client, user, started: Instant::now(), observer, link })
     }
 
     fn command(
@@ -150,6 +123,7 @@ impl<'a> Trial<'a> {
                     .args(driver.script)
                     .args([resource, namespace]);
             }
+            Client::Operator => unreachable!("the operator is no watcher"),
             Client::Ours => {
                 ours.args(["watch", resource, "-n", namespace, "-o", "json", "--status-events"]);
                 ours.args(
@@ -176,11 +150,16 @@ impl<'a> Trial<'a> {
                 .await
                 .map_err(|miss| anyhow!("{client} did not get ready: {miss:?}"))?;
         }
+        if let Some(operator) = &self.operator {
+            let cell = operator.recovery(Instant::now(), PATIENCE).await;
+            ensure!(matches!(cell, Cell::Seconds(_)), "the operator did not get ready: {cell}");
+        }
         Ok(())
     }
 
     pub fn each_relay(&self, fault: impl Fn(&Relay)) {
-        self.subjects.iter().for_each(|subject| fault(&subject.relay));
+        self.subjects.iter().for_each(|subject| fault(&subject.link.relay));
+        self.operator.iter().for_each(|operator| fault(&operator.link.relay));
     }
 
     /// Updates one object, deletes one, re-creates one and adds one. Seven stay as they are.
@@ -191,13 +170,24 @@ impl<'a> Trial<'a> {
         self.admin.delete(&self.collection, "object-3").await;
         self.create("object-3").await;
         self.create("new").await;
-        self.record(began).await
+        let state = self.record(began).await;
+        if let Some(operator) = &self.operator {
+            operator.sites.disturb().await;
+        }
+        state
     }
 
-    pub async fn patch(&self, name: &str, patch: &Value) {
-        let began = Instant::now();
-        self.admin.patch(&self.collection, name, patch).await;
-        self.record(began).await;
+    /// Gives the first object 10 kB of new data.
+    pub async fn rewrite(&self) {
+        let text: String = std::iter::repeat_with(fastrand::alphanumeric).take(10_000).collect();
+        let ours = async {
+            let began = Instant::now();
+            self.admin.patch(&self.collection, "object-0", &json!({"data": {"text": text}})).await;
+            self.record(began).await;
+        };
+        let sites =
+            self.operator.iter().map(|operator| operator.sites.set_content("site-0", &text));
+        tokio::join!(ours, join_all(sites));
     }
 
     /// Notes the state that the writes since then have made.
@@ -234,7 +224,17 @@ impl<'a> Trial<'a> {
             eprintln!("{}: {}: {cell}{wrong}", self.scenario, subject.client);
             (subject.client, cell)
         };
-        let mut all = std::pin::pin!(join_all(self.subjects.iter().map(recovery)));
+        let of_operator = async |operator: &Operator| {
+            let cell = operator.recovery(since, self.lab.cutoff).await;
+            eprintln!("{}: operator: {cell}", self.scenario);
+            (Client::Operator, cell)
+        };
+        let mut all = std::pin::pin!(async {
+            let watchers = join_all(self.subjects.iter().map(recovery));
+            let (watchers, operator) =
+                tokio::join!(watchers, join_all(self.operator.iter().map(of_operator)));
+            [watchers, operator].concat()
+        });
         if let Ok(cells) = tokio::time::timeout(UNDISTURBED, &mut all).await {
             return cells;
         }
