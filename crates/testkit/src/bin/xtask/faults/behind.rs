@@ -57,9 +57,15 @@ pub async fn lost_etcd(
 ) -> Row {
     replica.etcd_link.block();
     let state = trial.change().await;
-    drop(turn);
-    sleep(Duration::from_secs(if lab.quick { 14 } else { 60 })).await;
-    let turn = lab.turn.lock().await;
+    // Waiting for another turn would stretch a quick run's fault from seconds to minutes.
+    let turn = if lab.quick {
+        sleep(Duration::from_secs(14)).await;
+        turn
+    } else {
+        drop(turn);
+        sleep(Duration::from_secs(60)).await;
+        lab.turn.lock().await
+    };
     trial.each_relay(|relay| relay.balance(&[replica.addr(), plane.addr()]));
     let cells = trial.recoveries(&state, Instant::now(), turn).await;
     Row::new("Replica loses etcd, from a healthy one's arrival", cells, Target::Recovers)
