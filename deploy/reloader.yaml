@@ -1,5 +1,6 @@
 # Two replicas, of which one runs a script whenever the data of the namespace's ConfigMaps changes.
-# A new leader starts with one run for all ConfigMaps, so a takeover loses no change.
+# A new leader starts with one run. So the script should reload from the present state: the events
+# on its stdin lack what was deleted during the takeover.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -60,7 +61,7 @@ spec:
             - watch
             - configmaps
             - --leader-elect=vigil-reloader
-            - --when-changed={.data}
+            - --when-changed={['data','binaryData']}
             - --debounce=2s
             - --batch
             - --admin-addr=:9090

@@ -65,6 +65,12 @@ pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
     handler
 }
 
+/// A restart then gives the differences from the checkpoint, and not each event since.
+pub fn without_replay<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
+    handler.never_replays = true;
+    handler
+}
+
 /// A new watch then has a moment to catch up before it fails a probe.
 #[cfg(feature = "admin")]
 pub fn spare_new_watches(admin: &crate::admin::Admin) {

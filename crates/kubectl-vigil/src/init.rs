@@ -8,14 +8,11 @@ use std::{env, io, process::Command};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
 
-use crate::{
-    exit,
-    signals::{FORWARDED, was_typed},
-};
+use crate::{exit, signals::was_typed};
 
-/// Gives the child's exit code.
-pub fn supervise() -> io::Result<u8> {
-    let wanted = FORWARDED.into_iter().chain([Signal::CHILD]).map(Signal::as_raw);
+/// Passes these signals on, and gives the child's exit code. Process 1 ignores all others.
+pub fn supervise(forwarded: &[Signal]) -> io::Result<u8> {
+    let wanted = forwarded.iter().copied().chain([Signal::CHILD]).map(Signal::as_raw);
     let mut signals = SignalsInfo::<WithOrigin>::new(wanted)?;
     let mut words = env::args_os();
     let name = words.next().unwrap_or_default();

@@ -66,11 +66,12 @@ enum Command {
 
 impl Command {
     #[cfg(target_os = "linux")]
-    fn runs_programs(&self) -> bool {
+    fn signals_if_it_runs_programs(&self) -> Option<&'static [rustix::process::Signal]> {
+        use rustix::process::Signal;
         match self {
-            Self::Watch(args) => !args.handler.is_empty(),
-            Self::Proxy(args) => !args.command.is_empty(),
-            Self::Wait(_) | Self::Completion { .. } => false,
+            Self::Watch(args) if !args.handler.is_empty() => Some(&[Signal::INT, Signal::TERM]),
+            Self::Proxy(args) if !args.command.is_empty() => Some(&signals::FORWARDED),
+            _ => None,
         }
     }
 }
@@ -97,8 +98,11 @@ fn with_our_tips(mut error: clap::Error) -> clap::Error {
 
 fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
     #[cfg(target_os = "linux")]
-    if std::process::id() == 1 && command.runs_programs() {
-        return init::supervise().map_err(|error| Failure::error(format!("cannot start: {error}")));
+    if std::process::id() == 1
+        && let Some(signals) = command.signals_if_it_runs_programs()
+    {
+        return init::supervise(signals)
+            .map_err(|error| Failure::error(format!("cannot start: {error}")));
     }
     logging::start(verbosity.unwrap_or(0));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM. Elsewhere than on Unix, Ctrl-C.
+//! SIGINT, SIGTERM and SIGHUP. Elsewhere than on Unix, Ctrl-C.
 
 use crate::exit::Failure;
 
@@ -7,6 +7,8 @@ pub enum Signal {
     Interrupt,
     #[cfg(unix)]
     Terminate,
+    #[cfg(unix)]
+    Hangup,
 }
 
 impl Signal {
@@ -15,6 +17,8 @@ impl Signal {
             Self::Interrupt => 130,
             #[cfg(unix)]
             Self::Terminate => 143,
+            #[cfg(unix)]
+            Self::Hangup => 129,
         }
     }
 }
@@ -26,13 +30,25 @@ pub struct Signals {
     interrupt: tokio::signal::unix::Signal,
     #[cfg(unix)]
     terminate: tokio::signal::unix::Signal,
+    #[cfg(unix)]
+    hangup: Option<tokio::signal::unix::Signal>,
     #[cfg(windows)]
     interrupt: tokio::signal::windows::CtrlC,
 }
 
 impl Signals {
     pub fn listen() -> Result<Self, Failure> {
-        Self::install().map_err(|error| Failure::error(format!("cannot catch signals: {error}")))
+        Self::install().map_err(cannot_catch)
+    }
+
+    /// Handlers are in process groups of their own, and would outlive a terminal that is closed.
+    pub fn catch_hangup(&mut self) -> Result<(), Failure> {
+        #[cfg(unix)]
+        if !is_ignored(rustix::process::Signal::HUP) {
+            let hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup());
+            self.hangup = Some(hangup.map_err(cannot_catch)?);
+        }
+        Ok(())
     }
 
     /// The last signal that was taken from the queue.
@@ -67,6 +83,7 @@ impl Signals {
             last: None,
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
+            hangup: None,
         })
     }
 
@@ -74,6 +91,7 @@ impl Signals {
         tokio::select! {
             _ = self.interrupt.recv() => Signal::Interrupt,
             _ = self.terminate.recv() => Signal::Terminate,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => Signal::Hangup,
         }
     }
 }
@@ -88,6 +106,20 @@ impl Signals {
         self.interrupt.recv().await;
         Signal::Interrupt
     }
+}
+
+fn cannot_catch(error: std::io::Error) -> Failure {
+    Failure::error(format!("cannot catch signals: {error}"))
+}
+
+/// As under nohup. A child inherits that only if we leave the signal alone.
+#[cfg(unix)]
+pub fn is_ignored(signal: rustix::process::Signal) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
 /// What a process passes on to the program that it stands in for.

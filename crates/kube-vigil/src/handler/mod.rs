@@ -38,6 +38,8 @@ pub struct HandlerBuilder<K> {
     calls: Calls<K>,
     changes_only: bool,
     pub(crate) is_lossless: bool,
+    /// A restart lists, also where it could resume from the saved version.
+    pub(crate) never_replays: bool,
     debounce: Duration,
     filter: Option<ChangeFilter<K>>,
     store: Option<Box<dyn Store>>,
@@ -108,8 +110,9 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             timeout: None,
             on_failure: Box::new(|_| ()),
         };
-        let (changes_only, is_lossless, debounce, filter, store) = Default::default();
-        Self { spec, calls, changes_only, is_lossless, debounce, filter, store }
+        let (changes_only, is_lossless, never_replays, debounce, filter, store) =
+            Default::default();
+        Self { spec, calls, changes_only, is_lossless, never_replays, debounce, filter, store }
     }
 
     /// Handles up to this many objects at once. The default is 1.
@@ -171,13 +174,14 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Loads the checkpoint and starts, without waiting for the server. What only the server can
     /// show, such as a checkpoint from another cluster, is reported by [`Handling::ended`].
     pub async fn start(self) -> Result<Handling> {
-        let Self { spec, calls, changes_only, is_lossless, debounce, filter, store } = self;
+        let Self { spec, calls, changes_only, is_lossless, never_replays, debounce, filter, store } =
+            self;
         if calls.concurrency == 0 {
             return Err(invalid("a handler's concurrency must be 1 or more"));
         }
         let mut engine = spec.engine()?;
         let monitor = engine.monitor().clone();
-        let (journal, saved) = match store {
+        let (journal, mut saved) = match store {
             Some(_) if spec.options.from_version.is_some() => {
                 return Err(invalid(
                     "a watch starts from a checkpoint or from a version, not both",
@@ -186,6 +190,9 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             Some(store) => Some(Journal::load(store, &spec, monitor.id()).await?).unzip(),
             None => (None, None),
         };
+        if let Some(header) = saved.as_mut().and_then(|saved| saved.header.as_mut()) {
+            header.progress.ahead |= never_replays;
+        }
         let pacing = Pacing { is_lossless, is_batched: calls.is_batched, debounce };
         let ledger = Ledger::new(Books::new(saved.as_ref(), changes_only), pacing);
         let intake = Intake::new(ledger, filter, monitor.clone());

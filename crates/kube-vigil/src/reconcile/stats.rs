@@ -49,7 +49,7 @@ pub(crate) struct Histogram {
 }
 
 impl Histogram {
-    /// In seconds. The metrics write the last as infinity.
+    /// In seconds.
     pub(crate) const BOUNDS: [f64; 16] = [
         0.001,
         0.005,
@@ -66,7 +66,7 @@ impl Histogram {
         30.0,
         60.0,
         300.0,
-        f64::MAX,
+        f64::INFINITY,
     ];
 
     fn observe(&mut self, duration: Duration) {

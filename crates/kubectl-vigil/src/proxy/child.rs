@@ -114,15 +114,11 @@ fn catch_signals() -> io::Result<tokio::sync::mpsc::UnboundedReceiver<Caught>> {
     use rustix::process::Signal;
     use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
 
-    // Under nohup, the command inherits that SIGHUP is ignored only if we leave it alone.
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    let is_ignored =
-        |signal: &Signal| ignored.is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1);
     let mut caught = SignalsInfo::<WithOrigin>::new(
-        crate::signals::FORWARDED.into_iter().filter(|it| !is_ignored(it)).map(Signal::as_raw),
+        crate::signals::FORWARDED
+            .into_iter()
+            .filter(|it| !crate::signals::is_ignored(*it))
+            .map(Signal::as_raw),
     )?;
 
     let (sender, receiver) = tokio::sync::mpsc::unbounded_channel();

@@ -26,8 +26,8 @@ Examples:
   kubectl vigil watch configmaps --state configmaps.state -- ./reload.sh
 
   # Reload once for each burst of changes to the data, in one of several replicas
-  kubectl vigil watch configmaps --when-changed '{.data}' --debounce 2s --batch \\
-    --leader-elect reloader -- ./reload.sh";
+  kubectl vigil watch configmaps --when-changed \"{['data','binaryData']}\" \\
+    --debounce 2s --batch --leader-elect reloader -- ./reload.sh";
 
 /// Print every change to resources, through disconnects
 #[derive(clap::Args, Debug)]

@@ -2,7 +2,7 @@
 //! `-- HANDLER`.
 
 use std::{
-    future::pending,
+    future::{pending, ready},
     path::Path,
     pin::pin,
     sync::Arc,
@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures_util::{
+    StreamExt,
     future::{join_all, select_all},
     stream,
 };
@@ -57,15 +58,22 @@ pub async fn run(job: &Job, lead: Option<Lead>, signals: &mut Signals) -> Outcom
     };
     let monitors: Vec<_> = handlings.iter().map(Handling::monitor).collect();
     let _news = News::start(job, &monitors);
+    // With no state to go by, objects may have been deleted unseen, and that calls for a run too.
+    let must_run = args.state.is_none() && !args.watch_only;
     let _batches = AbortOnDropHandle::new(tokio::spawn(batch::gather(
         parts,
         monitors.clone(),
+        must_run,
         outlet.clone(),
     )));
 
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
     let statuses = news::statuses(args, targets, &monitors);
-    let printing = stdout::print(news::interleave(events, statuses), job.formatter());
+    // Events can wait for a slow reader until long after their term.
+    let term = outlet.lead.as_ref().map(|lead| lead.term.clone());
+    let is_ours = move |_: &_| ready(term.as_ref().is_none_or(|term| term.is_held()));
+    let items = news::interleave(events, statuses).filter(is_ours);
+    let printing = stdout::print(items, job.formatter());
     let resigning = async {
         if let Some(lead) = &outlet.lead {
             internal::end_term_when_stale(&lead.term, &monitors).await;
@@ -116,6 +124,7 @@ async fn start(job: &Job, outlet: &Arc<Outlet>) -> Result<Vec<Handling>, Failure
         None => None,
     };
 
+    let memory = outlet.lead.as_ref().map(|lead| lead.memory.clone());
     let only_prints = outlet.program.is_none();
     let concurrency = if only_prints { PRINTS_IN_FLIGHT } else { args.concurrency.into() };
     let mut handlings = Vec::new();
@@ -147,6 +156,9 @@ async fn start(job: &Job, outlet: &Arc<Outlet>) -> Result<Vec<Handling>, Failure
         }
         if let Some(checkpoint) = &checkpoint {
             builder = builder.checkpoint(checkpoint.clone());
+        } else if let Some(memory) = memory.clone() {
+            // Another replica may have led meanwhile, and a replay would undo its work.
+            builder = internal::without_replay(builder.checkpoint(memory));
         }
         let handling = builder.start().await?;
         started.send_replace(Some(handling.monitor()));

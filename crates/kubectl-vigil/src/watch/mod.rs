@@ -4,6 +4,7 @@ mod args;
 mod batch;
 mod fields;
 mod handled;
+mod memory;
 mod news;
 mod outlet;
 mod plain;
@@ -39,6 +40,9 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     args.targets.check()?;
     let fields = Arc::new(Fields::parse(&args.when_changed)?);
     let fields = Some(fields).filter(|_| !args.when_changed.is_empty());
+    if !args.handler.is_empty() {
+        signals.catch_hangup()?;
+    }
     let admin = args.admin.serve().await?;
     let (client, targets) = match signals.unless_signalled(prepare(&args, connection, &admin)).await
     {

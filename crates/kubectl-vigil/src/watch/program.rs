@@ -80,9 +80,12 @@ impl Program {
             cannot_run(error) + if is_script_fault { hint } else { "" }
         })?);
 
-        let mut events = Vec::new();
-        changes.iter().for_each(|change| json::change(&mut events, change, self.names_resource));
-        match tokio::time::timeout(self.timeout, running.feed_and_wait(&events)).await {
+        let lines = changes.iter().map(|change| {
+            let mut line = Vec::new();
+            json::change(&mut line, change, self.names_resource);
+            line
+        });
+        match tokio::time::timeout(self.timeout, running.feed_and_wait(lines)).await {
             Ok(Ok(status)) if status.success() => Ok(()),
             Ok(Ok(status)) => Err(status.to_string()),
             Ok(Err(error)) => Err(cannot_run(error)),
@@ -111,11 +114,18 @@ struct Running(Child);
 
 impl Running {
     /// A handler need not read its input.
-    async fn feed_and_wait(&mut self, event: &[u8]) -> std::io::Result<ExitStatus> {
+    async fn feed_and_wait(
+        &mut self,
+        lines: impl Iterator<Item = Vec<u8>>,
+    ) -> std::io::Result<ExitStatus> {
         let stdin = self.0.stdin.take();
         let feed = async {
             if let Some(mut stdin) = stdin {
-                let _ = stdin.write_all(event).await;
+                for line in lines {
+                    if stdin.write_all(&line).await.is_err() {
+                        break;
+                    }
+                }
             }
             std::future::pending().await
         };

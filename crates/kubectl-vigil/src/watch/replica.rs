@@ -1,6 +1,6 @@
 //! `--leader-elect`: handles events only while this replica holds the Lease.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use futures_util::{TryStreamExt, future, stream};
 use kube_vigil::{
@@ -10,7 +10,7 @@ use kube_vigil::{
 use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Job, handled, news::News, program::Program};
+use super::{Job, handled, memory::Memory, news::News, program::Program};
 use crate::{
     exit::{Failure, Outcome},
     signals::Signals,
@@ -23,23 +23,20 @@ const LAST_SAVE: Duration = Duration::from_secs(2);
 /// One term's right to handle events. It is dropped once nothing of that term is running.
 pub struct Lead {
     pub term: Arc<Term>,
+    pub memory: Memory,
     _at_work: DropGuard,
 }
 
 pub async fn run(job: &Job, client: &Client, lease: &str, signals: &mut Signals) -> Outcome {
     // A standby with a broken handler should fail now, and not on the day that it takes over.
     Program::new(&job.args, false)?;
-    if job.args.watch_only && job.args.state.is_none() {
-        terminal::say(
-            "with --watch-only and no shared --state, changes during a takeover are skipped",
-        );
-    }
     let settings = match lease.split_once('/') {
         Some((namespace, name)) => LeaseSettings::named(name).in_namespace(namespace),
         None => LeaseSettings::named(lease),
     };
     let election = Election::new(client, settings);
     job.admin.metrics().add_election(&election);
+    let memory = Memory::default();
     loop {
         terminal::say(format_args!("standing by for the Lease {lease}"));
         let term = match signals.unless_signalled(stand_by(job, &election)).await {
@@ -47,8 +44,19 @@ pub async fn run(job: &Job, client: &Client, lease: &str, signals: &mut Signals)
             Err(signal) => return Ok(signal.exit_code()),
         };
         terminal::say(format_args!("leading, with the Lease {lease}"));
+        let is_new = |path: &Path| !path.metadata().is_ok_and(|file| file.len() > 0);
+        if job.args.watch_only && job.args.state.as_deref().map_or(memory.is_empty(), is_new) {
+            terminal::say(
+                "there is no saved state, so --watch-only skips all that changed until now; \
+                 replicas that share a --state file skip nothing at a takeover",
+            );
+        }
         let stopped = CancellationToken::new();
-        let lead = Lead { term: term.clone(), _at_work: stopped.clone().drop_guard() };
+        let lead = Lead {
+            term: term.clone(),
+            memory: memory.clone(),
+            _at_work: stopped.clone().drop_guard(),
+        };
         let outcome = term.run(handled::run(job, Some(lead), signals)).await;
         let _ = timeout(LAST_SAVE, stopped.cancelled()).await;
         term.release().await;

@@ -132,3 +132,83 @@ async fn a_lease_that_cannot_be_used_is_an_error() {
         .fails(1, &["\"nowhere\" not found"])
         .await;
 }
+
+#[tokio::test]
+async fn a_later_term_gets_the_differences_and_no_replay() {
+    let stage = Stage::shared().await;
+    for name in ["changed", "deleted", "kept"] {
+        stage.create(name).await;
+    }
+    let mut run = stage.start("watch cm --leader-elect lead --status-events -o json");
+    run.until_stdout("SYNCED").await;
+    let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", stage.namespace);
+    let holder = |name| json!({"spec": {"holderIdentity": name, "leaseDurationSeconds": 1000}});
+    stage.admin.patch(&leases, "lead", &holder("other")).await;
+    run.until("standing by", async |run| run.stderr().matches("standing by").count() == 2).await;
+    stage.admin.touch(&stage.configmaps, "changed").await;
+    stage.admin.touch(&stage.configmaps, "changed").await;
+    stage.admin.delete(&stage.configmaps, "deleted").await;
+    stage.admin.patch(&leases, "lead", &holder("")).await;
+    run.until("a second sync", async |run| run.stdout().matches("SYNCED").count() == 2).await;
+    assert_eq!(run.summary()[4..], ["MODIFIED changed", "DELETED deleted (inferred)", "SYNCED"]);
+}
+
+#[tokio::test]
+async fn a_deposed_leader_drops_what_a_slow_reader_has_not_taken() {
+    let stage = Stage::shared().await;
+    for number in 0..20 {
+        stage
+            .admin
+            .create(&stage.configmaps, &configmap(&format!("n{number}"), &"x".repeat(100_000)))
+            .await;
+    }
+    let mut run =
+        Run::unread(&mut stage.command("watch cm --leader-elect lead -o json --admin-addr 0"));
+    run.until("a backlog", async |run| run.probe("/metrics").await.1.contains("handler_backlog"))
+        .await;
+    run.until("the sync", async |run| run.probe("/readyz").await.0 == 200).await;
+    let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", stage.namespace);
+    stage
+        .admin
+        .patch(
+            &leases,
+            "lead",
+            &json!({"spec": {"holderIdentity": "other", "leaseDurationSeconds": 1000}}),
+        )
+        .await;
+    run.until("standing by", async |run| run.stderr().matches("standing by").count() == 2).await;
+    run.read_stdout();
+    run.until_stdout("ADDED").await;
+    stage.admin.delete(&stage.configmaps, "n0").await;
+    run.signal(Signal::TERM);
+    run.exit_code().await;
+    assert_eq!(run.events().len(), 1);
+}
+
+#[tokio::test]
+async fn an_empty_start_is_a_run_and_a_hangup_lets_it_finish() {
+    let stage = Stage::shared().await;
+    let (mut command, release) =
+        (stage.command("watch cm --batch -- sh -c"), stage.file("release"));
+    let script = r#"wc -l; until [ -e "$0" ]; do sleep 0.05; done; echo finished"#;
+    let mut run = Run::start(command.arg(script).arg(&release));
+    run.until_stdout("0").await;
+    run.signal(Signal::HUP);
+    run.until_stderr("waiting for 1").await;
+    std::fs::write(release, "").unwrap();
+    assert_eq!(run.exit_code().await, Some(129));
+    assert!(run.stdout().ends_with("finished\n"));
+}
+
+#[tokio::test]
+async fn a_kind_that_cannot_be_listed_holds_up_no_batch() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    let proxy = testkit::Proxy::start(stage.plane);
+    proxy.script(async |call| match call.path.ends_with("/secrets") {
+        true => testkit::Reply::status(500, "InternalError"),
+        false => call.forward().await,
+    });
+    let line = format!("cm,secrets --batch -s https://{}", proxy.addr());
+    with_handler(&stage, &line).until_stdout("BATCH one").await;
+}
