@@ -10,7 +10,7 @@ import (
 
 var groupVersion = schema.GroupVersion{Group: "example.com", Version: "v1"}
 
-// Website is the custom resource of deploy/website-operator.yaml.
+// Website is the custom resource of deploy/website-crd.yaml.
 type Website struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata"`

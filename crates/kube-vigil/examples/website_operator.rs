@@ -1,7 +1,7 @@
 //! An operator. Each Website gets a ConfigMap with its page, and a Deployment that serves it.
 //!
 //! `website_operator [ADDRESS]` works in the kubeconfig's or the pod's own namespace, and serves
-//! its probes at ADDRESS. deploy/website-operator.yaml has the CRD, and runs two replicas.
+//! its probes at ADDRESS. deploy/ has its CRD, and a manifest with two replicas.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
 use kube_vigil::{
@@ -54,11 +54,11 @@ async fn reconcile(
     if site.is_being_deleted() {
         return Ok(Next::done());
     }
-    let (key, name) = (site.key(), site.name());
+    let name = site.name();
     println!("reconciling {name} {}", site.generation().unwrap_or_default());
     let WebsiteSpec { content, replicas } = site.decode()?.spec;
 
-    let page = children.pages.find(&key).filter(|page| page.is_owned_by(&site));
+    let page = child(&children.pages, &site)?;
     let data = page.map(|page| page.decode()).transpose()?.and_then(|page| page.data);
     if data.as_ref().and_then(|data| data.get("index.html")) != Some(&content) {
         let mut page = json!({"metadata": {"name": name}, "data": {"index.html": content}});
@@ -66,7 +66,7 @@ async fn reconcile(
         cx.client().kind::<ConfigMap>().field_manager(NAME).apply(&page).force().await?;
     }
 
-    let servers = children.servers.find(&key).filter(|servers| servers.is_owned_by(&site));
+    let servers = child(&children.servers, &site)?;
     let servers = servers.map(|servers| servers.decode()).transpose()?.unwrap_or_default();
     if servers.spec.replicas != Some(replicas) {
         let mut wanted = deployment(name, replicas);
@@ -77,6 +77,15 @@ async fn reconcile(
     let is_ready = servers.status.and_then(|it| it.ready_replicas).unwrap_or(0) >= replicas;
     cx.set_condition("Ready", is_ready, if is_ready { "Serving" } else { "Starting" }, "").await?;
     Ok(Next::done())
+}
+
+/// What an earlier Website of this name has left is taken over, and nobody else's object is.
+fn child<K>(cache: &Cache<K>, site: &Object<Website>) -> Result<Option<Object<K>>, Failure> {
+    let Some(child) = cache.find(&site.key()) else { return Ok(None) };
+    if !child.owners().iter().any(|owner| owner.kind == "Website" && owner.name == site.name()) {
+        return Err("an object of this name belongs to someone else".into());
+    }
+    Ok(child.is_owned_by(site).then_some(child))
 }
 
 fn deployment(name: &str, replicas: i32) -> Value {

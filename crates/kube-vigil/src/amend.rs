@@ -22,7 +22,7 @@ pub(crate) struct Stored {
 pub(crate) struct Metadata {
     #[serde(default)]
     pub(crate) uid: String,
-    resource_version: String,
+    pub(crate) resource_version: String,
     finalizers: Option<Vec<String>>,
 }
 

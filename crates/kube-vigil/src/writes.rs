@@ -21,8 +21,11 @@ pub(crate) enum Effect {
 }
 
 pub(crate) trait WriteListener: Send + Sync {
-    /// The namespace is empty for a cluster-scoped kind.
-    fn wrote(&self, namespace: &str, effect: Effect);
+    /// How many changes it has seen so far.
+    fn changes(&self) -> u64;
+
+    /// The namespace is empty for a cluster-scoped kind. `changes` is from before the request.
+    fn wrote(&self, namespace: &str, effect: Effect, changes: u64);
 }
 
 /// A client's listeners, each with its kind.
@@ -38,7 +41,7 @@ pub(crate) fn listen(client: &Client, kind: ApiKind, listener: Weak<dyn WriteLis
 
 /// A write on its way. If it is dropped with no verdict, its effect is unknown.
 pub(crate) struct PendingWrite {
-    listeners: Vec<Arc<dyn WriteListener>>,
+    listeners: Vec<(u64, Arc<dyn WriteListener>)>,
     namespace: String,
     is_deletion: bool,
     effect: Effect,
@@ -54,7 +57,8 @@ impl PendingWrite {
         let all = client.extension::<Listeners>();
         let all = all.0.read();
         let ours = all.iter().filter(|(kind, _)| (kind.group(), kind.plural()) == (group, plural));
-        let listeners: Vec<_> = ours.filter_map(|(_, listener)| listener.upgrade()).collect();
+        let ours = ours.filter_map(|(_, listener)| listener.upgrade());
+        let listeners: Vec<_> = ours.map(|listener| (listener.changes(), listener)).collect();
         (!listeners.is_empty()).then(|| Self {
             listeners,
             namespace: namespace.into(),
@@ -77,8 +81,8 @@ impl PendingWrite {
 
 impl Drop for PendingWrite {
     fn drop(&mut self) {
-        for listener in &self.listeners {
-            listener.wrote(&self.namespace, self.effect.clone());
+        for (changes, listener) in &self.listeners {
+            listener.wrote(&self.namespace, self.effect.clone(), *changes);
         }
     }
 }

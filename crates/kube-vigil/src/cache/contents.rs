@@ -19,6 +19,8 @@ pub(super) struct Contents<K> {
     hasher: DefaultHashBuilder,
     pub(super) positions: Vec<Position>,
     recent: VecDeque<ObjectId>,
+    /// How many changes have gone through `recent`.
+    pub(super) changes: u64,
 }
 
 pub(super) struct Entry<K> {
@@ -47,6 +49,7 @@ impl<K> Contents<K> {
             hasher: DefaultHashBuilder::default(),
             positions: vec![Position::default(); feeds],
             recent: VecDeque::new(),
+            changes: 0,
         }
     }
 
@@ -121,11 +124,13 @@ impl<K> Contents<K> {
             self.recent.pop_front();
         }
         self.recent.push_back(id.clone());
+        self.changes += 1;
     }
 
-    /// The last changes that were stored.
-    pub(super) fn recent(&self) -> impl Iterator<Item = &Identity> {
-        self.recent.iter().rev().map(|id| &id.0)
+    /// The changes after that many, as far as they are remembered.
+    pub(super) fn changes_after(&self, earlier: u64) -> impl Iterator<Item = &Identity> {
+        let count = (self.changes - earlier).try_into().unwrap_or(usize::MAX);
+        self.recent.iter().rev().take(count).map(|id| &id.0)
     }
 
     /// Whether a change of just this version was stored lately.

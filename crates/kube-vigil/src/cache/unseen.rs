@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Store, contents::Contents};
 use crate::{
-    Monitor,
+    Monitor, Object, ObjectId, State,
     writes::{Effect, WriteListener},
 };
 
@@ -43,6 +43,9 @@ pub(crate) trait OwnWrites: Send + Sync {
     /// Asks for a proof, if the writes up to this time will not show without one.
     fn hasten(&self, up_to: Instant);
 
+    /// The latest state of this very object, unless one of our writes may have changed it since.
+    fn latest(&self, id: &ObjectId) -> Option<Object<()>>;
+
     /// Anything may have been written, by any client.
     fn expect_anything(&self);
 }
@@ -69,14 +72,15 @@ impl UnseenWrites {
 }
 
 impl<K> Contents<K> {
-    /// An event can outrun the answer to its write, and a write that changes nothing has none.
-    fn shows(&self, effect: &Effect) -> bool {
-        let current = |id: &Identity| self.get(id.key()).map(|object| &object.id().0);
+    /// An event can outrun the answer to its write. One from before the request does not count,
+    /// since its version may be of a history that a restore has taken back.
+    fn has_event_of(&self, effect: &Effect, changes: u64) -> bool {
+        let mut events = self.changes_after(changes);
         match effect {
-            Effect::Stored(id) => current(id) == Some(id) || self.recent().any(|seen| seen == id),
+            Effect::Stored(id) => events.any(|seen| seen == id),
             Effect::Removed(id) => {
-                current(id).is_none_or(|current| current.uid() != id.uid())
-                    && self.recent().any(|seen| seen.uid() == id.uid())
+                self.get(id.key()).is_none_or(|current| current.uid() != id.uid())
+                    && events.any(|seen| seen.uid() == id.uid())
             }
             Effect::Unknown => false,
         }
@@ -84,11 +88,20 @@ impl<K> Contents<K> {
 }
 
 impl<K> WriteListener for Store<K> {
-    fn wrote(&self, namespace: &str, effect: Effect) {
-        let covers = |monitor: &Monitor| monitor.subject().1.is_none_or(|ours| ours == namespace);
+    fn changes(&self) -> u64 {
+        self.contents.read().changes
+    }
+
+    fn wrote(&self, namespace: &str, effect: Effect, changes: u64) {
+        let covers = |monitor: &&Monitor| monitor.subject().1.is_none_or(|ours| ours == namespace);
+        let Some(monitor) = self.monitors.iter().find(covers) else { return };
+        let is_unbroken = monitor.state() == State::Live;
         // The lock keeps the write's event from coming between the look and the push.
         let contents = self.contents.read();
-        if self.monitors.iter().any(covers) && !contents.shows(&effect) {
+        // A write that changes nothing has no event, and gives the version that we have.
+        let is_held = |id: &Identity| contents.get(id.key()).is_some_and(|held| held.id().0 == *id);
+        let changed_nothing = matches!(&effect, Effect::Stored(id) if is_unbroken && is_held(id));
+        if !changed_nothing && !contents.has_event_of(&effect, changes) {
             self.unseen.lock().push(effect);
         }
     }
@@ -113,9 +126,29 @@ impl<K> OwnWrites for Store<K> {
             write.since <= up_to && is_overdue && asked_at.is_none_or(|at| at < write.until)
         };
         if unseen.writes.iter().any(needs_proof) {
+            let oldest = unseen.writes.front().map(|write| write.until);
+            if asked_at.is_none() && oldest < unseen.proof_asked_at {
+                let (resource, health) = (self.monitors[0].subject().0, self.monitors[0].health());
+                tracing::warn!(
+                    "calls wait for the view of {resource} to show their writes; it is {health}"
+                );
+            }
             let now = *unseen.proof_asked_at.insert(Instant::now());
             self.monitors.iter().for_each(|monitor| monitor.ask_for_proof(now, PROOF_DEADLINE));
         }
+    }
+
+    fn latest(&self, id: &ObjectId) -> Option<Object<()>> {
+        let contents = self.contents.read();
+        let is_about_another = |write: &Write| match &write.effect {
+            Effect::Stored(written) | Effect::Removed(written) => written.uid() != id.uid(),
+            Effect::Unknown => false,
+        };
+        let is_settled = self.unseen.lock().writes.iter().all(is_about_another);
+        contents
+            .get(id.0.key())
+            .filter(|held| is_settled && held.uid() == id.uid())
+            .map(Object::untyped)
     }
 
     fn expect_anything(&self) {

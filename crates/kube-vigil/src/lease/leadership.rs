@@ -52,15 +52,14 @@ impl Leadership {
         let purposes = client.extension::<Purposes>();
         let mut purposes = purposes.0.lock();
         let lease_path = format!("{}/{name}", api.path());
-        let known = purposes.get(&lease_path).and_then(Weak::upgrade);
-        let known = known.unwrap_or_else(|| purpose.into());
-        if *known != *purpose {
+        if let Some(other) = purposes.get(&lease_path).and_then(Weak::upgrade) {
             return Err(invalid(format!(
-                "the reconcilers of {known} and of {purpose} would compete for the Lease {name}, \
+                "the reconcilers of {other} and of {purpose} would compete for the Lease {name}, \
                  and one would never run: join them with `alongside`, or give each its own"
             )));
         }
-        purposes.insert(lease_path, Arc::downgrade(&known));
+        let purpose = Arc::from(purpose);
+        purposes.insert(lease_path, Arc::downgrade(&purpose));
         let terms = watch::Sender::new(vec![None; shards.unwrap_or(1)]);
         Ok(Self {
             api: Arc::new(api),
@@ -68,7 +67,7 @@ impl Leadership {
             views,
             terms,
             is_sharded: shards.is_some(),
-            _purpose: known,
+            _purpose: purpose,
         })
     }
 

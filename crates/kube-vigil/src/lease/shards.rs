@@ -11,7 +11,7 @@ use std::{
 };
 
 use tokio::{
-    sync::Mutex,
+    sync::{Mutex, OwnedMutexGuard},
     task::JoinSet,
     time::{Instant, sleep_until},
 };
@@ -103,7 +103,7 @@ pub(super) async fn compete(leadership: &Leadership) -> Result<Infallible> {
 
 impl Replica<'_> {
     async fn round(&mut self) -> Result<(), (Access, Error)> {
-        let Leadership { api, name, views, .. } = self.leadership;
+        let Leadership { api, name, .. } = self.leadership;
         let listed = api.list(&format!("{GROUP_LABEL}={name}")).await;
         self.see(listed.map_err(|error| (Access::Read, error))?);
         // A newcomer takes nothing before it has been listed, so it has seen all older members.
@@ -122,24 +122,52 @@ impl Replica<'_> {
         fastrand::shuffle(&mut shards);
         for (shard, lock) in shards {
             if self.serving.len() < share
-                && let Ok(mut lock) = lock.try_lock_owned()
-                && let Some(sent_at) = lock.take().await.map_err(|error| (Access::Write, error))?
+                && let Ok(lock) = lock.try_lock_owned()
             {
-                let (term, recall) =
-                    (Term::begin(lock, sent_at, views.clone()), CancellationToken::new());
-                self.tasks.spawn(self.leadership.serve(shard, term, recall.clone()));
-                self.serving.insert(shard, recall);
+                self.take(shard, lock).await?;
             }
         }
+        self.delete_a_leftover().await;
+        Ok(())
+    }
 
-        let is_gone = |sighting: &&Sighting| {
-            sighting.taken_until.is_some() && sighting.is_free(Instant::now())
-        };
-        let mut gone = self.group.values().filter(is_gone).filter_map(|it| it.record.as_ref());
-        if let Some(member) = gone.find(|record| self.is_member(record)) {
-            api.delete(member.text("name"), Some(member.text("resourceVersion"))).await;
+    async fn take(
+        &mut self,
+        shard: usize,
+        mut lock: OwnedMutexGuard<Lock>,
+    ) -> Result<(), (Access, Error)> {
+        // A Lease that someone else has made lacks our label.
+        if !self.group.contains_key(&lock.name) {
+            lock.look().await.map_err(|error| (Access::Read, error))?;
+        }
+        if let Some(sent_at) = lock.take().await.map_err(|error| (Access::Write, error))? {
+            let (term, recall) = (
+                Term::begin(lock, sent_at, self.leadership.views.clone()),
+                CancellationToken::new(),
+            );
+            self.tasks.spawn(self.leadership.serve(shard, term, recall.clone()));
+            self.serving.insert(shard, recall);
         }
         Ok(())
+    }
+
+    /// Each newcomer would take an expired Lease for a live one at first. Nobody takes over that of
+    /// a member, or of a shard from when there were more.
+    async fn delete_a_leftover(&self) {
+        let Leadership { api, name: group, .. } = self.leadership;
+        let is_surplus = |name: &str| {
+            let number = name
+                .strip_prefix(&format!("{group}-shard-"))
+                .and_then(|it| it.parse::<usize>().ok());
+            !self.is_outvoted && number.is_some_and(|number| number >= self.shards.len())
+        };
+        let has_expired =
+            |it: &&Sighting| it.taken_until.is_some_and(|until| until <= Instant::now());
+        let mut expired =
+            self.group.values().filter(has_expired).filter_map(|it| it.record.as_ref());
+        if let Some(record) = expired.find(|it| self.is_member(it) || is_surplus(it.text("name"))) {
+            api.delete(record.text("name"), Some(record.text("resourceVersion"))).await;
+        }
     }
 
     fn see(&mut self, listed: Vec<Record>) {
@@ -148,8 +176,9 @@ impl Replica<'_> {
         self.membership.see(listed.get(&self.membership.name).cloned());
         // The Lease of a shard that we hold is its term's business.
         for mut lock in self.shards.iter().filter_map(|lock| lock.try_lock().ok()) {
-            let record = listed.get(&lock.name).cloned();
-            lock.see(record);
+            if let Some(record) = listed.get(&lock.name) {
+                lock.see(Some(record.clone()));
+            }
         }
         self.group.retain(|name, _| listed.contains_key(name));
         for (name, record) in listed {

@@ -46,6 +46,10 @@ impl Views {
                 if let Ok(outcome) = timeout(PROOF_DEADLINE, passed).await {
                     return outcome;
                 }
+                let (resource, health) = (monitor.subject().0, monitor.health());
+                tracing::warn!(
+                    "the new leader waits for the view of {resource} to catch up; it is {health}"
+                );
             }
         });
         try_join_all(each).await.map(drop)

@@ -12,7 +12,7 @@ use super::{
     run::Crew,
     triggers::{self, Predicate, Source, Trigger},
 };
-use crate::{Cache, Object, ObjectKey, lease::LeaseSettings};
+use crate::{Cache, Object, ObjectKey, duration::LONGEST_TIMEOUT, lease::LeaseSettings};
 
 const CONCURRENCY: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(5 * 60);
@@ -169,9 +169,9 @@ impl<K: 'static> Reconciler<K> {
         self
     }
 
-    /// Reconciles every object at this interval too. The default is 10 hours.
+    /// Reconciles every object at this interval too. The default is 10 hours, and zero is never.
     pub fn resync_every(mut self, period: Duration) -> Self {
-        self.plan.resync = period;
+        self.plan.resync = if period.is_zero() { LONGEST_TIMEOUT } else { period };
         self
     }
 

@@ -27,8 +27,6 @@ pub(super) struct Finalizer<K> {
 
 pub(super) enum Outcome {
     Succeeded(Next),
-    /// The finalizer is on, and the user's function is to see that state.
-    Prepared,
     Failed(Failure),
     Mishap(Mishap),
     /// The term ended. Whoever has the next one reconciles every object.
@@ -62,13 +60,14 @@ impl<K> Calls<K> {
         let next = match (has_finalizer(&object, name), object.is_being_deleted()) {
             (true, false) => (self.reconcile)(object, cx).await?,
             (false, false) => {
-                cx.set_finalizer(name, true).await?;
-                return Ok(Outcome::Prepared);
+                // Its event sets off the first real call.
+                cx.add_finalizer(name).await?;
+                Next::done()
             }
             (true, true) => {
                 let next = cleanup(object, cx.clone()).await?;
                 if next == Next::done() {
-                    cx.set_finalizer(name, false).await?;
+                    cx.remove_finalizer(name).await?;
                 }
                 next
             }

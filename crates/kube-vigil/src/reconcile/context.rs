@@ -9,14 +9,13 @@ use std::{
 };
 
 use http::Method;
-use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{
     Client, Object, OwnerReference, Result,
     amend::{Stored, amend},
-    cache::Origin,
+    cache::{Origin, OwnWrites},
     call::{Call, FIELD_MANAGER, unless_missing},
     error::invalid,
     object::{decode_json, to_json},
@@ -29,17 +28,21 @@ pub struct Context(Arc<Shared>);
 
 struct Shared {
     origin: Arc<Origin>,
+    cache: Arc<dyn OwnWrites>,
     object: Object<()>,
     failures: u32,
-    /// The state after a helper's last write, which the cache may not have yet.
-    written: Mutex<Option<Stored>>,
     wrote_elsewhere: AtomicBool,
 }
 
 impl Context {
-    pub(super) fn new(origin: Arc<Origin>, object: Object<()>, failures: u32) -> Self {
-        let (written, wrote_elsewhere) = Default::default();
-        Self(Arc::new(Shared { origin, object, failures, written, wrote_elsewhere }))
+    pub(super) fn new(
+        origin: Arc<Origin>,
+        cache: Arc<dyn OwnWrites>,
+        object: Object<()>,
+        failures: u32,
+    ) -> Self {
+        let wrote_elsewhere = AtomicBool::new(false);
+        Self(Arc::new(Shared { origin, cache, object, failures, wrote_elsewhere }))
     }
 
     /// The client that the object's cache came from.
@@ -67,7 +70,7 @@ impl Context {
     /// then deletes the child with it, and [`owns`](super::Reconciler::owns) finds it.
     ///
     /// A child with no namespace gets the owner's. It fails if the child is in another namespace,
-    /// or has another controller.
+    /// or names another controller. What is stored under the child's name is not looked at.
     pub fn set_owner<T: Serialize + DeserializeOwned>(&self, child: &mut T) -> Result<()> {
         let Shared { origin, object, .. } = &*self.0;
         let ours = OwnerReference {
@@ -105,7 +108,7 @@ impl Context {
             |stored: &Stored| condition_patch(&stored.status, &wanted, jiff::Timestamp::now());
         let is_written = match self.amend("/status", patch_for).await {
             Err(error) if error.is_not_found() => false,
-            outcome => outcome?,
+            outcome => outcome?.is_some(),
         };
         // For a custom kind, the server says the same of a missing object and a missing subresource.
         if !is_written && unless_missing(self.request(Method::GET, "")?.bytes().await)?.is_some() {
@@ -117,27 +120,41 @@ impl Context {
         Ok(())
     }
 
-    pub(super) async fn set_finalizer(&self, name: &str, present: bool) -> Result<()> {
-        self.amend("", |stored| stored.finalizer_patch(name, present)).await.map(drop)
+    /// The cache then gets an event, be it of this write or of one that made it needless.
+    pub(super) async fn add_finalizer(&self, name: &str) -> Result<()> {
+        let stored = self.amend("", |stored| stored.finalizer_patch(name, true)).await?;
+        match stored.filter(|stored| stored.metadata.uid == self.0.object.uid()) {
+            Some(stored) if stored.finalizer_patch(name, true).is_some() => {
+                Err(invalid(format!("the server drops the finalizer {name}")))
+            }
+            Some(stored)
+                if stored.metadata.resource_version == self.0.object.resource_version() =>
+            {
+                Err(invalid(format!("the cache's transform drops the finalizer {name}")))
+            }
+            _ => Ok(()),
+        }
     }
 
-    /// False if the server finds no such thing. A successor of the same name is left alone.
+    pub(super) async fn remove_finalizer(&self, name: &str) -> Result<()> {
+        self.amend("", |stored| stored.finalizer_patch(name, false)).await.map(drop)
+    }
+
+    /// There is none if the server finds no such thing. A successor of the same name is left alone.
     async fn amend(
         &self,
         subresource: &str,
         patch_for: impl Fn(&Stored) -> Option<Value>,
-    ) -> Result<bool> {
-        let Shared { origin, object, written, .. } = &*self.0;
-        let cached = || origin.is_verbatim.then(|| object.view().ok()).flatten();
-        let known = written.lock().take().or_else(cached);
+    ) -> Result<Option<Stored>> {
+        let Shared { origin, cache, object, .. } = &*self.0;
+        // The call may have written to its object since it was given it.
+        let latest =
+            cache.latest(object.id()).filter(|_| origin.is_verbatim && !self.wrote_elsewhere());
+        let known = latest.and_then(|latest| latest.view().ok());
         let write = self.request(Method::PATCH, subresource)?.param("fieldManager", FIELD_MANAGER);
         let patch_for =
             |stored: &Stored| patch_for(stored).filter(|_| stored.metadata.uid == object.uid());
-        let stored =
-            unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)?;
-        let is_found = stored.is_some();
-        *written.lock() = stored;
-        Ok(is_found)
+        unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)
     }
 
     fn request(&self, method: Method, subresource: &str) -> Result<Call> {

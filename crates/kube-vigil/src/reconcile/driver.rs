@@ -66,8 +66,9 @@ struct Driver<K> {
     /// When each key's last call ended, while a write from before then may be unseen.
     ended_at: HashMap<ObjectKey, Instant>,
     oldest_unseen: Option<Instant>,
-    /// Keys whose turn has come and that wait for such a write. They take up no worker.
-    parked: BTreeMap<(Instant, ObjectKey), Started<ObjectKey>>,
+    /// Keys whose turn has come and that wait for such a write, with the time since which they do.
+    /// They take up no worker.
+    parked: BTreeMap<(Instant, ObjectKey), (Time, Started<ObjectKey>)>,
     is_held_up: bool,
 }
 
@@ -99,7 +100,9 @@ impl<K: 'static> Member for Plan<K> {
             predicates.is_empty()
                 || predicates.iter().any(|matters| matters(old, new))
                 || old.is_being_deleted() != new.is_being_deleted()
-                || finalizer.as_ref().is_some_and(|name| !has_finalizer(new, name))
+                || finalizer
+                    .as_ref()
+                    .is_some_and(|name| !has_finalizer(old, name) || !has_finalizer(new, name))
         };
         sources.push(Source::primary(&objects, resync, matters));
         let writes = sources.iter().filter_map(|source| source.writes.clone()).collect();
@@ -191,7 +194,11 @@ impl<K: 'static> Driver<K> {
                     self.queue.remove(&key);
                 }
             }
-            Trigger::Everything => self.add_all(|_| true),
+            Trigger::Everything => {
+                for key in self.all_keys() {
+                    self.add(key, Priority::Routine);
+                }
+            }
             Trigger::Ended(error) => return Err(error),
         }
         Ok(())
@@ -208,15 +215,17 @@ impl<K: 'static> Driver<K> {
             is_new[shard] =
                 self.known_terms.insert(shard, term.clone()).is_none_or(|old| !old.ptr_eq(&term));
         }
-        if is_new.contains(&true) {
-            self.add_all(|key| is_new[shard_of(key, is_new.len())]);
+        if !is_new.contains(&true) {
+            return;
+        }
+        for key in self.all_keys().into_iter().filter(|key| is_new[shard_of(key, is_new.len())]) {
+            self.add(key.clone(), Priority::Routine);
+            self.queue.hurry(key, self.now());
         }
     }
 
-    fn add_all(&mut self, is_wanted: impl Fn(&ObjectKey) -> bool) {
-        for key in self.objects.list().iter().map(Object::key).filter(is_wanted) {
-            self.add(key, Priority::Routine);
-        }
+    fn all_keys(&self) -> Vec<ObjectKey> {
+        self.objects.list().iter().map(Object::key).collect()
     }
 
     fn add(&mut self, key: ObjectKey, priority: Priority) {
@@ -232,7 +241,9 @@ impl<K: 'static> Driver<K> {
     }
 
     fn start_calls(&mut self) {
-        self.queue.advance(self.now());
+        // With a later time, a key could become ready after the views were passed over.
+        let now = self.now();
+        self.queue.advance(now);
         if self.waits_for_a_view() {
             return;
         }
@@ -240,12 +251,13 @@ impl<K: 'static> Driver<K> {
         while self.running.len() < self.concurrency {
             let is_seen = |ended_at: Instant| self.oldest_unseen.is_none_or(|at| ended_at < at);
             if let Some(first) = self.parked.first_entry().filter(|first| is_seen(first.key().0)) {
-                let started = first.remove();
+                let (parked_at, mut started) = first.remove();
+                started.waited += now - parked_at;
                 self.queue.begin_late(&started.key);
                 self.launch(started);
-            } else if let Some(started) = self.queue.start(self.origin.elapsed()) {
+            } else if let Some(started) = self.queue.start(now) {
                 match self.ended_at.remove(&started.key).filter(|at| !is_seen(*at)) {
-                    Some(at) => drop(self.parked.insert((at, started.key.clone()), started)),
+                    Some(at) => drop(self.parked.insert((at, started.key.clone()), (now, started))),
                     None => self.launch(started),
                 }
             } else {
@@ -288,7 +300,12 @@ impl<K: 'static> Driver<K> {
             return self.queue.remove(&key);
         };
         self.post.figures.lock().began(key.clone(), waited);
-        let cx = Context::new(self.objects.origin().clone(), object.untyped(), failures);
+        let cx = Context::new(
+            self.objects.origin().clone(),
+            self.objects.own_writes(),
+            object.untyped(),
+            failures,
+        );
         let calls = self.calls.clone();
         self.running.spawn(async move {
             let outcome = calls.make(object, cx.clone(), term).await;
@@ -306,10 +323,6 @@ impl<K: 'static> Driver<K> {
         let failure = match outcome {
             Outcome::Succeeded(next) => return self.queue.done(key, next.0, now),
             Outcome::Cancelled => return self.queue.done(key, None, now),
-            Outcome::Prepared => {
-                self.queue.add(key.clone(), Priority::Change, now);
-                return self.queue.done(key, None, now);
-            }
             Outcome::Failed(failure) => failure,
             Outcome::Mishap(mishap) => mishap.into(),
         };

@@ -87,9 +87,10 @@ impl Figures {
             self.calls.observe(since.elapsed());
         }
         match outcome {
-            Outcome::Succeeded(Next(None)) | Outcome::Prepared => self.successes += 1,
+            Outcome::Succeeded(Next(None)) => self.successes += 1,
             Outcome::Succeeded(Next(Some(_))) => self.requeues += 1,
-            Outcome::Failed(_) | Outcome::Mishap(_) | Outcome::Cancelled => self.errors += 1,
+            Outcome::Failed(_) | Outcome::Mishap(_) => self.errors += 1,
+            Outcome::Cancelled => {}
         }
         match outcome {
             Outcome::Failed(Failure { is_terminal: true, .. }) => self.terminal_errors += 1,

@@ -115,9 +115,8 @@ async fn one_reloader_of_two_runs_its_script_and_the_other_takes_over() {
 #[tokio::test]
 async fn the_example_operator_runs_as_two_replicas_on_its_own_rights() {
     let stage = Stage::shared().await;
-    let mut manifests = read("deploy/website-operator.yaml");
-    stage.admin.install_crd(&manifests.remove(0)).await;
-    let (_, kubeconfig) = install(&stage, &manifests).await;
+    stage.admin.install_crd(&read("deploy/website-crd.yaml")[0]).await;
+    let (_, kubeconfig) = install(&stage, &read("deploy/website-operator.yaml")).await;
     let program = Path::new(BINARY).with_file_name("examples/website_operator");
     let replica = || Run::start(stage.plane.command(&program, &kubeconfig).arg("127.0.0.1:0"));
     let sites = format!("/apis/example.com/v1/namespaces/{}/websites", stage.namespace);

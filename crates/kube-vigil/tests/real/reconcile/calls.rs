@@ -4,7 +4,7 @@ use std::future::pending;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube_vigil::{
-    ApiKind, DurationExt, ErrorKind, ObjectKey,
+    ApiKind, DurationExt, ErrorKind, ObjectKey, Patch,
     reconcile::{self, Failure, Next},
 };
 use serde_json::{Value, json};
@@ -117,11 +117,17 @@ async fn a_finalizer_and_a_condition_work_under_a_predicate() {
         let (sites, log, may_finish) =
             (query.cache().await.unwrap(), Log::default(), CancellationToken::new());
         let (calls, cleanups, finish) = (log.clone(), log.clone(), may_finish.clone());
+        let own = query.clone().in_namespace(&stage.namespace).named("a");
         let reconciler = sites
             .reconcile(move |site, cx| {
-                let log = calls.clone();
+                let (log, own) = (calls.clone(), own.clone());
                 async move {
                     cx.set_condition("Ready", None, "Working", "").await?;
+                    cx.set_condition("Ready", true, "Done", "all is well").await?;
+                    // After a write of its own, the call must not go by the state that it was given.
+                    let wipe =
+                        Patch::json(json!([{"op": "remove", "path": "/status/conditions/1"}]));
+                    own.patch_status(wipe).await?;
                     cx.set_condition("Ready", true, "Done", "all is well").await?;
                     log.note(format!(
                         "{} with {}",
@@ -241,6 +247,23 @@ async fn failures_are_retried_unless_terminal_and_all_are_counted() {
         served.contains("kube_vigil_stale{") && served.ends_with("pages_served_total 0\n# EOF\n")
     );
     assert_eq!(super::fetch(address, "/readyz").await, (503, "configmap: stopping\n".into()));
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test]
+async fn a_finalizer_that_the_cache_hides_is_a_failure() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    let objects =
+        stage.direct().await.cache().transform(|it| it.metadata.finalizers = None).await.unwrap();
+    let (log, metrics) = (Log::default(), kube_vigil::metrics::Metrics::new());
+    let reconciler =
+        log.reconciler(&objects).finalizer("example.com/ours", async |_, _| Ok(Next::done()));
+    let running = start(reconciler.metrics(&metrics));
+    let failing = r#"kube_vigil_reconcile_failing{controller="configmap"} 1"#;
+    eventually("a failure", async || metrics.render().contains(failing)).await;
+    running.stop().await;
+    assert!(metrics.render().contains("result=\"success\"} 1\n") && log.lines().is_empty());
 }
 
 #[tokio::test]

@@ -37,7 +37,7 @@ impl Stage<'_> {
     async fn shares(&self) -> Vec<usize> {
         let mut shares = BTreeMap::<String, usize>::new();
         for lease in self.admin.list(&self.leases()).await {
-            let holder = lease["spec"]["holderIdentity"].as_str().unwrap();
+            let holder = lease["spec"]["holderIdentity"].as_str().unwrap_or_default();
             if lease["metadata"]["name"].as_str().unwrap().contains("-shard-") && !holder.is_empty()
             {
                 *shares.entry(holder.into()).or_default() += 1;
@@ -170,7 +170,7 @@ async fn reconcilers_share_a_lease_only_when_they_are_joined() {
     for log in &logs {
         log.take_at("one=1").await;
     }
-    let third = start(logs[0].reconciler(&objects).named("third").leader_elect(stage.lease(15)));
+    let third = start(logs[0].reconciler(&objects).leader_elect(stage.lease(15)));
     assert_fails(third.ended().await, ErrorKind::InvalidInput, "alongside");
     running.stop().await;
 }
@@ -270,4 +270,41 @@ async fn a_replica_with_another_number_of_shards_waits_for_the_old_ones() {
     old.stop().await;
     eventually("all objects", async || new_log.lines().len() == 8).await;
     new.stop().await;
+}
+
+#[tokio::test]
+async fn a_shard_that_others_made_is_taken_and_one_of_an_old_count_is_deleted() {
+    let stage = Stage::shared().await;
+    stage.admin.create(&stage.leases(), &json!({"metadata": {"name": "lead-shard-1"}})).await;
+    let metadata = json!({
+        "name": "lead-shard-7", "labels": {"kube-vigil-shards": "lead"}, "annotations": {"kube-vigil-shard-count": "8"},
+    });
+    let spec = json!({"holderIdentity": "crashed", "leaseDurationSeconds": 1});
+    stage.admin.create(&stage.leases(), &json!({"metadata": metadata, "spec": spec})).await;
+    let objects = stage.cache(stage.plane.addr()).await;
+    let running = start(Log::default().reconciler(&objects).sharded(stage.lease(15), 4));
+    eventually("four shards and no other", async || stage.shares().await == [4]).await;
+    running.stop().await;
+}
+
+#[tokio::test]
+async fn a_new_term_ends_the_rest_of_an_object_that_was_failing() {
+    let stage = Stage::shared().await;
+    stage.create("one").await;
+    let (log, (trigger, mut keys)) = (Log::default(), tokio::sync::mpsc::unbounded_channel());
+    let calls = log.clone();
+    let reconciler = stage.cache(stage.plane.addr()).await.reconcile(move |object, cx| {
+        calls.note(cx.failures().to_string());
+        // Triggers keep the rests short, until the last one lasts longer than this test waits.
+        if cx.failures() < 12 {
+            trigger.send(object.key()).unwrap();
+        }
+        async { Err("broken".into()) }
+    });
+    let keys = futures_util::stream::poll_fn(move |cx| keys.poll_recv(cx));
+    let running = start(reconciler.triggers(keys).leader_elect(stage.lease(15)));
+    log.take_at("12").await;
+    stage.admin.delete(&stage.leases(), "lead").await;
+    log.take_at("13").await;
+    running.stop().await;
 }

@@ -7,9 +7,10 @@ use std::sync::{
 
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube_vigil::{Cache, Client, DurationExt, State, reconcile::Next};
+use kube_vigil::{Cache, Client, DurationExt, Patch, State, reconcile::Next};
 use serde_json::json;
 use testkit::{ControlPlane, Proxy, Relay, configmap, eventually, path, soon};
+use tokio_util::sync::CancellationToken;
 
 use super::{Log, start};
 use crate::stage::Stage;
@@ -193,4 +194,43 @@ async fn after_a_restore_everything_is_reconciled_and_lost_writes_are_not_waited
     assert_eq!(log.lines()[..6], ["gone", "there"].repeat(3));
     let stored = stage.admin.list(&path("secrets", &stage.namespace)).await;
     assert_eq!(stored.len(), log.lines().len() % 2);
+}
+
+#[tokio::test]
+async fn a_version_that_a_restore_gives_out_again_is_not_taken_for_a_write_that_was_seen() {
+    let plane = ControlPlane::private(&[]).await;
+    let (stage, proxy) = (Stage::on(&plane).await, Proxy::start(&plane));
+    stage.create("counter").await;
+    let backup = plane.backup();
+    let objects = stage.via(proxy.addr()).await.cache().await.unwrap();
+    for _ in 0..100 {
+        stage.touch("counter").await;
+    }
+    objects.catch_up(60.seconds()).await.unwrap();
+    let (log, restored) = (Log::default(), CancellationToken::new());
+    let shared = (log.clone(), restored.clone());
+    let running = start(objects.reconcile(move |object, cx| {
+        let (log, restored) = shared.clone();
+        async move {
+            restored.cancelled().await;
+            let value: u32 = super::value(&object).parse()?;
+            let query = cx.client().kind::<ConfigMap>().in_namespace(object.namespace().unwrap());
+            query
+                .named("counter")
+                .patch(Patch::merge(configmap("counter", &(value + 1).to_string())))
+                .await?;
+            log.note(value.to_string());
+            Ok(Next::after(0.seconds()))
+        }
+    }));
+    // The writes get through before the watch has found out.
+    proxy.script(async |call| {
+        tokio::time::sleep(if call.method == "GET" { 2 } else { 0 }.seconds()).await;
+        call.forward().await
+    });
+    plane.restore(&backup).await;
+    restored.cancel();
+    eventually("three calls", async || log.lines().len() >= 3).await;
+    running.stop().await;
+    assert_eq!(log.lines()[..3], ["1", "2", "3"]);
 }
