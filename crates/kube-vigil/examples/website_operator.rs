@@ -21,6 +21,20 @@ struct WebsiteSpec {
     replicas: i32,
 }
 
+/// The part of a Deployment that we read.
+#[derive(Default, Deserialize)]
+struct Scale {
+    spec: Counts,
+    status: Counts,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Counts {
+    replicas: Option<i32>,
+    ready_replicas: i32,
+}
+
 #[derive(Clone)]
 struct Children {
     pages: Cache<ConfigMap>,
@@ -67,14 +81,14 @@ async fn reconcile(
     }
 
     let servers = child(&children.servers, &site)?;
-    let servers = servers.map(|servers| servers.decode()).transpose()?.unwrap_or_default();
+    let servers: Scale = servers.map(|servers| servers.view()).transpose()?.unwrap_or_default();
     if servers.spec.replicas != Some(replicas) {
         let mut wanted = deployment(name, replicas);
         cx.set_owner(&mut wanted)?;
         cx.client().kind::<Deployment>().field_manager(NAME).apply(&wanted).force().await?;
     }
 
-    let is_ready = servers.status.and_then(|it| it.ready_replicas).unwrap_or(0) >= replicas;
+    let is_ready = servers.status.ready_replicas >= replicas;
     cx.set_condition("Ready", is_ready, if is_ready { "Serving" } else { "Starting" }, "").await?;
     Ok(Next::done())
 }
@@ -94,12 +108,9 @@ fn deployment(name: &str, replicas: i32) -> Value {
         "containers": [{"name": "nginx", "image": "nginx:1.29", "volumeMounts": [mount]}],
         "volumes": [{"name": "page", "configMap": {"name": name}}],
     });
-    json!({
-        "metadata": {"name": name},
-        "spec": {
-            "replicas": replicas,
-            "selector": {"matchLabels": {"website": name}},
-            "template": {"metadata": {"labels": {"website": name}}, "spec": pod},
-        },
-    })
+    let labels = json!({"website": name});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod});
+    let spec =
+        json!({"replicas": replicas, "selector": {"matchLabels": labels}, "template": template});
+    json!({"metadata": {"name": name}, "spec": spec})
 }

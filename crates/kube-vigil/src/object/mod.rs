@@ -139,6 +139,16 @@ impl<K> Object<K> {
         decoded.map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
     }
 
+    /// The same state, for a reader who looks at it many times.
+    pub(crate) fn unpacked(self) -> Self {
+        let Stored { id, labels, body: body @ Body::Packed(_), encoding, decoded: None } =
+            &*self.stored
+        else {
+            return self;
+        };
+        Self::new(id.clone(), labels.clone(), Body::Plain(body.bytes().into()), *encoding, false)
+    }
+
     /// The same state, with its type forgotten.
     pub(crate) fn untyped(&self) -> Object<()> {
         Object { stored: self.stored.clone(), kind: PhantomData }

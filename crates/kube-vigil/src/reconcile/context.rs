@@ -150,7 +150,11 @@ impl Context {
         // The call may have written to its object since it was given it.
         let latest =
             cache.latest(object.id()).filter(|_| origin.is_verbatim && !self.wrote_elsewhere());
-        let known = latest.and_then(|latest| latest.view().ok());
+        let known = latest.and_then(|latest| {
+            // Ours is unpacked already.
+            let state = if latest.id() == object.id() { object } else { &latest };
+            state.view().ok()
+        });
         let write = self.request(Method::PATCH, subresource)?.param("fieldManager", FIELD_MANAGER);
         let patch_for =
             |stored: &Stored| patch_for(stored).filter(|_| stored.metadata.uid == object.uid());

@@ -296,7 +296,7 @@ impl<K: 'static> Driver<K> {
     fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
         let term = self.term_for(&key);
         let is_ours = self.post.terms.is_none() || term.is_some();
-        let Some(object) = self.objects.find(&key).filter(|_| is_ours) else {
+        let Some(object) = self.objects.find(&key).filter(|_| is_ours).map(Object::unpacked) else {
             return self.queue.remove(&key);
         };
         self.post.figures.lock().began(key.clone(), waited);
