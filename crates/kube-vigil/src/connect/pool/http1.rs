@@ -13,8 +13,9 @@ use http_body::{Body, Frame};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Failure, IDLE_LIMIT, Link, Task};
+use super::{Failure, IDLE_LIMIT, Link};
 use crate::{
     Error, Result,
     connect::{
@@ -28,7 +29,7 @@ pub(super) struct Connection {
     pub(super) link: Arc<Link>,
     sender: SendRequest<RequestBody>,
     last_release: Instant,
-    driver: Task,
+    driver: AbortOnDropHandle<()>,
 }
 
 /// The body of a response.
@@ -43,7 +44,7 @@ impl Connection {
     pub(super) async fn open(io: Box<dyn Io>, link: Arc<Link>) -> Result<Self> {
         let (sender, connection) =
             http1::handshake(TokioIo::new(io)).await.map_err(|cause| link.broken(&cause))?;
-        let driver = Task::spawn({
+        let driver = AbortOnDropHandle::new(tokio::spawn({
             let link = Arc::clone(&link);
             async move {
                 let mut connection = pin!(connection.with_upgrades());
@@ -52,7 +53,7 @@ impl Connection {
                 }
                 link.retire();
             }
-        });
+        }));
         Ok(Self { link, sender, last_release: Instant::now(), driver })
     }
 

@@ -17,9 +17,10 @@ use http_body::{Body, Frame};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Failure, Link, Task,
+    Failure, Link,
     heartbeat::{self, Cause, Heartbeat, PingInterval},
 };
 use crate::{
@@ -44,7 +45,7 @@ pub(super) struct Connection {
     sender: SendRequest<Bytes>,
     usage: Mutex<Usage>,
     heartbeat: Arc<Heartbeat>,
-    _driver: Task,
+    _driver: AbortOnDropHandle<()>,
 }
 
 struct Usage {
@@ -58,7 +59,7 @@ pub(super) struct Lease(Arc<Connection>);
 /// The body of a response.
 struct Download {
     stream: RecvStream,
-    _upload: Option<Task>,
+    _upload: Option<AbortOnDropHandle<()>>,
     lease: Lease,
 }
 
@@ -89,7 +90,7 @@ impl Connection {
         })
         .await?;
 
-        let driver = Task::spawn({
+        let driver = AbortOnDropHandle::new(tokio::spawn({
             let (link, heartbeat) = (Arc::clone(&link), Arc::clone(&heartbeat));
             async move {
                 // The socket is read first, and the streams fail only once the pool knows.
@@ -99,7 +100,7 @@ impl Connection {
                     () = heartbeat.until_dead(pings, || link.prune_pool()) => link.evict(),
                 }
             }
-        });
+        }));
         let usage = Mutex::new(Usage { streams: 0, last_release: Instant::now() });
         Ok(Arc::new(Self { link, sender, usage, heartbeat, _driver: driver }))
     }
@@ -182,7 +183,7 @@ impl Lease {
                 let _ = sink.send_data(bytes, true);
                 None
             }
-            stream => Some(Task::spawn(upload(stream, sink))),
+            stream => Some(AbortOnDropHandle::new(tokio::spawn(upload(stream, sink)))),
         };
         match response.await {
             Ok(response) => Ok(response.map(|stream| {

@@ -348,26 +348,5 @@ impl Drop for Unanswered {
     }
 }
 
-/// Stops a task when dropped, unless detached.
-struct Task(Option<tokio::task::AbortHandle>);
-
-impl Task {
-    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(Some(tokio::spawn(work).abort_handle()))
-    }
-
-    fn detach(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        if let Some(task) = &self.0 {
-            task.abort();
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests;
