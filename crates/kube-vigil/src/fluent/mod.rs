@@ -1,5 +1,6 @@
 //! The chainable API.
 
+mod carry_over;
 mod delete;
 mod logs;
 mod raw;

@@ -4,7 +4,7 @@ use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Query, write::written};
+use super::{Query, carry_over::carry_over, write::written};
 use crate::{
     Result,
     amend::{Contention, amend},
@@ -18,8 +18,8 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it
     /// starts again, until the [deadline](Self::request_timeout), so `change` may run many times.
     ///
-    /// Fields that `K` does not know are kept, except in an edited list item that has no `name`.
-    /// If nothing changed, nothing is written.
+    /// Fields that `K` does not know are kept. If it is unclear which list item they belong to
+    /// after the edit, as after a rename, the call fails. If nothing changed, nothing is written.
     pub async fn update(&self, mut change: impl FnMut(&mut K)) -> Result<K> {
         let path = self.object_path("update")?;
         let mut contention = Contention::new(self.settings.timeout);
@@ -34,7 +34,7 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
                     return Ok(object);
                 }
                 let stored: Value = decode_json(&stored)?;
-                let mut body = carry_over(&stored, &before, after);
+                let mut body = carry_over(&stored, &before, after)?;
                 self.target_of("update", &mut body)?;
                 // Without it the write would be unconditional, whatever `change` did.
                 body["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
@@ -71,72 +71,5 @@ impl<K> Query<K> {
         amend(read, write, None, |stored| stored.finalizer_patch(finalizer, present))
             .await
             .map(drop)
-    }
-}
-
-/// Makes the edit from `before` to `after` on `stored`, which may have fields that both lack.
-fn carry_over(stored: &Value, before: &Value, after: Value) -> Value {
-    if *before == after {
-        return stored.clone();
-    }
-    match (stored, before, after) {
-        (Value::Object(stored), Value::Object(before), Value::Object(after)) => {
-            let mut merged = stored.clone();
-            merged.retain(|key, _| !before.contains_key(key));
-            merged.extend(after.into_iter().map(|(key, after)| {
-                let value = match (stored.get(&key), before.get(&key)) {
-                    (Some(stored), Some(before)) => carry_over(stored, before, after),
-                    _ => after,
-                };
-                (key, value)
-            }));
-            Value::Object(merged)
-        }
-        (Value::Array(stored), Value::Array(before), Value::Array(after))
-            if stored.len() == before.len() =>
-        {
-            let items = after.into_iter().enumerate().map(|(index, item)| {
-                match origin(before, index, &item) {
-                    Some(origin) => carry_over(&stored[origin], &before[origin], item),
-                    None => item,
-                }
-            });
-            items.collect()
-        }
-        (_, _, after) => after,
-    }
-}
-
-/// Which item of the old list became this one: an equal one, or else one of the same name.
-/// Position alone is no evidence, and would hand a removed item's fields to its successor.
-fn origin(before: &[Value], index: usize, item: &Value) -> Option<usize> {
-    let name = item.get("name");
-    (before.get(index) == Some(item))
-        .then_some(index)
-        .or_else(|| before.iter().position(|old| old == item))
-        .or_else(|| {
-            let mut same =
-                (0..before.len()).filter(|&at| name.is_some() && before[at].get("name") == name);
-            same.next().filter(|_| same.next().is_none())
-        })
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn an_edit_keeps_what_the_type_does_not_know() {
-        let stored = json!({"new": 1, "a": 1, "b": 1, "list": [
-            {"name": "x", "new": 2}, {"name": "y", "v": 1, "new": 3}, {"v": 5, "new": 4}]});
-        let before =
-            json!({"a": 1, "b": 1, "list": [{"name": "x"}, {"name": "y", "v": 1}, {"v": 5}]});
-        let after =
-            json!({"a": 2, "c": 1, "list": [{"name": "z"}, {"v": 5}, {"name": "y", "v": 2}]});
-        let expected = json!({"new": 1, "a": 2, "c": 1, "list": [
-            {"name": "z"}, {"v": 5, "new": 4}, {"name": "y", "v": 2, "new": 3}]});
-        assert_eq!(carry_over(&stored, &before, after), expected);
     }
 }

@@ -6,6 +6,7 @@ mod filters;
 mod interop;
 mod pods;
 mod requests;
+mod updates;
 mod verbs;
 
 use std::{fmt::Debug, path::Path};
