@@ -175,8 +175,12 @@ impl<K> fmt::Debug for Apply<K> {
     }
 }
 
-pub(super) async fn written<K: DeserializeOwned>(call: Call) -> Result<K> {
-    decode_json(&call.bytes().await?).map_err(|error| {
+async fn written<K: DeserializeOwned>(call: Call) -> Result<K> {
+    decode_written(&call, &call.bytes().await?)
+}
+
+pub(super) fn decode_written<K: DeserializeOwned>(call: &Call, answer: &[u8]) -> Result<K> {
+    decode_json(answer).map_err(|error| {
         call.blame(error.context("the write succeeded, but its answer is unreadable"))
     })
 }

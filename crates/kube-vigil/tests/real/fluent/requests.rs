@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube_vigil::{ErrorKind, Patch};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -165,6 +165,27 @@ async fn warnings_reach_tracing() {
     let (a, warnings) = (bench.configmaps().named("a"), Warnings::default());
     a.patch(Patch::merge(json!({"typo": 1}))).with_subscriber(warnings.clone()).await.unwrap();
     assert_eq!(*warnings.0.lock(), ["the server warns: unknown field \"typo\""]);
+}
+
+#[tokio::test]
+async fn a_status_needs_update_status() {
+    let bench = Bench::new().await;
+    bench.admin.create(&bench.path("pods"), &testkit::pod("a")).await;
+    let a = bench.client.kind::<Pod>().in_namespace(&bench.namespace).named("a");
+    let set_reason = |pod: &mut Pod| pod.status.get_or_insert_default().reason = Some("Why".into());
+    let _second = tracing::Dispatch::new(Warnings::default());
+    let warnings = Warnings::default();
+    let advice = || warnings.0.lock().iter().filter(|it| it.contains("call update_status")).count();
+
+    let pod = a.update(set_reason).with_subscriber(warnings.clone()).await.unwrap();
+    assert_eq!((pod.status.unwrap().reason, advice()), (None, 1));
+    let pod = a.update_status(set_reason).with_subscriber(warnings.clone()).await.unwrap();
+    assert_eq!((pod.status.unwrap().reason, advice()), (Some("Why".into()), 1));
+    assert_fails(
+        a.update_status(|pod| pod.spec = None).await,
+        ErrorKind::InvalidInput,
+        "only status",
+    );
 }
 
 #[tokio::test]

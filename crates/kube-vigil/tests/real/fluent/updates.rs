@@ -77,3 +77,19 @@ async fn an_edit_in_a_list_loses_nothing_or_fails() {
     assert_fails(unnamed, ErrorKind::InvalidInput, ".template.spec.tolerations");
     assert_eq!(stored().await["template"], expected);
 }
+
+#[tokio::test]
+async fn a_change_that_fails_writes_nothing() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    let a = bench.configmaps().named("a");
+    let freeze = |may: bool| {
+        a.try_update(move |map| {
+            map.immutable = Some(true);
+            if may { Ok(()) } else { Err(anyhow::anyhow!("not today")) }
+        })
+    };
+    assert_eq!(freeze(false).await.unwrap_err().to_string(), "not today");
+    assert_eq!(a.get().await.unwrap().immutable, None);
+    assert_eq!(freeze(true).await.unwrap().immutable, Some(true));
+}
