@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_core::Stream;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use http::Method;
 use kube_vigil_proto::{ListFrame, ListFramer, Pager, Turn};
 use serde::de::DeserializeOwned;
@@ -28,14 +28,17 @@ const LIST_RESTARTS: u32 = 2;
 
 impl<K: DeserializeOwned> Query<K> {
     /// Reads the named object.
-    pub async fn get(&self) -> Result<K> {
-        let call = self.call(Method::GET, self.object_path("get")?);
-        decode_json(&call.bytes().await?).map_err(|error| call.blame(error))
+    pub fn get(&self) -> impl Future<Output = Result<K>> + use<K> {
+        let call = self.object_path("get").map(|path| self.call(Method::GET, path));
+        async move {
+            let call = call?;
+            decode_json(&call.bytes().await?).map_err(|error| call.blame(error))
+        }
     }
 
     /// Reads the named object, or `None` if there is none.
-    pub async fn get_optional(&self) -> Result<Option<K>> {
-        unless_missing(self.get().await)
+    pub fn get_optional(&self) -> impl Future<Output = Result<Option<K>>> + use<K> {
+        self.get().map(unless_missing)
     }
 }
 
@@ -43,7 +46,11 @@ impl<K: 'static> Query<K> {
     /// Reads all matching objects, page by page, as of one moment.
     ///
     /// A list that breaks off, or whose snapshot expires, starts again, at most twice.
-    pub async fn list(&self) -> Result<List<K>> {
+    pub fn list(&self) -> impl Future<Output = Result<List<K>>> + use<K> {
+        self.clone().list_with_restarts()
+    }
+
+    async fn list_with_restarts(self) -> Result<List<K>> {
         let mut restarts = 0;
         loop {
             let mut pages = self.pages()?;

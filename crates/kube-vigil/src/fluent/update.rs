@@ -125,23 +125,29 @@ fn ignored_status(stored: &Value, sent: &Value, answer: &[u8]) -> bool {
 
 impl<K> Query<K> {
     /// Adds a finalizer to the named object, unless it is there. No concurrent write is lost.
-    pub async fn add_finalizer(&self, finalizer: &str) -> Result<()> {
-        self.set_finalizer("add_finalizer", finalizer, true).await
+    pub fn add_finalizer(&self, finalizer: &str) -> impl Future<Output = Result<()>> + use<K> {
+        self.clone().set_finalizer("add_finalizer", finalizer.into(), true)
     }
 
     /// Removes a finalizer from the named object. That either is already gone is success.
-    pub async fn remove_finalizer(&self, finalizer: &str) -> Result<()> {
-        unless_missing(self.set_finalizer("remove_finalizer", finalizer, false).await).map(drop)
+    pub fn remove_finalizer(&self, finalizer: &str) -> impl Future<Output = Result<()>> + use<K> {
+        let removal = self.clone().set_finalizer("remove_finalizer", finalizer.into(), false);
+        async move { unless_missing(removal.await).map(drop) }
     }
 
-    async fn set_finalizer(&self, verb: &str, finalizer: &str, present: bool) -> Result<()> {
+    async fn set_finalizer(
+        self,
+        verb: &'static str,
+        finalizer: String,
+        present: bool,
+    ) -> Result<()> {
         let path = self.object_path(verb)?;
         if finalizer.is_empty() {
             return Err(invalid("the name of the finalizer is empty"));
         }
         let (read, write) =
             (self.call(Method::GET, path.clone()), self.write_call(Method::PATCH, path));
-        amend(read, write, None, |stored| stored.finalizer_patch(finalizer, present))
+        amend(read, write, None, |stored| stored.finalizer_patch(&finalizer, present))
             .await
             .map(drop)
     }

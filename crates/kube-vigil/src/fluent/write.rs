@@ -19,24 +19,26 @@ use crate::{
 /// or from the object; `kind` and `apiVersion` are filled in.
 impl<K: DeserializeOwned> Query<K> {
     /// Creates the object. `metadata.generateName` may stand in for a name.
-    pub async fn create(&self, object: &K) -> Result<K>
+    pub fn create(&self, object: &K) -> impl Future<Output = Result<K>> + use<K>
     where
         K: Serialize,
     {
-        let mut object = to_json(object)?;
-        let path = self.target_of("create", &mut object)?.collection;
-        written(self.write_call(Method::POST, path).body(JSON, object.to_string())).await
+        written(to_json(object).and_then(|mut object| {
+            let path = self.target_of("create", &mut object)?.collection;
+            Ok(self.write_call(Method::POST, path).body(JSON, object.to_string()))
+        }))
     }
 
     /// Replaces the whole object. If it has a resourceVersion that is no longer the server's,
     /// the write fails with a conflict.
-    pub async fn replace(&self, object: &K) -> Result<K>
+    pub fn replace(&self, object: &K) -> impl Future<Output = Result<K>> + use<K>
     where
         K: Serialize,
     {
-        let mut object = to_json(object)?;
-        let path = self.target_of("replace", &mut object)?.object_path("replace")?;
-        written(self.write_call(Method::PUT, path).body(JSON, object.to_string())).await
+        written(to_json(object).and_then(|mut object| {
+            let path = self.target_of("replace", &mut object)?.object_path("replace")?;
+            Ok(self.write_call(Method::PUT, path).body(JSON, object.to_string()))
+        }))
     }
 
     /// Server-side apply: creates the object, or sets the fields given and removes those that
@@ -62,25 +64,27 @@ impl<K: DeserializeOwned> Query<K> {
     }
 
     /// Patches the named object.
-    pub async fn patch(&self, patch: Patch) -> Result<K> {
-        written(self.patch_call(self.object_path("patch")?, patch)?).await
+    pub fn patch(&self, patch: Patch) -> impl Future<Output = Result<K>> + use<K> {
+        written(self.patch_call("patch", "", patch))
     }
 
     /// Patches the named object's `status` subresource. The patch is written against the whole
     /// object, as in `{"status": {"phase": "Done"}}`.
-    pub async fn patch_status(&self, patch: Patch) -> Result<K> {
-        written(self.patch_call(self.object_path("patch_status")? + "/status", patch)?).await
+    pub fn patch_status(&self, patch: Patch) -> impl Future<Output = Result<K>> + use<K> {
+        written(self.patch_call("patch_status", "/status", patch))
     }
 }
 
 impl<K> Query<K> {
     /// Sets the replicas of the named object, of any kind that has a `scale` subresource.
-    pub async fn scale(&self, replicas: u32) -> Result<()> {
+    pub fn scale(&self, replicas: u32) -> impl Future<Output = Result<()>> + use<K> {
         let patch = Patch::merge(json!({"spec": {"replicas": replicas}}));
-        self.patch_call(self.object_path("scale")? + "/scale", patch)?.bytes().await.map(drop)
+        let call = self.patch_call("scale", "/scale", patch);
+        async move { call?.bytes().await.map(drop) }
     }
 
-    fn patch_call(&self, path: String, patch: Patch) -> Result<Call> {
+    fn patch_call(&self, verb: &str, subresource: &str, patch: Patch) -> Result<Call> {
+        let path = self.object_path(verb)? + subresource;
         Ok(self.write_call(Method::PATCH, path).body(patch.media_type, patch.body?.to_string()))
     }
 }
@@ -164,7 +168,7 @@ impl<K: DeserializeOwned + 'static> IntoFuture for Apply<K> {
             let path = if self.status { path + "/status" } else { path };
             let call = self.query.write_call(Method::PATCH, path);
             let call = call.param("force", if self.force { "true" } else { "" });
-            written(call.body("application/apply-patch+yaml", body)).await
+            written(Ok(call.body("application/apply-patch+yaml", body))).await
         })
     }
 }
@@ -175,7 +179,9 @@ impl<K> fmt::Debug for Apply<K> {
     }
 }
 
-async fn written<K: DeserializeOwned>(call: Call) -> Result<K> {
+/// A mistake in making the call comes out only when this is awaited, like any other error.
+async fn written<K: DeserializeOwned>(call: Result<Call>) -> Result<K> {
+    let call = call?;
     decode_written(&call, &call.bytes().await?)
 }
 

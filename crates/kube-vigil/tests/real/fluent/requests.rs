@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube_vigil::{ErrorKind, Patch};
 use parking_lot::Mutex;
@@ -265,4 +266,22 @@ async fn calls_can_run_in_a_spawned_task() {
         a.get_optional().await
     });
     assert_eq!(task.await.unwrap().unwrap().unwrap().immutable, Some(true));
+}
+
+#[tokio::test]
+async fn calls_outlive_the_query_that_made_them() {
+    let bench = Bench::new().await;
+    let named = |name: &str| bench.configmaps().named(name);
+    let (names, empty) = (["a", "b"], ConfigMap::default());
+    try_join_all(names.map(|name| named(name).create(&empty))).await.unwrap();
+    try_join_all(names.map(|name| named(name).add_finalizer("example.com/a"))).await.unwrap();
+    try_join_all(names.map(|name| named(name).remove_finalizer("example.com/a"))).await.unwrap();
+    tokio::spawn(named("a").update(|map| map.immutable = Some(true))).await.unwrap().unwrap();
+    assert_eq!(tokio::spawn(named("a").get()).await.unwrap().unwrap().immutable, Some(true));
+    tokio::select! {
+        deleted = named("a").delete() => deleted.map(drop).unwrap(),
+        () = std::future::pending() => {}
+    }
+    tokio::spawn(named("b").delete().into_future()).await.unwrap().unwrap();
+    assert!(tokio::spawn(bench.configmaps().list()).await.unwrap().unwrap().is_empty());
 }
