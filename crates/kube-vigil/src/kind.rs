@@ -6,6 +6,11 @@ use std::hash::{Hash, Hasher};
 pub trait Kind {
     /// Where the API serves it.
     fn api_kind() -> ApiKind;
+
+    /// Whether the type holds nothing but `metadata`, so that no more need be fetched.
+    fn holds_only_metadata() -> bool {
+        false
+    }
 }
 
 /// A kind of resource and where the API serves it.

@@ -47,7 +47,8 @@ type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 impl Client {
     /// Starts a query on the kind that the type `K` stands for.
     pub fn kind<K: Kind>(&self) -> Query<K> {
-        Query::new(self.clone(), K::api_kind())
+        let query = Query::new(self.clone(), K::api_kind());
+        if K::holds_only_metadata() { query.metadata_only() } else { query }
     }
 
     /// Starts a query on a kind that is named at run time. Its objects are plain JSON.
@@ -152,9 +153,10 @@ impl<K> Query<K> {
         self.filter(|_| Err(invalid(message)))
     }
 
-    /// The same query, decoded as another type.
+    /// The same query, decoded as another type, which gets whole objects.
     pub(crate) fn cast<T>(self) -> Query<T> {
-        let Self { client, watch_options, selection, settings, kind: _ } = self;
+        let Self { client, mut watch_options, selection, settings, kind: _ } = self;
+        watch_options.metadata_only = false;
         Query { client, watch_options, selection, settings, kind: PhantomData }
     }
 

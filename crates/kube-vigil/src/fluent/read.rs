@@ -11,7 +11,7 @@ use std::{
 use futures_core::Stream;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::Method;
-use kube_vigil_proto::{ListFrame, ListFramer, Pager, Turn};
+use kube_vigil_proto::{Format, ListFrame, ListFramer, Pager, Turn};
 use serde::de::DeserializeOwned;
 
 use super::Query;
@@ -21,15 +21,23 @@ use crate::{
     error::bad_data,
     failure::is_link_fault,
     object::{Incoming, TypeFields, decode_json},
-    wire::media::format_of,
+    wire::media::{self, Extent, format_of},
 };
 
 const LIST_RESTARTS: u32 = 2;
 
+impl<K> Query<K> {
+    /// `metadata` is the form to ask for if the query wants no more than that.
+    fn read_call(&self, path: String, metadata: Extent) -> Call {
+        let extent = if self.watch_options.metadata_only { metadata } else { Extent::Whole };
+        self.call(Method::GET, path).accept(&media::accept(extent, Format::Json))
+    }
+}
+
 impl<K: DeserializeOwned> Query<K> {
     /// Reads the named object.
     pub fn get(&self) -> impl Future<Output = Result<K>> + use<K> {
-        let call = self.object_path("get").map(|path| self.call(Method::GET, path));
+        let call = self.object_path("get").map(|path| self.read_call(path, Extent::Metadata));
         async move {
             let call = call?;
             decode_json(&call.bytes().await?).map_err(|error| call.blame(error))
@@ -92,7 +100,7 @@ impl<K: 'static> Query<K> {
     fn pages(&self) -> Result<Pages<K>> {
         let collection = self.collection()?;
         let call = self
-            .call(Method::GET, collection.path)
+            .read_call(collection.path, Extent::MetadataList)
             .compressible()
             .param("labelSelector", &collection.label_selector)
             .param("fieldSelector", &collection.field_selector);

@@ -111,8 +111,10 @@ impl<K> Query<K> {
 /// These options apply to everything that watches: `watch`, `watch_with`, `cache` and `wait_until`.
 /// Only the first two can start from a version.
 impl<K> Query<K> {
-    /// Asks the server for each object's `metadata` alone. Read it with
-    /// [`view`](crate::Object::view): the objects' kind is `PartialObjectMetadata`.
+    /// Asks the server for each object's `metadata` alone, also in `get` and `list`.
+    ///
+    /// The objects' kind is `PartialObjectMetadata`. They decode as a `K` whose other fields are
+    /// unset; if `K` needs one of those, read them with [`view`](crate::Object::view).
     pub fn metadata_only(mut self) -> Self {
         self.watch_options.metadata_only = true;
         self

@@ -11,7 +11,7 @@ use crate::{
     Result,
     call::Call,
     error::invalid,
-    object::{decode_json, to_json},
+    object::{decode_json, strip_metadata_kind, to_json},
     wire::media::{JSON, MERGE_PATCH},
 };
 
@@ -36,6 +36,11 @@ impl<K: DeserializeOwned> Query<K> {
         K: Serialize,
     {
         written(to_json(object).and_then(|mut object| {
+            if self.watch_options.metadata_only && is_bare_metadata(&object) {
+                return Err(invalid(
+                    "replace would erase all but the metadata: call update or patch",
+                ));
+            }
             let path = self.target_of("replace", &mut object)?.object_path("replace")?;
             Ok(self.write_call(Method::PUT, path).body(JSON, object.to_string()))
         }))
@@ -47,6 +52,7 @@ impl<K: DeserializeOwned> Query<K> {
     /// `fields` is a `K`, or anything that serializes to a part of one.
     pub fn apply(&self, fields: &impl Serialize) -> Apply<K> {
         let prepared = to_json(fields).and_then(|mut object| {
+            strip_metadata_kind(&mut object);
             let path = self.target_of("apply", &mut object)?.object_path("apply")?;
             // The server refuses them, and an object that was read from it has them.
             if let Value::Object(metadata) = &mut object["metadata"] {
@@ -188,6 +194,13 @@ async fn written<K: DeserializeOwned>(call: Result<Call>) -> Result<K> {
 pub(super) fn decode_written<K: DeserializeOwned>(call: &Call, answer: &[u8]) -> Result<K> {
     decode_json(answer).map_err(|error| {
         call.blame(error.context("the write succeeded, but its answer is unreadable"))
+    })
+}
+
+fn is_bare_metadata(object: &Value) -> bool {
+    let mut fields = object.as_object().into_iter().flatten();
+    fields.all(|(key, value)| {
+        value.is_null() || matches!(key.as_str(), "apiVersion" | "kind" | "metadata")
     })
 }
 

@@ -24,6 +24,10 @@ impl<K: Resource<DynamicType = (), Scope: 'static>> Kind for K {
             ApiKind::namespaced(&api_version, &kind, &plural)
         }
     }
+
+    fn holds_only_metadata() -> bool {
+        K::metadata_api()
+    }
 }
 
 impl Client {

@@ -12,7 +12,35 @@ pub(crate) fn decode_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     // Checking the whole text at once is quicker than serde_json's check of each string.
     let quick =
         simdutf8::basic::from_utf8(json).ok().and_then(|text| serde_json::from_str(text).ok());
-    quick.map_or_else(|| decode_carefully(json), Ok)
+    quick.map_or_else(
+        || decode_carefully(json).or_else(|error| decode_as_bare_metadata(json, error)),
+        Ok,
+    )
+}
+
+/// Removes the kind and apiVersion that the server gives to an object of which it sends only the
+/// metadata. False if this is no such object.
+pub(crate) fn strip_metadata_kind(object: &mut Value) -> bool {
+    let Value::Object(fields) = object else { return false };
+    let is_metadata = fields.get("kind").is_some_and(|kind| kind == "PartialObjectMetadata");
+    if is_metadata {
+        fields.retain(|key, _| key != "kind" && key != "apiVersion");
+    }
+    is_metadata
+}
+
+/// A type such as `Secret` refuses its own metadata for having another kind. For any other object,
+/// `refusal` stands.
+fn decode_as_bare_metadata<T: DeserializeOwned>(json: &[u8], refusal: Error) -> Result<T> {
+    let mut object = serde_json::from_slice(json).unwrap_or_default();
+    if !strip_metadata_kind(&mut object) {
+        return Err(refusal);
+    }
+    decode_carefully(object.to_string().as_bytes()).map_err(|error| {
+        error.context(
+            "only metadata was fetched, so drop metadata_only or use a type that needs no more",
+        )
+    })
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> Result<Value> {
@@ -88,6 +116,18 @@ mod tests {
         assert_eq!(error.to_string(), "spec.priority: expected i32");
         let error = decode_json::<Secret>(br#"{"data":{"token":"hunter2!"}}"#).unwrap_err();
         assert_eq!(error.to_string(), "data.token: the value does not fit the type");
+    }
+
+    #[test]
+    fn a_type_that_needs_more_than_metadata_is_told_so() {
+        #[derive(Debug, serde::Deserialize)]
+        struct Whole {
+            #[serde(rename = "spec")]
+            _spec: Value,
+        }
+        let json = br#"{"kind":"PartialObjectMetadata","metadata":{"name":"a"}}"#;
+        let error = decode_json::<Whole>(json).unwrap_err().to_string();
+        assert!(error.contains("drop metadata_only") && error.contains("spec"), "{error}");
     }
 
     #[test]

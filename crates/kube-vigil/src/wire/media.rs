@@ -11,7 +11,7 @@ const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Extent {
     Whole,
-    /// For a watch.
+    /// For a watch, or for one object.
     Metadata,
     MetadataList,
 }

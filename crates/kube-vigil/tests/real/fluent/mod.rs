@@ -4,6 +4,7 @@ mod discovery;
 mod examples;
 mod filters;
 mod interop;
+mod metadata;
 mod pods;
 mod requests;
 mod updates;
