@@ -14,6 +14,7 @@ use crate::{
     engine::NO_NAME,
     error::invalid,
     object::decode_json,
+    selection::Selection,
     wire::media::{self, Extent, JSON},
 };
 
@@ -24,8 +25,24 @@ impl<K> Query<K> {
     }
 
     /// Deletes **every** object that the query matches. A namespaced kind needs a namespace.
+    ///
+    /// An empty selector matches everything, and only logs a warning. If the selector comes from
+    /// outside the program, call [`delete_matching`](Self::delete_matching).
     pub fn delete_collection(&self) -> Delete<()> {
         Delete::new(self, Scope::Collection)
+    }
+
+    /// Like [`delete_collection`](Self::delete_collection), but it fails if the query has no label
+    /// or field selector, or was given an empty one.
+    pub fn delete_matching(&self) -> Delete<()> {
+        let Selection { labels, fields, has_blank_selector, .. } = &self.selection;
+        if *has_blank_selector || (labels.is_empty() && fields.is_empty()) {
+            return self
+                .clone()
+                .misused("delete_matching needs a selector that is not empty")
+                .delete_collection();
+        }
+        self.delete_collection()
     }
 
     /// Deletes the named pod if its disruption budgets allow it; if not, the error has code 429.
@@ -172,11 +189,19 @@ impl<T> Delete<T> {
             {
                 return Err(invalid("delete_collection needs a namespace: call in_namespace"));
             }
-            Scope::Collection => query
-                .call(Method::DELETE, collection.path)
-                .param("labelSelector", &collection.label_selector)
-                .param("fieldSelector", &collection.field_selector)
-                .body(JSON, options.to_string()),
+            Scope::Collection => {
+                if query.selection.has_blank_selector {
+                    tracing::warn!(
+                        "deleting from {} with an empty selector, which matches everything; delete_matching would refuse it",
+                        collection.path
+                    );
+                }
+                query
+                    .call(Method::DELETE, collection.path)
+                    .param("labelSelector", &collection.label_selector)
+                    .param("fieldSelector", &collection.field_selector)
+                    .body(JSON, options.to_string())
+            }
             Scope::Eviction
                 if (collection.kind.group(), collection.kind.plural()) != ("", "pods") =>
             {

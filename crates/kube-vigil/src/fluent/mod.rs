@@ -122,7 +122,9 @@ impl<K> Query<K> {
     /// Adds the terms of a selector as `kubectl -l` takes it, such as `app=web,tier in (a,b)`.
     pub fn with_label_selector(self, selector: impl AsRef<str>) -> Self {
         self.filter(|selection| {
-            selection.labels.extend(LabelSelector::parse(selector.as_ref())?);
+            let terms = LabelSelector::parse(selector.as_ref())?;
+            selection.has_blank_selector |= terms.is_empty();
+            selection.labels.extend(terms);
             Ok(())
         })
     }
@@ -140,7 +142,11 @@ impl<K> Query<K> {
 
     /// Adds the terms of a selector as `kubectl --field-selector` takes it.
     pub fn with_field_selector(self, selector: impl AsRef<str>) -> Self {
-        self.filter(|selection| selection.fields.add_parsed(selector.as_ref()))
+        self.filter(|selection| {
+            let mut terms = selector.as_ref().split(',');
+            selection.has_blank_selector |= terms.all(|term| term.trim().is_empty());
+            selection.fields.add_parsed(selector.as_ref())
+        })
     }
 
     /// The collection, or the first misuse in the chain.

@@ -14,6 +14,8 @@ pub(crate) struct Selection {
     name: Option<String>,
     pub(crate) labels: LabelSelector,
     pub(crate) fields: FieldSelector,
+    /// A selector's text had no terms, as when it came from a variable that was not set.
+    pub(crate) has_blank_selector: bool,
     /// The first mistake in the chain of calls, which the call that ends the chain returns.
     misuse: Option<Error>,
 }
@@ -35,7 +37,15 @@ pub(crate) struct Collection {
 impl Selection {
     pub(crate) fn new(kind: ApiKind) -> Self {
         let (labels, fields) = Default::default();
-        Self { kind, namespace: None, name: None, labels, fields, misuse: None }
+        Self {
+            kind,
+            namespace: None,
+            name: None,
+            labels,
+            fields,
+            has_blank_selector: false,
+            misuse: None,
+        }
     }
 
     /// Makes a change, and remembers its error for [`Self::collection`].
@@ -61,7 +71,7 @@ impl Selection {
 
     /// The collection, or the first misuse in the chain.
     pub(crate) fn collection(&self) -> Result<Collection> {
-        let Self { kind, namespace, name, labels, fields, misuse } = self;
+        let Self { kind, namespace, name, labels, fields, misuse, .. } = self;
         if let Some(misuse) = misuse {
             return Err(misuse.clone());
         }

@@ -190,6 +190,31 @@ async fn a_status_needs_update_status() {
 }
 
 #[tokio::test]
+async fn deleting_by_an_empty_selector_is_refused_or_warned_of() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    bench.add_configmap("b").await;
+    let all = || bench.configmaps();
+    for query in [
+        all(),
+        all().with_label_selector(" "),
+        all().with_label_selector("").with_field("metadata.name", "a"),
+        all().with_field_selector("").without_label("x"),
+    ] {
+        assert_fails(query.delete_matching().await, ErrorKind::InvalidInput, "not empty");
+    }
+    all().with_field_selector("metadata.name=a").delete_matching().await.unwrap();
+    assert_eq!(all().list().await.unwrap().len(), 1);
+
+    let _second = tracing::Dispatch::new(Warnings::default());
+    let warnings = Warnings::default();
+    let deletion = all().with_label_selector("").delete_collection().into_future();
+    deletion.with_subscriber(warnings.clone()).await.unwrap();
+    assert!(warnings.0.lock()[0].contains("empty selector"));
+    assert!(all().list().await.unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn raw_requests() {
     let bench = Bench::new().await;
     let path = bench.path("configmaps");
