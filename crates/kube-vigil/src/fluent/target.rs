@@ -106,6 +106,10 @@ impl<K> Query<K> {
             object["metadata"] = Value::Object(Default::default());
         }
         let metadata = &mut object["metadata"];
+        // Templates put a namespace on everything, and kubectl drops it likewise.
+        if let Some(metadata) = metadata.as_object_mut().filter(|_| !kind.is_namespaced()) {
+            metadata.remove("namespace");
+        }
         if let Some(namespace) = settle(metadata, "namespace", namespace.as_deref())? {
             query = query.in_namespace(namespace);
         }

@@ -186,6 +186,9 @@ async fn cluster_scoped_kind() {
     let namespaces = bench.client.kind::<Namespace>();
     let new = serde_json::from_value(json!({"metadata": {"generateName": "made-"}})).unwrap();
     let name = namespaces.create(&new).await.unwrap().metadata.name.unwrap();
+    let templated = json!({"metadata": {"name": name, "namespace": "x", "labels": {"a": "b"}}});
+    let applied = namespaces.apply(&templated).await.unwrap().metadata;
+    assert_eq!((applied.namespace, applied.labels.unwrap()["a"].as_str()), (None, "b"));
     assert_eq!(namespaces.named(name).delete().await.unwrap(), Deletion::Pending);
 }
 
