@@ -34,6 +34,8 @@ const IDLE_HTTP1_KEPT: usize = 16;
 /// Each GOAWAY costs the requests in flight one of these.
 const RESENDS: usize = 8;
 const SUSPICIOUS_WAIT: Duration = Duration::from_secs(10);
+/// Missed deadlines that add up to less than this say nothing about the connection.
+const TELLING_WAIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Pool {
     dialer: Dialer,
@@ -61,6 +63,8 @@ struct Link {
     address: SocketAddr,
     tls_serial: u64,
     retired: AtomicBool,
+    /// The sum of the deadlines that were missed since the last answer.
+    waited_in_vain: Mutex<Duration>,
 }
 
 /// Put one in a request's extensions to keep a hold on the connection that carries it.
@@ -133,7 +137,8 @@ impl Pool {
             if let Some(handle) = head.extensions.get::<ConnectionHandle>() {
                 *handle.0.lock() = Some(Arc::clone(&link));
             }
-            let mut unanswered = Unanswered { link: Some(link), since: Instant::now() };
+            let mut unanswered =
+                Unanswered { link: Some(Arc::clone(&link)), since: Instant::now() };
             let spare = body.try_clone();
             let outcome = match lease {
                 Lease::Http1(connection) => connection.send(head.clone(), body, &self.dialer).await,
@@ -141,7 +146,10 @@ impl Pool {
             };
             unanswered.link = None;
             let Failure { error, unprocessed, unsent } = match outcome {
-                Ok(response) => return Ok(response),
+                Ok(response) => {
+                    *link.waited_in_vain.lock() = Duration::ZERO;
+                    return Ok(response);
+                }
                 Err(failure) => failure,
             };
             match unsent.or(spare) {
@@ -199,8 +207,14 @@ impl Pool {
         let greet = |Transport { io, address, is_http2 }| {
             let (pool, id) = (Arc::downgrade(self), self.dialled.fetch_add(1, Relaxed));
             let ping_interval = self.ping_interval.clone();
-            let link =
-                Arc::new(Link { id, pool, address, tls_serial: tls.serial, retired: false.into() });
+            let link = Arc::new(Link {
+                id,
+                pool,
+                address,
+                tls_serial: tls.serial,
+                retired: false.into(),
+                waited_in_vain: Mutex::default(),
+            });
             async move {
                 tracing::debug!(%address, is_http2, "connected");
                 match is_http2 {
@@ -282,6 +296,17 @@ impl Link {
         self.retire();
     }
 
+    fn missed_deadline(&self, limit: Duration) {
+        let waited = {
+            let mut waited = self.waited_in_vain.lock();
+            *waited = waited.saturating_add(limit);
+            *waited
+        };
+        if waited >= TELLING_WAIT {
+            self.evict();
+        }
+    }
+
     fn broken(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
         // rustls words this one with a link to its manual.
         let mut causes = std::iter::successors(Some(cause), |&error| error.source());
@@ -313,9 +338,12 @@ impl ConnectionHandle {
         }
     }
 
-    /// The error for a missed deadline. The connection may be dead, so the next request gets another.
+    /// The error for a missed deadline. If that suggests a dead connection, the next request gets another.
     pub(crate) fn timed_out(&self, limit: Duration) -> Error {
-        self.evict();
+        let link = self.0.lock().clone();
+        if let Some(link) = link {
+            link.missed_deadline(limit);
+        }
         Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
     }
 

@@ -59,6 +59,7 @@ impl Bench {
             address: ([127, 0, 0, 1], 0).into(),
             tls_serial: self.tls.serial,
             retired: false.into(),
+            waited_in_vain: Mutex::default(),
         };
         let connection = http2::Connection::open(
             Box::new(client),

@@ -84,6 +84,27 @@ async fn reads_outlive_a_silently_dropped_connection() {
 }
 
 #[tokio::test]
+async fn a_short_deadline_costs_the_connection_only_if_nothing_is_answered() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    let a = bench.configmaps().named("a");
+    let connection_after = async |misses: usize| {
+        bench.proxy.script(|_| std::future::pending());
+        for _ in 0..misses {
+            let hasty = a.clone().request_timeout(Duration::from_millis(250));
+            assert_fails(hasty.get().await, ErrorKind::Timeout, "250ms");
+        }
+        bench.proxy.script(|call| async move { call.forward().await });
+        a.get().await.unwrap();
+        bench.proxy.requests().last().unwrap().connection
+    };
+    let first = connection_after(0).await;
+    assert_eq!(connection_after(3).await, first);
+    assert_eq!(connection_after(3).await, first);
+    assert_ne!(connection_after(4).await, first);
+}
+
+#[tokio::test]
 async fn every_request_has_a_deadline() {
     let bench = Bench::new().await;
     bench.add_configmap("a").await;
