@@ -1,13 +1,10 @@
 //! Prometheus metrics for watches, reconcilers and elections.
 
+mod names;
 mod reconcilers;
 mod watches;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fmt,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 use prometheus_client::{
@@ -17,6 +14,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use self::names::SeriesNames;
 use crate::{
     Monitor, State,
     lease::{Election, Seats},
@@ -36,6 +34,9 @@ pub(crate) struct Subjects {
     pub(crate) monitors: Vec<Monitor>,
     pub(crate) reconcilers: Vec<Arc<Mutex<Figures>>>,
     seats: Vec<Seats>,
+    /// Copies share the names, as each rendering works on a copy.
+    watch_names: Arc<Mutex<SeriesNames<Monitor>>>,
+    reconciler_names: Arc<Mutex<SeriesNames<Arc<Mutex<Figures>>>>>,
 }
 
 impl Metrics {
@@ -101,10 +102,16 @@ impl<K> Reconciler<K> {
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let Subjects { monitors, reconcilers, seats } = self.current().clone();
-        watches::encode(&monitors, &mut encoder)?;
+        let Subjects { monitors, reconcilers, seats, watch_names, reconciler_names } =
+            self.current().clone();
+        let ids =
+            watch_names.lock().assign(&monitors, Monitor::is, |monitor| monitor.id().to_owned());
+        watches::encode(ids, &monitors, &mut encoder)?;
+        let names = reconciler_names
+            .lock()
+            .assign(&reconcilers, Arc::ptr_eq, |figures| plain(&figures.lock().name));
         let figures: Vec<_> = reconcilers.iter().map(|figures| figures.lock().clone()).collect();
-        reconcilers::encode(&figures, &mut encoder)?;
+        reconcilers::encode(&names, &figures, &mut encoder)?;
         let mut held = BTreeMap::new();
         for (name, is_held) in seats.iter().flat_map(|seats| seats.lock().clone()) {
             *held.entry(name).or_default() |= is_held;
@@ -160,18 +167,6 @@ impl Reading {
         }
         Ok(())
     }
-}
-
-/// Watches of one query share an id, and reconcilers may share a name. Their series must differ.
-fn copy_numbers(names: impl Iterator<Item = String>) -> Vec<String> {
-    let mut copies = HashMap::new();
-    let numbered =
-        |name: String| match *copies.entry(name.clone()).and_modify(|copy| *copy += 1).or_insert(1)
-        {
-            1 => name,
-            copy => format!("{name}-{copy}"),
-        };
-    names.map(numbered).collect()
 }
 
 /// A label's value that needs no escaping.

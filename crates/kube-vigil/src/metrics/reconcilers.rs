@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use prometheus_client::encoding::DescriptorEncoder;
 
-use super::{Reading, copy_numbers, plain};
+use super::Reading;
 use crate::reconcile::{Figures, Histogram};
 
 type Metric = (&'static str, &'static str, fn(&Figures) -> Reading);
@@ -41,8 +41,11 @@ const QUEUE: [Metric; 7] = [
     }),
 ];
 
-pub(super) fn encode(reconcilers: &[Figures], encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
-    let names = copy_numbers(reconcilers.iter().map(|figures| plain(&figures.name)));
+pub(super) fn encode(
+    names: &[String],
+    reconcilers: &[Figures],
+    encoder: &mut DescriptorEncoder<'_>,
+) -> fmt::Result {
     let each = || names.iter().map(String::as_str).zip(reconcilers);
 
     let results = each().flat_map(|(name, figures)| {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use prometheus_client::encoding::DescriptorEncoder;
 
-use super::{Reading, copy_numbers, plain};
+use super::{Reading, plain};
 use crate::{Counters, Health, Monitor, State, engine::HandlerCounts};
 
 const STATES: [State; 5] =
@@ -59,8 +59,11 @@ const HANDLER_METRICS: [HandlerMetric; 4] = [
     ("backlog", "Events that are not done yet.", |c| Reading::Gauge(c.backlog as f64)),
 ];
 
-pub(super) fn encode(monitors: &[Monitor], encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
-    let ids = copy_numbers(monitors.iter().map(|monitor| monitor.id().to_owned()));
+pub(super) fn encode(
+    ids: Vec<String>,
+    monitors: &[Monitor],
+    encoder: &mut DescriptorEncoder<'_>,
+) -> fmt::Result {
     let row = |(id, monitor): (String, &Monitor)| {
         let (resource, namespace) = monitor.subject();
         let namespace = plain(namespace.unwrap_or_default());
