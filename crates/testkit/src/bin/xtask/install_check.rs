@@ -24,6 +24,22 @@ const NOT_IN_LIBRARY: [&str; 7] = [
     "testkit",
 ];
 
+/// A program on `kube` with its default features. It never calls the library that it has added.
+const KUBE_PROGRAM: &str = r#"
+use k8s_openapi::api::core::v1::Pod;
+
+#[tokio::main]
+async fn main() -> Result<(), kube::Error> {
+    let pods = kube::Api::<Pod>::namespaced(kube::Client::try_default().await?, "default");
+    loop {
+        for pod in pods.list(&Default::default()).await? {
+            println!("{:?}", pod.metadata.name);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+}
+"#;
+
 #[derive(Args)]
 pub struct Options {
     /// Also install from the crates that `cargo package --workspace` builds
@@ -55,6 +71,8 @@ pub async fn run(options: &Options) -> Result<()> {
         library = json!(VERSION).to_string();
     }
     let example = build_readme_example(&scratch, &repository, &library, &patches)?;
+    let beside_kube = new_crate(&scratch, "beside-kube", &library, "kube = \"5\"", KUBE_PROGRAM)?;
+    let beside_kube = build(&beside_kube, "beside-kube", &patches)?;
 
     let plane = ControlPlane::private(&[]).await;
     for (source, program) in commands {
@@ -64,6 +82,8 @@ pub async fn run(options: &Options) -> Result<()> {
     }
     sees_pods(&plane, &mut plane.command(example, &plane.kubeconfig())).await?;
     println!("ok: the README's example watches a real server from a new crate");
+    sees_pods(&plane, &mut plane.command(beside_kube, &plane.kubeconfig())).await?;
+    println!("ok: a program on kube's default features still works with the library added");
     Ok(())
 }
 
@@ -149,21 +169,7 @@ fn build_readme_example(
     let readme =
         fs::read_to_string(repository.join("README.md")).context("cannot read README.md")?;
     let program = first_rust_block(&readme).context("README.md has no Rust example")?;
-    let manifest = format!(
-        r#"[package]
-name = "readme-example"
-edition = "2024"
-
-[dependencies]
-kube-vigil = {library}
-k8s-openapi = {{ version = "0.29", features = ["latest"] }}
-tokio = {{ version = "1", features = ["macros", "rt-multi-thread"] }}
-"#
-    );
-    let dir = scratch.fresh("example");
-    fs::create_dir_all(dir.join("src"))?;
-    fs::write(dir.join("Cargo.toml"), manifest)?;
-    fs::write(dir.join("src/main.rs"), program)?;
+    let dir = new_crate(scratch, "readme-example", library, "", program)?;
 
     let tree =
         shell::read(cargo_in(&dir).args(["tree", "--quiet", "--prefix=none"]).args(patches))?;
@@ -173,8 +179,39 @@ tokio = {{ version = "1", features = ["macros", "rt-multi-thread"] }}
     ensure!(unwanted.is_empty(), "the library depends on {}", unwanted.join(", "));
     println!("ok: the library has none of the command's dependencies");
 
-    shell::run(cargo_in(&dir).args(["build", "--quiet"]).args(patches))?;
-    Ok(target_dir().join("debug").join(executable("readme-example")))
+    build(&dir, "readme-example", patches)
+}
+
+/// Writes a crate that has the README's dependencies and `more`, and returns its directory.
+fn new_crate(
+    scratch: &Scratch,
+    name: &str,
+    library: &str,
+    more: &str,
+    program: &str,
+) -> Result<PathBuf> {
+    let manifest = format!(
+        r#"[package]
+name = "{name}"
+edition = "2024"
+
+[dependencies]
+kube-vigil = {library}
+k8s-openapi = {{ version = "0.29", features = ["latest"] }}
+tokio = {{ version = "1", features = ["macros", "rt-multi-thread"] }}
+{more}
+"#
+    );
+    let dir = scratch.fresh(name);
+    fs::create_dir_all(dir.join("src"))?;
+    fs::write(dir.join("Cargo.toml"), manifest)?;
+    fs::write(dir.join("src/main.rs"), program)?;
+    Ok(dir)
+}
+
+fn build(dir: &Path, name: &str, patches: &[String]) -> Result<PathBuf> {
+    shell::run(cargo_in(dir).args(["build", "--quiet"]).args(patches))?;
+    Ok(target_dir().join("debug").join(executable(name)))
 }
 
 fn first_rust_block(markdown: &str) -> Option<&str> {
