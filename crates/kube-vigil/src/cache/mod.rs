@@ -47,7 +47,8 @@ pub struct Cache<K>(Arc<Running<K>>);
 struct Running<K>(Arc<Store<K>>);
 
 impl<K> Cache<K> {
-    /// One object. For a cluster-scoped kind the namespace is `""`.
+    /// One object. For a cluster-scoped kind the namespace is `""`, or give
+    /// [`ObjectKey::cluster_scoped`] to [`find`](Self::find).
     pub fn get(&self, namespace: &str, name: &str) -> Option<Object<K>> {
         self.store().contents.read().get((namespace, name)).cloned()
     }

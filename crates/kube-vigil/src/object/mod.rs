@@ -154,8 +154,8 @@ impl<K> Object<K> {
         Object { stored: self.stored.clone(), kind: PhantomData }
     }
 
-    /// Valid JSON on one line.
-    pub(crate) fn json(&self) -> Cow<'_, [u8]> {
+    /// The object as JSON on one line, with any fields that `K` does not know.
+    pub fn json(&self) -> Cow<'_, [u8]> {
         self.stored.encoding.to_json(self.stored.body.bytes())
     }
 
