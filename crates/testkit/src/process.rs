@@ -18,6 +18,8 @@ pub fn isolate<'c>(command: &'c mut Command, kubeconfig: &Path, home: &Path) -> 
         "KUBERNETES_SERVICE_HOST",
         "KUBERNETES_SERVICE_PORT",
         "KUBERNETES_MASTER",
+        "KUBERC",
+        "KUBECTL_KUBERC",
         "XDG_CACHE_HOME",
     ] {
         command.env_remove(name);

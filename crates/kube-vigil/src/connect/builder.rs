@@ -32,6 +32,7 @@ pub struct ClientBuilder {
     environment: Option<Environment>,
     http1_only: bool,
     json_only: bool,
+    obeys_kuberc: bool,
     user_agent: Option<String>,
     request_timeout: Option<Duration>,
     ping_interval: Option<Duration>,
@@ -143,6 +144,13 @@ impl ClientBuilder {
         self
     }
 
+    /// Runs a credential plugin only if `credentialPluginPolicy` in kubectl's preferences allows it.
+    /// They are in the file that `KUBERC` names, else in `~/.kube/kuberc`.
+    pub fn obey_kuberc(mut self) -> Self {
+        self.obeys_kuberc = true;
+        self
+    }
+
     /// Never uses HTTP/2. Each watch then has its own connection, and no PING guards it.
     pub fn http1_only(mut self) -> Self {
         self.http1_only = true;
@@ -199,8 +207,9 @@ impl ClientBuilder {
         self,
         profile: Profile,
         loader: Option<Loader>,
-        environment: Environment,
+        mut environment: Environment,
     ) -> Result<Client> {
+        environment.obeys_kuberc = self.obeys_kuberc;
         let mut headers = profile.headers.clone();
         let agent =
             HeaderValue::from_bytes(self.user_agent.as_deref().unwrap_or(USER_AGENT).as_bytes())

@@ -111,6 +111,7 @@ impl ConnectionArgs {
         let text = |value: &Option<String>| value.clone().unwrap_or_default();
         let file = |value: &Option<PathBuf>| value.clone().unwrap_or_default();
         let builder = Client::builder()
+            .obey_kuberc()
             .namespace(text(&self.namespace))
             .kubeconfig(file(&self.kubeconfig))
             .context(text(&self.context))

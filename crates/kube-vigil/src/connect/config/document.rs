@@ -22,9 +22,8 @@ pub(super) struct Node<'a> {
 
 impl Document {
     pub(super) fn parse(path: PathBuf, bytes: &[u8]) -> Result<Self> {
-        let text = decode_text(bytes);
-        let root = serde_json::from_str(&text).or_else(|_| parse_yaml(&text));
-        let root = root.map_err(|error| error.context(format!("kubeconfig {}", path.display())))?;
+        let root = parse_tree(bytes)
+            .map_err(|error| error.context(format!("kubeconfig {}", path.display())))?;
         let document = Self { path, root };
         let root = document.root();
         match root.get("kind")?.text()? {
@@ -132,6 +131,12 @@ impl<'a> Node<'a> {
 /// Reads UTF-8, or the UTF-16 that PowerShell's `>` writes, and drops a byte order mark.
 pub(in crate::connect) fn decode_text(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.into_owned()
+}
+
+/// Reads JSON or YAML.
+pub(super) fn parse_tree(bytes: &[u8]) -> Result<Value> {
+    let text = decode_text(bytes);
+    serde_json::from_str(&text).or_else(|_| parse_yaml(&text))
 }
 
 /// As for kubectl, only the first document counts, and the last of two equal keys.

@@ -10,8 +10,10 @@ use super::{Cluster, Material, User};
 use crate::connect::endpoint::host_and_port;
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const VARIABLES: [&str; 14] = [
+const VARIABLES: [&str; 16] = [
     "KUBECONFIG",
+    "KUBERC",
+    "KUBECTL_KUBERC",
     "HOME",
     "HOMEDRIVE",
     "HOMEPATH",
@@ -31,6 +33,7 @@ const VARIABLES: [&str; 14] = [
 pub(in crate::connect) struct Environment {
     variables: HashMap<String, OsString>,
     service_account: PathBuf,
+    pub(in crate::connect) obeys_kuberc: bool,
 }
 
 impl Environment {
@@ -48,11 +51,24 @@ impl Environment {
         Self {
             variables: variables.filter(|(_, value)| !value.is_empty()).collect(),
             service_account,
+            obeys_kuberc: false,
         }
     }
 
     pub(in crate::connect) fn text(&self, name: &str) -> Option<&str> {
         self.variables.get(name)?.to_str()
+    }
+
+    /// The file of kubectl's preferences, unless they are turned off.
+    pub(super) fn kuberc(&self) -> Option<PathBuf> {
+        let is_disabled = self.text("KUBERC") == Some("off")
+            || self.text("KUBECTL_KUBERC").is_some_and(|it| it.eq_ignore_ascii_case("false"));
+        if !self.obeys_kuberc || is_disabled {
+            return None;
+        }
+        let home = self.variables.get(if cfg!(windows) { "USERPROFILE" } else { "HOME" });
+        let default = home.map(|home| Path::new(home).join(".kube").join("kuberc"));
+        self.variables.get("KUBERC").map(PathBuf::from).or(default)
     }
 
     /// The files to merge, the one that wins first.

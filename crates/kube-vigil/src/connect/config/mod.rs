@@ -5,6 +5,7 @@ mod entries;
 mod environment;
 #[cfg(feature = "kube-5")]
 mod from_kube;
+pub(super) mod kuberc;
 mod loader;
 
 use std::{collections::BTreeMap, path::PathBuf};

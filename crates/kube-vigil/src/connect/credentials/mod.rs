@@ -212,7 +212,10 @@ async fn issue(
     let user = &files.profile.user;
     let issued = match (&user.exec, &user.oidc) {
         _ if !files.needs_issuer() => return Ok(None),
-        (Some(plugin), _) => Box::pin(exec::run(plugin, &files.profile)).await,
+        (Some(plugin), _) => {
+            let plugin = super::config::kuberc::permit(plugin, environment)?;
+            Box::pin(exec::run(&plugin, &files.profile)).await
+        }
         (None, Some(provider)) => Box::pin(oidc::token(provider, last, refused, environment)).await,
         (None, None) => return Ok(None),
     };

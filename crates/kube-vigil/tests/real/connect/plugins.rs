@@ -77,6 +77,44 @@ async fn a_plugin_is_told_what_kubectl_tells_it() {
 }
 
 #[tokio::test]
+async fn a_kuberc_decides_which_plugins_run() {
+    let mut setup = Setup::new().await;
+    setup.configure(json!({}), setup.plugin(""));
+    setup.variable("HOME", setup.path("home"));
+    let policy = |name: &str| format!("kind: Preference\ncredentialPluginPolicy: {name}\n");
+    let allow =
+        |entry: &str| format!("{}credentialPluginAllowlist: [{entry}]", policy("Allowlist"));
+    for (kuberc, refusal) in [
+        (String::new(), None),
+        (policy("AllowAll"), None),
+        (allow(&format!("{{name: '{}'}}", setup.path("bin/plugin"))), None),
+        (allow(&format!("{{command: '{}'}}", setup.path("bin/plugin"))), None),
+        (allow("{name: plugin}"), Some("is not on it")),
+        (allow(""), Some("is not on it")),
+        (policy("denyall"), Some("expected AllowAll")),
+        ("a: [".into(), Some("not valid YAML")),
+        (format!("\u{feff}{}", policy("DenyAll").replace('\n', "\r\n")), Some("DenyAll forbids")),
+    ] {
+        setup.write("home/.kube/kuberc", &kuberc);
+        setup.write("runs", "");
+        match (setup.builder().obey_kuberc().build().await, refusal) {
+            (Ok(_), None) => assert_eq!(setup.runs().len(), 1),
+            (Err(error), Some(words)) => {
+                assert!(error.to_string().contains(words), "{kuberc}: {error}");
+                assert_eq!(setup.runs().len(), 0);
+            }
+            (outcome, _) => panic!("{kuberc}: {outcome:?}"),
+        }
+    }
+    setup.builder().build().await.expect("the library obeys only when asked");
+    setup.variable("KUBERC", "off");
+    setup.builder().obey_kuberc().build().await.unwrap();
+    setup.variable("KUBERC", setup.path("missing"));
+    let error = setup.builder().obey_kuberc().build().await.unwrap_err();
+    assert!(error.to_string().contains("cannot read kuberc"), "{error}");
+}
+
+#[tokio::test]
 async fn plugins_in_the_styles_of_the_clouds() {
     let mut setup = Setup::new().await;
     let beta = "client.authentication.k8s.io/v1beta1";
