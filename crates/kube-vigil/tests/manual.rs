@@ -1,0 +1,273 @@
+//! Compiles the Rust snippets of the README and docs/.
+//!
+//! A snippet leaves out what its reader can guess, such as where `k8s` comes from. Each stands here
+//! in a function that supplies that, and a test checks that none is missing or differs.
+
+// The functions are never called, and a snippet may stop at a value without using it.
+#![allow(dead_code, unused_variables)]
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    batch::v1::Job,
+    core::v1::{ConfigMap, Pod, Secret, Service},
+};
+use kube_vigil::{
+    Cache, Client, DurationExt, Event, Object, Query, Watch,
+    reconcile::{Context, Failure, Next, Reconciler},
+};
+
+#[test]
+fn every_snippet_is_compiled() {
+    let squeezed = |text: &str| text.split_whitespace().collect::<String>();
+    let compiled = squeezed(include_str!("manual.rs"));
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|page| page.extension().is_some_and(|it| it == "md"));
+    let mut snippets = 0;
+    for page in pages.chain([root.join("README.md")]) {
+        for block in fs::read_to_string(&page).unwrap().split(concat!("```", "rust")).skip(1) {
+            let (attributes, rest) = block.split_once('\n').unwrap();
+            let snippet = rest.split_once("```").unwrap().0;
+            let is_doctest = page.ends_with("operators.md") && attributes == ",no_run";
+            assert!(
+                is_doctest || compiled.contains(&squeezed(snippet)),
+                "add this snippet of {} to tests/manual.rs:\n{snippet}",
+                page.display()
+            );
+            snippets += 1;
+        }
+    }
+    assert!(snippets > 0);
+}
+
+type Website = ConfigMap;
+
+async fn publish(_: Object<Website>, _: Context) -> Result<Next, Failure> {
+    Ok(Next::done())
+}
+
+fn secrets_of(_: &Object<Website>) -> Vec<String> {
+    Vec::new()
+}
+
+async fn remove_dns_record(_: &str) -> kube_vigil::Result<()> {
+    Ok(())
+}
+
+#[rustfmt::skip]
+mod readme {
+    use k8s_openapi::api::core::v1::Pod;
+    use kube_vigil::{Client, Event};
+
+    #[tokio::main]
+    async fn main() -> kube_vigil::Result<()> {
+        let k8s = Client::infer().await?;
+        let mut watch = k8s.kind::<Pod>().in_namespace("default").watch();
+        while let Some(event) = watch.next().await {
+            match event? {
+                Event::Added { object, .. } | Event::Modified { object, .. } => {
+                    let phase = object.decode()?.status.and_then(|status| status.phase);
+                    println!("{} is {phase:?}", object.name());
+                }
+                Event::Deleted { id, .. } => println!("{id} is gone"),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+#[rustfmt::skip]
+async fn cache_1(k8s: Client) -> Result<()> {
+    let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
+    let token = tokens.fresh()?.get("auth", "token");   // while stale: an error, not old data
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn cache_2(k8s: Client) -> Result<()> {
+    let pods = k8s.kind::<Pod>().cache()
+        .across_namespaces(["web", "jobs"])
+        .drop_managed_fields()
+        .index("app", |pod| pod.label("app").map(str::to_owned))
+        .await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn cache_3(tokens: Cache<Secret>) -> Result<()> {
+    if tokens.fresh_within(5.seconds()).is_err() {
+        tokens.catch_up(3.seconds()).await?;
+    }
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn cache_4(tokens: Cache<Secret>, secrets: Query<Secret>, secret: Secret) -> Result<()> {
+    let written = secrets.create(&secret).await?;
+    tokens.reach(written.metadata.resource_version.as_deref().unwrap_or_default(), 5.seconds()).await?;
+
+    let (_, version) = secrets.named("token").delete().with_version().await?;
+    tokens.reach(&version, 5.seconds()).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn client_1() -> Result<()> {
+    use k8s_openapi::api::apps::v1::Deployment;
+    use kube_vigil::{Client, Patch};
+    use serde_json::json;
+
+    let k8s = Client::infer().await?;
+    let web = k8s.kind::<Deployment>().in_namespace("shop").named("web");
+
+    web.patch(Patch::merge(json!({"spec": {"paused": false}}))).await?;
+    web.scale(3).await?;
+    println!("{:?}", web.get().await?.status);
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn client_2(secrets: Query<Secret>) -> Result<()> {
+    let reads = ["a", "b"].map(|name| secrets.clone().named(name).get());
+    let both = futures_util::future::try_join_all(reads).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn client_3(web: Query<Deployment>) -> Result<()> {
+    let mut lines = web.logs().tail(20).follow().await?;
+    while let Some(line) = lines.next().await {
+        let line = line?;
+        println!("[{}] {}", line.pod(), line.text());
+    }
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn client_4(k8s: Client) -> Result<()> {
+    let service = k8s.kind::<Service>().in_namespace("shop").named("web");
+    let metrics = service.proxy_to(9090, "/metrics").await?;
+    let version: serde_json::Value = k8s.raw("/version").await?.json()?;
+    k8s.wait_until_reachable(30.seconds()).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn connecting_1() -> Result<()> {
+    let k8s = Client::infer().await?;
+
+    let k8s = Client::builder().context("staging").impersonate("auditor").build().await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn formats_1() -> Result<()> {
+    let k8s = kube_vigil::Client::builder().json_only().build().await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn guarantees_1(k8s: Client) -> Result<()> {
+    let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
+
+    tokens.health().age();                 // Some(12 s): it has every change made more than 12 s ago
+    tokens.fresh()?;                       // an error once that age passes 30 s
+    tokens.catch_up(3.seconds()).await?;   // it now has every change made before this line
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn handlers_1() -> Result<()> {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use kube_vigil::{Client, Event, FileCheckpoint};
+    use serde_json::json;
+
+    let k8s = Client::infer().await?;
+    let handling = k8s.kind::<ConfigMap>().in_namespace("web")
+        .watch_with(move |event| {
+            let k8s = k8s.clone();      // each call owns a clone of what it needs
+            async move {
+                let backups = k8s.kind::<ConfigMap>().in_namespace("backup");
+                match event {
+                    Event::Added { object, .. } | Event::Modified { object, .. } => {
+                        let copy = json!({"data": object.decode()?.data});
+                        backups.named(object.name()).apply(&copy).await?;
+                    }
+                    Event::Deleted { id, .. } => {
+                        backups.named(id.name()).delete().await?;
+                    }
+                    _ => {}
+                }
+                anyhow::Ok(())
+            }
+        })
+        .concurrency(8)
+        .checkpoint(FileCheckpoint::open("web.state").await?)
+        .start().await?;
+
+    tokio::signal::ctrl_c().await?;
+    handling.shutdown().await?;     // lets running handlers finish, then saves
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn operators_2(k8s: Client, secrets: Cache<Secret>) -> Result<Reconciler<Website>> {
+    Ok({
+        let sites = k8s.kind::<Website>().cache().index("secret", secrets_of).await?;
+        let index = sites.clone();
+        sites.reconcile(publish).watches(&secrets, move |secret| {
+            let users = index.by_index("secret", &secret.key().to_string()).unwrap_or_default();
+            users.into_iter().map(|site| site.key())
+        })
+    })
+}
+
+#[rustfmt::skip]
+async fn operators_3(sites: Cache<Website>) -> Result<Reconciler<Website>> {
+    Ok({
+        sites.reconcile(publish).finalizer("example.com/dns", |site, _| async move {
+            remove_dns_record(site.name()).await?;
+            Ok(Next::done())
+        })
+    })
+}
+
+#[rustfmt::skip]
+async fn wait_1(k8s: Client) -> Result<()> {
+    use kube_vigil::{DurationExt, wait::condition};
+
+    k8s.kind::<Job>().in_namespace("ci").named("build")
+        .wait_until(condition("Complete"))
+        .fail_on(condition("Failed"))
+        .timeout(120.minutes())
+        .await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn watching_1(k8s: Client) -> Result<()> {
+    let mut watch = k8s.kind::<Pod>().in_namespace("ci").with_label("job", "build").watch();
+    while let Some(event) = watch.next().await {
+        match event? {
+            Event::Added { object, .. } | Event::Modified { object, .. } => println!("{:?}", object.decode()?.status),
+            Event::Deleted { id, inferred, .. } => println!("{id} is gone (inferred: {inferred})"),
+            Event::Synced => println!("the initial state is complete"),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn watching_2(watch: Watch<Pod>) -> Result<()> {
+    let health = watch.health();
+    println!("{health}");   // live: current as of 12 s ago, by a probe and a bookmark (limit 90 s)
+    if health.age().is_none_or(|age| age > 5.seconds()) {
+        watch.monitor().catch_up(3.seconds()).await?;   // every earlier change is now in the queue
+    }
+    Ok(())
+}
