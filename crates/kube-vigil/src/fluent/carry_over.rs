@@ -3,77 +3,167 @@
 //! Throughout, `stored` is the server's JSON, `before` is what the type kept of it, and `after` is
 //! that with the user's edit.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{Error, Result, error::invalid};
 
 /// Fails where a field that the type lacks could be lost, or could land on the wrong list item.
 pub(super) fn carry_over(stored: &Value, before: &Value, after: Value) -> Result<Value> {
-    carry(stored, before, after, "")
+    let mut edit = Edit::default();
+    let result = edit.carry(stored, before, after, "")?;
+    // What is moved to another list or key arrives there with only the fields that the type has.
+    let was_moved =
+        |(_, removed): &&(String, Value)| edit.added.iter().any(|added| holds(added, removed));
+    match edit.removed.iter().find(was_moved) {
+        Some((place, _)) => Err(untraceable(place)),
+        None => Ok(result),
+    }
 }
 
-fn carry(stored: &Value, before: &Value, after: Value, place: &str) -> Result<Value> {
-    if *before == after {
-        return Ok(stored.clone());
-    }
-    match (stored, before, after) {
-        (Value::Object(stored), Value::Object(before), Value::Object(after)) => {
-            let mut merged = stored.clone();
-            merged.retain(|key, _| !before.contains_key(key));
-            for (key, after) in after {
-                let value = match (stored.get(&key), before.get(&key)) {
-                    (Some(stored), Some(before)) => {
-                        carry(stored, before, after, &format!("{place}.{key}"))?
-                    }
-                    _ => after,
-                };
-                merged.insert(key, value);
+#[derive(Default)]
+struct Edit {
+    /// The parts that went and had fields that the type lacks, each with its place.
+    removed: Vec<(String, Value)>,
+    added: Vec<Value>,
+}
+
+impl Edit {
+    fn carry(
+        &mut self,
+        stored: &Value,
+        before: &Value,
+        after: Value,
+        place: &str,
+    ) -> Result<Value> {
+        if *before == after {
+            return Ok(stored.clone());
+        }
+        match (stored, before, after) {
+            (Value::Object(stored), Value::Object(before), Value::Object(after)) => {
+                self.carry_fields(stored, before, after, place)
             }
-            Ok(Value::Object(merged))
+            (Value::Array(stored), Value::Array(before), Value::Array(after)) => {
+                self.carry_list(stored, before, after, place)
+            }
+            // The type left out what looked empty to it.
+            (Value::Object(stored), Value::Null, Value::Object(after)) => {
+                self.carry_fields(stored, &Map::new(), after, place)
+            }
+            (Value::Array(stored), Value::Null, Value::Array(after)) => {
+                self.carry_list(stored, &[], after, place)
+            }
+            (_, _, after) => {
+                self.remove(stored, before, place);
+                Ok(self.add(after))
+            }
         }
-        (Value::Array(stored), Value::Array(before), Value::Array(after)) => {
-            carry_list(stored, before, after, place)
+    }
+
+    fn carry_fields(
+        &mut self,
+        stored: &Map<String, Value>,
+        before: &Map<String, Value>,
+        after: Map<String, Value>,
+        place: &str,
+    ) -> Result<Value> {
+        let mut merged = stored.clone();
+        for (key, before) in before.iter().filter(|(key, _)| !after.contains_key(*key)) {
+            if let Some(stored) = merged.remove(key) {
+                self.remove(&stored, before, &format!("{place}.{key}"));
+            }
         }
-        (_, _, after) => Ok(after),
+        for (key, after) in after {
+            let before = before.get(&key).unwrap_or(&Value::Null);
+            let value = match stored.get(&key) {
+                Some(stored) => self.carry(stored, before, after, &format!("{place}.{key}"))?,
+                None => self.add(after),
+            };
+            merged.insert(key, value);
+        }
+        Ok(Value::Object(merged))
+    }
+
+    fn carry_list(
+        &mut self,
+        stored: &[Value],
+        before: &[Value],
+        after: Vec<Value>,
+        place: &str,
+    ) -> Result<Value> {
+        let is_flat = stored.len() == before.len() && !stored.iter().any(has_parts);
+        if is_flat || !is_in_step(stored, before) {
+            let is_whole = is_flat || stored.iter().all(|item| before.contains(item));
+            return if is_whole {
+                Ok(self.add(Value::Array(after)))
+            } else {
+                Err(untraceable(place))
+            };
+        }
+        let origins = origins(stored, before, &after).ok_or_else(|| untraceable(place))?;
+        let kept: HashSet<_> = origins.iter().flatten().copied().collect();
+        for at in (0..before.len()).filter(|at| !kept.contains(at)) {
+            self.remove(&stored[at], &before[at], &format!("{place}[{at}]"));
+        }
+        let items = after.into_iter().zip(origins).map(|(item, origin)| match origin {
+            Some(at) => self.carry(&stored[at], &before[at], item, &format!("{place}[{at}]")),
+            None => Ok(self.add(item)),
+        });
+        items.collect()
+    }
+
+    fn remove(&mut self, stored: &Value, before: &Value, place: &str) {
+        if has_parts(before) && has_more(stored, before) {
+            self.removed.push((place.into(), before.clone()));
+        }
+    }
+
+    fn add(&mut self, value: Value) -> Value {
+        if has_parts(&value) {
+            self.added.push(value.clone());
+        }
+        value
     }
 }
 
-fn carry_list(stored: &[Value], before: &[Value], after: Vec<Value>, place: &str) -> Result<Value> {
-    if !is_in_step(stored, before) {
-        let is_whole = stored.iter().all(|item| before.contains(item));
-        return if is_whole { Ok(Value::Array(after)) } else { Err(untraceable(place)) };
-    }
-    let origins = origins(stored, before, &after).ok_or_else(|| untraceable(place))?;
-    let items = after.into_iter().zip(origins).map(|(item, origin)| match origin {
-        Some(at) => carry(&stored[at], &before[at], item, &format!("{place}[{at}]")),
-        None => Ok(item),
-    });
-    items.collect()
+fn has_parts(value: &Value) -> bool {
+    value.is_object() || value.is_array()
+}
+
+/// Whether `part`, or something of its name, is anywhere in `whole`.
+fn holds(whole: &Value, part: &Value) -> bool {
+    let is_namesake = part.get("name").is_some_and(|name| whole.get("name") == Some(name));
+    let fields = whole.as_object().into_iter().flat_map(Map::values);
+    let mut children = fields.chain(whole.as_array().into_iter().flatten());
+    whole == part || is_namesake || children.any(|child| holds(child, part))
 }
 
 /// Which old item each new one was: an equal one, or else the only one left of its name. Position
 /// is no evidence, and would hand a removed item's fields to its successor. `None` if a field that
 /// the type lacks depends on a guess.
 fn origins(stored: &[Value], before: &[Value], after: &[Value]) -> Option<Vec<Option<usize>>> {
+    let is_untouched = |at: usize| before.len() == after.len() && before[at] == after[at];
     let mut unclaimed: HashMap<&Value, VecDeque<usize>> = HashMap::new();
-    for (at, item) in before.iter().enumerate() {
-        unclaimed.entry(item).or_default().push_back(at);
+    for at in (0..before.len()).filter(|&at| !is_untouched(at)) {
+        unclaimed.entry(&before[at]).or_default().push_back(at);
     }
-    let mut origins: Vec<_> =
-        after.iter().map(|item| unclaimed.get_mut(item)?.pop_front()).collect();
+    let claim = |(at, item): (usize, &Value)| {
+        if is_untouched(at) { Some(at) } else { unclaimed.get_mut(item)?.pop_front() }
+    };
+    let mut origins: Vec<_> = after.iter().enumerate().map(claim).collect();
     let mut gone: Vec<_> = unclaimed.into_values().flatten().collect();
 
-    // Of two items that look alike to the type, either could be the one that stayed.
-    let has_twin_that_stayed = |&at: &usize| {
-        origins
-            .iter()
-            .flatten()
-            .any(|&kept| before[kept] == before[at] && stored[kept] != stored[at])
-    };
-    if gone.iter().any(has_twin_that_stayed) {
+    // Items that look alike to the type can be told apart only while all stay, and in order.
+    let are_twins = |a: usize, b: usize| before[a] == before[b] && stored[a] != stored[b];
+    if gone.iter().any(|&at| origins.iter().flatten().any(|&kept| are_twins(at, kept))) {
         return None;
+    }
+    let mut last_alike = HashMap::new();
+    for &at in origins.iter().flatten() {
+        if last_alike.insert(&before[at], at).is_some_and(|last| last > at && are_twins(last, at)) {
+            return None;
+        }
     }
 
     let new: Vec<_> = (0..after.len()).filter(|&at| origins[at].is_none()).collect();
@@ -89,8 +179,12 @@ fn origins(stored: &[Value], before: &[Value], after: &[Value]) -> Option<Vec<Op
     }
 
     // One item went and another came, which is also what an edit looks like.
+    // The one that seems to have moved may also have been edited in place, and its neighbour too.
+    let is_overwritten = |at: usize| !gone.is_empty() && origins.get(at) == Some(&None);
+    let mut in_doubt =
+        gone.iter().copied().chain((0..before.len()).filter(|&at| is_overwritten(at)));
     let may_lose_fields =
-        origins.contains(&None) && gone.iter().any(|&at| has_more(&stored[at], &before[at]));
+        origins.contains(&None) && in_doubt.any(|at| has_more(&stored[at], &before[at]));
     (!may_lose_fields).then_some(origins)
 }
 
@@ -111,6 +205,8 @@ fn agrees(stored: &Value, seen: &Value) -> bool {
         (Value::Array(stored), Value::Array(seen)) => {
             stored.len() == seen.len() && stored.iter().zip(seen).all(|(a, b)| agrees(a, b))
         }
+        // A float type writes 1 as 1.0.
+        (Value::Number(stored), Value::Number(seen)) => stored.as_f64() == seen.as_f64(),
         _ => stored == seen,
     }
 }
@@ -124,14 +220,16 @@ fn has_more(stored: &Value, seen: &Value) -> bool {
         (Value::Array(stored), Value::Array(seen)) => {
             stored.len() > seen.len() || stored.iter().zip(seen).any(|(a, b)| has_more(a, b))
         }
+        // The server makes nothing of an empty list. An empty map can matter, as `emptyDir` does.
+        (Value::Array(stored), Value::Null) => !stored.is_empty(),
         _ => seen.is_null() && !stored.is_null(),
     }
 }
 
 fn untraceable(place: &str) -> Error {
     invalid(format!(
-        "nothing was written: {place} holds fields that the type lacks, and it is unclear which \
-         items they belong to after this edit; add the fields to the type, or use a JSON patch"
+        "nothing was written: {place} holds fields that the type lacks or skips, and it is \
+         unclear where they belong after this edit; add the fields to the type, or use a JSON patch"
     ))
 }
 
@@ -183,9 +281,41 @@ mod tests {
                 json!([{"v": 2}]),
                 json!([{"v": 2, "new": 2}]),
             ),
+            (
+                "an item is made equal to its neighbour",
+                json!([{"v": 1}, {"v": 2, "new": 2}]),
+                json!([{"v": 1}, {"v": 2}]),
+                json!([{"v": 2}, {"v": 2}]),
+                json!([{"v": 2}, {"v": 2, "new": 2}]),
+            ),
+            (
+                "the type sorts and rewrites",
+                json!(["B", "A"]),
+                json!(["a", "b"]),
+                json!(["b"]),
+                json!(["b"]),
+            ),
             ("the type is a set", json!(["b", "a"]), json!(["a", "b"]), json!(["a"]), json!(["a"])),
         ] {
             assert_eq!(edit(stored, before, after).unwrap(), expected, "{case}");
+        }
+    }
+
+    #[test]
+    fn a_part_that_the_type_left_out_as_empty_keeps_its_fields() {
+        let result = carry_over(&json!({"a": {"new": 1}}), &json!({}), json!({"a": {"v": 1}}));
+        assert_eq!(result.unwrap(), json!({"a": {"new": 1, "v": 1}}));
+    }
+
+    #[test]
+    fn a_move_that_would_leave_fields_behind_is_refused() {
+        let (stored, seen) = (json!({"name": "x", "new": 1}), json!({"name": "x"}));
+        for (stored, before, after) in [
+            (json!({"a": [stored]}), json!({"a": [seen]}), json!({"a": [], "b": [seen]})),
+            (json!({"a": stored}), json!({"a": seen}), json!({"b": seen})),
+        ] {
+            let error = carry_over(&stored, &before, after).unwrap_err().to_string();
+            assert!(error.contains("nothing was written: .a"), "{error}");
         }
     }
 
@@ -204,6 +334,18 @@ mod tests {
                 json!([{"v": 1, "new": 1}, {"v": 1, "new": 2}]),
                 json!([{"v": 1}, {"v": 1}]),
                 json!([{"v": 1}]),
+            ),
+            (
+                "each item takes the next one's value",
+                json!([{"v": 1}, {"v": 2, "new": 2}]),
+                json!([{"v": 1}, {"v": 2}]),
+                json!([{"v": 2}, {"v": 3}]),
+            ),
+            (
+                "the type sorts items and has floats",
+                json!([{"v": 2, "new": 2}, {"v": 1, "new": 1}]),
+                json!([{"v": 1.0}, {"v": 2.0}]),
+                json!([{"v": 2.0}]),
             ),
             ("the type drops items", json!([1, "a"]), json!([1]), json!([1, 2])),
             (
