@@ -47,8 +47,9 @@ type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 impl Client {
     /// Starts a query on the kind that the type `K` stands for.
     pub fn kind<K: Kind>(&self) -> Query<K> {
-        let query = Query::new(self.clone(), K::api_kind());
-        if K::holds_only_metadata() { query.metadata_only() } else { query }
+        let mut query = Query::new(self.clone(), K::api_kind());
+        query.watch_options.metadata_only = K::holds_only_metadata();
+        query
     }
 
     /// Starts a query on a kind that is named at run time. Its objects are plain JSON.

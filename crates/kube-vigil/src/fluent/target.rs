@@ -19,6 +19,8 @@ pub(super) struct Settings {
     pub(super) page_size: NonZeroU32,
     pub(super) dry_run: bool,
     pub(super) field_manager: String,
+    /// Reads leave out fields that the type has room for, so what was read looks whole and is not.
+    pub(super) hides_fields: bool,
 }
 
 impl Settings {
@@ -27,6 +29,7 @@ impl Settings {
             timeout: client.request_timeout(),
             page_size: const { NonZeroU32::new(500).unwrap() },
             dry_run: false,
+            hides_fields: false,
             field_manager: FIELD_MANAGER.into(),
         }
     }

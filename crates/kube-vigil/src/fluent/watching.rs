@@ -117,6 +117,7 @@ impl<K> Query<K> {
     /// unset; if `K` needs one of those, read them with [`view`](crate::Object::view).
     pub fn metadata_only(mut self) -> Self {
         self.watch_options.metadata_only = true;
+        self.settings.hides_fields = true;
         self
     }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{BoxFuture, Query};
 use crate::{
-    Result,
+    Error, Result,
     call::Call,
     error::invalid,
     object::{decode_json, strip_metadata_kind, to_json},
@@ -36,10 +36,8 @@ impl<K: DeserializeOwned> Query<K> {
         K: Serialize,
     {
         written(to_json(object).and_then(|mut object| {
-            if self.watch_options.metadata_only && is_bare_metadata(&object) {
-                return Err(invalid(
-                    "replace would erase all but the metadata: call update or patch",
-                ));
+            if self.settings.hides_fields {
+                return Err(would_erase("replace"));
             }
             let path = self.target_of("replace", &mut object)?.object_path("replace")?;
             Ok(self.write_call(Method::PUT, path).body(JSON, object.to_string()))
@@ -52,7 +50,13 @@ impl<K: DeserializeOwned> Query<K> {
     /// `fields` is a `K`, or anything that serializes to a part of one.
     pub fn apply(&self, fields: &impl Serialize) -> Apply<K> {
         let prepared = to_json(fields).and_then(|mut object| {
-            strip_metadata_kind(&mut object);
+            // Only an object that was read from the server has a UID.
+            if self.settings.hides_fields && object["metadata"]["uid"].is_string() {
+                return Err(would_erase("apply"));
+            }
+            if self.watch_options.metadata_only {
+                strip_metadata_kind(&mut object);
+            }
             let path = self.target_of("apply", &mut object)?.object_path("apply")?;
             // The server refuses them, and an object that was read from it has them.
             if let Value::Object(metadata) = &mut object["metadata"] {
@@ -197,11 +201,10 @@ pub(super) fn decode_written<K: DeserializeOwned>(call: &Call, answer: &[u8]) ->
     })
 }
 
-fn is_bare_metadata(object: &Value) -> bool {
-    let mut fields = object.as_object().into_iter().flatten();
-    fields.all(|(key, value)| {
-        value.is_null() || matches!(key.as_str(), "apiVersion" | "kind" | "metadata")
-    })
+fn would_erase(verb: &str) -> Error {
+    invalid(format!(
+        "{verb} would erase the fields that metadata_only leaves out: call update or patch"
+    ))
 }
 
 /// JSON is YAML, once the characters that YAML forbids or reads as line breaks are escaped.

@@ -52,5 +52,7 @@ async fn metadata_decodes_as_the_kinds_own_type() {
     assert_eq!(marked.list()[0].decode().unwrap().immutable, Some(true));
     soon("the wait", a.wait_until(|map: &ConfigMap| map.metadata.uid.is_some())).await.unwrap();
 
-    assert_fails(a.replace(&read).await, ErrorKind::InvalidInput, "would erase");
+    let edited = ConfigMap { data: Some([("new".into(), "1".into())].into()), ..read };
+    assert_fails(a.replace(&edited).await, ErrorKind::InvalidInput, "would erase");
+    assert_fails(a.apply(&edited).await, ErrorKind::InvalidInput, "would erase");
 }
