@@ -156,7 +156,7 @@ fn parse_yaml(text: &str) -> Result<Value> {
     })
 }
 
-fn first_document(text: &str) -> &str {
+pub(super) fn first_document(text: &str) -> &str {
     let (mut length, mut begun) = (0, false);
     for line in text.split_inclusive('\n') {
         let is_marker = matches!(line.split([' ', '\t', '\r', '\n']).next(), Some("---" | "..."));

@@ -4,9 +4,18 @@ use std::{io::ErrorKind::NotFound, path::Path};
 
 use super::{
     Environment, Exec,
-    document::{Node, parse_tree},
+    document::{Node, decode_text, first_document, parse_tree},
 };
 use crate::{Result, error::misconfigured};
+
+const KEYS: [&str; 6] = [
+    "apiVersion",
+    "kind",
+    "aliases",
+    "defaults",
+    "credentialPluginPolicy",
+    "credentialPluginAllowlist",
+];
 
 /// The plugin as it may be run, or why it may not. A policy that cannot be read allows nothing.
 pub(in crate::connect) fn permit(plugin: &Exec, environment: &Environment) -> Result<Exec> {
@@ -23,6 +32,13 @@ pub(in crate::connect) fn permit(plugin: &Exec, environment: &Environment) -> Re
     let root = Node { value: &value, file: &file, place };
     if root.get("kind")?.text()?.is_some_and(|kind| kind != "Preference") {
         return Err(root.error("its kind is not Preference"));
+    }
+    let text = decode_text(&bytes);
+    if text[first_document(&text).len()..].contains("credentialPlugin") {
+        return Err(root.error("only its first document is read, so put the plugin policy there"));
+    }
+    for (key, _) in root.fields()?.iter().filter(|(key, _)| !KEYS.contains(&key.as_str())) {
+        tracing::warn!("{}: the key {key:?} is unknown, and has no effect", root.place);
     }
     let (policy, allowlist) =
         (root.get("credentialPluginPolicy")?, root.get("credentialPluginAllowlist")?);

@@ -92,6 +92,7 @@ async fn a_kuberc_decides_which_plugins_run() {
         (allow("{name: plugin}"), Some("is not on it")),
         (allow(""), Some("is not on it")),
         (policy("denyall"), Some("expected AllowAll")),
+        (format!("---\n# note\n---\n{}", policy("DenyAll")), Some("first document")),
         ("a: [".into(), Some("not valid YAML")),
         (format!("\u{feff}{}", policy("DenyAll").replace('\n', "\r\n")), Some("DenyAll forbids")),
     ] {
