@@ -30,11 +30,9 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
     ///
     /// Most kinds ignore an edit of `status` here, which logs a warning: see
     /// [`update_status`](Self::update_status).
-    pub fn update<F: FnMut(&mut K)>(
-        &self,
-        change: F,
-    ) -> impl Future<Output = Result<K>> + use<K, F> {
-        self.clone().edit(Part::Object, infallible(change))
+    // To outlive `self` it would need a named type parameter, which is a change of released API.
+    pub async fn update(&self, change: impl FnMut(&mut K)) -> Result<K> {
+        self.clone().edit(Part::Object, infallible(change)).await
     }
 
     /// Like [`update`](Self::update), but an error from `change` ends it, and nothing is written.

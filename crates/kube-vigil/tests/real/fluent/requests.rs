@@ -322,7 +322,11 @@ async fn calls_outlive_the_query_that_made_them() {
     try_join_all(names.map(|name| named(name).create(&empty))).await.unwrap();
     try_join_all(names.map(|name| named(name).add_finalizer("example.com/a"))).await.unwrap();
     try_join_all(names.map(|name| named(name).remove_finalizer("example.com/a"))).await.unwrap();
-    tokio::spawn(named("a").update(|map| map.immutable = Some(true))).await.unwrap().unwrap();
+    let freeze = named("a").try_update(|map| {
+        map.immutable = Some(true);
+        anyhow::Ok(())
+    });
+    tokio::spawn(freeze).await.unwrap().unwrap();
     assert_eq!(tokio::spawn(named("a").get()).await.unwrap().unwrap().immutable, Some(true));
     tokio::select! {
         deleted = named("a").delete() => deleted.map(drop).unwrap(),
