@@ -7,7 +7,7 @@ use kube_vigil_proto::Identity;
 use parking_lot::RwLock;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{ApiKind, Client};
+use crate::{ApiKind, Client, selection::path::Address};
 
 /// What a write did.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +53,7 @@ impl PendingWrite {
         if method.is_safe() {
             return None;
         }
-        let (group, namespace, plural) = resource_of(target)?;
+        let Address { group, namespace, plural, .. } = Address::parse(target)?;
         let all = client.extension::<Listeners>();
         let all = all.0.read();
         let ours = all.iter().filter(|(kind, _)| (kind.group(), kind.plural()) == (group, plural));
@@ -84,22 +84,6 @@ impl Drop for PendingWrite {
         for (changes, listener) in &self.listeners {
             listener.wrote(&self.namespace, self.effect.clone(), *changes);
         }
-    }
-}
-
-/// The group, namespace and plural in a request's path.
-fn resource_of(target: &str) -> Option<(&str, &str, &str)> {
-    let parts: Vec<&str> = target.split('?').next()?.split('/').collect();
-    let (group, rest) = match &parts[..] {
-        ["", "api", _, rest @ ..] => ("", rest),
-        ["", "apis", group, _, rest @ ..] => (*group, rest),
-        _ => return None,
-    };
-    match rest {
-        ["namespaces", _, "status" | "finalize"] => Some((group, "", "namespaces")),
-        ["namespaces", namespace, plural, ..] => Some((group, namespace, plural)),
-        [plural, ..] => Some((group, "", plural)),
-        [] => None,
     }
 }
 
@@ -142,20 +126,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-
-    #[test]
-    fn a_path_names_its_resource() {
-        for (path, expected) in [
-            ("/api/v1/namespaces/ci/pods/web/eviction?dryRun=", Some(("", "ci", "pods"))),
-            ("/apis/apps/v1/namespaces/ci/deployments", Some(("apps", "ci", "deployments"))),
-            ("/api/v1/namespaces/ci", Some(("", "", "namespaces"))),
-            ("/api/v1/namespaces/ci/status", Some(("", "", "namespaces"))),
-            ("/api/v1/nodes/one/status", Some(("", "", "nodes"))),
-            ("/version", None),
-        ] {
-            assert_eq!(resource_of(path), expected, "{path}");
-        }
-    }
 
     #[test]
     fn an_answer_tells_whether_the_object_is_still_there() {

@@ -1,10 +1,41 @@
-//! Builds URL paths from text that must stay text.
+//! Builds URL paths from text that must stay text, and takes them apart again.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::{ApiKind, Result, error::invalid};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
+
+/// What a request's path names. Parts that it lacks are empty, and none is unescaped.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Address<'a> {
+    pub(crate) group: &'a str,
+    pub(crate) version: &'a str,
+    pub(crate) namespace: &'a str,
+    pub(crate) plural: &'a str,
+    pub(crate) name: &'a str,
+    pub(crate) subresource: &'a str,
+}
+
+impl<'a> Address<'a> {
+    /// There is none for a path outside the resources, such as `/version`.
+    pub(crate) fn parse(target: &'a str) -> Option<Self> {
+        let parts: Vec<&str> = target.split('?').next()?.split('/').collect();
+        let (group, version, rest) = match parts[..] {
+            ["", "api", version, ref rest @ ..] => ("", version, rest),
+            ["", "apis", group, version, ref rest @ ..] => (group, version, rest),
+            _ => return None,
+        };
+        let (namespace, rest) = match rest {
+            ["namespaces", _] | ["namespaces", _, "status" | "finalize"] => ("", rest),
+            ["namespaces", namespace, rest @ ..] => (*namespace, rest),
+            _ => ("", rest),
+        };
+        let part = |index: usize| rest.get(index).copied().unwrap_or_default();
+        let plural = *rest.first()?;
+        Some(Self { group, version, namespace, plural, name: part(1), subresource: part(2) })
+    }
+}
 
 /// The path of a group and version, such as `/apis/apps/v1`.
 pub(crate) fn api_version(api_version: &str) -> Result<String> {
@@ -63,6 +94,28 @@ pub(crate) fn is_dns_label(text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_path_names_its_resource() {
+        for (path, expected) in [
+            (
+                "/api/v1/namespaces/ci/pods/web/eviction?dryRun=",
+                ["", "ci", "pods", "web", "eviction"],
+            ),
+            ("/apis/apps/v1/namespaces/ci/deployments", ["apps", "ci", "deployments", "", ""]),
+            ("/api/v1/namespaces", ["", "", "namespaces", "", ""]),
+            ("/api/v1/namespaces/ci", ["", "", "namespaces", "ci", ""]),
+            ("/api/v1/namespaces/ci/status", ["", "", "namespaces", "ci", "status"]),
+            ("/api/v1/nodes/one/status", ["", "", "nodes", "one", "status"]),
+        ] {
+            let [group, namespace, plural, name, subresource] = expected;
+            let expected = Address { group, version: "v1", namespace, plural, name, subresource };
+            assert_eq!(Address::parse(path), Some(expected), "{path}");
+        }
+        for path in ["/version", "/api/v1", "/apis/apps/v1"] {
+            assert_eq!(Address::parse(path), None, "{path}");
+        }
+    }
 
     #[test]
     fn a_name_cannot_leave_its_segment() {
