@@ -46,3 +46,45 @@ fn handle_request(
         secret.resource_version()
     ))
 }
+
+/// `cargo test --example token_cache --features testing`
+#[cfg(all(test, feature = "testing"))]
+mod tests {
+    use kube_vigil::{ErrorKind, Result, testing::Cluster};
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn secret(token: &str) -> Value {
+        json!({"metadata": {"namespace": "auth", "name": "api"}, "stringData": {"token": token}})
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_answer_follows_the_secret() -> Result<()> {
+        let secrets = Cluster::start().await?.feed::<Secret>();
+        let tokens = secrets.query().cache().await?;
+        let stored = secrets.put(secret("abc")).await?;
+        let expected =
+            format!("serving a token of 3 bytes from version {}", stored.resource_version());
+        assert_eq!(handle_request(&tokens, "auth", "api")?, expected);
+
+        secrets.delete(&stored.key()).await?;
+        assert_eq!(handle_request(&tokens, "auth", "api")?, "there is no such Secret");
+        Ok(())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_token_that_was_replaced_during_an_outage_is_never_served() -> Result<()> {
+        let secrets = Cluster::start().await?.feed::<Secret>();
+        secrets.put(secret("old")).await?;
+        let tokens = secrets.query().max_staleness(30.seconds()).cache().await?;
+
+        secrets.go_stale().await?;
+        secrets.put(secret("newer")).await?;
+        assert_eq!(handle_request(&tokens, "auth", "api").unwrap_err().kind(), ErrorKind::Stale);
+
+        secrets.go_live().await?;
+        assert!(handle_request(&tokens, "auth", "api")?.contains("5 bytes"));
+        Ok(())
+    }
+}

@@ -61,10 +61,19 @@ impl ApiKind {
         self.namespaced
     }
 
+    /// The plural and the group, such as `deployments.apps`.
+    pub(crate) fn resource(&self) -> String {
+        resource_name(self.group(), &self.plural)
+    }
+
     /// All but how it was found.
     fn key(&self) -> (&str, &str, &str, bool) {
         (&self.api_version, &self.kind, &self.plural, self.namespaced)
     }
+}
+
+pub(crate) fn resource_name(group: &str, plural: &str) -> String {
+    if group.is_empty() { plural.to_owned() } else { format!("{plural}.{group}") }
 }
 
 impl PartialEq for ApiKind {

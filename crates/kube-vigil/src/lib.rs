@@ -28,6 +28,7 @@
 //! | `kube-5` | yes | The types of k8s-openapi and `kube` 5 as kinds, and a `kube::Client` from ours |
 //! | `metrics` | no | Prometheus metrics |
 //! | `admin` | no | A server for those metrics, and for probes |
+//! | `testing` | no | A cluster in memory, for unit tests |
 #![warn(missing_docs)]
 
 #[cfg(feature = "admin")]
@@ -57,6 +58,8 @@ mod queue;
 pub mod reconcile;
 mod relay;
 mod selection;
+#[cfg(feature = "testing")]
+pub mod testing;
 pub mod wait;
 mod watch;
 mod wire;

@@ -271,3 +271,48 @@ async fn watching_2(watch: Watch<Pod>) -> Result<()> {
     }
     Ok(())
 }
+
+#[rustfmt::skip]
+mod unit_tests_1 {
+    use k8s_openapi::api::core::v1::Secret;
+    use kube_vigil::{ErrorKind, testing::Cluster};
+    use serde_json::json;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stale_token_is_refused() -> kube_vigil::Result<()> {
+        let secrets = Cluster::start().await?.feed::<Secret>();
+        let tokens = secrets.query().cache().await?;
+
+        secrets.put(json!({"metadata": {"name": "api"}, "stringData": {"token": "abc"}})).await?;
+        assert!(tokens.fresh()?.get("default", "api").is_some());
+
+        secrets.go_stale().await?;
+        assert_eq!(tokens.fresh().unwrap_err().kind(), ErrorKind::Stale);
+        secrets.go_live().await?;
+        assert!(tokens.fresh().is_ok());
+        Ok(())
+    }
+}
+
+#[rustfmt::skip]
+mod unit_tests_2 {
+    use k8s_openapi::api::apps::v1::Deployment;
+    use kube_vigil::{reconcile::Next, testing::Cluster};
+    use serde_json::json;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_deployment_is_marked_as_seen() -> kube_vigil::Result<()> {
+        let cluster = Cluster::start().await?;
+        let deployments = cluster.client().kind::<Deployment>().cache().await?;
+        let reconciler = deployments.reconcile(|_, cx| async move {
+            cx.set_condition("Seen", true, "Reconciled", "").await?;
+            Ok(Next::done())
+        });
+        tokio::spawn(reconciler.run_until(std::future::pending::<()>()));
+
+        cluster.feed::<Deployment>().put(json!({"metadata": {"name": "web"}})).await?;
+        let writes: Vec<_> = cluster.take_writes().iter().map(ToString::to_string).collect();
+        assert_eq!(writes, ["patch deployments.apps/status default/web"]);
+        Ok(())
+    }
+}

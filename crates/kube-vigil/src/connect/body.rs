@@ -61,7 +61,7 @@ impl Body for RequestBody {
 pub struct ResponseBody(Option<Box<dyn Body<Data = Bytes, Error = Error> + Send + Sync + Unpin>>);
 
 impl ResponseBody {
-    pub(super) fn new(
+    pub(crate) fn new(
         body: impl Body<Data = Bytes, Error = Error> + Send + Sync + Unpin + 'static,
     ) -> Self {
         Self(Some(Box::new(body)))

@@ -197,6 +197,15 @@ impl ClientBuilder {
         self.assemble(Profile::from_kube(config)?, None, Environment::of_process()).await
     }
 
+    /// A client that reads no configuration and opens no connection.
+    #[cfg(feature = "testing")]
+    pub(crate) async fn build_in_memory(responder: super::Responder) -> Result<Client> {
+        let builder = Self::default().environment(&[], PathBuf::new());
+        let client = builder.server("http://in-memory.invalid").json_only().build().await?;
+        client.0.responder.get_or_init(|| responder);
+        Ok(client)
+    }
+
     /// Reads these variables and this service account instead of the process's own.
     pub(crate) fn environment(mut self, variables: &[(&str, &str)], account: PathBuf) -> Self {
         self.environment = Some(Environment::new(variables.iter().copied(), account));
@@ -232,6 +241,8 @@ impl ClientBuilder {
             credential_store: CredentialStore::start(profile, loader, environment).await?,
             pool: Pool::new(dialer, self.http1_only, self.ping_interval),
             extensions: Default::default(),
+            #[cfg(feature = "testing")]
+            responder: Default::default(),
         })))
     }
 }

@@ -33,7 +33,14 @@ pub(super) struct Shared {
     pub(super) credential_store: Arc<CredentialStore>,
     pub(super) pool: Arc<Pool>,
     pub(super) extensions: Mutex<Extensions>,
+    #[cfg(feature = "testing")]
+    pub(super) responder: std::sync::OnceLock<Responder>,
 }
+
+/// Answers requests in place of a server.
+#[cfg(feature = "testing")]
+pub(crate) type Responder =
+    Box<dyn Fn(Request<RequestBody>) -> Result<Response<ResponseBody>> + Send + Sync>;
 
 impl Client {
     /// The server's address, without credentials.
@@ -53,6 +60,11 @@ impl Client {
 
     pub(crate) fn is_json_only(&self) -> bool {
         self.0.json_only
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn is_in_memory(&self) -> bool {
+        self.0.responder.get().is_some()
     }
 
     /// Names the configured certificate authorities. Empty if there are none.
@@ -100,6 +112,12 @@ impl Client {
         &self,
         request: Request<RequestBody>,
     ) -> Result<Response<ResponseBody>> {
+        #[cfg(feature = "testing")]
+        if let Some(respond) = self.0.responder.get() {
+            // As with a real server, a loop of requests lets other tasks run.
+            tokio::task::yield_now().await;
+            return respond(request);
+        }
         let Shared { credential_store, pool, .. } = &*self.0;
         let (head, body) = request.into_parts();
         let spare = body.try_clone();

@@ -22,6 +22,8 @@ mod tunnel;
 
 #[cfg(feature = "kube-5")]
 pub(crate) use self::pool::Http1Only;
+#[cfg(feature = "testing")]
+pub(crate) use self::{body::RequestBody, client::Responder};
 pub use self::{body::ResponseBody, builder::ClientBuilder, client::Client};
 pub(crate) use self::{
     gzip::Compressible,

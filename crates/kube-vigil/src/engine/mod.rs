@@ -17,6 +17,8 @@ mod source;
 mod start;
 mod versions;
 
+#[cfg(feature = "testing")]
+pub(crate) use self::start::Started;
 pub(crate) use self::{
     change::Change,
     monitor::HandlerCounts,

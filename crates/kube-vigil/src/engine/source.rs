@@ -41,10 +41,7 @@ pub(crate) struct Source {
 impl Source {
     pub(super) fn of(collection: Collection, metadata_only: bool) -> Self {
         let Collection { kind, path, namespace, label_selector, field_selector, .. } = collection;
-        let resource = match kind.group() {
-            "" => kind.plural().to_owned(),
-            group => format!("{}.{group}", kind.plural()),
-        };
+        let resource = kind.resource();
         let types = Some(TypeFields::new(kind.api_version(), kind.kind()));
         let (parameters, headers) = Default::default();
         Self {

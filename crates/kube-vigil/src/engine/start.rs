@@ -96,6 +96,15 @@ impl Engine {
 
     /// Runs until it fails, [`Monitor::close`] is called, or the query's cancellation fires.
     pub(crate) fn start(self, sink: impl Sink) {
+        #[cfg(feature = "testing")]
+        if self.client.is_in_memory() {
+            self.client.extension::<Started>().0.lock().push(self.monitor.clone());
+        }
         driver::spawn(self, Box::new(sink));
     }
 }
+
+/// The watches that were started on a client in memory.
+#[cfg(feature = "testing")]
+#[derive(Default)]
+pub(crate) struct Started(pub(crate) parking_lot::Mutex<Vec<Monitor>>);

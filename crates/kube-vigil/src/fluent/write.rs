@@ -12,7 +12,7 @@ use crate::{
     call::Call,
     error::invalid,
     object::{decode_json, strip_metadata_kind, to_json},
-    wire::media::{JSON, MERGE_PATCH},
+    wire::media::{APPLY_PATCH, JSON, JSON_PATCH, MERGE_PATCH, STRATEGIC_PATCH},
 };
 
 /// Each returns the object as the server stored it. Its name and namespace come from the query
@@ -111,7 +111,7 @@ impl Patch {
     pub fn json(operations: impl Serialize) -> Self {
         let shape =
             (Value::is_array as fn(&Value) -> bool, "a JSON patch must be a list of operations");
-        Self::new("application/json-patch+json", operations, shape)
+        Self::new(JSON_PATCH, operations, shape)
     }
 
     /// A JSON Merge Patch (RFC 7386): maps are merged, lists are replaced, and `null` removes.
@@ -122,8 +122,11 @@ impl Patch {
     /// Like [`merge`](Self::merge), but lists such as a pod's containers are merged by their key.
     /// Only built-in kinds take it.
     pub fn strategic(fields: impl Serialize) -> Self {
-        let media_type = "application/strategic-merge-patch+json";
-        Self::new(media_type, fields, (Value::is_object, "a strategic patch must be a JSON object"))
+        Self::new(
+            STRATEGIC_PATCH,
+            fields,
+            (Value::is_object, "a strategic patch must be a JSON object"),
+        )
     }
 
     fn new(
@@ -178,7 +181,7 @@ impl<K: DeserializeOwned + 'static> IntoFuture for Apply<K> {
             let path = if self.status { path + "/status" } else { path };
             let call = self.query.write_call(Method::PATCH, path);
             let call = call.param("force", if self.force { "true" } else { "" });
-            written(Ok(call.body("application/apply-patch+yaml", body))).await
+            written(Ok(call.body(APPLY_PATCH, body))).await
         })
     }
 }

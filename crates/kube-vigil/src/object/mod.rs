@@ -165,7 +165,7 @@ impl<K> Object<K> {
     }
 
     /// `json` must be a valid object on one line.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "testing"))]
     pub(crate) fn from_json(id: ObjectId, json: Vec<u8>) -> Self {
         let labels = kube_vigil_proto::scan_object(&json).map(|scanned| body::labels(&scanned));
         Self::new(

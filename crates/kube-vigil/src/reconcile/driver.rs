@@ -35,7 +35,7 @@ const REST: Backoff = Backoff {
 };
 const REST_AFTER_CHANGE: Duration = Duration::from_secs(1);
 /// A proof comes with no event, so a driver that waits for one looks again this often.
-const RECHECK: Duration = Duration::from_millis(25);
+pub(crate) const RECHECK: Duration = Duration::from_millis(25);
 const TRIGGERS_PER_TURN: usize = 256;
 
 /// One reconciler's own settings.

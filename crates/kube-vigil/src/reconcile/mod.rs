@@ -34,6 +34,8 @@ mod triggers;
 
 use std::{fmt, time::Duration};
 
+#[cfg(feature = "testing")]
+pub(crate) use self::driver::RECHECK;
 #[cfg(feature = "metrics")]
 pub(crate) use self::stats::{Figures, Histogram, Report};
 pub use self::{builder::Reconciler, context::Context, run::stop_signal};

@@ -45,6 +45,15 @@ impl FieldSelector {
         self.0.is_empty()
     }
 
+    /// `value_of` gives a field's value, which is empty if it is not set.
+    #[cfg(feature = "testing")]
+    pub(crate) fn matches(&self, value_of: impl Fn(&str) -> String) -> bool {
+        self.0.iter().filter_map(|term| term.split_once('=')).all(|(field, value)| {
+            let is_equal = |field| unescape(value).is_ok_and(|value| value == value_of(field));
+            field.strip_suffix('!').map_or_else(|| is_equal(field), |field| !is_equal(field))
+        })
+    }
+
     fn add_term(&mut self, term: &str) -> Result<()> {
         let Some((field, value)) = term.split_once('=') else {
             return Err(invalid(format!("expected = or != in {term:?}")));

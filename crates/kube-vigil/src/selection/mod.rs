@@ -1,6 +1,6 @@
 //! Which objects a query is about: a kind, a namespace, a name and selectors.
 
-mod fields;
+pub(crate) mod fields;
 pub(crate) mod labels;
 pub(crate) mod path;
 

@@ -6,6 +6,9 @@ mod connect;
 
 mod fluent;
 
+#[cfg(feature = "testing")]
+mod in_memory;
+
 mod protobuf;
 
 mod reconcile;

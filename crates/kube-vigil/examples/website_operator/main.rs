@@ -4,13 +4,13 @@
 //! its probes at ADDRESS. deploy/ has its CRD, and a manifest with two replicas.
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
-use kube_vigil::{
-    Cache, Client, Object,
-    admin::Admin,
-    reconcile::{self, Context, Failure, Next},
-};
+use kube_vigil::reconcile::{self, Context, Failure, Next, Reconciler};
+use kube_vigil::{Cache, Client, Object, admin::Admin};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+#[cfg(all(test, feature = "testing"))]
+mod tests;
 
 const NAME: &str = "website-operator";
 
@@ -23,6 +23,7 @@ struct WebsiteSpec {
 
 /// The part of a Deployment that we read.
 #[derive(Default, Deserialize)]
+#[serde(default)]
 struct Scale {
     spec: Counts,
     status: Counts,
@@ -48,16 +49,18 @@ async fn main() -> anyhow::Result<()> {
     if let Some(address) = std::env::args().nth(1) {
         admin.listen(address.parse()?).await?;
     }
-    let k8s = Client::infer().await?;
+    let operator = operator(&Client::infer().await?).await?.leader_elect(NAME).admin(&admin);
+    Ok(operator.run_until(reconcile::stop_signal()).await?)
+}
+
+async fn operator(k8s: &Client) -> kube_vigil::Result<Reconciler<Website>> {
     let namespace = k8s.default_namespace();
     let sites = k8s.kind::<Website>().in_namespace(namespace).cache().await?;
     let pages = k8s.kind::<ConfigMap>().in_namespace(namespace).cache().await?;
     let servers = k8s.kind::<Deployment>().in_namespace(namespace).cache().await?;
-
     let children = Children { pages: pages.clone(), servers: servers.clone() };
     let operator = sites.reconcile(move |site, cx| reconcile(site, cx, children.clone()));
-    let operator = operator.owns(&pages).owns(&servers).leader_elect(NAME).admin(&admin);
-    Ok(operator.run_until(reconcile::stop_signal()).await?)
+    Ok(operator.owns(&pages).owns(&servers))
 }
 
 async fn reconcile(
