@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, io, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use kube_vigil_proto::BadData;
 
@@ -8,6 +8,9 @@ use kube_vigil_proto::BadData;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. Its text names the cause and never holds a credential or an object's body.
+///
+/// Where a connection or a file failed, its [`source`](std::error::Error::source) is the
+/// [`io::Error`]. The text is complete without it.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -16,6 +19,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     status: Option<Status>,
+    /// Nothing changes it, so an `Error` may still cross a `catch_unwind`.
+    source: Option<Arc<AssertUnwindSafe<io::Error>>>,
     /// The answer was protobuf that we cannot read.
     calls_for_json: bool,
 }
@@ -90,7 +95,7 @@ pub struct StatusCause {
 
 impl Details {
     fn new(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message, status: None, calls_for_json: false }
+        Self { kind, message, status: None, source: None, calls_for_json: false }
     }
 }
 
@@ -157,7 +162,18 @@ impl Error {
                 message = format!("{message}: {text}");
             }
         }
-        Self::new(kind, message)
+        Self::new(kind, message).with_source(cause)
+    }
+
+    /// Keeps a copy of the I/O error among `cause` and its sources, if there is one.
+    pub(crate) fn with_source(self, cause: &(dyn std::error::Error + 'static)) -> Self {
+        let mut chain = std::iter::successors(Some(cause), |error| error.source());
+        let source = chain.find_map(|link| link.downcast_ref::<io::Error>()).map(|error| {
+            let text = || error.to_string().replace(char::is_control, " ");
+            let copy = error.raw_os_error().map(io::Error::from_raw_os_error);
+            Arc::new(AssertUnwindSafe(copy.unwrap_or_else(|| io::Error::new(error.kind(), text()))))
+        });
+        Self(Arc::new(Details { source, ..Arc::unwrap_or_clone(self.0) }))
     }
 
     /// Puts `what` before the message.
@@ -218,4 +234,8 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0.source.as_deref()?.0)
+    }
+}

@@ -63,7 +63,11 @@ impl From<Error> for Failure {
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         let remedy = error.downcast_ref().and_then(remedy).map(Into::into);
-        Self { code: ERROR, cause: format!("{error:#}"), remedy }
+        // The library's text already has that of its sources.
+        let links =
+            error.chain().position(|link| link.is::<Error>()).map_or(usize::MAX, |at| at + 1);
+        let texts: Vec<_> = error.chain().take(links).map(ToString::to_string).collect();
+        Self { code: ERROR, cause: texts.join(": "), remedy }
     }
 }
 

@@ -232,6 +232,7 @@ async fn blocking<T: Send + 'static>(
     });
     outcome.map_err(|cause| {
         failure(format!("cannot {verb} the checkpoint {}: {cause}", path.display()))
+            .with_source(&*cause)
     })
 }
 

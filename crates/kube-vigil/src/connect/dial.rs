@@ -136,12 +136,14 @@ impl Dialer {
     }
 
     async fn open(&self, address: SocketAddr, tls: &Tls, offer_http2: bool) -> Result<Transport> {
-        let socket = TcpStream::connect(address).await.map_err(|cause| match cause.kind() {
-            io::ErrorKind::ConnectionRefused => Error::new(
-                ErrorKind::Network,
-                "connection refused; check that the server runs, and its host and port",
-            ),
-            _ => Error::new(ErrorKind::Network, cause.to_string()),
+        let socket = TcpStream::connect(address).await.map_err(|cause| {
+            let message = match cause.kind() {
+                io::ErrorKind::ConnectionRefused => {
+                    "connection refused; check that the server runs, and its host and port".into()
+                }
+                _ => cause.to_string(),
+            };
+            Error::new(ErrorKind::Network, message).with_source(&cause)
         })?;
         // Neither option is worth failing for.
         let _ = socket.set_nodelay(true);

@@ -140,7 +140,8 @@ impl Material {
                     ))
                 }
                 Err(cause) => {
-                    Err(misconfigured(format!("cannot read {}: {cause}", path.display())))
+                    Err(misconfigured(format!("cannot read {}: {cause}", path.display()))
+                        .with_source(&cause))
                 }
             },
         }

@@ -26,7 +26,9 @@ pub(in crate::connect) fn permit(plugin: &Exec, environment: &Environment) -> Re
         Err(error) if error.kind() == NotFound && environment.text("KUBERC").is_none() => {
             return Ok(plugin.clone());
         }
-        Err(error) => return Err(misconfigured(format!("cannot read {place}: {error}"))),
+        Err(error) => {
+            return Err(misconfigured(format!("cannot read {place}: {error}")).with_source(&error));
+        }
     };
     let value = parse_tree(&bytes).map_err(|error| error.context(&place))?;
     let root = Node { value: &value, file: &file, place };

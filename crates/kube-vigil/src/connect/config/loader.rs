@@ -6,7 +6,7 @@ use super::{
     Cluster, Environment, Overrides, Profile, User,
     document::{Document, Node},
 };
-use crate::{Error, Result, error::misconfigured};
+use crate::{Error, ErrorKind, Result, error::misconfigured};
 
 #[derive(Clone)]
 pub(in crate::connect) struct Loader {
@@ -117,10 +117,8 @@ impl Loader {
                     ));
                 }
                 Err(cause) => {
-                    return Err(misconfigured(format!(
-                        "cannot read kubeconfig {}: {cause}",
-                        path.display()
-                    )));
+                    let what = format!("cannot read kubeconfig {}", path.display());
+                    return Err(Error::caused_by(ErrorKind::Config, what, &cause));
                 }
             }
         }

@@ -61,8 +61,9 @@ async fn output(plugin: &Exec, profile: &Profile) -> Result<Vec<u8>> {
         io::ErrorKind::NotFound => unavailable(format!(
             "not found; {}",
             plugin.install_hint.as_deref().unwrap_or("install it, or check PATH")
-        )),
-        _ => unavailable(format!("cannot be started: {cause}")),
+        ))
+        .with_source(&cause),
+        _ => unavailable(format!("cannot be started: {cause}")).with_source(&cause),
     })?;
 
     let deadline = if attended { ATTENDED_DEADLINE } else { DEADLINE };

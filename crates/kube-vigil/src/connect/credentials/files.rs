@@ -104,7 +104,8 @@ fn trust(Profile { server, cluster, .. }: &Profile) -> Result<Trust> {
 
 fn authorization(user: &User) -> Result<Option<HeaderValue>> {
     let from_file = user.token_file.as_ref().map(|path| {
-        let bytes = std::fs::read(path).map_err(|cause| unavailable(cause.to_string()));
+        let bytes =
+            std::fs::read(path).map_err(|cause| unavailable(cause.to_string()).with_source(&cause));
         let token = bytes.and_then(|bytes| bearer_authorization(&decode_text(&bytes)));
         token.map_err(|error| error.context(format!("tokenFile {}", path.display())))
     });

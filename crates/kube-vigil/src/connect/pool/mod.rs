@@ -317,7 +317,8 @@ impl Link {
             return Error::new(
                 ErrorKind::Network,
                 format!("the connection to {} was closed from the other end", self.address),
-            );
+            )
+            .with_source(cause);
         }
         super::tls::explain(cause).unwrap_or_else(|| {
             Error::caused_by(

@@ -335,3 +335,25 @@ async fn calls_outlive_the_query_that_made_them() {
     tokio::spawn(named("b").delete().into_future()).await.unwrap().unwrap();
     assert!(tokio::spawn(bench.configmaps().list()).await.unwrap().unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn an_io_error_is_the_source() {
+    use std::{error::Error, io};
+    let source_of = |error: kube_vigil::Error| {
+        error.source().and_then(|source| source.downcast_ref()).map(io::Error::kind)
+    };
+    let plane = testkit::ControlPlane::shared().await;
+    let missing = plane.scratch().fresh("missing");
+    let no_config = kube_vigil::Client::builder().kubeconfig(&missing).build().await.unwrap_err();
+    assert_eq!(source_of(no_config), Some(io::ErrorKind::NotFound));
+    let no_folder = kube_vigil::FileCheckpoint::open(missing.join("state")).await.unwrap_err();
+    assert_eq!(source_of(no_folder), Some(io::ErrorKind::NotFound));
+
+    let relay = testkit::Relay::start(plane.addr());
+    let client = super::connect(&plane.kubeconfig_for(relay.addr())).await;
+    assert_eq!(source_of(client.raw("/nothing").await.unwrap_err()), None);
+    relay.refuse();
+    let mut watch = client.kind::<k8s_openapi::api::core::v1::Pod>().retry_limit(2).watch();
+    let gave_up = watch.next().await.unwrap().unwrap_err();
+    assert_eq!(source_of(gave_up), Some(io::ErrorKind::ConnectionRefused));
+}
