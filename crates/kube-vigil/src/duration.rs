@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Serialize, Serializer};
+
 /// As good as for ever, yet safe to add to any instant.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -33,6 +35,14 @@ impl DurationExt for u64 {
     fn hours(self) -> Duration {
         self.saturating_mul(60).minutes()
     }
+}
+
+/// Writes a duration as a number of seconds.
+pub(crate) fn as_seconds<S: Serializer>(
+    duration: &(impl Copy + Into<Option<Duration>>),
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    (*duration).into().map(|duration| duration.as_secs_f64()).serialize(serializer)
 }
 
 mod sealed {

@@ -3,6 +3,9 @@
 use std::{fmt, io, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use kube_vigil_proto::BadData;
+use serde::{Serialize, Serializer, ser::SerializeStruct};
+
+use crate::duration::as_seconds;
 
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -26,7 +29,7 @@ struct Details {
 }
 
 /// The class of an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The configuration is missing or broken.
@@ -66,7 +69,7 @@ pub enum ErrorKind {
 }
 
 /// An error as the server stated it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Status {
     /// The HTTP status code.
@@ -78,11 +81,12 @@ pub struct Status {
     /// The particulars, such as each invalid field.
     pub causes: Vec<StatusCause>,
     /// How long the server asked us to wait.
+    #[serde(rename = "retryAfterSeconds", serialize_with = "as_seconds")]
     pub retry_after: Option<Duration>,
 }
 
 /// One particular of a [`Status`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct StatusCause {
     /// A word for machines, such as `FieldValueInvalid`.
@@ -231,6 +235,16 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut error = serializer.serialize_struct("Error", 3)?;
+        error.serialize_field("kind", &self.kind())?;
+        error.serialize_field("message", &self.to_string())?;
+        error.serialize_field("status", &self.status())?;
+        error.end()
     }
 }
 

@@ -216,3 +216,37 @@ async fn what_it_cannot_imitate_is_refused() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn health_and_notices_serialize() -> Result<()> {
+    let maps = Cluster::start().await?.feed::<ConfigMap>();
+    let map = maps.put(named("a")).await?;
+    let cache = maps.query().max_staleness(20.seconds()).cache().await?;
+    let mut notices = cache.monitors()[0].notices();
+    maps.go_stale().await?;
+
+    let (health, message) =
+        (cache.health(), "the test has cut off lists and watches of configmaps");
+    let error = json!({"kind": "Network", "message": message, "status": null});
+    let mut written = json!(health);
+    assert_eq!(written["counters"].take()["cacheMisses"], 0);
+    let expected = json!({
+        "state": "stale", "synced": true, "objects": 1,
+        "ageSeconds": health.age().unwrap().as_secs_f64(), "confirmedBy": "list", "unproven": null,
+        "silenceLimitSeconds": 20.0, "lastError": error, "failuresInARow": health.failures_in_a_row,
+        "consumerLagSeconds": 0.0, "auditIntervalSeconds": 600.0, "counters": null,
+    });
+    assert_eq!(written, expected);
+
+    cache.close();
+    let mut all = Vec::new();
+    while let Some(notice) = notices.next().await {
+        all.push(json!(notice));
+    }
+    assert!(all.contains(&json!({"type": "NetworkError", "error": error})), "{all:?}");
+    assert!(all.contains(&json!({"type": "Stale"})), "{all:?}");
+    assert!(all.iter().any(|it| it["type"] == "ReconnectPending" && it["delaySeconds"].is_f64()));
+    let id = json!({"namespace": "default", "name": "a", "uid": map.uid(), "resourceVersion": "2"});
+    assert_eq!(json!(map.id()), id);
+    Ok(())
+}

@@ -47,8 +47,8 @@ pub struct Cache<K>(Arc<Running<K>>);
 struct Running<K>(Arc<Store<K>>);
 
 impl<K> Cache<K> {
-    /// One object. For a cluster-scoped kind the namespace is `""`, or give
-    /// [`ObjectKey::cluster_scoped`] to [`find`](Self::find).
+    /// One object. For a kind with no namespace, give [`ObjectKey::cluster_scoped`] to
+    /// [`find`](Self::find); `""` works here too.
     pub fn get(&self, namespace: &str, name: &str) -> Option<Object<K>> {
         self.store().contents.read().get((namespace, name)).cloned()
     }

@@ -3,11 +3,15 @@
 use std::{fmt, time::Duration};
 
 use kube_vigil_proto::{self as proto, Basis, Snapshot, Standing, Time};
+use serde::Serialize;
 
-use crate::Error;
+use crate::{Error, duration::as_seconds};
 
 /// A watch at one moment. It displays as its state and the reason for it.
-#[derive(Clone, Debug)]
+///
+/// It serializes with names in camel case, and durations as numbers such as `ageSeconds`.
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Health {
     /// The summary.
@@ -17,12 +21,14 @@ pub struct Health {
     /// How many objects the view holds. During the first list, how many have come so far.
     pub objects: usize,
     /// The same as [`age`](Self::age).
+    #[serde(rename = "ageSeconds", serialize_with = "as_seconds")]
     pub confirmed_ago: Option<Duration>,
     /// What that age rests on.
     pub confirmed_by: Option<Confirmation>,
     /// Why the age is only presumed, if it is not proven.
     pub unproven: Option<Unproven>,
     /// How old the view may be before it is stale: `max_staleness`, or the default.
+    #[serde(rename = "silenceLimitSeconds", serialize_with = "as_seconds")]
     pub silence_limit: Duration,
     /// The last fault, also after recovery from it.
     pub last_error: Option<Error>,
@@ -30,15 +36,18 @@ pub struct Health {
     pub failures_in_a_row: u32,
     /// How long the oldest event that the consumer has not taken has waited. Time in which the
     /// consumer holds the watch up adds to the age, but does not count toward staleness.
+    #[serde(rename = "consumerLagSeconds", serialize_with = "as_seconds")]
     pub consumer_lag: Duration,
     /// The interval in force, which may be stretched. `None` if the audit is off.
+    #[serde(rename = "auditIntervalSeconds", serialize_with = "as_seconds")]
     pub audit_interval: Option<Duration>,
     /// Totals since the start.
     pub counters: Counters,
 }
 
 /// The summary of a watch's [`Health`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum State {
     /// The initial state is not complete yet, or a watch that began at a version has not caught up.
@@ -54,7 +63,8 @@ pub enum State {
 }
 
 /// What a view's age rests on. A *probe* is a consistent read of the server's version.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Confirmation {
     /// An event reached a probe's version.
@@ -73,7 +83,8 @@ pub enum Confirmation {
 }
 
 /// Why a view's age cannot be proven. The watch then goes by streams that end as healthy ones do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Unproven {
     /// The server refuses probes, which take the right to list.
@@ -105,7 +116,8 @@ impl Unproven {
 }
 
 /// Totals since a watch started.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Counters {
     /// Objects added, modified or deleted.

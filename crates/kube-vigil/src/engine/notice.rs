@@ -11,8 +11,9 @@ use std::{
 
 use futures_core::Stream;
 use parking_lot::Mutex;
+use serde::Serialize;
 
-use crate::{Error, ObjectId};
+use crate::{Error, ObjectId, duration::as_seconds};
 
 const UNREAD_LIMIT: usize = 1024;
 /// A watch starts before its first listener can ask, so this many of its first notices are kept.
@@ -22,7 +23,10 @@ pub(super) const LOG_TARGET: &str = "kube_vigil::watch::notice";
 pub(super) const RUNTIME_SHUT_DOWN: &str = "the watch's runtime shut down";
 
 /// Something that happened to a watch. Each fault gives one of the notices that carry an error.
-#[derive(Clone, Debug)]
+///
+/// It serializes as its fields, and its name as `type`.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "type")]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Notice {
@@ -59,7 +63,11 @@ pub enum Notice {
     RolledBack { ours: String, server: String },
     /// This attempt will start after this delay.
     #[non_exhaustive]
-    ReconnectPending { attempt: u32, delay: Duration },
+    ReconnectPending {
+        attempt: u32,
+        #[serde(rename = "delaySeconds", serialize_with = "as_seconds")]
+        delay: Duration,
+    },
     /// This attempt starts.
     #[non_exhaustive]
     Reconnecting { attempt: u32 },

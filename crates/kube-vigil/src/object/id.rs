@@ -3,6 +3,7 @@
 use std::fmt;
 
 use kube_vigil_proto::Identity;
+use serde::{Serialize, Serializer, ser::SerializeStruct};
 
 use super::key::{ObjectKey, write_name};
 
@@ -43,6 +44,17 @@ impl ObjectId {
 impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_name(f, self.namespace(), self.name())
+    }
+}
+
+impl Serialize for ObjectId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut id = serializer.serialize_struct("ObjectId", 4)?;
+        id.serialize_field("namespace", &self.namespace())?;
+        id.serialize_field("name", self.name())?;
+        id.serialize_field("uid", self.uid())?;
+        id.serialize_field("resourceVersion", self.resource_version())?;
+        id.end()
     }
 }
 
