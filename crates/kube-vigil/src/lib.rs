@@ -47,8 +47,7 @@ mod fluent;
 mod handler;
 #[doc(hidden)]
 pub mod internal;
-#[cfg(feature = "kube-5")]
-mod interop;
+pub mod interop;
 mod kind;
 pub mod lease;
 #[cfg(feature = "metrics")]
