@@ -26,6 +26,7 @@
 //! | Feature | Default | Adds |
 //! |---|---|---|
 //! | `kube-5` | yes | The types of k8s-openapi and `kube` 5 as kinds, and a `kube::Client` from ours |
+//! | `kube-runtime-5` | no | [Streams and stores](interop) for the `Controller` of `kube` 5 |
 //! | `metrics` | no | Prometheus metrics |
 //! | `admin` | no | A server for those metrics, and for probes |
 //! | `testing` | no | A cluster in memory, for unit tests |

@@ -316,3 +316,21 @@ mod unit_tests_2 {
         Ok(())
     }
 }
+
+#[rustfmt::skip]
+async fn kube_rs_1() -> Result<()> {
+    let k8s = kube_vigil::Client::infer().await?;
+    let pods = kube::Api::<Pod>::default_namespaced(k8s.to_kube());
+    Ok(())
+}
+
+#[rustfmt::skip]
+fn kube_rs_2(k8s: Client) {
+    use kube::runtime::Controller;
+    use kube_vigil::interop::kube5::{controller_source, trigger_source};
+
+    let (deployments, store) = controller_source(&k8s.kind::<Deployment>().in_namespace("shop"));
+    let (settings, _) = trigger_source(&k8s.kind::<ConfigMap>().in_namespace("shop"));
+    let monitor = deployments.monitor();
+    let controller = Controller::for_stream(deployments, store).owns_stream(settings);
+}

@@ -47,8 +47,13 @@ type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;
 impl Client {
     /// Starts a query on the kind that the type `K` stands for.
     pub fn kind<K: Kind>(&self) -> Query<K> {
-        let mut query = Query::new(self.clone(), K::api_kind());
-        query.watch_options.metadata_only = K::holds_only_metadata();
+        self.query(K::api_kind(), K::holds_only_metadata())
+    }
+
+    /// Like [`kind`](Self::kind), for a type that is no [`Kind`]. Nothing on a query needs that.
+    pub(crate) fn query<K>(&self, kind: ApiKind, metadata_only: bool) -> Query<K> {
+        let mut query = Query::new(self.clone(), kind);
+        query.watch_options.metadata_only = metadata_only;
         query
     }
 

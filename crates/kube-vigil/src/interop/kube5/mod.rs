@@ -5,3 +5,8 @@
 //! this module, which feed its `Controller`.
 
 mod client;
+#[cfg(feature = "kube-runtime-5")]
+mod reflector;
+
+#[cfg(feature = "kube-runtime-5")]
+pub use self::reflector::{Reflector, controller_source, trigger_source};

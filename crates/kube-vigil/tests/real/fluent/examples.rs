@@ -52,15 +52,14 @@ async fn client() {
 }
 
 #[tokio::test]
-async fn kube_reflector() {
+async fn kube_controller() {
     let bench = Bench::new().await;
     bench.add_configmap("a").await;
-    let example = Example::start(&bench, "kube_reflector", &[]);
-    example.says("store: a\n").await;
+    let example = Example::start(&bench, "kube_controller", &[]);
+    example.says("reconciling a\n").await;
     example.relay.reset();
     bench.add_configmap("b").await;
-    bench.admin.delete(&bench.path("configmaps"), "a").await;
-    example.says("store: a b\nstore: b\n").await;
+    example.says("reconciling b\n").await;
 }
 
 #[tokio::test]

@@ -2,7 +2,11 @@
 
 use futures_util::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, config::Kubeconfig, runtime::watcher};
+use kube::{
+    Api,
+    config::Kubeconfig,
+    runtime::{WatchStreamExt, watcher},
+};
 use kube_vigil::Client;
 use testkit::{configmap, soon};
 
@@ -40,4 +44,23 @@ async fn kubes_config_makes_a_client() {
         client.kind::<ConfigMap>().in_namespace(&bench.namespace).list().await.unwrap().len(),
         1
     );
+}
+
+#[tokio::test]
+async fn kubes_watcher_recovers_from_a_silent_drop() {
+    let bench = Bench::new().await;
+    let relay = testkit::Relay::start(bench.plane.addr());
+    let client = super::connect(&bench.plane.kubeconfig_for(relay.addr())).await;
+    let api = Api::<ConfigMap>::namespaced(client.to_kube(), &bench.namespace);
+    let events = watcher(api, Default::default()).default_backoff().applied_objects();
+    let mut objects = events.filter_map(async |object| object.ok()?.metadata.name).boxed();
+    for name in ["listed", "watched"] {
+        bench.add_configmap(name).await;
+        assert_eq!(soon(name, objects.next()).await.unwrap(), name);
+    }
+
+    relay.freeze();
+    bench.add_configmap("missed").await;
+    assert_eq!(soon("the missed object", objects.next()).await.unwrap(), "missed");
+    assert_eq!(relay.total_connections(), 2);
 }

@@ -4,10 +4,13 @@ mod discovery;
 mod examples;
 mod filters;
 mod interop;
+#[cfg(feature = "kube-runtime-5")]
+mod kube_controller;
 mod metadata;
 mod pods;
 mod requests;
 mod updates;
+mod upgrades;
 mod verbs;
 
 use std::{fmt::Debug, path::Path};

@@ -349,10 +349,12 @@ async fn an_io_error_is_the_source() {
     let no_folder = kube_vigil::FileCheckpoint::open(missing.join("state")).await.unwrap_err();
     assert_eq!(source_of(no_folder), Some(io::ErrorKind::NotFound));
 
-    let relay = testkit::Relay::start(plane.addr());
-    let client = super::connect(&plane.kubeconfig_for(relay.addr())).await;
+    let client = super::connect(&plane.kubeconfig()).await;
     assert_eq!(source_of(client.raw("/nothing").await.unwrap_err()), None);
-    relay.refuse();
+
+    let not_listening = tokio::net::TcpSocket::new_v4().unwrap();
+    not_listening.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let client = super::connect(&plane.kubeconfig_for(not_listening.local_addr().unwrap())).await;
     let mut watch = client.kind::<k8s_openapi::api::core::v1::Pod>().retry_limit(2).watch();
     let gave_up = watch.next().await.unwrap().unwrap_err();
     assert_eq!(source_of(gave_up), Some(io::ErrorKind::ConnectionRefused));

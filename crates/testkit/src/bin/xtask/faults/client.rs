@@ -9,6 +9,8 @@ pub enum Client {
     Ours,
     /// The example `website_operator`.
     Operator,
+    /// The example `kube_watcher`: the watcher of kube-rs on our connections.
+    ToKube,
     Peer(Peer),
     /// A peer behind `kubectl-vigil proxy`.
     Proxied(Peer),
@@ -16,7 +18,7 @@ pub enum Client {
 
 impl Client {
     pub fn all() -> Vec<Self> {
-        [Self::Ours, Self::Operator]
+        [Self::Ours, Self::Operator, Self::ToKube]
             .into_iter()
             .chain(Peer::ALL.map(Self::Peer))
             .chain(Peer::ALL.map(Self::Proxied))
@@ -25,13 +27,18 @@ impl Client {
 
     pub fn peer(self) -> Option<Peer> {
         match self {
-            Self::Ours | Self::Operator => None,
+            Self::Ours | Self::Operator | Self::ToKube => None,
             Self::Peer(peer) | Self::Proxied(peer) => Some(peer),
         }
     }
 
     pub fn title(self) -> &'static str {
-        self.peer().map_or(if self == Self::Ours { "kube-vigil" } else { "operator" }, Peer::title)
+        match self {
+            Self::Ours => "kube-vigil",
+            Self::Operator => "operator",
+            Self::ToKube => "to_kube",
+            Self::Peer(peer) | Self::Proxied(peer) => peer.title(),
+        }
     }
 
     pub fn is_proxied(self) -> bool {

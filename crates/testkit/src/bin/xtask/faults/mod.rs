@@ -26,7 +26,7 @@ pub struct Options {
     /// Only kube-vigil and the example operator, with shortened limits; check the outcomes and not the timings
     #[arg(long)]
     quick: bool,
-    /// Run these clients only: kube-vigil, operator, a peer (client-go, kube-rs, client-node, fluent-client,
+    /// Run these clients only: kube-vigil, operator, to_kube, a peer (client-go, kube-rs, client-node, fluent-client,
     /// python), or a peer behind `kubectl-vigil proxy`, as in client-go+proxy
     #[arg(long, value_delimiter = ',')]
     clients: Vec<Client>,
@@ -51,6 +51,7 @@ struct Lab {
     clients: Vec<Client>,
     command: PathBuf,
     operator: PathBuf,
+    kube_watcher: PathBuf,
     logs: PathBuf,
     /// For the scenarios that leave the server alone.
     plane: ControlPlane,
@@ -85,11 +86,16 @@ pub async fn run(options: &Options) -> Result<()> {
     let original = options.command.clone().map_or_else(|| shell::build_command(false), Ok)?;
     ensure!(original.is_file(), "{} is not a file", original.display());
     fs::copy(original, &command)?;
-    let operator = scratch.path().join(shell::executable("operator"));
-    if clients.contains(&Client::Operator) {
-        let [built] = shell::build_examples(false, ["website_operator"])?;
-        fs::copy(built, &operator)?;
-    }
+    let example = |client: Client, name: &str| {
+        let copy = scratch.path().join(shell::executable(name));
+        if clients.contains(&client) {
+            let [built] = shell::build_examples(false, [name])?;
+            fs::copy(built, &copy)?;
+        }
+        anyhow::Ok(copy)
+    };
+    let operator = example(Client::Operator, "website_operator")?;
+    let kube_watcher = example(Client::ToKube, "kube_watcher")?;
     let logs = options.logs.clone().unwrap_or_else(|| shell::root().join("target/faults"));
     fs::create_dir_all(&logs)?;
 
@@ -103,6 +109,7 @@ pub async fn run(options: &Options) -> Result<()> {
         clients,
         command,
         operator,
+        kube_watcher,
         logs,
         plane,
         turn: Mutex::new(()),

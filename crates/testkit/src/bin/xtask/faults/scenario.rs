@@ -134,6 +134,8 @@ impl Scenario {
 
     pub fn includes(self, client: Client, quick: bool) -> bool {
         match self {
+            // Only its connection is ours, so other faults would measure kube-rs again.
+            _ if client == Client::ToKube => self == Self::Silent,
             Self::MaxStaleness | Self::IdleRelaxed => client == Client::Ours,
             Self::Buffering => matches!(client, Client::Ours | Client::Operator),
             // The operator keeps the default limit, which is longer than a quick run waits.

@@ -73,7 +73,7 @@ impl Row {
             Client::Operator if self.is_count() => Target::Count(usize::MAX),
             Client::Operator => Target::Recovers,
             Client::Proxied(_) => self.proxied,
-            Client::Peer(_) => Target::None,
+            Client::ToKube | Client::Peer(_) => Target::None,
         }
     }
 

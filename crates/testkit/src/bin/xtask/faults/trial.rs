@@ -123,6 +123,11 @@ impl<'a> Trial<'a> {
                     .args(driver.script)
                     .args([resource, namespace]);
             }
+            Client::ToKube => {
+                let mut watcher = plane.command(&self.lab.kube_watcher, kubeconfig);
+                watcher.arg(namespace);
+                return Ok(watcher);
+            }
             Client::Operator => unreachable!("the operator is no watcher"),
             Client::Ours => {
                 ours.args(["watch", resource, "-n", namespace, "-o", "json", "--status-events"]);
