@@ -51,6 +51,7 @@ pub mod internal;
 pub mod interop;
 mod kind;
 pub mod lease;
+mod manifest;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 mod object;
@@ -77,6 +78,7 @@ pub use fluent::{
 };
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
+pub use manifest::{ApplyManifests, Manifest};
 pub use object::{Object, ObjectId, ObjectKey, OwnerReference};
 pub use watch::{Event, Watch};
 

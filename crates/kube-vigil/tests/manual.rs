@@ -334,3 +334,12 @@ fn kube_rs_2(k8s: Client) {
     let monitor = deployments.monitor();
     let controller = Controller::for_stream(deployments, store).owns_stream(settings);
 }
+
+#[rustfmt::skip]
+async fn manifests_1(k8s: Client) -> Result<()> {
+    use kube_vigil::Manifest;
+
+    let manifests = Manifest::read("deploy/")?;
+    k8s.apply_manifests(&manifests).in_namespace("shop").field_manager("my-ci").await?;
+    Ok(())
+}

@@ -122,6 +122,11 @@ impl Catalog {
         kinds
     }
 
+    /// The kinds in the order in which they were added.
+    pub(super) fn kinds(&self) -> impl Iterator<Item = &ApiKind> {
+        self.entries.iter().map(|entry| &entry.kind)
+    }
+
     /// Why `name` was not found.
     pub(super) fn unknown(&self, name: &Name) -> Error {
         let is_meant =
@@ -164,10 +169,7 @@ impl Catalog {
         let mut near = Vec::new();
         for entry in self.entries.iter().filter(|entry| least.is_some() && distance(entry) == least)
         {
-            let full = match entry.kind.group() {
-                "" => entry.kind.plural().to_owned(),
-                group => format!("{}.{group}", entry.kind.plural()),
-            };
+            let full = entry.kind.resource();
             if near.len() < 3 && !near.contains(&full) {
                 near.push(full);
             }

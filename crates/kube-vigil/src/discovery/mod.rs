@@ -49,6 +49,33 @@ impl Client {
         self.resolve_names(names, true).await
     }
 
+    /// Finds the kind that an object names in its `apiVersion` and `kind`, such as `apps/v1` and
+    /// `Deployment`. Each call asks the server.
+    ///
+    /// If the server does not serve that kind at that version, the error is
+    /// [`ErrorKind::UnknownKind`], and it names the version that the server prefers, if any.
+    pub async fn resolve_kind(&self, api_version: &str, kind: &str) -> Result<ApiKind> {
+        if let Some(found) = self.served_kind(api_version, kind).await? {
+            return Ok(found);
+        }
+        let mut message = format!("the server does not serve the kind {kind:?} at {api_version:?}");
+        if let Ok(other) = self.resolve(kind).await {
+            message += &format!("; it serves {} at {}", other.kind(), other.api_version());
+        }
+        Err(Error::new(ErrorKind::UnknownKind, message))
+    }
+
+    async fn served_kind(&self, api_version: &str, kind: &str) -> Result<Option<ApiKind>> {
+        let call = Call::new(self, Method::GET, path::api_version(api_version)?);
+        let list: documents::ResourceList = match read(call).await {
+            Err(error) if error.is_not_found() => return Ok(None),
+            outcome => outcome?,
+        };
+        let mut catalog = Catalog::default();
+        catalog.add(api_version, list.resources);
+        Ok(catalog.kinds().find(|found| found.kind() == kind).cloned())
+    }
+
     pub(crate) async fn resolve_names(
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,

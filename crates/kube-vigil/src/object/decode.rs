@@ -57,9 +57,7 @@ fn decode_carefully<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     }
     let mut parser = serde_json::Deserializer::from_slice(json);
     parser.disable_recursion_limit();
-    let mut on_growing_stack = serde_stacker::Deserializer::new(&mut parser);
-    (on_growing_stack.red_zone, on_growing_stack.stack_size) = (256 << 10, 4 << 20);
-    let (path, error) = match serde_path_to_error::deserialize(on_growing_stack) {
+    let (path, error) = match serde_path_to_error::deserialize(on_growing_stack(&mut parser)) {
         Ok(value) => match parser.end() {
             Ok(()) => return Ok(value),
             Err(error) => (".".into(), error),
@@ -68,6 +66,12 @@ fn decode_carefully<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     };
     let place = if path == "." { String::new() } else { format!("{path:.200}: ") };
     Err(Error::new(ErrorKind::Decode, format!("{place}{}", without_values(&error))))
+}
+
+pub(crate) fn on_growing_stack<D>(deserializer: D) -> serde_stacker::Deserializer<D> {
+    let mut growing = serde_stacker::Deserializer::new(deserializer);
+    (growing.red_zone, growing.stack_size) = (256 << 10, 4 << 20);
+    growing
 }
 
 /// Serde's messages quote the value at fault. This keeps only what comes from the type.

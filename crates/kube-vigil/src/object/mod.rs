@@ -24,7 +24,7 @@ use serde::de::DeserializeOwned;
 use self::body::Body;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
-    decode::{decode_json, strip_metadata_kind, to_json},
+    decode::{decode_json, on_growing_stack, strip_metadata_kind, to_json},
     packing::Packer,
 };
 pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};

@@ -6,6 +6,7 @@ mod filters;
 mod interop;
 #[cfg(feature = "kube-runtime-5")]
 mod kube_controller;
+mod manifests;
 mod metadata;
 mod pods;
 mod requests;

@@ -1,0 +1,46 @@
+//! Finds manifest files, and reads their bytes.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use super::documents::SIZE_LIMIT;
+use crate::{Error, ErrorKind, Result};
+
+const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
+
+/// The path itself, unless it is a directory.
+pub(super) fn at(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let entries = fs::read_dir(path).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.map_err(|cause| unreadable(path, &cause))?;
+    files.retain(|file| is_manifest(file));
+    files.sort();
+    Ok(files)
+}
+
+/// Reads one byte more than the limit at most, which is enough to refuse the file.
+pub(super) fn contents(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(SIZE_LIMIT as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|cause| unreadable(path, &cause))?;
+    Ok(bytes)
+}
+
+/// Editors and archivers leave hidden files with the same endings, such as `._app.yaml`.
+fn is_manifest(path: &Path) -> bool {
+    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    let extension = path.extension().unwrap_or_default();
+    EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
+        && !is_hidden
+        && !path.is_dir()
+}
+
+fn unreadable(path: &Path, cause: &io::Error) -> Error {
+    Error::caused_by(ErrorKind::InvalidInput, format!("cannot read {}", path.display()), cause)
+}

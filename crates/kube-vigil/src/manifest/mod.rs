@@ -1,0 +1,190 @@
+//! Objects as people keep them in files.
+
+mod apply;
+mod documents;
+mod files;
+mod order;
+
+use std::{fmt, path::Path};
+
+use serde_json::Value;
+
+pub use self::apply::ApplyManifests;
+use crate::{Error, Result, error::invalid};
+
+/// One object from a YAML or JSON file. It displays as its kind, its name and its place in the file.
+///
+/// ```no_run
+/// # async fn example(k8s: kube_vigil::Client) -> kube_vigil::Result<()> {
+/// let manifests = kube_vigil::Manifest::read("deploy/")?;
+/// k8s.apply_manifests(&manifests).field_manager("my-ci").await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Manifest {
+    object: Value,
+    /// Such as `app.yaml, document 2 (line 14)`.
+    place: String,
+}
+
+impl Manifest {
+    /// Reads a file, or the `.yaml`, `.yml` and `.json` files of a directory in the order of their
+    /// names. Subdirectories and hidden files are left out. See [`parse`](Self::parse).
+    pub fn read(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let (path, mut manifests) = (path.as_ref(), Vec::new());
+        for file in files::at(path)? {
+            collect(&file.display().to_string(), &files::contents(&file)?, &mut manifests)?;
+        }
+        at_least_one(&path.display().to_string(), manifests)
+    }
+
+    /// Reads YAML or JSON with any number of documents. A `List` gives its items.
+    ///
+    /// Errors are [`InvalidInput`](crate::ErrorKind::InvalidInput). They name `source`, the
+    /// document and the cause, and quote no value. A text with no object at all is an error too.
+    pub fn parse(source: &str, text: impl AsRef<[u8]>) -> Result<Vec<Self>> {
+        let mut manifests = Vec::new();
+        collect(source, text.as_ref(), &mut manifests)?;
+        at_least_one(source, manifests)
+    }
+
+    /// Its `apiVersion`, such as `apps/v1`.
+    pub fn api_version(&self) -> &str {
+        text(&self.object["apiVersion"])
+    }
+
+    /// Its `kind`, such as `Deployment`.
+    pub fn kind(&self) -> &str {
+        text(&self.object["kind"])
+    }
+
+    /// Its `metadata.name`.
+    pub fn name(&self) -> &str {
+        text(&self.object["metadata"]["name"])
+    }
+
+    /// Its `metadata.namespace`, if the file gives one.
+    pub fn namespace(&self) -> Option<&str> {
+        Some(text(&self.object["metadata"]["namespace"])).filter(|namespace| !namespace.is_empty())
+    }
+
+    /// The whole object.
+    pub fn object(&self) -> &Value {
+        &self.object
+    }
+
+    /// The whole object, to change before it is applied.
+    pub fn object_mut(&mut self) -> &mut Value {
+        &mut self.object
+    }
+
+    fn group(&self) -> &str {
+        self.api_version().split_once('/').map_or("", |(group, _)| group)
+    }
+
+    /// A custom kind may end in `List` too, but its objects have names.
+    fn is_list(&self) -> bool {
+        self.kind().ends_with("List")
+            && self.object.get("items").is_some()
+            && (self.kind() == "List" || self.name().is_empty())
+    }
+
+    fn check(&self) -> Result<()> {
+        let metadata = &self.object["metadata"];
+        let problem = match &self.object {
+            object if !object.is_object() => {
+                "it is no Kubernetes object: expected `key: value` pairs"
+            }
+            _ if self.kind() == "Kustomization" && self.group() == "kustomize.config.k8s.io" => {
+                "it is a kustomization: read the output of `kubectl kustomize` instead"
+            }
+            _ if self.api_version().is_empty() => "it has no apiVersion",
+            _ if self.kind().is_empty() => "it has no kind",
+            _ if !is_text_or_unset(&metadata["name"]) => {
+                "metadata.name must be text: put it in quotes"
+            }
+            _ if !is_text_or_unset(&metadata["namespace"]) => {
+                "metadata.namespace must be text: put it in quotes"
+            }
+            _ if self.name().is_empty() && metadata["generateName"].is_string() => {
+                "it has no metadata.name, and only a create can use generateName"
+            }
+            _ if self.name().is_empty() => "it has no metadata.name",
+            _ => return Ok(()),
+        };
+        Err(self.fault(problem))
+    }
+
+    fn fault(&self, problem: &str) -> Error {
+        invalid(format!("{}: {problem}", self.place))
+    }
+
+    /// Adds the object, or the items if it is a list. `jq .items` prints those as a bare array.
+    fn unpack(mut self, manifests: &mut Vec<Self>) -> Result<()> {
+        let items = if self.object.is_array() {
+            self.object.take()
+        } else if self.is_list() {
+            self.object["items"].take()
+        } else {
+            self.check()?;
+            manifests.push(self);
+            return Ok(());
+        };
+        let items = match items {
+            Value::Array(items) => items,
+            Value::Null => Vec::new(),
+            _ => return Err(self.fault("its items must be a list")),
+        };
+        let item_kind = self.kind().strip_suffix("List").unwrap_or_default();
+        for (index, mut object) in items.into_iter().enumerate() {
+            // The items of a typed list, such as a PodList, do not repeat their kind.
+            if let Some(fields) = object.as_object_mut().filter(|_| !item_kind.is_empty()) {
+                fields.entry("apiVersion").or_insert(self.api_version().into());
+                fields.entry("kind").or_insert(item_kind.into());
+            }
+            Self { object, place: format!("{}, item {}", self.place, index + 1) }
+                .unpack(manifests)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = self.place.replace(char::is_control, " ");
+        write!(f, "{} {:?} in {place}", self.kind().escape_debug(), self.name())
+    }
+}
+
+/// Leaves out the object, which could hold a secret.
+impl fmt::Debug for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Manifest({self})")
+    }
+}
+
+fn collect(source: &str, bytes: &[u8], manifests: &mut Vec<Manifest>) -> Result<()> {
+    for (place, object) in documents::parse(source, bytes)? {
+        Manifest { object, place }.unpack(manifests)?;
+    }
+    Ok(())
+}
+
+/// Applying nothing, or waiting for nothing, would look like success.
+fn at_least_one(source: &str, manifests: Vec<Manifest>) -> Result<Vec<Manifest>> {
+    if manifests.is_empty() {
+        return Err(invalid(format!("{source} holds no Kubernetes object")));
+    }
+    Ok(manifests)
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn is_text_or_unset(value: &Value) -> bool {
+    value.is_string() || value.is_null()
+}
+
+#[cfg(test)]
+mod tests;
