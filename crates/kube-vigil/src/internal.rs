@@ -4,11 +4,9 @@ use std::borrow::Cow;
 
 pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
 
-use crate::{
-    HandlerBuilder, Monitor, Object, Query,
-    lease::{Election, Term, Views},
-    wait::Wait,
-};
+#[cfg(feature = "reconcile")]
+use crate::lease::{Election, Term, Views};
+use crate::{HandlerBuilder, Monitor, Object, Query, wait::Wait};
 pub use crate::{
     connect::{
         ResponseBody,
@@ -44,6 +42,7 @@ pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
 }
 
 /// Opens the state file of a command that has these queries, as [`describe`] gives them.
+#[cfg(not(kube_vigil_without = "file-checkpoint"))]
 pub async fn open_state(
     path: &std::path::Path,
     queries: Vec<String>,
@@ -78,6 +77,7 @@ pub fn spare_new_watches(admin: &crate::admin::Admin) {
 }
 
 /// Competes only while these watches are current, and does not tie the term to them.
+#[cfg(feature = "reconcile")]
 pub async fn campaign_while_current(
     election: &Election,
     monitors: &[Monitor],
@@ -86,6 +86,7 @@ pub async fn campaign_while_current(
 }
 
 /// Ties a term to watches that were started during it, for as long as this is polled.
+#[cfg(feature = "reconcile")]
 pub async fn end_term_when_stale(term: &Term, monitors: &[Monitor]) {
     term.end_when_stale(&Views::new(monitors)).await;
 }

@@ -26,15 +26,32 @@
 //! | Feature | Default | Adds |
 //! |---|---|---|
 //! | `kube-5` | yes | The types of k8s-openapi and `kube` 5 as kinds, and a `kube::Client` from ours |
+//! | `reconcile` | yes | [Reconcilers](reconcile), and [leader election](lease) |
+//! | `manifests` | yes | Reading and applying [files](Manifest) |
 //! | `kube-runtime-5` | no | [Streams and stores](interop) for the `Controller` of `kube` 5 |
 //! | `metrics` | no | Prometheus metrics |
 //! | `admin` | no | A server for those metrics, and for probes |
 //! | `testing` | no | A cluster in memory, for unit tests |
 #![warn(missing_docs)]
+#![cfg_attr(
+    any(
+        not(feature = "reconcile"),
+        not(feature = "manifests"),
+        kube_vigil_without = "file-checkpoint"
+    ),
+    allow(dead_code, unused_imports, reason = "the parts that are left out are their only users")
+)]
+
+#[cfg(all(feature = "reconcile", kube_vigil_without = "cache"))]
+compile_error!(
+    "reconcilers need the cache: turn off kube-vigil's features `reconcile`, `metrics`, `admin` and \
+     `testing`, or do not set kube_vigil_without=\"cache\""
+);
 
 #[cfg(feature = "admin")]
 pub mod admin;
 mod amend;
+#[cfg(not(kube_vigil_without = "cache"))]
 mod cache;
 mod call;
 mod checkpoint;
@@ -50,12 +67,15 @@ mod handler;
 pub mod internal;
 pub mod interop;
 mod kind;
+#[cfg(feature = "reconcile")]
 pub mod lease;
+#[cfg(feature = "manifests")]
 mod manifest;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 mod object;
 mod queue;
+#[cfg(feature = "reconcile")]
 pub mod reconcile;
 mod relay;
 mod selection;
@@ -66,8 +86,11 @@ mod watch;
 mod wire;
 mod writes;
 
+#[cfg(not(kube_vigil_without = "cache"))]
 pub use cache::{Cache, CacheBuilder, Subscription};
-pub use checkpoint::{Checkpoint, FileCheckpoint};
+pub use checkpoint::Checkpoint;
+#[cfg(not(kube_vigil_without = "file-checkpoint"))]
+pub use checkpoint::FileCheckpoint;
 pub use connect::{Client, ClientBuilder};
 pub use duration::DurationExt;
 pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
@@ -78,6 +101,7 @@ pub use fluent::{
 };
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
+#[cfg(feature = "manifests")]
 pub use manifest::{ApplyManifests, Manifest};
 pub use object::{Object, ObjectId, ObjectKey, OwnerReference};
 pub use watch::{Event, Watch};

@@ -1,14 +1,17 @@
 //! Where handlers keep their progress between runs.
 
 mod cluster;
+#[cfg(not(kube_vigil_without = "file-checkpoint"))]
 mod file;
 mod journal;
 mod records;
+#[cfg(not(kube_vigil_without = "file-checkpoint"))]
 mod storage;
 
 use std::any::Any;
 
 pub(crate) use cluster::Cluster;
+#[cfg(not(kube_vigil_without = "file-checkpoint"))]
 pub use file::FileCheckpoint;
 use futures_util::{FutureExt, future::BoxFuture};
 pub(crate) use journal::{Journal, describe};
@@ -58,11 +61,13 @@ pub(crate) trait Store: Send + Sync {
 }
 
 impl<C: Checkpoint> Store for C {
+    #[cfg_attr(kube_vigil_without = "file-checkpoint", allow(unused_variables))]
     fn claim<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Claim>> {
-        match (self as &dyn Any).downcast_ref::<FileCheckpoint>() {
-            Some(file) => file.claim(watch).boxed(),
-            None => std::future::ready(Ok(Claim::default())).boxed(),
+        #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+        if let Some(file) = (self as &dyn Any).downcast_ref::<FileCheckpoint>() {
+            return file.claim(watch).boxed();
         }
+        std::future::ready(Ok(Claim::default())).boxed()
     }
 
     fn load<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Vec<(String, String)>>> {

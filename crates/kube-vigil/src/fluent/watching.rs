@@ -5,8 +5,10 @@ use std::{fmt, time::Duration};
 use futures_util::FutureExt;
 
 use super::Query;
+#[cfg(not(kube_vigil_without = "cache"))]
+use crate::CacheBuilder;
 use crate::{
-    CacheBuilder, Event, HandlerBuilder, Result, Watch,
+    Event, HandlerBuilder, Result, Watch,
     engine::WatchSpec,
     wait::{IntoCondition, Wait},
 };
@@ -98,6 +100,7 @@ impl<K> Query<K> {
     }
 
     /// Keeps the matching objects in memory, compressed.
+    #[cfg(not(kube_vigil_without = "cache"))]
     pub fn cache(&self) -> CacheBuilder<K> {
         CacheBuilder::new(self.watch_spec())
     }

@@ -48,7 +48,6 @@ fn yaml(source: &str, text: &str) -> Result<Vec<(String, Value)>> {
         legacy_octal_numbers: true,
         // Else a password that starts with "!" would silently be a tag on an empty value.
         reject_unsupported_tags: true,
-        emit_comments: false,
         with_snippet: false,
         budget: serde_saphyr::budget! { max_depth: DEPTH_LIMIT, max_documents: usize::MAX },
     };

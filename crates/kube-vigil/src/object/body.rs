@@ -4,17 +4,19 @@ use std::borrow::Cow;
 
 use kube_vigil_proto::{Encoding, Identity, Scanned};
 
-use super::{Object, ObjectId, packing::Packed};
+use super::{Object, ObjectId};
 
 pub(super) enum Body {
     Plain(Box<[u8]>),
-    Packed(Packed),
+    #[cfg(not(kube_vigil_without = "cache"))]
+    Packed(super::packing::Packed),
 }
 
 impl Body {
     pub(super) fn bytes(&self) -> Cow<'_, [u8]> {
         match self {
             Self::Plain(bytes) => Cow::Borrowed(bytes),
+            #[cfg(not(kube_vigil_without = "cache"))]
             Self::Packed(packed) => packed.unpack(),
         }
     }
@@ -22,6 +24,7 @@ impl Body {
     pub(super) fn size(&self) -> usize {
         match self {
             Self::Plain(bytes) => bytes.len(),
+            #[cfg(not(kube_vigil_without = "cache"))]
             Self::Packed(packed) => packed.size(),
         }
     }

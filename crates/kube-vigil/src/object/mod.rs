@@ -1,11 +1,13 @@
 //! Objects that stay bytes until someone asks for more than their metadata.
 
 mod body;
+#[cfg(not(kube_vigil_without = "cache"))]
 mod compression;
 mod decode;
 mod id;
 mod key;
 mod metadata;
+#[cfg(not(kube_vigil_without = "cache"))]
 mod packing;
 mod patch;
 mod view;
@@ -22,10 +24,11 @@ use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
+#[cfg(not(kube_vigil_without = "cache"))]
+pub(crate) use self::packing::Packer;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
     decode::{decode_json, on_growing_stack, strip_metadata_kind, to_json},
-    packing::Packer,
 };
 pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};
 use crate::Result;
@@ -140,6 +143,7 @@ impl<K> Object<K> {
     }
 
     /// The same state, for a reader who looks at it many times.
+    #[cfg(not(kube_vigil_without = "cache"))]
     pub(crate) fn unpacked(self) -> Self {
         let Stored { id, labels, body: body @ Body::Packed(_), encoding, decoded: None } =
             &*self.stored

@@ -3,14 +3,19 @@
 use std::sync::Arc;
 
 use rustls::{
-    crypto::aws_lc_rs::sign::any_supported_type,
     pki_types::{PrivateKeyDer, PrivatePkcs1KeyDer, PrivatePkcs8KeyDer, PrivateSec1KeyDer},
     sign::{CertifiedKey, SigningKey},
 };
 use x509_parser::{parse_x509_certificate, prelude::FromDer, x509::SubjectPublicKeyInfo};
 
-use super::pem;
+use super::{pem, provider::sign::any_supported_type};
 use crate::{Error, ErrorKind, Result};
+
+const KEY_TYPES: &str = if cfg!(kube_vigil_tls = "ring") {
+    "RSA with 2048 to 4096 bits, P-256, P-384 and Ed25519"
+} else {
+    "RSA with 2048 to 8192 bits, P-256, P-384, P-521 and Ed25519"
+};
 
 #[derive(Clone)]
 pub(in crate::connect) struct Identity(Arc<CertifiedKey>);
@@ -72,9 +77,10 @@ fn signing_key(pem: &[u8]) -> Result<Arc<dyn SigningKey>> {
         PrivatePkcs1KeyDer::from(&*der).into(),
         PrivateSec1KeyDer::from(&*der).into(),
     ];
-    readings.iter().find_map(|key| any_supported_type(key).ok()).ok_or_else(|| {
-        unusable("the client key is damaged, or is none of RSA with 2048 to 8192 bits, P-256, P-384, P-521 and Ed25519")
-    })
+    readings
+        .iter()
+        .find_map(|key| any_supported_type(key).ok())
+        .ok_or_else(|| unusable(&format!("the client key is damaged, or is none of {KEY_TYPES}")))
 }
 
 fn unusable(message: &str) -> Error {

@@ -13,9 +13,13 @@ use std::{
     },
 };
 
+#[cfg(not(kube_vigil_tls = "ring"))]
+use rustls::crypto::aws_lc_rs as provider;
+#[cfg(kube_vigil_tls = "ring")]
+use rustls::crypto::ring as provider;
 use rustls::{
     AlertDescription as Alert, CertificateError, ClientConfig, client::Resumption,
-    crypto::aws_lc_rs, pki_types::ServerName, sign::SingleCertAndKey,
+    pki_types::ServerName, sign::SingleCertAndKey,
 };
 use tokio_rustls::TlsConnector;
 
@@ -39,7 +43,8 @@ pub(super) struct Tls {
 impl Tls {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let provider = Arc::new(aws_lc_rs::default_provider());
+        #[cfg_attr(kube_vigil_tls = "ring", allow(deprecated, reason = "the application chose it"))]
+        let provider = Arc::new(provider::default_provider());
         let verifier = verify::Verifier::new(settings.trust.clone(), &provider);
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()

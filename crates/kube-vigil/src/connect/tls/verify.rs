@@ -15,7 +15,7 @@ use rustls::{
 };
 use x509_parser::{certificate::X509Certificate, x509::X509Version};
 
-use super::pem;
+use super::{pem, provider};
 use crate::{Result, error::misconfigured};
 
 /// Bounds the signature checks that a server can ask of us.
@@ -46,7 +46,7 @@ impl Trust {
 
     /// The SHA-256 of each root's public key, which survives a renewal. Checkpoints store these.
     pub(in crate::connect) fn fingerprints(&self) -> Vec<String> {
-        let suite = crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256.tls13();
+        let suite = provider::cipher_suite::TLS13_AES_128_GCM_SHA256.tls13();
         let (Self::Only(roots), Some(suite)) = (self, suite) else { return Vec::new() };
         let hashes = roots.iter().filter_map(|root| {
             Some(suite.common.hash_provider.hash(parse(root)?.public_key().raw))

@@ -10,7 +10,7 @@ use testkit::{
 };
 
 /// The commit whose API and files every later one must keep.
-const RELEASED: &str = "d00242b";
+pub const RELEASED: &str = "d00242b";
 const SEMVER_CHECKS: &str = "0.51.0";
 
 pub async fn run() -> Result<()> {

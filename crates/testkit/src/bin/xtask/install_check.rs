@@ -1,15 +1,14 @@
 //! `cargo xtask install-check`: what a new user does, outside the checkout.
 
+use crate::outside::{K8S_OPENAPI, SMALLEST, crates_of, new_crate, sees_pods, snapshot};
 use crate::shell::{self, executable, root};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
-use testkit::{Assets, ControlPlane, PATIENCE, Process, Scratch, path, pod};
-use tokio::time::{Instant, sleep};
+use testkit::{Assets, ControlPlane, Scratch};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -23,6 +22,9 @@ const NOT_IN_LIBRARY: [&str; 7] = [
     "kube-runtime",
     "testkit",
 ];
+
+/// What the flags in docs/features.md leave out.
+const NOT_IN_SMALLEST: [&str; 3] = ["redb", "zstd-sys", "aws-lc-sys"];
 
 /// A program on `kube` with its default features. It never calls the library that it has added.
 const KUBE_PROGRAM: &str = r#"
@@ -71,7 +73,8 @@ pub async fn run(options: &Options) -> Result<()> {
         library = json!(VERSION).to_string();
     }
     let example = build_readme_example(&scratch, &repository, &library, &patches)?;
-    let beside_kube = new_crate(&scratch, "beside-kube", &library, "kube = \"5\"", KUBE_PROGRAM)?;
+    let dependencies = [&format!("kube-vigil = {library}"), K8S_OPENAPI, r#"kube = "5""#];
+    let beside_kube = new_crate(&scratch, "beside-kube", &dependencies, KUBE_PROGRAM)?;
     let beside_kube = build(&beside_kube, "beside-kube", &patches)?;
 
     let plane = ControlPlane::private(&[]).await;
@@ -85,40 +88,6 @@ pub async fn run(options: &Options) -> Result<()> {
     sees_pods(&plane, &mut plane.command(beside_kube, &plane.kubeconfig())).await?;
     println!("ok: a program on kube's default features still works with the library added");
     Ok(())
-}
-
-/// A repository whose one commit holds the files of the checkout that git does not ignore.
-fn snapshot(scratch: &Scratch) -> Result<PathBuf> {
-    let repository = scratch.fresh("repository");
-    let mut list = Command::new("git");
-    let files = shell::read(
-        list.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
-            .current_dir(root()),
-    )?;
-    for file in files.split('\0').filter(|file| root().join(file).is_file()) {
-        let copy = repository.join(file);
-        fs::create_dir_all(copy.parent().unwrap_or(&repository))?;
-        fs::copy(root().join(file), copy)?;
-    }
-    for args in [
-        &["init", "--quiet"][..],
-        &["add", "--all"],
-        &["commit", "--quiet", "--no-verify", "--message=Snapshot"],
-    ] {
-        let mut git = Command::new("git");
-        git.args([
-            "-c",
-            "user.name=xtask",
-            "-c",
-            "user.email=xtask@localhost",
-            "-c",
-            "commit.gpgsign=false",
-        ]);
-        // A git hook that runs this check would otherwise have us commit to its repository.
-        git.env_remove("GIT_DIR").env_remove("GIT_INDEX_FILE").env_remove("GIT_WORK_TREE");
-        shell::run(git.args(args).current_dir(&repository))?;
-    }
-    Ok(repository)
 }
 
 /// Cargo where the checkout's configuration does not apply. All builds share one target directory.
@@ -169,44 +138,19 @@ fn build_readme_example(
     let readme =
         fs::read_to_string(repository.join("README.md")).context("cannot read README.md")?;
     let program = first_rust_block(&readme).context("README.md has no Rust example")?;
-    let dir = new_crate(scratch, "readme-example", library, "", program)?;
+    let dependencies = [&format!("kube-vigil = {library}"), K8S_OPENAPI];
+    let dir = new_crate(scratch, "readme-example", &dependencies, program)?;
 
-    let tree =
-        shell::read(cargo_in(&dir).args(["tree", "--quiet", "--prefix=none"]).args(patches))?;
-    let uses = |name: &&str| tree.lines().any(|line| line.split(' ').next() == Some(name));
-    ensure!(uses(&"kube-vigil"), "cannot make sense of `cargo tree`:\n{tree}");
-    let unwanted: Vec<_> = NOT_IN_LIBRARY.into_iter().filter(uses).collect();
-    ensure!(unwanted.is_empty(), "the library depends on {}", unwanted.join(", "));
-    println!("ok: the library has none of the command's dependencies");
+    for (flags, unwanted) in [("", &NOT_IN_LIBRARY[..]), (SMALLEST, &NOT_IN_SMALLEST)] {
+        let mut crates = crates_of(cargo_in(&dir).args(patches).env("RUSTFLAGS", flags))?;
+        crates.retain(|(name, _)| unwanted.contains(&name.as_str()));
+        ensure!(crates.is_empty(), "with the flags {flags:?}, the library depends on {crates:?}");
+    }
+    println!(
+        "ok: the library has none of the command's dependencies, and its flags leave out more"
+    );
 
     build(&dir, "readme-example", patches)
-}
-
-/// Writes a crate that has the README's dependencies and `more`, and returns its directory.
-fn new_crate(
-    scratch: &Scratch,
-    name: &str,
-    library: &str,
-    more: &str,
-    program: &str,
-) -> Result<PathBuf> {
-    let manifest = format!(
-        r#"[package]
-name = "{name}"
-edition = "2024"
-
-[dependencies]
-kube-vigil = {library}
-k8s-openapi = {{ version = "0.29", features = ["latest"] }}
-tokio = {{ version = "1", features = ["macros", "rt-multi-thread"] }}
-{more}
-"#
-    );
-    let dir = scratch.fresh(name);
-    fs::create_dir_all(dir.join("src"))?;
-    fs::write(dir.join("Cargo.toml"), manifest)?;
-    fs::write(dir.join("src/main.rs"), program)?;
-    Ok(dir)
 }
 
 fn build(dir: &Path, name: &str, patches: &[String]) -> Result<PathBuf> {
@@ -218,31 +162,4 @@ fn first_rust_block(markdown: &str) -> Option<&str> {
     let (_, rest) = markdown.split_once("```rust")?;
     let (_, rest) = rest.split_once('\n')?;
     Some(rest.split_once("```")?.0)
-}
-
-/// The program must print a pod that was there before it started, and then a new one.
-async fn sees_pods(plane: &ControlPlane, command: &mut Command) -> Result<()> {
-    let create = async || {
-        let name = format!("pod-{:08x}", fastrand::u32(..));
-        plane.admin().create(&path("pods", "default"), &pod(&name)).await;
-        name
-    };
-    let (log, listed) = (plane.scratch().fresh("output"), create().await);
-    let mut process = Process::logged(command, &log)?;
-    prints(&mut process, &log, &listed).await?;
-    prints(&mut process, &log, &create().await).await
-}
-
-async fn prints(process: &mut Process, log: &Path, name: &str) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        let output = fs::read_to_string(log)?;
-        if output.contains(name) {
-            return Ok(());
-        }
-        if process.exited().is_some() || Instant::now() > deadline {
-            bail!("the program did not print the pod {name}, but:\n{output}");
-        }
-        sleep(Duration::from_millis(50)).await;
-    }
 }

@@ -11,11 +11,13 @@ mod faults;
 mod install_check;
 mod leases;
 mod observer;
+mod outside;
 mod peers;
 mod schema;
 mod shell;
 mod suite;
 mod websites;
+mod weight;
 
 use anyhow::Result;
 use clap::Parser;
@@ -41,6 +43,8 @@ enum Task {
     InstallCheck(install_check::Options),
     /// Check the API and the stored files against the released commit
     Compat,
+    /// Time cold builds of a program that watches, beside kube and the released commit
+    Weight,
     /// Write the protobuf table from Kubernetes' Go modules
     Schema(schema::Options),
     /// Build the other clients that we compare with
@@ -72,6 +76,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Matrix(options) => suite::matrix(&options),
         Task::InstallCheck(options) => install_check::run(&options).await,
         Task::Compat => compat::run().await,
+        Task::Weight => weight::run().await,
         Task::Schema(options) => schema::run(&options),
         Task::Peers { peers } => peers::build_and_list(&peers),
     }

@@ -1,0 +1,92 @@
+//! `cargo xtask weight`: what a program that only watches pays to build, on kube and on us.
+
+use crate::compat::RELEASED;
+use crate::outside::{K8S_OPENAPI, SMALLEST, crates_of, new_crate, sees_pods, snapshot};
+use crate::shell::{self, executable, root};
+use anyhow::Result;
+use serde_json::json;
+use std::fs;
+use std::path::Path;
+use std::time::Instant;
+use testkit::{Assets, ControlPlane, Scratch};
+
+const ON_KUBE: &str = r#"
+use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::runtime::{WatchStreamExt, watcher};
+
+#[tokio::main]
+async fn main() -> Result<(), kube::Error> {
+    let pods = kube::Api::<Pod>::namespaced(kube::Client::try_default().await?, "default");
+    let pods = watcher(pods, Default::default()).applied_objects();
+    pods.for_each(async |pod| println!("{:?}", pod.map(|pod| pod.metadata.name))).await;
+    Ok(())
+}
+"#;
+
+const ON_US: &str = r#"
+#[tokio::main]
+async fn main() -> kube_vigil::Result<()> {
+    // This panics if rustls has two providers.
+    let _ = rustls::ClientConfig::builder();
+    let pods = kube_vigil::ApiKind::namespaced("v1", "Pod", "pods");
+    let mut watch = kube_vigil::Client::infer().await?.dynamic(pods).in_namespace("default").watch();
+    while let Some(event) = watch.next().await {
+        println!("{:?}", event?);
+    }
+    Ok(())
+}
+"#;
+
+const RUSTLS: &str = r#"rustls = { version = "0.23", default-features = false }"#;
+
+pub async fn run() -> Result<()> {
+    Assets::locate()?;
+    let scratch = Scratch::new()?;
+    let git = |repository: &Path| json!(format!("file://{}", repository.display()));
+    let released = format!("git = {}, rev = {}", git(root()), json!(RELEASED));
+    let current = format!("git = {}", git(&snapshot(&scratch)?));
+    let usual = |source: &str| format!("kube-vigil = {{ {source} }}\n{RUSTLS}\n{K8S_OPENAPI}");
+    let bare =
+        |source: &str| format!("kube-vigil = {{ {source}, default-features = false }}\n{RUSTLS}");
+    let kube = format!(
+        "kube = {{ version = \"5\", features = [\"runtime\"] }}\nfutures-util = \"0.3\"\n{K8S_OPENAPI}"
+    );
+
+    let (mut rows, mut programs) = (Vec::new(), Vec::new());
+    for (title, dependencies, program, flags) in [
+        ("kube with its runtime", kube, ON_KUBE, ""),
+        ("The first release", usual(&released), ON_US, ""),
+        ("The first release, no default features", bare(&released), ON_US, ""),
+        ("Default features", usual(&current), ON_US, ""),
+        ("No default features", bare(&current), ON_US, ""),
+        ("No default features, and all three flags", bare(&current), ON_US, SMALLEST),
+    ] {
+        eprintln!("Building: {title}");
+        let dir = new_crate(&scratch, "watcher", &[&dependencies], program)?;
+        let cargo = || {
+            let mut cargo = shell::cargo();
+            cargo
+                .current_dir(&dir)
+                .env("CARGO_TARGET_DIR", dir.join("target"))
+                .env("RUSTFLAGS", flags);
+            cargo
+        };
+        // This downloads the crates too, so that the time is that of the build alone.
+        let crates = crates_of(&mut cargo())?.len() - 1;
+        let started = Instant::now();
+        shell::run(cargo().args(["build", "--quiet"]))?;
+        rows.push(format!("| {title} | {crates} | {} s |", started.elapsed().as_secs()));
+
+        let kept = dir.join(executable("watcher"));
+        fs::rename(dir.join("target/debug").join(executable("watcher")), &kept)?;
+        fs::remove_dir_all(dir.join("target"))?;
+        programs.push(kept);
+    }
+    let plane = ControlPlane::private(&[]).await;
+    for program in programs {
+        sees_pods(&plane, &mut plane.command(program, &plane.kubeconfig())).await?;
+    }
+    println!("| Dependencies | Crates | Cold debug build |\n|---|--:|--:|\n{}", rows.join("\n"));
+    Ok(())
+}
