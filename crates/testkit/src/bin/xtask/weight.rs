@@ -28,6 +28,7 @@ const ON_US: &str = r#"
 #[tokio::main]
 async fn main() -> kube_vigil::Result<()> {
     // This panics if rustls has two providers.
+    #[allow(deprecated)]
     let _ = rustls::ClientConfig::builder();
     let pods = kube_vigil::ApiKind::namespaced("v1", "Pod", "pods");
     let mut watch = kube_vigil::Client::infer().await?.dynamic(pods).in_namespace("default").watch();
