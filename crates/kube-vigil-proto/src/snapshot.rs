@@ -17,6 +17,8 @@ pub struct Snapshot {
     pub disproved: bool,
     /// Probes have been refused for long enough that a server's start does not explain it.
     pub may_not_list: bool,
+    /// The claim is presumed only until the server has had its rest from the last audit.
+    pub is_proof_pending: bool,
     pub objects: usize,
     pub claim: Option<Claim>,
     /// When the view will be stale, or since when it is. It stands still while paused.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Delivery, Machine, stream::Stream};
-use crate::{Backoff, Failure, Time, backoff::between};
+use crate::{Backoff, Basis, Failure, Time, Unproven, backoff::between};
 
 const OBJECTS_PER_SECOND: u32 = 20;
 /// The server spends at most one part in this many of its time on our audit.
@@ -89,6 +89,14 @@ impl Machine {
     /// Whether the last audit went well enough for another so soon.
     pub(super) fn is_ready_for_another_audit(&self, now: Time) -> bool {
         self.audits.failures == 0 && now >= self.audits.rested_at
+    }
+
+    /// Whether a barrier should wait for an audit to replace a claim that is only presumed.
+    pub(super) fn is_proof_pending(&self) -> bool {
+        let basis = self.freshness.claim().map(|claim| claim.basis);
+        basis == Some(Basis::Presumed(Unproven::TimeoutIgnored))
+            && self.can_audit_for_proof()
+            && self.audits.failures == 0
     }
 
     pub(super) fn note_audit_took(&mut self, took: Duration, now: Time) {

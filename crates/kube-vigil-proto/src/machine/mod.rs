@@ -327,6 +327,7 @@ impl Machine {
             recovering: self.recovery.is_recovering(),
             disproved: self.freshness.is_disproved(),
             may_not_list: self.probes.is_refused_for_good(),
+            is_proof_pending: self.is_proof_pending(),
             objects: self.known.len(),
             claim: self.freshness.claim(),
             stale_at: self.freshness.stale_at().unwrap_or(Time::MAX),
@@ -426,7 +427,9 @@ impl Machine {
         }
         self.probes.forget_up_to(moment.at);
         // A refusal may yet turn out to be a starting server's.
-        if basis != Basis::Presumed(Unproven::MayNotList) || self.probes.is_refused_for_good() {
+        let is_refusal_doubtful =
+            basis == Basis::Presumed(Unproven::MayNotList) && !self.probes.is_refused_for_good();
+        if !is_refusal_doubtful && !self.is_proof_pending() {
             self.probes.barrier.take_if(|barrier| barrier.asked_at <= moment.at);
         }
         if self.delivery == Delivery::Replayed && !matches!(basis, Basis::Presumed(_)) {

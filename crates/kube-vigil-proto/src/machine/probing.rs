@@ -160,7 +160,8 @@ impl Machine {
         for marker in &mut self.probes.markers {
             marker.is_for_barrier |= marker.sent.at >= asked_at;
         }
-        let is_passed = self.freshness.as_of().is_some_and(|as_of| as_of > barrier.asked_at);
+        let is_passed = self.freshness.as_of().is_some_and(|as_of| as_of > barrier.asked_at)
+            && !self.is_proof_pending();
         self.probes.barrier = (!is_passed).then_some(barrier);
     }
 

@@ -173,6 +173,7 @@ impl Published {
             None | Some(Basis::Presumed(proto::Unproven::MayNotList)) => {
                 self.snapshot.may_not_list.then_some(Err(Unproven::MayNotList))
             }
+            Some(Basis::Presumed(_)) if self.snapshot.is_proof_pending => None,
             Some(Basis::Presumed(why)) => Some(Err(Unproven::of(why))),
             Some(_) => Some(Ok(())),
         }

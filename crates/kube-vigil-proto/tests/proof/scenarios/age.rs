@@ -126,6 +126,31 @@ fn the_barrier_passes_soon_whatever_its_first_round_meets() {
 }
 
 #[test]
+fn a_barrier_waits_for_the_audit_that_a_slow_one_has_put_off() {
+    let (bend, bookmarks) = (Bend::IgnoresTimeout, Bookmarks::Never);
+    let setup = limited(30, Setup { bend, bookmarks, latency: millis(150), ..Setup::default() });
+    let mut waits = 0;
+    for seed in 0..10 {
+        let mut world = settled(&setup, seed);
+        world.run(secs(300));
+        for _ in 0..3 {
+            let asked_at = world.now;
+            world.ask_to_catch_up(secs(60));
+            let is_past = |world: &World| world.machine.snapshot().claim.unwrap().at >= asked_at;
+            world.run_until(secs(60), is_past).expect("the barrier is never passed");
+            if world.basis() == Basis::Presumed(Unproven::TimeoutIgnored) {
+                assert!(world.machine.snapshot().is_proof_pending, "{seed}");
+                waits += 1;
+            }
+            let is_proven = |world: &World| !matches!(world.basis(), Basis::Presumed(_));
+            let took = world.run_until(secs(60), is_proven).expect("no audit follows");
+            assert!(took < secs(15), "{took:?}, {seed}");
+        }
+    }
+    assert!(waits > 0);
+}
+
+#[test]
 fn rounds_that_have_grown_long_still_get_their_probe() {
     let settings = Settings { audit_interval: None, ..Settings::default() };
     let setup = limited(10, Setup { settings, numeric_versions: false, ..Setup::default() });
