@@ -69,6 +69,7 @@ pub mod interop;
 mod kind;
 #[cfg(feature = "reconcile")]
 pub mod lease;
+mod listing;
 #[cfg(feature = "manifests")]
 mod manifest;
 #[cfg(feature = "metrics")]

@@ -18,9 +18,9 @@ use serde_json::Value;
 
 use super::{BoxFuture, Query};
 use crate::{
-    ApiKind, Result,
+    Result,
     call::{Call, Reply},
-    error::invalid,
+    selection::{Selection, workload::pod_kind},
 };
 
 /// A longer line arrives in pieces, so that a log without newlines cannot fill the memory.
@@ -110,7 +110,7 @@ impl Logs {
         let pods = if collection.kind != pod_kind() {
             self.query.object_path("logs")?;
             let workload = self.query.get().await?;
-            selected_pods(self.all_pods(), &workload)?
+            Query { selection: Selection::by_workload(pod_kind(), &workload)?, ..self.all_pods() }
         } else if collection.name.is_some() {
             self.query.object_path("logs")?;
             return Ok(vec![self.query.clone().cast().get().await?]);
@@ -289,38 +289,4 @@ struct PodSpec {
 #[derive(Deserialize)]
 struct Container {
     name: String,
-}
-
-fn pod_kind() -> ApiKind {
-    ApiKind::namespaced("v1", "Pod", "pods")
-}
-
-/// Narrows `pods` by the workload's selector: a plain map for a Service, else a LabelSelector.
-fn selected_pods(mut pods: Query<Value>, workload: &Value) -> Result<Query<Value>> {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let selector = &workload["spec"]["selector"];
-    let labels =
-        Some(&selector["matchLabels"]).filter(|labels| labels.is_object()).unwrap_or(selector);
-    for (key, value) in
-        labels.as_object().into_iter().flatten().filter(|(_, value)| value.is_string())
-    {
-        pods = pods.with_label(key, text(value));
-    }
-    for term in selector["matchExpressions"].as_array().into_iter().flatten() {
-        let (key, values) =
-            (text(&term["key"]), term["values"].as_array().into_iter().flatten().map(text));
-        pods = match text(&term["operator"]).as_str() {
-            "In" => pods.with_label_in(key, values),
-            "NotIn" => pods.with_label_not_in(key, values),
-            "Exists" => pods.with_label_exists(key),
-            "DoesNotExist" => pods.without_label(key),
-            other => pods.misused(format!("the selector has the unknown operator {other:?}")),
-        };
-    }
-    let metadata = &workload["metadata"];
-    if pods.collection()?.label_selector.is_empty() || !metadata["namespace"].is_string() {
-        let (kind, name) = (text(&workload["kind"]), text(&metadata["name"]));
-        return Err(invalid(format!("{kind} {name:?} selects no pods, so it has no logs")));
-    }
-    Ok(pods.in_namespace(text(&metadata["namespace"])))
 }

@@ -10,6 +10,7 @@ use crate::{
     Client, Result,
     call::{Call, FIELD_MANAGER},
     error::invalid,
+    listing::PAGE_SIZE,
     selection::{Collection, path},
 };
 
@@ -27,7 +28,7 @@ impl Settings {
     pub(super) fn new(client: &Client) -> Self {
         Self {
             timeout: client.request_timeout(),
-            page_size: const { NonZeroU32::new(500).unwrap() },
+            page_size: PAGE_SIZE,
             dry_run: false,
             hides_fields: false,
             field_manager: FIELD_MANAGER.into(),

@@ -3,6 +3,7 @@
 pub(crate) mod fields;
 pub(crate) mod labels;
 pub(crate) mod path;
+pub(crate) mod workload;
 
 use self::{fields::FieldSelector, labels::LabelSelector};
 use crate::{ApiKind, Error, Result, error::invalid};
