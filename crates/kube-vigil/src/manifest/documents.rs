@@ -48,8 +48,10 @@ fn yaml(source: &str, text: &str) -> Result<Vec<(String, Value)>> {
         legacy_octal_numbers: true,
         // Else a password that starts with "!" would silently be a tag on an empty value.
         reject_unsupported_tags: true,
+        // Else the parser keeps them, and refuses more than 32 lines in a row.
+        emit_comments: false,
         with_snippet: false,
-        budget: serde_saphyr::budget! { max_depth: DEPTH_LIMIT, max_documents: usize::MAX },
+        budget: serde_saphyr::budget! { max_depth: DEPTH_LIMIT, max_documents: usize::MAX, enforce_alias_anchor_ratio: false },
     };
     let (mut documents, mut bytes) = (Vec::new(), text.as_bytes());
     for document in serde_saphyr::read_with_options::<_, Spanned<Deep>>(&mut bytes, options) {
@@ -76,11 +78,11 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> String {
     let at = error.location();
     let line = at.and_then(|at| text.lines().nth((at.line() as usize).saturating_sub(1)));
     let cause = match error {
-        _ if line.is_some_and(|line| line.contains("{{")) => {
-            "invalid YAML; if this is a template, render it first".into()
-        }
         DuplicateMappingKey { key: Some(key), .. } => {
             format!("the key {key:.63?} comes twice; remove one, or put `---` between two objects")
+        }
+        _ if line.is_some_and(|line| line.contains("{{")) => {
+            "invalid YAML; if this is a template, render it first".into()
         }
         UnsupportedTag { .. } => "a value that starts with \"!\" needs quotes".into(),
         UnknownAnchor { .. } => "a value that starts with \"*\" needs quotes, or an anchor".into(),

@@ -25,6 +25,7 @@ fn a_file_as_people_save_it_reads_as_a_clean_one() {
     for text in [
         clean.clone(),
         clean.replace('\n', "\r\n"),
+        clean.replace("data:\n", &format!("data:\n{}", "# a comment\n".repeat(100))),
         format!("\u{feff}{A}---\n\u{feff}{B}"),
         format!("---\n# Source: empty.yaml\n---\n{A}...\n--- # b\n{B}\n---\n\n---\nnull\n"),
         format!("{a}\n{B}"),
@@ -118,6 +119,10 @@ fn past_a_limit_a_text_is_refused() {
     assert!(refusal("[".repeat(100_000)).contains("recursion limit"));
     assert!(refusal(vec![b' '; documents::SIZE_LIMIT + 1]).contains("64 MiB"));
     assert_eq!(objects(format!("{A}---\n").repeat(1100)).len(), 1100);
+    assert_eq!(
+        objects(format!("{A}one: &one x\nall: [{}]", "*one, ".repeat(500)))[0]["all"][499],
+        "x"
+    );
 }
 
 #[test]

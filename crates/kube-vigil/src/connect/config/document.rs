@@ -143,6 +143,8 @@ pub(super) fn parse_tree(bytes: &[u8]) -> Result<Value> {
 fn parse_yaml(text: &str) -> Result<Value> {
     let options = serde_saphyr::options! {
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        // Else the parser keeps them, and refuses more than 32 lines in a row.
+        emit_comments: false,
         with_snippet: false,
     };
     serde_saphyr::from_str_with_options(first_document(text), options).map_err(|error| {
@@ -167,4 +169,15 @@ pub(super) fn first_document(text: &str) -> &str {
         length += line.len();
     }
     &text[..length]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cluster_that_is_commented_out_may_be_long() {
+        let text = format!("clusters:\n{}- name: a\n", "# - name: old\n".repeat(100));
+        assert_eq!(parse_tree(text.as_bytes()).unwrap()["clusters"][0]["name"], "a");
+    }
 }
