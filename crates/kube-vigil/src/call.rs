@@ -240,6 +240,9 @@ fn without_quoted_object(error: Error) -> Error {
         status.message = status.message.replace(&cause.message, &reason);
         cause.message = reason;
     }
+    // For an apply, it quotes each value of the wrong type, such as a password without its quotes.
+    let lines = status.message.split('\n').map(|line| line.split(", got &").next().unwrap_or(line));
+    status.message = Vec::from_iter(lines).join("\n");
     Error::from_status(status)
 }
 

@@ -24,8 +24,15 @@ use crate::{
 /// With several API servers, a new CRD is established only after 5 s.
 const DEFINITION_WAIT: Duration = Duration::from_secs(60);
 /// An exported object has these, and they would tie it to one state of one cluster.
-const EXPORTED_METADATA: [&str; 5] =
-    ["uid", "resourceVersion", "generation", "creationTimestamp", "selfLink"];
+const EXPORTED_METADATA: [&str; 7] = [
+    "uid",
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+    "selfLink",
+];
 
 impl Client {
     /// Applies the manifests with server-side apply, each after what it may depend on. It gives the

@@ -116,6 +116,11 @@ async fn a_refusal_names_the_manifest_and_how_far_the_apply_came() {
     assert_fails(outcome.clone(), ErrorKind::Api, "document 2 (line 4), after 1 of 2 objects");
     assert_fails(outcome, ErrorKind::Api, "dtaa");
 
+    let mut secret = object("v1", "Secret", "s");
+    secret["stringData"] = json!({"pin": 31415926});
+    let refusal = apply(&[secret]).await.unwrap_err().to_string();
+    assert!(refusal.contains("pin: expected string") && !refusal.contains("31415926"), "{refusal}");
+
     let group = "clash.example.com";
     bench.admin.install_crd(&definition(group, "Gear", "gears")).await;
     let clash = [definition(group, "Gear", "cogs"), object(&format!("{group}/v1"), "Gear", "g")];
@@ -130,10 +135,12 @@ async fn a_refusal_names_the_manifest_and_how_far_the_apply_came() {
 async fn an_exported_object_is_applied_again_after_its_deletion() {
     let bench = Bench::new().await;
     bench.add_configmap("a").await;
-    let exported = manifests(&[bench.admin.get(&bench.path("configmaps")).await]);
+    let mut exported = manifests(&[bench.admin.get(&bench.path("configmaps")).await]);
+    exported[0].object_mut()["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
     bench.admin.touch(&bench.path("configmaps"), "a").await;
     bench.admin.delete(&bench.path("configmaps"), "a").await;
     let stored = bench.client.apply_manifests(&exported).await.unwrap();
+    assert!(stored[0]["metadata"]["deletionTimestamp"].is_null());
     assert_eq!(stored[0]["data"], exported[0].object()["data"]);
     assert_eq!(stored[0]["metadata"]["namespace"], bench.namespace);
 }
