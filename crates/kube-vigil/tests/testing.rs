@@ -250,3 +250,39 @@ async fn health_and_notices_serialize() -> Result<()> {
     assert_eq!(json!(map.id()), id);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reconciler_that_triggers_itself_for_ever_fails_the_test() -> Result<()> {
+    let maps = Cluster::start().await?.feed::<ConfigMap>();
+    let ours = maps.query().in_namespace("default").named("a");
+    let reconciler = ours.cache().await?.reconcile(move |map, _| {
+        let write = ours.patch(Patch::merge(json!({"data": {"last": map.resource_version()}})));
+        async { Ok(write.await.map(|_| Next::done())?) }
+    });
+    tokio::spawn(reconciler.run_until(std::future::pending::<()>()));
+    let error = maps.put(named("a")).await.unwrap_err();
+    assert!(
+        error.to_string().contains("in a loop: it sent `patch configmaps default/a`"),
+        "{error}"
+    );
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_feed_can_set_the_servers_metadata() -> Result<()> {
+    let pods = Cluster::start().await?.feed::<Pod>();
+    let cache = pods.query().with_field("spec.hostNetwork", "false").cache().await?;
+    let terminating =
+        json!({"metadata": {"name": "a", "deletionTimestamp": "2026-01-01T00:00:00Z"}});
+    let key = pods.put(terminating).await?.key();
+    assert!(cache.find(&key).unwrap().is_being_deleted());
+    assert_eq!(
+        pods.patch(&key, json!({"metadata": {"generation": 7}})).await?.generation(),
+        Some(7)
+    );
+    let error = pods.put(json!({"metadata": {"name": "a", "uid": "new"}})).await.unwrap_err();
+    assert!(error.to_string().contains("delete it first"), "{error}");
+    pods.delete(&key).await?;
+    assert!(cache.is_empty());
+    Ok(())
+}

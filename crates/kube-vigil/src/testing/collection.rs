@@ -108,6 +108,9 @@ impl Scope {
     pub(super) fn contains(&self, object: &Value) -> bool {
         let metadata = &object["metadata"];
         let field = |path: &str| match path.split('.').fold(object, |value, name| &value[name]) {
+            Value::Null if matches!(path, "spec.unschedulable" | "spec.hostNetwork") => {
+                "false".into()
+            }
             Value::Null => String::new(),
             Value::String(text) => text.clone(),
             other => other.to_string(),

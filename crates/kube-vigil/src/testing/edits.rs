@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::collection::Collection;
 use crate::{ObjectKey, Result, error::invalid};
 
-/// A writer cannot change these.
+/// A client cannot change these, and a feed can.
 const SERVER_METADATA: [&str; 6] = [
     "uid",
     "resourceVersion",
@@ -17,12 +17,16 @@ const SERVER_METADATA: [&str; 6] = [
 ];
 
 impl Collection {
-    /// Makes `object` the state under `key`, and gives what is then stored.
+    /// Makes `object` the state under `key`, and gives what is then stored. Of the server's
+    /// metadata, what it lacks is carried over.
     pub(super) fn store(&mut self, key: &ObjectKey, object: Value, dry_run: bool) -> Result<Value> {
         let mut object = normalized(key, object)?;
         match self.get(key) {
             Some(stored) => {
                 carry_metadata(stored, &mut object);
+                if object["metadata"]["uid"] != stored["metadata"]["uid"] {
+                    return Err(invalid(format!("{key} has another UID: delete it first")));
+                }
                 if object == *stored {
                     return Ok(object);
                 }
@@ -35,17 +39,19 @@ impl Collection {
                 set_if_unset(metadata, "creationTimestamp", now());
             }
         }
-        let is_gone = is_being_deleted(&object) && !has_finalizers(&object);
+        // A test may put a pod that is in its grace period, and that one stays until it is deleted.
+        let was_held = self.get(key).is_some_and(has_finalizers);
+        let is_gone = was_held && is_being_deleted(&object) && !has_finalizers(&object);
         Ok(if dry_run { object } else { self.commit(key.clone(), object, is_gone) })
     }
 
     /// Removes the object, or marks it if finalizers hold it. There is none if it does not exist.
     pub(super) fn delete(&mut self, key: &ObjectKey, dry_run: bool) -> Option<Value> {
         let mut object = self.get(key)?.clone();
-        if is_being_deleted(&object) {
+        let is_held = has_finalizers(&object);
+        if is_held && is_being_deleted(&object) {
             return Some(object);
         }
-        let is_held = has_finalizers(&object);
         if is_held {
             object["metadata"]["deletionTimestamp"] = now();
             object["metadata"]["deletionGracePeriodSeconds"] = 0.into();
@@ -92,10 +98,12 @@ fn encode_string_data(secret: &mut Value) -> Result<()> {
 
 fn carry_metadata(stored: &Value, object: &mut Value) {
     for field in SERVER_METADATA {
-        object["metadata"][field] = stored["metadata"][field].clone();
+        set_if_unset(&mut object["metadata"], field, stored["metadata"][field].clone());
     }
+    object["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
     drop_nulls(&mut object["metadata"]);
-    if !intent(stored).eq(intent(object)) {
+    let keeps_generation = object["metadata"]["generation"] == stored["metadata"]["generation"];
+    if keeps_generation && !intent(stored).eq(intent(object)) {
         raise_generation(object);
     }
 }
@@ -112,7 +120,7 @@ fn raise_generation(object: &mut Value) {
     *generation = generation.as_i64().unwrap_or_default().saturating_add(1).into();
 }
 
-fn is_being_deleted(object: &Value) -> bool {
+pub(super) fn is_being_deleted(object: &Value) -> bool {
     !object["metadata"]["deletionTimestamp"].is_null()
 }
 
@@ -141,7 +149,7 @@ fn now() -> Value {
     format!("{:.0}", jiff::Timestamp::now()).into()
 }
 
-/// For a create request, in which these count for nothing.
+/// In a client's write these count for nothing.
 pub(super) fn strip_server_metadata(object: &mut Value) {
     if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.retain(|field, _| !SERVER_METADATA.contains(&field.as_str()));

@@ -42,7 +42,8 @@ impl<K> Feed<K> {
     /// Creates the object or replaces all of it, the status included, and gives what is stored.
     ///
     /// `fields` is a `K`, or anything that serializes to a part of one. It needs a
-    /// `metadata.name`. Where the kind needs a namespace, the default is `default`.
+    /// `metadata.name`. Where the kind needs a namespace, the default is `default`. A `generation`
+    /// or a `deletionTimestamp` is taken as given, and otherwise kept as a server would.
     pub async fn put(&self, fields: impl Serialize) -> Result<Object<K>> {
         let (mut object, kind) = (to_json(&fields)?, self.query.api_kind());
         let namespace = object["metadata"]["namespace"].as_str().filter(|it| !it.is_empty());
@@ -65,8 +66,7 @@ impl<K> Feed<K> {
     /// Deletes the object. While it has finalizers, it is only marked as being deleted.
     pub async fn delete(&self, key: &ObjectKey) -> Result<()> {
         self.with_collection(|it| it.delete(key, false)).ok_or_else(|| self.missing(key))?;
-        self.cluster.settle().await;
-        Ok(())
+        self.settle().await
     }
 
     /// The object as it is stored now, whatever the caches show.
@@ -92,18 +92,18 @@ impl<K> Feed<K> {
         self.until_all(State::Live, |_| false).await?;
         // A reconciler that a stale view holds up looks again at intervals.
         sleep(RECHECK).await;
-        self.cluster.settle().await;
-        Ok(())
+        self.settle().await
     }
 
-    /// The client's next write to this kind fails with `error`, and changes nothing.
+    /// The client's next write to this kind fails with `error`, and changes nothing. After a 429
+    /// the client sends it again by itself.
     pub fn fail_next_write(&self, error: Error) {
         self.with_collection(|collection| collection.next_write_fails_with = Some(error));
     }
 
     async fn store(&self, key: &ObjectKey, object: Value) -> Result<Object<K>> {
         let stored = self.with_collection(|collection| collection.store(key, object, false))?;
-        self.cluster.settle().await;
+        self.settle().await?;
         to_object(&stored)
     }
 
@@ -123,6 +123,11 @@ impl<K> Feed<K> {
         }
         self.cluster.settle().await;
         Ok(())
+    }
+
+    async fn settle(&self) -> Result<()> {
+        self.cluster.settle().await;
+        self.cluster.server.lock().writer.endless_loop.take().map_or(Ok(()), Err)
     }
 
     fn monitors(&self) -> Vec<Monitor> {

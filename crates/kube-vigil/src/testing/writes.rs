@@ -3,16 +3,21 @@
 use std::{collections::HashMap, fmt};
 
 use http::{Method, Response, StatusCode, header::CONTENT_TYPE};
+use kube_vigil_proto::Schema;
 use serde_json::{Map, Value, json};
+use tokio::time::Instant;
 
 use super::{
     api_error,
     collection::Collection,
-    edits::strip_server_metadata,
+    edits::{is_being_deleted, strip_server_metadata},
     server::{Request, json_response, unsupported},
     values::name_of,
 };
-use crate::{ObjectKey, Result, connect::ResponseBody, error::invalid, wire::media};
+use crate::{Error, ObjectKey, Result, connect::ResponseBody, error::invalid, wire::media};
+
+/// More writes than this to one object, with no time between them, are taken for an endless loop.
+const WRITES_PER_INSTANT: usize = 1000;
 
 /// A write that the code under test asked for, whether or not it succeeded.
 ///
@@ -35,6 +40,10 @@ pub(super) struct Writer {
     pub(super) log: Vec<Write>,
     /// What was last applied, by the object's UID, the subresource and the field manager.
     applied: HashMap<(String, String, String), Value>,
+    /// By resource and object: the time of the last write, and how many came at that time.
+    bursts: HashMap<(String, ObjectKey), (Instant, usize)>,
+    /// A paused clock stands still during such a loop, so no timeout would end the test.
+    pub(super) endless_loop: Option<Error>,
 }
 
 impl Writer {
@@ -46,6 +55,7 @@ impl Writer {
     ) -> Result<Response<ResponseBody>> {
         let write = Write::of(request, body)?;
         self.log.push(write.clone());
+        self.check_for_a_loop(&write)?;
         if let Some(error) = collection.next_write_fails_with.take() {
             return Err(error);
         }
@@ -69,6 +79,20 @@ impl Writer {
         Ok(json_response(code, &answer))
     }
 
+    fn check_for_a_loop(&mut self, write: &Write) -> Result<()> {
+        let now = Instant::now();
+        let burst =
+            self.bursts.entry((write.resource.clone(), write.key.clone())).or_insert((now, 0));
+        *burst = (now, if burst.0 == now { burst.1 + 1 } else { 1 });
+        if burst.1 <= WRITES_PER_INSTANT {
+            return Ok(());
+        }
+        let message = format!(
+            "the code under test is in a loop: it sent `{write}` {WRITES_PER_INSTANT} times at once"
+        );
+        Err(self.endless_loop.insert(invalid(message)).clone())
+    }
+
     /// Merges the fields in, and removes those that this manager gave before and no longer does.
     fn apply(
         &mut self,
@@ -81,6 +105,9 @@ impl Writer {
             (uid, request.address.subresource.to_owned(), request.parameter("fieldManager"))
         };
         let written = match collection.get(&request.key()).cloned() {
+            None if fields["metadata"]["uid"].is_string() => {
+                return Err(api_error(409, "Conflict", "no object has the UID that was given"));
+            }
             None if request.address.subresource.is_empty() => {
                 insert(collection, request, &request.key(), fields.clone())?
             }
@@ -144,6 +171,13 @@ fn create(collection: &mut Collection, request: &Request<'_>, object: Value) -> 
         (Err(_), Some(prefix)) => format!("{prefix}{:05}", collection.version()),
         (name, _) => name?.to_owned(),
     };
+    if object["metadata"]["resourceVersion"].as_str().is_some_and(|it| !it.is_empty()) {
+        return Err(api_error(
+            500,
+            "",
+            "resourceVersion should not be set on objects to be created",
+        ));
+    }
     let key = ObjectKey::new(request.address.namespace, &name);
     if collection.get(&key).is_some() {
         let message = format!("{} {name:?} already exists", request.resource);
@@ -167,11 +201,30 @@ fn insert(
 fn update(collection: &mut Collection, request: &Request<'_>, object: Value) -> Result<Value> {
     let stored = stored(collection, request)?;
     check_preconditions(request, &stored, &object["metadata"])?;
+    if is_custom(&stored) && object["metadata"]["resourceVersion"].is_null() {
+        return Err(api_error(
+            422,
+            "Invalid",
+            "metadata.resourceVersion must be specified for an update",
+        ));
+    }
+    let finalizers =
+        |object: &Value| object["metadata"]["finalizers"].as_array().cloned().unwrap_or_default();
+    if is_being_deleted(&stored)
+        && finalizers(&object).iter().any(|it| !finalizers(&stored).contains(it))
+    {
+        return Err(api_error(
+            422,
+            "Invalid",
+            "no new finalizers can be added if the object is being deleted",
+        ));
+    }
     let (mut object, status) = match request.address.subresource {
         "status" => (stored, object["status"].clone()),
         _ => (object, stored["status"].clone()),
     };
     fields_of(&mut object)?.insert("status".into(), status);
+    strip_server_metadata(&mut object);
     collection.store(&request.key(), object, is_dry_run(request, &Value::Null))
 }
 
@@ -183,6 +236,13 @@ fn patch(collection: &mut Collection, request: &Request<'_>, patch: &Value) -> R
                 .map_err(|error| invalid(format!("invalid JSON patch: {error}")))?;
             json_patch::patch(&mut object, &operations)
                 .map_err(|error| api_error(422, "Invalid", error.to_string()))?;
+        }
+        media::STRATEGIC_PATCH if is_custom(&object) => {
+            return Err(api_error(
+                415,
+                "UnsupportedMediaType",
+                "a custom resource takes no strategic patch",
+            ));
         }
         media::STRATEGIC_PATCH if needs_a_schema(patch) => {
             return Err(unsupported("a strategic patch with a list or a directive"));
@@ -246,7 +306,8 @@ fn remove_given_up(object: &mut Value, earlier: &Value, now: &Value) {
         let Some(value) = fields.get_mut(name) else { continue };
         // In a map, such as the labels, others may have entries of their own.
         remove_given_up(value, earlier, &now[name]);
-        if now[name].is_null() && value.as_object().is_none_or(Map::is_empty) {
+        // Whoever has changed a value since owns it now.
+        if now[name].is_null() && value.as_object().map_or(value == earlier, Map::is_empty) {
             fields.remove(name);
         }
     }
@@ -261,6 +322,11 @@ fn needs_a_schema(patch: &Value) -> bool {
         }
         _ => false,
     }
+}
+
+fn is_custom(object: &Value) -> bool {
+    let text = |field: &str| object[field].as_str().unwrap_or_default();
+    Schema::of(text("apiVersion"), text("kind")).is_none()
 }
 
 fn is_dry_run(request: &Request<'_>, options: &Value) -> bool {

@@ -68,6 +68,10 @@ async fn script(client: Client, namespace: String) -> Vec<String> {
         a.patch_status(Patch::merge(json!({"spec": {"y": 0}, "status": {"x": 3}}))).await,
     );
     note("old replace", a.replace(&created).await);
+    note("blind replace", a.replace(&toy).await);
+    note("create a copy", b.create(&json!({"metadata": {"resourceVersion": "7"}})).await);
+    note("apply to a gone one", b.apply(&json!({"metadata": {"uid": "gone"}})).await);
+    note("strategic", a.patch(Patch::strategic(json!({"spec": {"y": 1}}))).await);
     note("update", a.update(|toy| toy["spec"]["z"] = true.into()).await);
     note("update status", a.update_status(|toy| toy["status"]["x"] = 4.into()).await);
     note("json patch", a.patch(Patch::json(json!([{"op": "remove", "path": "/spec/y"}]))).await);
@@ -91,6 +95,7 @@ async fn script(client: Client, namespace: String) -> Vec<String> {
         "apply beside",
         theirs.apply(&labelled(json!({"theirs": "1"}), json!({"q": 2, "r": 3}))).await,
     );
+    note("take over", b.patch(Patch::merge(json!({"metadata": {"labels": {"old": "2"}}}))).await);
     note("apply less", ours.apply(&labelled(json!({"size": "big"}), json!({"s": 4}))).await);
     note("apply status", ours.apply(&json!({"status": {"x": 1}})).on_status().await);
     note("by name", names(toys.clone().with_field_not("metadata.name", "a")).await);
@@ -101,6 +106,7 @@ async fn script(client: Client, namespace: String) -> Vec<String> {
     note("delete another", deleted(a.delete().if_uid("another").await));
     note("delete", deleted(a.delete().await));
     note("held", a.get().await);
+    note("late finalizer", a.add_finalizer("example.com/late").await.map(|_| Value::Null));
     note("delete again", deleted(a.delete().await));
     a.remove_finalizer("example.com/hold").await.unwrap();
     note("released", deleted(a.delete().await));
