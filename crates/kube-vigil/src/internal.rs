@@ -1,12 +1,15 @@
 //! For `kubectl-vigil` alone, which is released together with this crate. It promises no stability.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeSet};
 
 pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
 
 #[cfg(feature = "reconcile")]
 use crate::lease::{Election, Term, Views};
-use crate::{HandlerBuilder, Monitor, Object, Query, wait::Wait};
+use crate::{
+    HandlerBuilder, Monitor, Object, Query,
+    wait::{Progress, Subject, Wait},
+};
 pub use crate::{
     connect::{
         ResponseBody,
@@ -16,7 +19,11 @@ pub use crate::{
     failure::{is_link_fault, may_pass},
     handler::ChangeFilter,
     relay::{Relay, RelayRequest, Relayed, relay},
-    wait::jsonpath::JsonPath,
+    wait::{
+        causes::Cause,
+        jsonpath::JsonPath,
+        progress::{Entry, Standing},
+    },
     wire::{line::write_event, status::from_response as refusal},
 };
 
@@ -25,15 +32,22 @@ pub fn json<K>(object: &Object<K>) -> Cow<'_, [u8]> {
     object.json()
 }
 
-/// Judges the objects of `others` with the wait's own, and counts its timeout from `started`.
+/// Has the wait judge these queries in place of its own, and count its timeout from `started`. If
+/// a query comes with names, only the objects of those names count.
 pub fn widen_wait<K>(
     mut wait: Wait<K>,
-    others: Vec<Query<K>>,
+    queries: Vec<(Query<K>, BTreeSet<String>)>,
     started: tokio::time::Instant,
 ) -> Wait<K> {
-    wait.specs.extend(others.iter().map(Query::watch_spec));
+    let subject = |(query, names): (Query<K>, _)| Subject { spec: query.watch_spec(), names };
+    wait.subjects = queries.into_iter().map(subject).collect();
     wait.started = Some(started);
     wait
+}
+
+/// What is wrong with the wait's view if anything is, and how its first objects stand.
+pub fn details(progress: &Progress) -> (Option<&str>, &[Entry]) {
+    (progress.trouble.as_deref(), &progress.entries)
 }
 
 /// A query's path and selectors, as checkpoints hold them.

@@ -82,6 +82,7 @@ mod relay;
 mod selection;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod tracker;
 pub mod wait;
 mod watch;
 mod wire;

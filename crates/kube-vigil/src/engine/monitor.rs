@@ -270,7 +270,7 @@ impl Monitor {
         error.unwrap_or_else(|| Error::new(ErrorKind::Closed, "the watch was closed"))
     }
 
-    pub(super) fn instant(&self, time: Time) -> Instant {
+    pub(crate) fn instant(&self, time: Time) -> Instant {
         self.0.origin + time
     }
 

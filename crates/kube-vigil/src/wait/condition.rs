@@ -5,13 +5,14 @@ use std::{fmt, str::FromStr, sync::Arc};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{jsonpath::JsonPath, status};
+use super::{comparison::Comparison, readiness, status};
 use crate::{Error, Result, error::invalid, object::decode_json};
 
 /// A test on one object.
 ///
 /// It parses from kubectl's `--for` forms, `condition=TYPE[=STATUS]`, `jsonpath=PATH[=VALUE]`,
-/// `create` and `delete`, and from `phase=PHASE`.
+/// `create` and `delete`, and from `ready`, `phase=PHASE`, `jsonpath=PATH!=VALUE` and
+/// `jsonpath=PATH={OTHER_PATH}`.
 #[derive(Clone)]
 pub struct Condition(Rule);
 
@@ -21,7 +22,8 @@ enum Rule {
     Deleted,
     Condition { kind: String, status: String },
     Phase(String),
-    JsonPath { text: String, path: Result<JsonPath>, value: Option<String> },
+    JsonPath(Result<Comparison>),
+    Ready,
     Closure(Arc<JsonTest>),
 }
 
@@ -44,14 +46,25 @@ pub fn phase(phase: impl Into<String>) -> Condition {
 
 /// A path in kubectl's JSONPath, such as `{.status.loadBalancer.ingress}`, finds something.
 pub fn jsonpath(path: &str) -> Condition {
-    Condition(Rule::JsonPath { text: path.into(), path: JsonPath::parse(path), value: None })
+    Condition(Rule::JsonPath(Comparison::finds(path)))
 }
 
-/// A path in kubectl's JSONPath finds this string, number or boolean. If it finds several values,
-/// a list or a map, the wait ends with an error.
+/// A path in kubectl's JSONPath finds this string, number or boolean. If it finds a list or a map,
+/// the wait ends with an error. So it does for several values, except in `fail_on`, where any one
+/// of them counts.
 pub fn jsonpath_is(path: &str, value: impl fmt::Display) -> Condition {
-    let value = Some(value.to_string());
-    Condition(Rule::JsonPath { text: path.into(), path: JsonPath::parse(path), value })
+    Condition(Rule::JsonPath(Comparison::equals(path, value.to_string())))
+}
+
+/// The object is ready, in the way that is right for its kind: a workload's new revision is fully
+/// rolled out, a Job is complete, a claim is bound, and so on. A custom resource is judged by the
+/// conventions of kstatus.
+///
+/// The wait fails at once on what is final, such as a failed Job, and [after a
+/// while](super::Wait::stuck_after) on what might pass. It says why, from the workload's pods and
+/// Warning events if it may list those.
+pub fn ready() -> Condition {
+    Condition(Rule::Ready)
 }
 
 /// The object exists.
@@ -93,6 +106,18 @@ pub(super) enum Finding {
     Holds,
     /// With the reason in words.
     Unmet(String),
+    /// It never will be ready.
+    Failed(String),
+    /// A custom resource has no status. It needs none, or its controller has not written one yet.
+    Unreported,
+}
+
+/// How a wait reads a condition.
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    pub(super) check_generation: bool,
+    /// Of several values that a path finds, any one may match.
+    pub(super) is_for_failure: bool,
 }
 
 impl Condition {
@@ -100,9 +125,13 @@ impl Condition {
         matches!(self.0, Rule::Deleted)
     }
 
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(self.0, Rule::Ready)
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         match &self.0 {
-            Rule::JsonPath { path: Err(error), .. } => Err(error.clone()),
+            Rule::JsonPath(Err(error)) => Err(error.clone()),
             Rule::Condition { kind, status } if kind.is_empty() || status.is_empty() => {
                 Err(invalid("a condition's type and status may not be empty"))
             }
@@ -112,20 +141,16 @@ impl Condition {
     }
 
     /// `json` and `object` are the same object. An `Err` is a mistake in the condition.
-    pub(super) fn judge(
-        &self,
-        json: &[u8],
-        object: &Value,
-        check_generation: bool,
-    ) -> Result<Finding> {
-        let finding = self.find(json, object)?;
+    pub(super) fn judge(&self, json: &[u8], object: &Value, reading: Reading) -> Result<Finding> {
+        let finding = self.find(json, object, reading)?;
         let reads_status = match &self.0 {
-            Rule::Exists | Rule::Deleted => false,
-            Rule::JsonPath { path, .. } => path.as_ref().is_ok_and(JsonPath::is_in_status),
+            // The rules for readiness mind the generation themselves.
+            Rule::Exists | Rule::Deleted | Rule::Ready => false,
+            Rule::JsonPath(comparison) => comparison.as_ref().is_ok_and(Comparison::reads_status),
             Rule::Condition { .. } | Rule::Phase(_) | Rule::Closure(_) => true,
         };
         if let Finding::Holds = finding
-            && check_generation
+            && reading.check_generation
             && reads_status
             && let Some((observed, generation)) = status::lag(object, self.entry(object))
         {
@@ -139,12 +164,21 @@ impl Condition {
 
     /// The entry of `status.conditions` that this is about.
     pub(super) fn entry<'a>(&self, object: &'a Value) -> Option<&'a Value> {
-        let Rule::Condition { kind, .. } = &self.0 else { return None };
-        status::conditions(object).find(|entry| is(&entry["type"], kind))
+        match &self.0 {
+            Rule::Condition { kind, .. } => {
+                status::conditions(object).find(|entry| is(&entry["type"], kind))
+            }
+            Rule::JsonPath(Ok(comparison)) => comparison.entry(object),
+            _ => None,
+        }
     }
 
-    fn find(&self, json: &[u8], object: &Value) -> Result<Finding> {
+    fn find(&self, json: &[u8], object: &Value, reading: Reading) -> Result<Finding> {
         let unmet = match &self.0 {
+            Rule::Ready if object["kind"] == "PartialObjectMetadata" => {
+                return Err(invalid("readiness needs whole objects, so drop metadata_only"));
+            }
+            Rule::Ready => return Ok(readiness::of(object, reading.check_generation)),
             Rule::Exists => return Ok(Finding::Holds),
             Rule::Deleted => match object["metadata"]["finalizers"].as_array() {
                 Some(finalizers) if object["metadata"]["deletionTimestamp"].is_string() => {
@@ -156,9 +190,9 @@ impl Condition {
             Rule::Condition { kind, status } => match self.entry(object) {
                 Some(entry) if is(&entry["status"], status) => return Ok(Finding::Holds),
                 Some(entry) => {
-                    let found = scalar(&entry["status"]).unwrap_or_else(|| "unset".into());
-                    let why = status::words(entry).map(|why| format!(" ({why})"));
-                    format!("{kind} is {found}{}", why.unwrap_or_default())
+                    let trouble =
+                        status::container_trouble(&object["status"]).map(|it| format!(": {it}"));
+                    status::describe(kind, entry) + &trouble.unwrap_or_default()
                 }
                 None => {
                     let types = status::conditions(object).filter_map(|it| it["type"].as_str());
@@ -173,29 +207,11 @@ impl Condition {
                     scalar(found).map_or("no phase yet".into(), |found| format!("phase is {found}"))
                 }
             },
-            Rule::JsonPath { text, path, value } => {
-                let path = path.as_ref().map_err(Error::clone)?;
-                match (&path.find(object)[..], value) {
-                    ([], _) => format!("{text} finds nothing"),
-                    (_, None) => return Ok(Finding::Holds),
-                    ([found], Some(value)) => match scalar(found) {
-                        Some(found) if found.trim() == value.trim() => return Ok(Finding::Holds),
-                        Some(found) if path.is_in_status() => format!("{text} is {found:.100}"),
-                        // Elsewhere it could be a Secret's data.
-                        Some(_) => format!("{text} has another value"),
-                        None => {
-                            return Err(invalid(format!(
-                                "{text} finds a list or a map, which cannot equal a value"
-                            )));
-                        }
-                    },
-                    (all, Some(_)) => {
-                        return Err(invalid(format!(
-                            "{text} finds {} values, but must find one to compare",
-                            all.len()
-                        )));
-                    }
-                }
+            Rule::JsonPath(comparison) => {
+                return comparison
+                    .as_ref()
+                    .map_err(Error::clone)?
+                    .judge(object, reading.is_for_failure);
             }
             Rule::Closure(holds) => match holds(json) {
                 Ok(true) => return Ok(Finding::Holds),
@@ -213,6 +229,7 @@ impl FromStr for Condition {
     fn from_str(text: &str) -> Result<Self> {
         let (form, argument) = split(text.split_once('='), text);
         let parsed = match (form.to_ascii_lowercase().as_str(), argument) {
+            ("ready", None) => ready(),
             ("create", None) => exists(),
             ("delete", None) => deleted(),
             ("phase", Some(name)) => phase(name),
@@ -220,20 +237,11 @@ impl FromStr for Condition {
                 let (kind, status) = split(argument.split_once('='), argument);
                 condition_is(kind, status.unwrap_or("True"))
             }
-            ("jsonpath", Some(argument)) => match split(split_at_value(argument), argument) {
-                (path, None) => jsonpath(unquoted(path)),
-                (_, Some("")) => {
-                    return Err(invalid(format!("{text:?} lacks a value after \"=\"")));
-                }
-                (_, Some(value)) if value.starts_with('=') => {
-                    return Err(invalid(format!("{text:?} must have one \"=\" before the value")));
-                }
-                (path, Some(value)) => jsonpath_is(unquoted(path), unquoted(value)),
-            },
+            ("jsonpath", Some(argument)) => Condition(Rule::JsonPath(Comparison::parse(argument))),
             _ => {
                 return Err(invalid(format!(
-                    "unknown condition {text:?}: expected condition=TYPE[=STATUS], phase=PHASE, \
-                     jsonpath={{PATH}}[=VALUE], create or delete"
+                    "unknown condition {text:?}: expected ready, condition=TYPE[=STATUS], \
+                     phase=PHASE, jsonpath={{PATH}}[=VALUE], create or delete"
                 )));
             }
         };
@@ -250,8 +258,9 @@ impl fmt::Display for Condition {
             Rule::Condition { kind, status } if status == "True" => write!(f, "condition={kind}"),
             Rule::Condition { kind, status } => write!(f, "condition={kind}={status}"),
             Rule::Phase(phase) => write!(f, "phase={phase}"),
-            Rule::JsonPath { text, value: None, .. } => write!(f, "jsonpath={text}"),
-            Rule::JsonPath { text, value: Some(value), .. } => write!(f, "jsonpath={text}={value}"),
+            Rule::JsonPath(Ok(comparison)) => write!(f, "jsonpath={comparison}"),
+            Rule::JsonPath(Err(_)) => write!(f, "an invalid jsonpath"),
+            Rule::Ready => write!(f, "ready"),
             Rule::Closure(_) => write!(f, "the closure"),
         }
     }
@@ -267,34 +276,11 @@ fn split<'a>(halves: Option<(&'a str, &'a str)>, whole: &'a str) -> (&'a str, Op
     halves.map_or((whole, None), |(before, after)| (before, Some(after)))
 }
 
-/// At the first `=` that is not part of the path.
-fn split_at_value(text: &str) -> Option<(&str, &str)> {
-    let (mut depth, mut quote, mut escaped) = (0usize, None, false);
-    text.split_once(|c| {
-        match c {
-            _ if escaped => escaped = false,
-            '\\' => escaped = true,
-            _ if quote.is_some() => quote = quote.filter(|quote| *quote != c),
-            '"' | '\'' if depth > 0 => quote = Some(c),
-            '[' | '{' => depth += 1,
-            ']' | '}' => depth = depth.saturating_sub(1),
-            '=' => return depth == 0,
-            _ => {}
-        }
-        false
-    })
-}
-
-/// Quotes meant for a shell reach us where there is none, as in a pod's `args`.
-fn unquoted(text: &str) -> &str {
-    text.trim_matches(['\'', '"'])
-}
-
 fn is(found: &Value, expected: &str) -> bool {
     scalar(found).is_some_and(|found| found.eq_ignore_ascii_case(expected))
 }
 
-fn scalar(value: &Value) -> Option<String> {
+pub(super) fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
         Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
@@ -308,17 +294,21 @@ mod tests {
 
     use super::*;
 
+    const READING: Reading = Reading { check_generation: true, is_for_failure: false };
+
     /// The reason why it is unmet, or nothing.
     fn unmet(condition: &str, object: &Value) -> Result<String> {
-        Ok(match condition.parse::<Condition>()?.judge(b"", object, true)? {
+        Ok(match condition.parse::<Condition>()?.judge(b"", object, READING)? {
             Finding::Holds => String::new(),
-            Finding::Unmet(reason) => reason,
+            Finding::Unmet(reason) | Finding::Failed(reason) => reason,
+            Finding::Unreported => "unreported".into(),
         })
     }
 
     #[test]
     fn kubectls_forms() {
-        let object = json!({"data": {"key": "aHVudGVyMg=="}, "status": {"phase": "Running", "n": 2,
+        let object = json!({"data": {"key": "aHVudGVyMg=="}, "spec": {"n": 2, "m": 3, "text": r#"{"a":1}"#},
+            "status": {"phase": "Running", "n": 2,
             "conditions": [{"type": "Ready", "status": "False", "reason": "Slow"}, {"type": "Up", "status": "True"}]}});
         for (condition, reason) in [
             ("condition=up", ""),
@@ -332,12 +322,21 @@ mod tests {
             (r#"jsonpath=.status.conditions[?(@.type!="Up")].status=False"#, ""),
             ("jsonpath={.data.key}=aHVudGVyMg==", ""),
             ("jsonpath={.data.key}=x", "{.data.key} has another value"),
+            ("jsonpath={.status.phase}!=Pending", ""),
+            ("jsonpath={.status.phase}!=Running", "{.status.phase} is Running"),
+            ("jsonpath={.status.none}!=Pending", "{.status.none} finds nothing"),
+            ("jsonpath={.status.n}={.spec.n}", ""),
+            ("jsonpath={.status.n}={.spec.m}", "{.status.n} is 2, and {.spec.m} is 3"),
+            ("jsonpath={.status.n}!={.spec.m}", ""),
+            ("jsonpath={.status.n}={.spec.none}", "{.spec.none} finds nothing"),
+            ("jsonpath={.status.n}={.data.key}", "{.status.n} is 2"),
+            (r#"jsonpath={.spec.text}={"a":1}"#, ""),
         ] {
             assert_eq!(unmet(condition, &object).unwrap(), reason, "{condition}");
         }
         for condition in [
             "",
-            "ready",
+            "ready=x",
             "delete=x",
             "condition=",
             "condition=A=",
@@ -350,6 +349,33 @@ mod tests {
         ] {
             assert!(unmet(condition, &object).is_err(), "{condition}");
         }
+    }
+
+    #[test]
+    fn any_of_several_values_is_a_failure() {
+        let object = json!({"status": {"list": [{"reason": "Fine"}, {"reason": "Bad"}]}});
+        let holds = |text: &str| {
+            let reading = Reading { is_for_failure: true, ..READING };
+            matches!(
+                text.parse::<Condition>().unwrap().judge(b"", &object, reading),
+                Ok(Finding::Holds)
+            )
+        };
+        assert!(
+            holds("jsonpath={.status.list[*].reason}=Bad") && holds("jsonpath={..reason}!=Fine")
+        );
+        assert!(!holds("jsonpath={.status.list[*].reason}=Worse"));
+    }
+
+    #[test]
+    fn a_path_into_a_condition_goes_by_that_conditions_generation() {
+        let conditions = [("Old", 2), ("New", 3)]
+            .map(|(kind, at)| json!({"type": kind, "status": "True", "observedGeneration": at}));
+        let object = json!({"metadata": {"generation": 3}, "status": {"conditions": conditions}});
+        let path =
+            |kind| format!("jsonpath={{.status.conditions[?(@.type=='{kind}')].status}}=True");
+        assert!(unmet(&path("Old"), &object).unwrap().contains("for generation 2"));
+        assert_eq!(unmet(&path("New"), &object).unwrap(), "");
     }
 
     #[test]

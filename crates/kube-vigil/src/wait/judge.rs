@@ -1,14 +1,23 @@
 //! Decides a wait from what its watches deliver. No I/O and no clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Condition, Progress, condition::Finding, status};
+use super::{
+    Condition, Progress,
+    condition::{Finding, Reading},
+    inquiry::Inquiry,
+    progress::{Entry, Standing},
+    status,
+};
 use crate::{
     Error, ErrorKind, Object, ObjectId, Result, error::invalid, object::decode_json,
     selection::Collection,
 };
+
+const ENTRIES: usize = 100;
+const CAUSES_PER_ENTRY: usize = 10;
 
 #[derive(Debug)]
 pub(super) struct Goal {
@@ -20,19 +29,31 @@ pub(super) struct Goal {
 }
 
 pub(super) struct Judge<K> {
-    goal: Goal,
+    pub(super) goal: Goal,
     views: Vec<View<K>>,
+    /// The object that has ended the wait.
+    pub(super) culprit: Option<(Object<K>, Standing)>,
 }
 
 /// What one watch has shown.
 struct View<K> {
     collection: Collection,
+    /// If there are any, no other object counts.
+    names: BTreeSet<String>,
+    /// Those of the names that have not been seen.
+    absent: BTreeSet<String>,
     /// False until the first list has ended, and during any later one.
     whole: bool,
     synced: bool,
     met: BTreeMap<Key, Object<K>>,
-    /// With the reason in words.
-    unmet: BTreeMap<Key, (Object<K>, String)>,
+    unmet: BTreeMap<Key, Unmet<K>>,
+}
+
+struct Unmet<K> {
+    object: Object<K>,
+    reason: String,
+    /// All that it lacks is a status, which it may not need.
+    is_unreported: bool,
 }
 
 /// Namespace, name and UID.
@@ -42,34 +63,39 @@ impl Goal {
     fn is_deletion(&self) -> bool {
         self.all_of.iter().any(Condition::is_deleted)
     }
+
+    pub(super) fn is_readiness(&self) -> bool {
+        self.all_of.iter().any(Condition::is_ready)
+    }
+
+    fn reading(&self, is_for_failure: bool) -> Reading {
+        Reading { check_generation: self.check_generation, is_for_failure }
+    }
 }
 
 impl<K> Judge<K> {
-    pub(super) fn new(goal: Goal, collections: Vec<Collection>) -> Result<Self> {
+    /// Each collection comes with the names that count in it, if not all do.
+    pub(super) fn new(
+        goal: Goal,
+        collections: Vec<(Collection, BTreeSet<String>)>,
+    ) -> Result<Self> {
         goal.all_of.iter().chain(&goal.fail_on).try_for_each(Condition::check)?;
         if goal.is_deletion() && !goal.all_of.iter().all(Condition::is_deleted) {
             return Err(invalid("an object cannot both be deleted and meet another condition"));
         }
-        let is_single =
-            |c: &Collection| c.name.is_some() && c.namespace.is_some() == c.kind.is_namespaced();
-        match goal.at_least {
-            Some(0) => return Err(invalid("the least number of objects must be 1 or more")),
-            Some(least) if least > collections.len() && collections.iter().all(is_single) => {
-                let named = collections.len();
-                return Err(invalid(format!(
-                    "{least} objects must meet the condition, but only {named} named"
-                )));
-            }
-            _ => {}
-        }
-        let view = |collection| View {
-            collection,
-            whole: false,
-            synced: false,
-            met: BTreeMap::new(),
-            unmet: BTreeMap::new(),
+        let views: Vec<_> = collections.into_iter().map(View::new).collect();
+        let is_countable = |view: &View<K>| {
+            let Collection { namespace, kind, .. } = &view.collection;
+            !view.names.is_empty() && namespace.is_some() == kind.is_namespaced()
         };
-        Ok(Self { goal, views: collections.into_iter().map(view).collect() })
+        let named = views.iter().map(|view| view.names.len()).sum();
+        match goal.at_least {
+            Some(0) => Err(invalid("the least number of objects must be 1 or more")),
+            Some(least) if least > named && views.iter().all(is_countable) => Err(invalid(
+                format!("{least} objects must meet the condition, but only {named} named"),
+            )),
+            _ => Ok(Self { goal, views, culprit: None }),
+        }
     }
 
     pub(super) fn set_whole(&mut self, view: usize, whole: bool) {
@@ -85,63 +111,123 @@ impl<K> Judge<K> {
     pub(super) fn observe(&mut self, view: usize, object: Object<K>) -> Result<()> {
         let (view, key) = (&mut self.views[view], key(object.id()));
         // Waiting for a deletion is about those that were there, not their successors.
-        if self.goal.is_deletion() && view.synced && !view.unmet.contains_key(&key) {
+        let is_successor = self.goal.is_deletion() && view.synced && !view.unmet.contains_key(&key);
+        if is_successor || !view.counts(object.id()) {
             return Ok(());
         }
         let json = object.json();
         let value: Value = decode_json(&json)?;
-        let judge =
-            |condition: &Condition| condition.judge(&json, &value, self.goal.check_generation);
 
-        let mut unmet = None;
+        let (mut failure, mut unmet, mut is_unreported) = (None, None, false);
         for condition in &self.goal.fail_on {
-            if let Finding::Holds = judge(condition)? {
+            if let Finding::Holds = condition.judge(&json, &value, self.goal.reading(true))? {
                 let why = status::explanation(&value, condition.entry(&value));
-                return Err(view.failure(object.id(), &format!("failed ({condition})"), why));
+                failure = Some(format!("failed ({condition}){}", after_colon(why)));
+                break;
             }
         }
         for condition in &self.goal.all_of {
-            if let Finding::Unmet(reason) = judge(condition)? {
-                unmet.get_or_insert(reason);
+            if failure.is_some() {
+                break;
+            }
+            match condition.judge(&json, &value, self.goal.reading(false))? {
+                Finding::Holds => {}
+                Finding::Unreported => is_unreported = true,
+                // Where some objects are enough, others may yet do.
+                Finding::Failed(why) if self.goal.at_least.is_none() => {
+                    failure = Some(format!("failed: {why}"))
+                }
+                Finding::Unmet(reason) | Finding::Failed(reason) => {
+                    unmet = unmet.or(Some(reason));
+                }
             }
         }
+        view.absent.remove(object.name());
         view.met.remove(&key);
         view.unmet.remove(&key);
-        match unmet {
-            Some(reason) => drop(view.unmet.insert(key, (object, reason))),
+        let error = failure.as_ref().map(|what| view.failure(object.id(), what));
+        if error.is_some() {
+            self.culprit = Some((object.clone(), Standing::Failed));
+        }
+        match failure.or(unmet) {
+            Some(reason) => {
+                drop(view.unmet.insert(key, Unmet { object, reason, is_unreported: false }))
+            }
+            None if is_unreported => {
+                let reason = "it has no status yet".into();
+                view.unmet.insert(key, Unmet { object, reason, is_unreported });
+            }
             None => drop(view.met.insert(key, object)),
         }
-        Ok(())
+        error.map_or(Ok(()), Err)
     }
 
     /// Takes in that an object is gone. Its last state, if known, must have been observed.
     pub(super) fn remove(&mut self, view: usize, id: &ObjectId) -> Result<()> {
         let (view, key) = (&mut self.views[view], key(id));
-        if self.goal.fail_on.iter().any(Condition::is_deleted) {
-            return Err(view.failure(id, "was deleted", None));
+        if !view.counts(id) {
+            return Ok(());
         }
-        let named = view.collection.name.is_some();
-        match view.unmet.remove(&key) {
-            Some((object, _)) if self.goal.is_deletion() => drop(view.met.insert(key, object)),
-            Some((object, reason)) if named => {
-                let why = status::explanation(&object.view()?, None);
-                return Err(view.failure(id, &format!("was deleted first ({reason})"), why));
+        let (is_named, is_met) = (!view.names.is_empty(), view.met.contains_key(&key));
+        // A Job's work is done for good, and a Deployment that is gone serves nothing.
+        let must_stay = self.goal.is_readiness() && view.collection.kind.resource() != "jobs.batch";
+        let what = match view.unmet.get(&key) {
+            _ if self.goal.fail_on.iter().any(Condition::is_deleted) => "was deleted".into(),
+            Some(_) if self.goal.is_deletion() => {
+                view.met.extend(view.unmet.remove(&key).map(|gone| (key, gone.object)));
+                return Ok(());
             }
+            Some(Unmet { object, reason, .. }) if is_named => {
+                let why = status::explanation(&object.view()?, None);
+                format!("was deleted first ({reason}){}", after_colon(why))
+            }
+            None if is_named && is_met && must_stay => "was deleted after it was ready".into(),
             // A named object that had met the condition has done its part.
-            _ if named => {}
-            _ => drop(view.met.remove(&key)),
+            _ if is_named => return Ok(()),
+            _ => {
+                view.met.remove(&key);
+                view.unmet.remove(&key);
+                return Ok(());
+            }
+        };
+        let error = view.failure(id, &what);
+        if let Some(object) = view.met.remove(&key).or(view.unmet.remove(&key).map(|it| it.object))
+        {
+            self.culprit = Some((object.clone(), Standing::Failed));
+            view.unmet.insert(key, Unmet { object, reason: what, is_unreported: false });
         }
-        Ok(())
+        Err(error)
+    }
+
+    /// Counts those objects without a status as ready for which `has_had_time` holds.
+    pub(super) fn accept_unreported(&mut self, mut has_had_time: impl FnMut(&Object<K>) -> bool) {
+        for view in &mut self.views {
+            let accepted =
+                view.unmet.extract_if(.., |_, it| it.is_unreported && has_had_time(&it.object));
+            view.met.extend(accepted.map(|(key, unmet)| (key, unmet.object)));
+        }
+    }
+
+    /// Ends the wait, unless the object has become ready meanwhile.
+    pub(super) fn give_up_on(&mut self, object: &Object<K>, what: &str) -> Result<()> {
+        let key = key(object.id());
+        let Some((view, unmet)) = self.views.iter().find_map(|it| Some((it, it.unmet.get(&key)?)))
+        else {
+            return Ok(());
+        };
+        let error = view.failure(object.id(), &format!("{what}: {}", unmet.reason));
+        self.culprit = Some((unmet.object.clone(), Standing::Stuck));
+        Err(error)
     }
 
     pub(super) fn is_met(&self) -> bool {
-        let (met, unmet) = self.counts();
+        let (met, unmet, absent) = self.counts();
         self.is_whole()
             && match self.goal.at_least {
                 _ if self.goal.is_deletion() && unmet == 0 => true,
-                Some(least) if self.goal.is_deletion() => met + self.absent().count() >= least,
+                Some(least) if self.goal.is_deletion() => met + absent >= least,
                 Some(least) => met >= least,
-                None => met > 0 && unmet == 0 && self.absent().next().is_none(),
+                None => met > 0 && unmet == 0 && absent == 0,
             }
     }
 
@@ -149,60 +235,116 @@ impl<K> Judge<K> {
         self.views.into_iter().flat_map(|view| view.met.into_values()).collect()
     }
 
-    /// Names at most `most` of the things that are unmet.
-    pub(super) fn progress(&self, most: usize) -> Progress {
-        let (met, unmet) = self.counts();
-        let awaited = self.absent().filter(|_| !self.goal.is_deletion());
-        let absent: Vec<_> =
-            awaited.map(|view| format!("{} does not exist yet", view.subject())).collect();
-        let total = met + unmet + absent.len();
-        let blockers = self.views.iter().flat_map(|view| {
-            view.unmet
-                .values()
-                .map(|(object, reason)| format!("{}: {reason}", view.label(object.id())))
-        });
+    /// The first of the objects that are not met.
+    pub(super) fn unmet(&self) -> Vec<Object<K>> {
+        let unmet = self.views.iter().flat_map(|view| view.unmet.values());
+        unmet.filter(|it| !it.is_unreported).take(ENTRIES).map(|it| it.object.clone()).collect()
+    }
 
+    /// Its summary names at most `most` of the things that are unmet.
+    pub(super) fn progress(&self, most: usize, inquiry: &Inquiry) -> Progress {
+        let (met, unmet, absent) = self.counts();
+        let total = met + unmet + if self.goal.is_deletion() { 0 } else { absent };
+        let (entries, phrases): (Vec<_>, Vec<_>) = self.entries(inquiry).take(ENTRIES).unzip();
         let mut parts = Vec::new();
         if !self.views.iter().all(|view| view.synced) {
             parts.push("the first list is not complete yet".into());
         } else if total == 0 {
-            parts.extend(self.views.iter().map(|view| format!("no {} yet", view.subject())));
+            parts.extend(self.views.iter().map(|view| format!("no {} yet", view.subject(None))));
         } else {
             match self.goal.at_least {
                 Some(least) => parts.push(format!("{met} met, {least} needed")),
                 None if total > 1 => parts.push(format!("{met} of {total} met")),
                 None => {}
             }
-            parts.extend(absent.into_iter().chain(blockers).take(most));
+            parts.extend(phrases.into_iter().flatten().take(most));
             parts.extend((total - met > most).then(|| format!("and {} more", total - met - most)));
         }
-        Progress { met, unmet, summary: parts.join("; ") }
+        Progress { met, unmet, summary: parts.join("; "), trouble: None, entries }
     }
 
-    fn counts(&self) -> (usize, usize) {
-        self.views
-            .iter()
-            .fold((0, 0), |(met, unmet), view| (met + view.met.len(), unmet + view.unmet.len()))
+    /// The culprit, what is absent, what is unmet and what is met, the first three with a phrase.
+    fn entries<'a>(
+        &'a self,
+        inquiry: &'a Inquiry,
+    ) -> impl Iterator<Item = (Entry, Option<String>)> {
+        let unmet_entry =
+            move |view: &View<K>, Unmet { object, reason, .. }: &Unmet<K>, standing| {
+                let causes =
+                    inquiry.causes(object.uid()).iter().take(CAUSES_PER_ENTRY).cloned().collect();
+                let entry = Entry {
+                    reason: reason.clone(),
+                    causes,
+                    ..view.entry(object.namespace(), object.name(), standing)
+                };
+                let phrase = format!("{}: {}", view.label(object.id()), entry.why());
+                (entry, Some(phrase))
+            };
+        let views = || self.views.iter();
+        let culprit_key = self.culprit.as_ref().map(|(object, _)| key(object.id()));
+        let culprit = self.culprit.as_ref().and_then(|(object, standing)| {
+            views().find_map(|view| {
+                Some(unmet_entry(view, view.unmet.get(&key(object.id()))?, *standing))
+            })
+        });
+        let absent =
+            views().filter(|view| view.synced && !self.goal.is_deletion()).flat_map(|view| {
+                view.absent.iter().map(|name| {
+                    let entry =
+                        view.entry(view.collection.namespace.as_deref(), name, Standing::Missing);
+                    let phrase = format!("{} does not exist yet", view.subject(Some(name)));
+                    (Entry { reason: "it does not exist yet".into(), ..entry }, Some(phrase))
+                })
+            });
+        let unmet = views().flat_map(|view| view.unmet.iter().map(move |unmet| (view, unmet)));
+        let unmet = unmet.filter(move |(_, (key, _))| Some(*key) != culprit_key.as_ref());
+        let unmet =
+            unmet.map(move |(view, (_, unmet))| unmet_entry(view, unmet, Standing::Waiting));
+        let met = views().flat_map(|view| {
+            view.met.values().map(|it| (view.entry(it.namespace(), it.name(), Standing::Met), None))
+        });
+        culprit.into_iter().chain(absent).chain(unmet).chain(met)
     }
 
-    /// Named objects that have not been seen.
-    fn absent(&self) -> impl Iterator<Item = &View<K>> {
-        let named = self.views.iter().filter(|view| view.collection.name.is_some());
-        named.filter(|view| view.met.is_empty() && view.unmet.is_empty())
+    /// How many are met, unmet and absent.
+    fn counts(&self) -> (usize, usize, usize) {
+        let sum = |count: fn(&View<K>) -> usize| self.views.iter().map(count).sum();
+        (sum(|view| view.met.len()), sum(|view| view.unmet.len()), sum(|view| view.absent.len()))
     }
 }
 
 impl<K> View<K> {
+    fn new((collection, mut names): (Collection, BTreeSet<String>)) -> Self {
+        names.extend(collection.name.clone());
+        let (met, unmet) = Default::default();
+        Self { collection, absent: names.clone(), names, whole: false, synced: false, met, unmet }
+    }
+
+    fn counts(&self, id: &ObjectId) -> bool {
+        self.names.is_empty() || self.names.contains(id.name())
+    }
+
+    fn entry(&self, namespace: Option<&str>, name: &str, standing: Standing) -> Entry {
+        let (kind, namespace) = (self.collection.kind.clone(), namespace.map(Into::into));
+        Entry {
+            kind,
+            namespace,
+            name: name.into(),
+            standing,
+            reason: String::new(),
+            causes: Vec::new(),
+        }
+    }
+
     fn label(&self, id: &ObjectId) -> String {
         format!("{} {id}", self.collection.kind.kind())
     }
 
     /// Such as `Pod matching app=web in namespace shop`.
-    fn subject(&self) -> String {
-        let Collection { kind, namespace, name, label_selector, field_selector, .. } =
-            &self.collection;
+    fn subject(&self, name: Option<&String>) -> String {
+        let Collection { kind, namespace, label_selector, field_selector, .. } = &self.collection;
         let selectors = format!("{label_selector},{field_selector}");
-        let which = match (name, selectors.trim_matches(',')) {
+        let which = match (name.or(self.names.first()), selectors.trim_matches(',')) {
             (Some(name), _) => format!(" {name}"),
             (None, "") => String::new(),
             (None, selectors) => format!(" matching {selectors}"),
@@ -211,10 +353,13 @@ impl<K> View<K> {
         format!("{}{which}{}", kind.kind(), place.unwrap_or_default())
     }
 
-    fn failure(&self, id: &ObjectId, what: &str, why: Option<String>) -> Error {
-        let why = why.map(|why| format!(": {why}")).unwrap_or_default();
-        Error::new(ErrorKind::WaitFailed, format!("{} {what}{why}", self.label(id)))
+    fn failure(&self, id: &ObjectId, what: &str) -> Error {
+        Error::new(ErrorKind::WaitFailed, format!("{} {what}", self.label(id)))
     }
+}
+
+fn after_colon(why: Option<String>) -> String {
+    why.map(|why| format!(": {why}")).unwrap_or_default()
 }
 
 fn key(id: &ObjectId) -> Key {

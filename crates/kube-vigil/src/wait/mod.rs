@@ -1,44 +1,57 @@
 //! Waiting for objects to reach a state, through disconnects.
 //!
 //! ```no_run
-//! use k8s_openapi::api::batch::v1::Job;
-//! use kube_vigil::{Client, DurationExt, wait::condition};
+//! use k8s_openapi::api::apps::v1::Deployment;
+//! use kube_vigil::{Client, DurationExt, wait::ready};
 //!
 //! # async fn example(k8s: Client) -> kube_vigil::Result<()> {
-//! let build = k8s.kind::<Job>().in_namespace("ci").named("build");
-//! build.wait_until(condition("Complete")).fail_on(condition("Failed")).timeout(10.minutes()).await?;
+//! let web = k8s.kind::<Deployment>().in_namespace("shop").named("web");
+//! web.wait_until(ready()).timeout(10.minutes()).await?;
 //! # Ok(()) }
 //! ```
 
+pub(crate) mod causes;
+mod comparison;
 mod condition;
+mod inquiry;
 pub(crate) mod jsonpath;
 mod judge;
+mod look;
+pub(crate) mod progress;
+mod readiness;
 mod run;
 mod status;
 
-use futures_util::future::BoxFuture;
-use std::{fmt, marker::PhantomData, time::Duration};
+use std::{collections::BTreeSet, fmt, marker::PhantomData, time::Duration};
 
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-pub use self::condition::{
-    Condition, IntoCondition, condition, condition_is, deleted, exists, jsonpath, jsonpath_is,
-    phase,
-};
 use self::judge::Goal;
-use crate::{Object, Result, engine::WatchSpec};
+pub use self::{
+    condition::{
+        Condition, IntoCondition, condition, condition_is, deleted, exists, jsonpath, jsonpath_is,
+        phase, ready,
+    },
+    progress::Progress,
+};
+use crate::{Object, Result, duration::LONGEST_TIMEOUT, engine::WatchSpec};
+
+const STUCK_AFTER: Duration = Duration::from_secs(60);
 
 /// A wait, made by [`Query::wait_until`](crate::Query::wait_until). Awaiting it gives the objects that met the condition, in
 /// the state in which they did. Dropping it closes its watch.
 ///
 /// It fails with [`WaitFailed`](crate::ErrorKind::WaitFailed) if a [`fail_on`](Self::fail_on)
-/// holds, or if a named object vanishes without having met the condition.
+/// holds, if a named object vanishes without having met the condition, or if an object will not
+/// become [`ready`].
 #[must_use = "nothing is watched until this is awaited"]
 pub struct Wait<K> {
     /// The command can name several things, which are judged together.
-    pub(crate) specs: Vec<WatchSpec>,
+    pub(crate) subjects: Vec<Subject>,
     goal: Goal,
     timeout: Option<Duration>,
+    stuck_after: Option<Duration>,
     /// When the timeout began to run, if earlier than the wait.
     pub(crate) started: Option<Instant>,
     on_progress: Option<OnProgress>,
@@ -55,8 +68,15 @@ impl<K> Wait<K> {
             at_least: None,
             check_generation: true,
         };
-        let kind = PhantomData;
-        Self { specs: vec![spec], goal, timeout: None, started: None, on_progress: None, kind }
+        Self {
+            subjects: vec![Subject { spec, names: BTreeSet::new() }],
+            goal,
+            timeout: None,
+            stuck_after: Some(STUCK_AFTER),
+            started: None,
+            on_progress: None,
+            kind: PhantomData,
+        }
     }
 
     /// This must hold too, on the same version of the object.
@@ -97,7 +117,14 @@ impl<K> Wait<K> {
         self
     }
 
-    /// Calls `report` when there is news, at most five times a second.
+    /// For [`ready`]: fails once an image pull, a crash loop, the lack of a node or a quota has held
+    /// a pod up for this long. The default is a minute, and zero means never.
+    pub fn stuck_after(mut self, limit: Duration) -> Self {
+        self.stuck_after = (!limit.is_zero()).then_some(limit.min(LONGEST_TIMEOUT));
+        self
+    }
+
+    /// Calls `report` when there is news, at most five times a second, and as the wait fails.
     pub fn on_progress(mut self, report: impl FnMut(&Progress) + Send + 'static) -> Self {
         self.on_progress = Some(Box::new(report));
         self
@@ -115,29 +142,19 @@ impl<K: 'static> IntoFuture for Wait<K> {
 
 impl<K> fmt::Debug for Wait<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { specs, goal, timeout, .. } = self;
+        let Self { subjects, goal, timeout, .. } = self;
         f.debug_struct("Wait")
-            .field("queries", specs)
+            .field("queries", subjects)
             .field("goal", goal)
             .field("timeout", timeout)
             .finish()
     }
 }
 
-/// How far a wait has come. It displays as what is still unmet, and any trouble with the view.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// How many objects meet the condition.
-    pub met: usize,
-    /// How many do not.
-    pub unmet: usize,
-    summary: String,
-}
-
-impl fmt::Display for Progress {
-    /// The cluster chooses part of the text, and it ends up in logs and terminals.
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.summary.replace(char::is_control, " "))
-    }
+/// One watch of a wait.
+#[derive(Debug)]
+pub(crate) struct Subject {
+    pub(crate) spec: WatchSpec,
+    /// If there are any, only the objects of these names count, and each must come to exist.
+    pub(crate) names: BTreeSet<String>,
 }

@@ -1,39 +1,69 @@
-//! Feeds the judge from the watches, and keeps the time.
+//! Feeds the judge from the watches and the looks, and keeps the time.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    future::poll_fn,
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use futures_util::{Stream, StreamExt, stream};
-use kube_vigil_proto::{StreamingLists, Time};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture, join_all},
+};
+use kube_vigil_proto::StreamingLists;
+use serde_json::Value;
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
-use super::{Progress, Wait, judge::Judge};
+use super::{
+    OnProgress, Progress, Wait, causes::Cause, inquiry::Inquiry, judge::Judge, look::causes_of,
+    progress::Standing, status::text,
+};
 use crate::{
-    Error, ErrorKind, Event, Health, Monitor, Object, Result, State,
-    engine::{Delivery, WatchSpec},
+    Client, Error, ErrorKind, Event, Object, Result, State,
     error::invalid,
-    queue::Queue,
+    tracker::{Step, Tracker},
 };
 
 const TICK: Duration = Duration::from_millis(200);
-/// How long past its timeout a wait may take for its last list.
+/// How long past its timeout a wait may take for its last list, and again for the last causes.
 const LAST_LOOK: Duration = Duration::from_secs(2);
+const LOOK_TIMEOUT: Duration = Duration::from_secs(20);
 const NAMED_IN_PROGRESS: usize = 3;
 const NAMED_AT_TIMEOUT: usize = 20;
+const LOOKED_INTO_AT_TIMEOUT: usize = 5;
+/// How long a controller gets to give a new custom resource its first status.
+const FIRST_STATUS: Duration = Duration::from_secs(5);
+/// An object older than this has had that time. The margin is for clocks that differ.
+const LONG_AGO: jiff::SignedDuration = jiff::SignedDuration::from_mins(2);
 
-enum Step<K> {
-    Event(Event<K>),
-    /// Whether the events so far add up to a state that the server had.
-    Whole(bool),
-    /// Until when the events so far are current enough, by the watch's clock.
-    CurrentUntil(Option<Time>),
+/// The state that was looked behind, and what was found unless the look failed.
+type Look<K> = (Object<K>, Option<Vec<Cause>>);
+
+struct Run<K> {
+    client: Client,
+    judge: Judge<K>,
+    views: Vec<View<K>>,
+    /// The view that is asked first for its next step, so that a busy one starves no other.
+    turn: usize,
+    /// Only the first complete view is judged.
+    is_single_check: bool,
+    has_timed_out: bool,
+    inquiry: Inquiry,
+    stuck_after: Option<Duration>,
+    /// By UID: when an object without a status counts as ready.
+    unreported_until: HashMap<String, Instant>,
+    on_progress: Option<OnProgress>,
+    reported: Option<Progress>,
 }
 
 /// What a wait knows of one of its watches.
-struct View {
-    monitor: Monitor,
-    /// The health is ahead of the events that still wait in the queue, so this comes with them.
-    current_until: Option<Time>,
+struct View<K> {
+    tracker: Tracker<K>,
+    current_until: Option<Instant>,
     last_list: LastList,
+    /// What follows a single check's list is of no account, not even a refused watch.
+    is_done: bool,
 }
 
 /// The list that a wait takes before it times out.
@@ -45,187 +75,286 @@ enum LastList {
     Ended,
 }
 
-impl View {
-    fn is_current(&self) -> bool {
-        self.current_until.is_some_and(|until| self.monitor.now() < until)
-    }
-}
-
 pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
-    let Wait { mut specs, goal, timeout, started, mut on_progress, .. } = wait;
-    let mut judge = Judge::new(
-        goal,
-        specs.iter().map(|spec| spec.selection.collection()).collect::<Result<_>>()?,
-    )?;
-    if specs.iter().any(|spec| spec.options.from_version.is_some()) {
+    let Wait { subjects, goal, timeout, stuck_after, started, on_progress, .. } = wait;
+    let collections =
+        subjects.iter().map(|it| Ok((it.spec.selection.collection()?, it.names.clone())));
+    let judge = Judge::new(goal, collections.collect::<Result<_>>()?)?;
+    if subjects.iter().any(|subject| subject.spec.options.from_version.is_some()) {
         return Err(invalid("a wait judges the current state, and cannot start from a version"));
     }
-    // One check needs only the right to list, and a streaming list is a watch.
-    let once = timeout == Some(Duration::ZERO);
-    for spec in specs.iter_mut().filter(|_| once) {
-        spec.options.settings.streaming_lists = StreamingLists::Never;
-    }
-    let (monitors, watches): (Vec<_>, Vec<_>) = specs.iter().enumerate().map(watch::<K>).unzip();
-    // What follows a single check's list is of no account, not even a refused watch.
-    let until_listed = |steps| {
-        let mut is_listed = false;
-        StreamExt::take_while(steps, move |step: &Result<(usize, Step<K>)>| {
-            let is_wanted = !is_listed;
-            is_listed = once && matches!(step, Ok((_, Step::Whole(true))));
-            std::future::ready(is_wanted)
-        })
+    let client = subjects
+        .first()
+        .ok_or_else(|| invalid("there is nothing to wait for"))?
+        .spec
+        .client
+        .clone();
+    let is_single_check = timeout == Some(Duration::ZERO);
+    let views = subjects.into_iter().map(|mut subject| {
+        // One check needs only the right to list, and a streaming list is a watch.
+        if is_single_check {
+            subject.spec.options.settings.streaming_lists = StreamingLists::Never;
+        }
+        let tracker = Tracker::start(subject.spec);
+        View { tracker, current_until: None, last_list: LastList::NotAwaited, is_done: false }
+    });
+    let limit = if is_single_check { Some(client.request_timeout()) } else { timeout };
+    // Where some objects are enough, one that is stuck decides nothing.
+    let stuck_after = stuck_after.filter(|_| judge.goal.at_least.is_none());
+    let mut run = Run {
+        client,
+        judge,
+        views: views.collect(),
+        turn: 0,
+        is_single_check,
+        has_timed_out: false,
+        inquiry: Inquiry::new(stuck_after, Instant::now()),
+        stuck_after,
+        unreported_until: HashMap::new(),
+        on_progress,
+        reported: None,
     };
-    let mut steps = stream::select_all(watches.into_iter().map(until_listed));
-
-    let limit =
-        if once { specs.first().map(|spec| spec.client.request_timeout()) } else { timeout };
     let spent = started.as_ref().map_or(Duration::ZERO, Instant::elapsed);
-    let mut deadline = std::pin::pin!(sleep(limit.unwrap_or_default().saturating_sub(spent)));
-    let mut ticks = interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut reported = None;
-
-    let view = |monitor: &Monitor| View {
-        monitor: monitor.clone(),
-        current_until: None,
-        last_list: LastList::NotAwaited,
+    let error = match run.until_decided(limit.map(|limit| limit.saturating_sub(spent))).await {
+        Ok(true) => return Ok(run.judge.into_met()),
+        Ok(false) => run.explain_timeout(limit.unwrap_or_default()).await,
+        Err(error) => run.explain_failure(error).await,
     };
-    let mut views: Vec<_> = monitors.iter().map(view).collect();
-    let mut has_timed_out = false;
-    let is_met = |judge: &Judge<K>, views: &[View]| {
-        judge.is_met() && (once || views.iter().all(View::is_current))
-    };
-    loop {
-        tokio::select! {
-            biased;
-            () = &mut deadline, if limit.is_some() => {
-                if std::mem::replace(&mut has_timed_out, true) || once {
-                    break;
+    run.report();
+    Err(error)
+}
+
+impl<K: 'static> Run<K> {
+    /// Tells whether the wait is met. If not, its time is up.
+    async fn until_decided(&mut self, time_left: Option<Duration>) -> Result<bool> {
+        let mut deadline = std::pin::pin!(sleep(time_left.unwrap_or_default()));
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let is_readiness = self.judge.goal.is_readiness();
+        let needs_ticks = is_readiness || self.on_progress.is_some();
+        let mut looking: Option<BoxFuture<'static, Look<K>>> = None;
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut deadline, if time_left.is_some() => {
+                    if std::mem::replace(&mut self.has_timed_out, true) || self.is_single_check {
+                        return Ok(false);
+                    }
+                    self.ask_for_last_lists();
+                    deadline.as_mut().reset(Instant::now() + LAST_LOOK);
                 }
-                ask_for_last_lists(&mut views);
-                deadline.as_mut().reset(Instant::now() + LAST_LOOK);
-            }
-            _ = ticks.tick(), if on_progress.is_some() => {
-                if let Some(report) = &mut on_progress {
-                    let progress = with_trouble(judge.progress(NAMED_IN_PROGRESS), &monitors);
-                    if reported.as_ref() != Some(&progress) {
-                        report(reported.insert(progress));
+                _ = ticks.tick(), if needs_ticks => {
+                    if is_readiness {
+                        self.accept_unreported();
+                        let due = self.inquiry.review(&self.judge.unmet(), Instant::now());
+                        looking = looking.or(due.map(|object| self.look(object, LOOK_TIMEOUT)));
                     }
+                    self.report();
                 }
-            }
-            step = steps.next() => {
-                let (view, step) = step.unwrap_or_else(|| Err(closed()))?;
-                match step {
-                    Step::Whole(whole) => {
-                        judge.set_whole(view, whole);
-                        if whole && views[view].last_list == LastList::Asked {
-                            views[view].last_list = LastList::Ended;
-                        }
-                    }
-                    Step::CurrentUntil(until) => {
-                        views[view].current_until = until;
-                        if views[view].last_list == LastList::Ended {
-                            views[view].last_list = LastList::NotAwaited;
-                        }
-                    }
-                    Step::Event(event) => {
-                        if let Some(object) = event.object() {
-                            judge.observe(view, object.clone())?;
-                        }
-                        if let Event::Deleted { id, .. } = &event && !is_met(&judge, &views) {
-                            judge.remove(view, id)?;
-                        }
-                    }
+                Some(look) = OptionFuture::from(looking.as_mut()) => {
+                    looking = None;
+                    self.take_look(look)?;
+                }
+                (view, step) = poll_fn(|cx| next_step(&mut self.views, &mut self.turn, cx)) => {
+                    self.take_step(view, step?)?;
                 }
             }
+            if self.is_met() {
+                return Ok(true);
+            }
+            let has_last_lists =
+                self.views.iter().all(|view| view.last_list == LastList::NotAwaited);
+            if self.is_single_check && self.judge.is_whole() || self.has_timed_out && has_last_lists
+            {
+                return Ok(false);
+            }
         }
-        if is_met(&judge, &views) {
-            return Ok(judge.into_met());
+    }
+
+    fn take_step(&mut self, index: usize, step: Step<K>) -> Result<()> {
+        let view = &mut self.views[index];
+        match step {
+            Step::Whole(whole) => {
+                view.is_done = whole && self.is_single_check;
+                if whole && view.last_list == LastList::Asked {
+                    view.last_list = LastList::Ended;
+                }
+                self.judge.set_whole(index, whole);
+                self.accept_unreported();
+            }
+            Step::CurrentUntil(until) => {
+                view.current_until = until;
+                if view.last_list == LastList::Ended {
+                    view.last_list = LastList::NotAwaited;
+                }
+            }
+            Step::Event(event) => {
+                if let Some(object) = event.object() {
+                    self.judge.observe(index, object.clone())?;
+                }
+                // A last state can meet a condition, but what is gone is not ready.
+                if let Event::Deleted { id, .. } = &event
+                    && (!self.is_met() || self.judge.goal.is_readiness())
+                {
+                    self.judge.remove(index, id)?;
+                }
+            }
         }
-        if once && judge.is_whole() {
-            let unmet = judge.progress(NAMED_AT_TIMEOUT).summary;
-            return Err(Error::new(ErrorKind::Timeout, format!("not met right now: {unmet}")));
-        }
-        if has_timed_out && views.iter().all(|view| view.last_list == LastList::NotAwaited) {
-            break;
-        }
+        Ok(())
     }
-    Err(timed_out(&judge, &views, &monitors, limit.unwrap_or_default()))
-}
 
-/// An event may be held up on its way, so only a list can say that the condition is not met.
-fn ask_for_last_lists(views: &mut [View]) {
-    for view in
-        views.iter_mut().filter(|view| matches!(view.monitor.state(), State::Live | State::Stale))
-    {
-        view.monitor.relist_now();
-        view.last_list = LastList::Asked;
-    }
-}
-
-fn timed_out<K>(judge: &Judge<K>, views: &[View], monitors: &[Monitor], limit: Duration) -> Error {
-    let health = troubled(monitors).or(monitors.first()).map(Monitor::health);
-    // The timeout was shorter than it takes for a 403 to be final.
-    if let Some(Health { synced: false, last_error: Some(error), .. }) = &health
-        && error.is_forbidden()
-    {
-        return error.clone();
-    }
-    let mut message = format!("timed out after {limit:?}: ");
-    if judge.is_met() {
-        message += "the condition holds, but only in a view that may be out of date";
-    } else {
-        message += &judge.progress(NAMED_AT_TIMEOUT).summary;
-    }
-    if let Some(health) = health {
-        message += &format!("; the view was {health}");
-    }
-    if views.iter().any(|view| view.last_list != LastList::NotAwaited) {
-        message += &format!("; a last list did not come in {LAST_LOOK:?}");
-    }
-    Error::new(ErrorKind::Timeout, message)
-}
-
-/// Starts one watch. Its end is an error, so that no other view goes on without it.
-fn watch<K: 'static>(
-    (view, spec): (usize, &WatchSpec),
-) -> (Monitor, impl Stream<Item = Result<(usize, Step<K>)>> + Unpin + use<K>) {
-    let queue = Queue::start(spec.engine(), |delivery| match delivery {
-        Delivery::ListStarted => Some((Step::Whole(false), 0)),
-        Delivery::ListEnded => Some((Step::Whole(true), 0)),
-        Delivery::Claimed { current_until, .. } => Some((Step::CurrentUntil(current_until), 0)),
-        delivery => {
-            let event = Event::from_delivery(delivery)?;
-            let size = event.object().map_or(0, Object::size);
-            Some((Step::Event(event), size))
-        }
-    });
-    let monitor = queue.monitor().clone();
-    let steps = stream::poll_fn(move |cx| {
-        queue
-            .poll_next(cx)
-            .map(|step| Some(step.unwrap_or_else(|| Err(closed())).map(|step| (view, step))))
-    });
-    (monitor, steps)
-}
-
-fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the wait was cancelled")
-}
-
-fn troubled(monitors: &[Monitor]) -> Option<&Monitor> {
-    let in_state = |state| monitors.iter().find(|monitor| monitor.state() == state);
-    [State::Stale, State::Syncing, State::Reconnecting].into_iter().find_map(in_state)
-}
-
-/// Trouble goes first, as a terminal cuts the line short. Ages would be news at every tick.
-fn with_trouble(mut progress: Progress, monitors: &[Monitor]) -> Progress {
-    if let Some(health) = troubled(monitors).map(Monitor::health) {
-        let cause = health.last_error.map(|error| format!(" ({error})")).unwrap_or_default();
-        progress.summary = match health.state {
-            State::Syncing | State::Live => format!("{}{cause}", progress.summary),
-            state => format!("the view is {state}{cause}; {}", progress.summary),
+    fn look(&self, object: Object<K>, limit: Duration) -> BoxFuture<'static, Look<K>> {
+        let client = self.client.clone();
+        let look = async move {
+            let found = timeout(limit, async { causes_of(&client, &object.view()?).await }).await;
+            (object, found.ok().and_then(Result::ok))
         };
+        look.boxed()
     }
-    progress
+
+    fn take_look(&mut self, (object, causes): Look<K>) -> Result<()> {
+        // The object may have a newer spec by now.
+        self.inquiry.review(&self.judge.unmet(), Instant::now());
+        let is_stuck = self.inquiry.record(&object, causes, Instant::now());
+        // A view that is recovering may lack the change that has mended it.
+        let is_live =
+            self.is_current() && self.views.iter().all(|it| it.tracker.state() == State::Live);
+        match self.stuck_after.filter(|_| is_stuck && is_live) {
+            Some(limit) => self.judge.give_up_on(&object, &format!("has been stuck for {limit:?}")),
+            None => Ok(()),
+        }
+    }
+
+    fn accept_unreported(&mut self) {
+        let (now, is_out_of_time) = (Instant::now(), self.is_single_check || self.has_timed_out);
+        self.judge.accept_unreported(|object| {
+            let until = self.unreported_until.entry(object.uid().into());
+            let until =
+                until.or_insert_with(|| if is_old(object) { now } else { now + FIRST_STATUS });
+            is_out_of_time || now >= *until
+        });
+    }
+
+    fn is_current(&self) -> bool {
+        let now = Instant::now();
+        self.views.iter().all(|view| view.current_until.is_some_and(|until| now < until))
+    }
+
+    fn is_met(&self) -> bool {
+        self.judge.is_met() && (self.is_single_check || self.is_current())
+    }
+
+    /// An event may be held up on its way, so only a list can say that the condition is not met.
+    fn ask_for_last_lists(&mut self) {
+        for view in &mut self.views {
+            if view.tracker.list_again() {
+                view.last_list = LastList::Asked;
+            }
+        }
+    }
+
+    fn report(&mut self) {
+        if self.on_progress.is_none() {
+            return;
+        }
+        let mut progress = self.judge.progress(NAMED_IN_PROGRESS, &self.inquiry);
+        // Ages would be news at every tick, so they are left out.
+        if let Some(tracker) = self.troubled() {
+            let cause = tracker.last_error().map(|error| format!(" ({error})")).unwrap_or_default();
+            match tracker.state() {
+                State::Syncing | State::Live => progress.summary += &cause,
+                state => progress.trouble = Some(format!("the view is {state}{cause}")),
+            }
+        }
+        if let Some(report) =
+            self.on_progress.as_mut().filter(|_| self.reported.as_ref() != Some(&progress))
+        {
+            report(self.reported.insert(progress));
+        }
+    }
+
+    fn troubled(&self) -> Option<&Tracker<K>> {
+        let trackers = || self.views.iter().map(|view| &view.tracker);
+        let in_state = |state| trackers().find(|tracker| tracker.state() == state);
+        [State::Stale, State::Syncing, State::Reconnecting].into_iter().find_map(in_state)
+    }
+
+    async fn look_once_more(&mut self, objects: Vec<Object<K>>) {
+        if self.judge.goal.is_readiness() {
+            for (object, causes) in
+                join_all(objects.into_iter().map(|it| self.look(it, LAST_LOOK))).await
+            {
+                self.inquiry.record(&object, causes, Instant::now());
+            }
+        }
+    }
+
+    async fn explain_failure(&mut self, error: Error) -> Error {
+        let Some((object, standing)) = self.judge.culprit.clone() else { return error };
+        if standing == Standing::Failed {
+            self.inquiry.review(std::slice::from_ref(&object), Instant::now());
+            self.look_once_more(vec![object.clone()]).await;
+        }
+        // A failed pod's reason is its cause already.
+        let cause = self.inquiry.causes(object.uid()).first();
+        match cause.filter(|cause| standing == Standing::Stuck || !cause.is_about(object.name())) {
+            Some(cause) => Error::new(error.kind(), format!("{error}; {cause}")),
+            None => error,
+        }
+    }
+
+    async fn explain_timeout(&mut self, limit: Duration) -> Error {
+        let mut unmet = self.judge.unmet();
+        unmet.truncate(LOOKED_INTO_AT_TIMEOUT);
+        self.look_once_more(unmet).await;
+        let unmet = self.judge.progress(NAMED_AT_TIMEOUT, &self.inquiry).summary;
+        if self.is_single_check && self.judge.is_whole() {
+            return Error::new(ErrorKind::Timeout, format!("not met right now: {unmet}"));
+        }
+        let tracker = self.troubled().or(self.views.first().map(|view| &view.tracker));
+        let (state, last_error) =
+            (tracker.map(Tracker::state), tracker.and_then(Tracker::last_error));
+        // The timeout was shorter than it takes for a 403 to be final.
+        if let Some(error) =
+            last_error.filter(|it| it.is_forbidden() && state == Some(State::Syncing))
+        {
+            return error;
+        }
+        let mut message = format!("timed out after {limit:?}: ");
+        message += match self.judge.is_met() {
+            true => "the condition holds, but only in a view that may be out of date",
+            false => &unmet,
+        };
+        match (tracker.and_then(Tracker::health), state) {
+            (Some(health), _) => message += &format!("; the view was {health}"),
+            (None, Some(state)) => message += &format!("; the view was polled, and {state}"),
+            (None, None) => {}
+        }
+        if self.views.iter().any(|view| view.last_list != LastList::NotAwaited) {
+            message += &format!("; a last list did not come in {LAST_LOOK:?}");
+        }
+        Error::new(ErrorKind::Timeout, message)
+    }
+}
+
+fn next_step<K: 'static>(
+    views: &mut [View<K>],
+    turn: &mut usize,
+    cx: &mut Context<'_>,
+) -> Poll<(usize, Result<Step<K>>)> {
+    for _ in 0..views.len() {
+        *turn = (*turn + 1) % views.len();
+        if !views[*turn].is_done
+            && let Poll::Ready(step) = views[*turn].tracker.poll_step(cx)
+        {
+            return Poll::Ready((*turn, step));
+        }
+    }
+    Poll::Pending
+}
+
+fn is_old<K>(object: &Object<K>) -> bool {
+    let object: Value = object.view().unwrap_or_default();
+    let created = text(&object["metadata"]["creationTimestamp"]).parse::<jiff::Timestamp>();
+    created.is_ok_and(|created| jiff::Timestamp::now().duration_since(created) > LONG_AGO)
 }

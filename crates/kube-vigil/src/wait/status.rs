@@ -2,10 +2,48 @@
 
 use serde_json::Value;
 
-const MESSAGE_CHARS: usize = 500;
+pub(super) const MESSAGE_CHARS: usize = 500;
 
 pub(super) fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
     items(&object["status"]["conditions"])
+}
+
+pub(super) fn entry<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
+    conditions(object).find(|entry| entry["type"] == kind)
+}
+
+/// The condition of this type, if it is true.
+pub(super) fn holding<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
+    entry(object, kind).filter(|entry| entry["status"] == "True")
+}
+
+/// Such as `Ready is False (Slow: it takes a while)`.
+pub(super) fn describe(kind: &str, entry: &Value) -> String {
+    let found = match &entry["status"] {
+        Value::String(text) => text.clone(),
+        value @ (Value::Bool(_) | Value::Number(_)) => value.to_string(),
+        _ => "unset".into(),
+    };
+    let why = words(entry).map(|why| format!(" ({why})"));
+    format!("{kind} is {found}{}", why.unwrap_or_default())
+}
+
+pub(super) fn is_terminating(object: &Value) -> bool {
+    object["metadata"]["deletionTimestamp"].is_string()
+}
+
+pub(super) fn group_and_kind(object: &Value) -> (&str, &str) {
+    let group = text(&object["apiVersion"]).split_once('/').map_or("", |(group, _)| group);
+    (group, text(&object["kind"]))
+}
+
+pub(super) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// The API leaves zeros out.
+pub(super) fn count(value: &Value) -> i64 {
+    value.as_i64().unwrap_or_default()
 }
 
 /// The observed and the current generation, if the status is older than the object.
@@ -18,7 +56,7 @@ pub(super) fn lag(object: &Value, condition: Option<&Value>) -> Option<(i64, i64
     let observed = condition.and_then(observed).or_else(|| observed(&object["status"]))?;
     let generation = object["metadata"]["generation"].as_i64()?;
     // Marking an object for deletion adds a generation without changing its spec.
-    let marked = i64::from(object["metadata"]["deletionTimestamp"].is_string());
+    let marked = i64::from(is_terminating(object));
     (observed.saturating_add(marked) < generation).then_some((observed, generation))
 }
 
@@ -43,7 +81,7 @@ pub(super) fn explanation(object: &Value, condition: Option<&Value>) -> Option<S
 }
 
 /// A failed pod mostly has no reason of its own.
-fn container_trouble(status: &Value) -> Option<String> {
+pub(super) fn container_trouble(status: &Value) -> Option<String> {
     let mut containers =
         items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
     containers.find_map(|container| {
@@ -59,6 +97,6 @@ fn container_trouble(status: &Value) -> Option<String> {
     })
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }

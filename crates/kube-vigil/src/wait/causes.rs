@@ -1,0 +1,223 @@
+//! Why an object is not ready, from its pods and its Warning events. No I/O and no clock.
+
+use std::fmt;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::status::{self, MESSAGE_CHARS, count, group_and_kind, items, text};
+
+/// A container that waits for one of these will not start until someone mends something.
+const BLOCKED: [&str; 8] = [
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "CreateContainerConfigError",
+    "CreateContainerError",
+    "RunContainerError",
+    "CrashLoopBackOff",
+];
+
+/// One thing that keeps an object from being ready.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cause {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    container: Option<String>,
+    reason: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_code: Option<i64>,
+    message: String,
+    /// Set if it fails the wait when it lasts. It is equal for the same trouble at a later look.
+    #[serde(skip)]
+    pub(super) stuck_as: Option<String>,
+}
+
+impl Cause {
+    pub(super) fn is_about(&self, pod: &str) -> bool {
+        self.pod.as_deref() == Some(pod)
+    }
+
+    /// From the `reason` and `message` of a condition, an event or a container's state.
+    fn from_words(holder: &Value) -> Self {
+        let message = format!("{:.MESSAGE_CHARS$}", text(&holder["message"]).trim());
+        Self { reason: format!("{:.100}", text(&holder["reason"])), message, ..Self::default() }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.pod, &self.container) {
+            (Some(pod), Some(container)) => write!(f, "pod {pod}, container {container}: ")?,
+            (Some(pod), None) => write!(f, "pod {pod}: ")?,
+            (None, _) => {}
+        }
+        write!(f, "{}", self.reason)?;
+        if let Some(code) = self.exit_code {
+            write!(f, ", exit code {code}")?;
+        }
+        if self.message.is_empty() { Ok(()) } else { write!(f, " ({})", self.message) }
+    }
+}
+
+/// What the pod's own status says. There is nothing for a pod that is fine or merely starting.
+pub(super) fn of_pod(pod: &Value) -> Option<Cause> {
+    let (status, uid) = (&pod["status"], text(&pod["metadata"]["uid"]));
+    let has_failed = status["phase"] == "Failed";
+    if status::is_terminating(pod) && !has_failed || status["phase"] == "Succeeded" {
+        return None;
+    }
+    let mut containers =
+        items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
+    let unplaced = status::entry(pod, "PodScheduled").filter(|entry| entry["status"] == "False");
+    let cause = match unplaced {
+        _ if has_failed && status["reason"].is_string() => Cause::from_words(status),
+        Some(entry) => Cause {
+            stuck_as: (entry["reason"] == "Unschedulable").then(|| format!("{uid} has no node")),
+            ..Cause::from_words(entry)
+        },
+        None => {
+            let mut cause = containers.find_map(of_container)?;
+            // Whether a failed pod is replaced is up to its workload.
+            cause.stuck_as =
+                cause.stuck_as.filter(|_| !has_failed).map(|name| format!("{uid} {name}"));
+            cause
+        }
+    };
+    Some(Cause { pod: Some(text(&pod["metadata"]["name"]).into()), ..cause })
+}
+
+fn of_container(status: &Value) -> Option<Cause> {
+    let (name, waiting) = (text(&status["name"]), &status["state"]["waiting"]);
+    let exit = |state: &Value| {
+        let code = state["terminated"]["exitCode"].as_i64()?;
+        let mut cause = Cause { exit_code: Some(code), ..Cause::from_words(&state["terminated"]) };
+        if cause.reason.is_empty() {
+            cause.reason = "Terminated".into();
+        }
+        Some(cause)
+    };
+    let cause = match (text(&waiting["reason"]), exit(&status["lastState"])) {
+        // The kubelet's own message only tells of its pause, and the last exit tells why.
+        ("CrashLoopBackOff", Some(last)) => {
+            let message =
+                format!("{}: {}", last.reason, last.message).trim_end_matches([':', ' ']).into();
+            Cause { reason: "CrashLoopBackOff".into(), message, ..last }
+        }
+        (reason, _) if BLOCKED.contains(&reason) => Cause::from_words(waiting),
+        _ => exit(&status["state"]).filter(|exit| exit.exit_code != Some(0))?,
+    };
+    Some(Cause { container: Some(name.into()), stuck_as: Some(name.into()), ..cause })
+}
+
+/// The latest Warning event about the object.
+pub(super) fn by_event(object: &Value, events: &[Value]) -> Option<Cause> {
+    let cause = Cause::from_words(latest_event(object, events)?);
+    let pod = (object["kind"] == "Pod").then(|| text(&object["metadata"]["name"]).into());
+    Some(Cause { pod, ..cause })
+}
+
+/// Why a workload cannot make the pods that it lacks, as for a quota. `pods` are all of its own.
+pub(super) fn of_missing_pods(workload: &Value, pods: &[Value], events: &[Value]) -> Option<Cause> {
+    let refusal = status::holding(workload, "ReplicaFailure").or_else(|| {
+        // An event outlives its cause, so it must be newer than the last pod that was made.
+        let last_made = pods.iter().map(|pod| text(&pod["metadata"]["creationTimestamp"])).max();
+        latest_event(workload, events).filter(|event| {
+            lacks_pods(workload)
+                && event["reason"] == "FailedCreate"
+                && Some(time_of(event)) >= last_made
+        })
+    })?;
+    let stuck_as = Some(format!("{} pods and no more", pods.len()));
+    Some(Cause { stuck_as, ..Cause::from_words(refusal) })
+}
+
+/// For the kinds that tell of a refused pod only in an event.
+pub(super) fn lacks_pods(workload: &Value) -> bool {
+    let (spec, status) = (&workload["spec"], &workload["status"]);
+    match group_and_kind(workload) {
+        ("apps", "StatefulSet") => count(&status["replicas"]) < count(&spec["replicas"]),
+        ("apps", "DaemonSet") => {
+            count(&status["currentNumberScheduled"]) < count(&status["desiredNumberScheduled"])
+        }
+        ("batch", "Job") => count(&status["active"]) == 0 && spec["suspend"] != true,
+        _ => false,
+    }
+}
+
+fn latest_event<'a>(object: &Value, events: &'a [Value]) -> Option<&'a Value> {
+    let uid = &object["metadata"]["uid"];
+    events
+        .iter()
+        .filter(|event| event["involvedObject"]["uid"] == *uid)
+        .max_by_key(|event| time_of(event))
+}
+
+/// In RFC 3339 and UTC, which sorts as text.
+fn time_of(event: &Value) -> &str {
+    let times =
+        [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
+    times.into_iter().find_map(Value::as_str).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn cause(status: Value) -> Option<(String, bool)> {
+        let cause = of_pod(&json!({"metadata": {"name": "p", "uid": "u"}, "status": status}))?;
+        Some((cause.to_string(), cause.stuck_as.is_some()))
+    }
+
+    #[test]
+    fn a_pod_tells_what_holds_it_up() {
+        let container = |state| json!({"name": "c", "state": state, "lastState": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}});
+        let waiting = |reason| json!({"containerStatuses": [container(json!({"waiting": {"reason": reason, "message": "m"}}))]});
+        let exited = [container(json!({"terminated": {"exitCode": 7, "reason": "Error"}}))];
+        let unplaced = |reason| json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": reason}]});
+        for (status, expected, is_stuck) in [
+            (waiting("ImagePullBackOff"), "pod p, container c: ImagePullBackOff (m)", true),
+            (
+                waiting("CrashLoopBackOff"),
+                "pod p, container c: CrashLoopBackOff, exit code 137 (OOMKilled)",
+                true,
+            ),
+            (
+                json!({"initContainerStatuses": exited}),
+                "pod p, container c: Error, exit code 7",
+                true,
+            ),
+            (
+                json!({"phase": "Failed", "containerStatuses": exited}),
+                "pod p, container c: Error, exit code 7",
+                false,
+            ),
+            (json!({"phase": "Failed", "reason": "Evicted"}), "pod p: Evicted", false),
+            (unplaced("Unschedulable"), "pod p: Unschedulable", true),
+            (unplaced("SchedulingGated"), "pod p: SchedulingGated", false),
+        ] {
+            assert_eq!(cause(status), Some((expected.into(), is_stuck)));
+        }
+        assert_eq!(cause(waiting("ContainerCreating")), None);
+        assert_eq!(cause(json!({"containerStatuses": [container(json!({"running": {}}))]})), None);
+    }
+
+    #[test]
+    fn a_refusal_counts_only_until_the_next_pod_is_made() {
+        let set = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"uid": "s"}, "spec": {"replicas": 2}});
+        let events = [
+            json!({"involvedObject": {"uid": "s"}, "reason": "FailedCreate", "lastTimestamp": "2026-01-01T00:00:05Z"}),
+        ];
+        let made_at = |second| {
+            [json!({"metadata": {"creationTimestamp": format!("2026-01-01T00:00:0{second}Z")}})]
+        };
+        assert!(of_missing_pods(&set, &[], &events).is_some());
+        assert!(of_missing_pods(&set, &made_at(4), &events).is_some());
+        assert!(of_missing_pods(&set, &made_at(6), &events).is_none());
+    }
+}

@@ -1,0 +1,113 @@
+//! One look behind an object that is not ready: at its current pods and its Warning events.
+
+use serde_json::Value;
+
+use super::{
+    causes::{self, Cause},
+    status::{self, group_and_kind, items, text},
+};
+use crate::{
+    ApiKind, Client, Result,
+    listing::Listing,
+    selection::{Selection, workload::pod_kind},
+};
+
+const REVISION: &str = "deployment.kubernetes.io/revision";
+
+/// What may not be listed is left out. An error means that nothing is known.
+pub(super) async fn causes_of(client: &Client, object: &Value) -> Result<Vec<Cause>> {
+    let is_pod = group_and_kind(object) == ("", "Pod");
+    // An old status would lead to the pods of an old revision.
+    if status::is_terminating(object) || status::lag(object, None).is_some() {
+        return Ok(Vec::new());
+    }
+    let mut pods = if is_pod { vec![object.clone()] } else { own_pods(client, object).await? };
+    pods.sort_by(|a, b| {
+        text(&b["metadata"]["creationTimestamp"]).cmp(text(&a["metadata"]["creationTimestamp"]))
+    });
+    let current: Vec<_> = pods.iter().filter(|pod| is_of_current_revision(pod, object)).collect();
+    let mut found: Vec<_> = current.iter().filter_map(|pod| causes::of_pod(pod)).collect();
+
+    let is_starting = |pod: &&&Value| {
+        status::holding(pod, "Ready").is_none()
+            && matches!(text(&pod["status"]["phase"]), "Pending" | "Running")
+    };
+    let starting: Vec<_> = current.iter().filter(is_starting).collect();
+    let has_pods = is_pod || makes_pods(object);
+    let needs_events =
+        causes::lacks_pods(object) || found.is_empty() && (!has_pods || !starting.is_empty());
+    let events = if needs_events { warnings(client, object).await? } else { Vec::new() };
+    found.extend(causes::of_missing_pods(object, &pods, &events));
+    if found.is_empty() {
+        let subjects =
+            if has_pods { starting.into_iter().copied().collect() } else { vec![object] };
+        found.extend(subjects.into_iter().filter_map(|subject| causes::by_event(subject, &events)));
+    }
+    found.sort_by_key(|cause| cause.stuck_as.is_none());
+    Ok(found)
+}
+
+fn makes_pods(object: &Value) -> bool {
+    matches!(
+        group_and_kind(object),
+        ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet")
+            | ("batch", "Job")
+            | ("", "ReplicationController")
+    )
+}
+
+/// A selector may match another workload's pods too. A Deployment's are those of its newest ReplicaSet.
+async fn own_pods(client: &Client, workload: &Value) -> Result<Vec<Value>> {
+    if !makes_pods(workload) {
+        return Ok(Vec::new());
+    }
+    let mut owner = workload["metadata"]["uid"].clone();
+    if workload["kind"] == "Deployment" {
+        let kind = ApiKind::namespaced("apps/v1", "ReplicaSet", "replicasets");
+        let sets = list(client, Selection::by_workload(kind, workload)?, true).await?;
+        let revision = &workload["metadata"]["annotations"][REVISION];
+        let is_newest = |set: &&Value| {
+            is_owned_by(set, &owner) && set["metadata"]["annotations"][REVISION] == *revision
+        };
+        let Some(newest) = sets.iter().find(is_newest) else { return Ok(Vec::new()) };
+        owner = newest["metadata"]["uid"].clone();
+    }
+    let mut pods = list(client, Selection::by_workload(pod_kind(), workload)?, false).await?;
+    pods.retain(|pod| is_owned_by(pod, &owner));
+    Ok(pods)
+}
+
+fn is_of_current_revision(pod: &Value, workload: &Value) -> bool {
+    let labels = &pod["metadata"]["labels"];
+    match text(&workload["kind"]) {
+        "StatefulSet" => labels["controller-revision-hash"] == workload["status"]["updateRevision"],
+        "DaemonSet" => {
+            let annotations = &workload["metadata"]["annotations"];
+            labels["pod-template-generation"]
+                == annotations["deprecated.daemonset.template.generation"]
+        }
+        _ => true,
+    }
+}
+
+fn is_owned_by(object: &Value, uid: &Value) -> bool {
+    items(&object["metadata"]["ownerReferences"]).any(|owner| owner["uid"] == *uid)
+}
+
+async fn warnings(client: &Client, object: &Value) -> Result<Vec<Value>> {
+    let mut events = Selection::new(ApiKind::namespaced("v1", "Event", "events"));
+    // Events about a cluster-scoped object go to this namespace.
+    events.set_namespace(object["metadata"]["namespace"].as_str().unwrap_or("default"))?;
+    events.fields.add("type", true, "Warning")?;
+    if !makes_pods(object) {
+        events.fields.add("involvedObject.uid", true, text(&object["metadata"]["uid"]))?;
+    }
+    list(client, events, false).await
+}
+
+async fn list(client: &Client, selection: Selection, metadata_only: bool) -> Result<Vec<Value>> {
+    match Listing::new(client, &selection.collection()?, metadata_only).all::<Value>().await {
+        Err(error) if error.is_forbidden() => Ok(Vec::new()),
+        listed => listed?.0.iter().map(|object| object.decode()).collect(),
+    }
+}

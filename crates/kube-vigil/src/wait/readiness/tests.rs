@@ -1,0 +1,155 @@
+use serde_json::json;
+
+use super::*;
+
+/// `status` is merged into one that has seen generation 2, which the object is at.
+fn verdict(api_version: &str, kind: &str, spec: Value, mut status: Value) -> String {
+    if let Some(status) = status.as_object_mut() {
+        status.entry("observedGeneration").or_insert(2.into());
+    }
+    let metadata = json!({"generation": 2});
+    shown(
+        &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec, "status": status}),
+    )
+}
+
+fn shown(object: &Value) -> String {
+    match of(object, true) {
+        Holds => "ready".into(),
+        Unmet(reason) => reason,
+        Failed(reason) => format!("FAILED {reason}"),
+        Unreported => "unreported".into(),
+    }
+}
+
+fn with(kind: &str, status: &str, reason: &str) -> Value {
+    json!({"conditions": [{"type": kind, "status": status, "reason": reason}]})
+}
+
+#[test]
+fn a_deployment_is_ready_only_on_its_new_revision() {
+    let counts = |all, updated, available| json!({"replicas": all, "updatedReplicas": updated, "availableReplicas": available});
+    let mut old_deadline = with("Progressing", "False", "ProgressDeadlineExceeded");
+    old_deadline["observedGeneration"] = 1.into();
+    for (status, expected) in [
+        (counts(3, 3, 3), "ready"),
+        (counts(4, 1, 3), "1 of 3 replicas are updated"),
+        (counts(4, 3, 3), "1 of 4 replicas are still old"),
+        (counts(5, 5, 3), "5 replicas are yet to be scaled down to 3"),
+        (counts(3, 3, 2), "2 of 3 replicas are available"),
+        (Value::Null, "no controller has seen it yet"),
+        (old_deadline, "its status is for generation 1, and it is at generation 2"),
+        (
+            with("Progressing", "False", "ProgressDeadlineExceeded"),
+            "FAILED ProgressDeadlineExceeded",
+        ),
+    ] {
+        assert_eq!(verdict("apps/v1", "Deployment", json!({"replicas": 3}), status), expected);
+    }
+    assert_eq!(verdict("apps/v1", "Deployment", json!({"replicas": 0}), json!({})), "ready");
+}
+
+#[test]
+fn a_stateful_set_minds_its_partition_and_its_strategy() {
+    let partition = |at| json!({"type": "RollingUpdate", "rollingUpdate": {"partition": at}});
+    for (strategy, updated, available, current, expected) in [
+        (partition(0), 3, 3, "new", "ready"),
+        (partition(0), 3, 3, "old", "the new revision is not the current one yet"),
+        (partition(0), 2, 3, "old", "2 of 3 replicas are updated"),
+        (partition(0), 3, 2, "new", "2 of 3 replicas are available"),
+        (partition(2), 1, 3, "old", "ready"),
+        (partition(2), 0, 3, "old", "2 of 3 replicas are updated"),
+        (partition(9), 0, 3, "old", "ready"),
+        (json!({"type": "OnDelete"}), 3, 3, "old", "ready"),
+        (
+            json!({"type": "OnDelete"}),
+            0,
+            3,
+            "old",
+            "0 of 3 replicas are updated, and with the strategy OnDelete",
+        ),
+    ] {
+        let status = json!({
+            "replicas": 3, "readyReplicas": 3, "updatedReplicas": updated, "availableReplicas": available,
+            "currentRevision": current, "updateRevision": "new",
+        });
+        let found = verdict(
+            "apps/v1",
+            "StatefulSet",
+            json!({"replicas": 3, "updateStrategy": strategy}),
+            status,
+        );
+        assert!(found.starts_with(expected), "{found}");
+    }
+}
+
+#[test]
+fn each_other_kind_has_its_own_rule() {
+    let (none, balancer) = (json!({}), json!({"type": "LoadBalancer"}));
+    let address = json!({"loadBalancer": {"ingress": [{"hostname": "a.example.com"}]}});
+    let daemons = |updated, available| json!({"desiredNumberScheduled": 2, "updatedNumberScheduled": updated, "numberAvailable": available});
+    let crd = ("apiextensions.k8s.io/v1", "CustomResourceDefinition");
+    let custom = ("example.com/v1", "Deployment");
+    for ((api_version, kind), spec, status, expected) in [
+        (("apps/v1", "DaemonSet"), &none, daemons(1, 2), "1 of 2 pods are updated"),
+        (("apps/v1", "DaemonSet"), &none, daemons(2, 1), "1 of 2 pods are available"),
+        (("apps/v1", "DaemonSet"), &none, daemons(2, 2), "ready"),
+        (
+            ("batch/v1", "Job"),
+            &none,
+            json!({"active": 1}),
+            "not complete: 1 active, 0 succeeded, 0 failed",
+        ),
+        (("batch/v1", "Job"), &none, with("Complete", "True", ""), "ready"),
+        (
+            ("batch/v1", "Job"),
+            &none,
+            with("FailureTarget", "True", "DeadlineExceeded"),
+            "FAILED DeadlineExceeded",
+        ),
+        (("v1", "Pod"), &none, json!({"phase": "Running"}), "no Ready condition yet"),
+        (("v1", "Pod"), &none, json!({"phase": "Failed", "reason": "Evicted"}), "FAILED Evicted"),
+        (("v1", "PersistentVolumeClaim"), &none, json!({"phase": "Pending"}), "phase is Pending"),
+        (("v1", "PersistentVolumeClaim"), &none, json!({"phase": "Bound"}), "ready"),
+        (("v1", "Service"), &none, json!({}), "ready"),
+        (("v1", "Service"), &balancer, json!({}), "its load balancer has no address yet"),
+        (("v1", "Service"), &balancer, address, "ready"),
+        (("v1", "ConfigMap"), &none, Value::Null, "ready"),
+        (crd, &none, with("Established", "True", ""), "ready"),
+        (crd, &none, with("NamesAccepted", "False", "KindConflict"), "FAILED KindConflict"),
+        (custom, &none, Value::Null, "unreported"),
+        (custom, &none, json!({"observedGeneration": "5f7c9d"}), "ready"),
+        (
+            custom,
+            &none,
+            json!({"observedGeneration": "1"}),
+            "its status is for generation 1, and it is at generation 2",
+        ),
+        (custom, &none, with("Ready", "Unknown", "Issuing"), "Ready is Unknown (Issuing)"),
+        (custom, &none, with("Reconciling", "True", "New"), "Reconciling is True (New)"),
+        (custom, &none, with("Stalled", "True", "BadSpec"), "FAILED Stalled is True (BadSpec)"),
+    ] {
+        assert_eq!(verdict(api_version, kind, spec.clone(), status), expected, "{kind}");
+    }
+}
+
+#[test]
+fn a_condition_of_an_earlier_generation_neither_passes_nor_fails() {
+    for kind in ["Ready", "Stalled"] {
+        let mut status = with(kind, "True", "");
+        status["conditions"][0]["observedGeneration"] = 1.into();
+        let found = verdict("example.com/v1", "Widget", json!({}), status);
+        assert!(found.contains("generation"), "{found}");
+    }
+}
+
+#[test]
+fn only_a_job_is_ready_while_it_is_being_deleted() {
+    let object = |api_version, kind, condition| {
+        let mut status = with(condition, "True", "");
+        status["phase"] = "Running".into();
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"deletionTimestamp": "now"}, "status": status})
+    };
+    assert_eq!(shown(&object("v1", "Pod", "Ready")), "it is being deleted");
+    assert_eq!(shown(&object("batch/v1", "Job", "Complete")), "ready");
+}
