@@ -66,6 +66,8 @@ pub enum ErrorKind {
     WaitFailed,
     /// A checkpoint could not be opened or saved.
     Checkpoint,
+    /// Lines of a followed log may be missing. The log goes on after them.
+    LogGap,
 }
 
 /// An error as the server stated it.

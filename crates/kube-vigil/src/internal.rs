@@ -7,7 +7,7 @@ pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
 #[cfg(feature = "reconcile")]
 use crate::lease::{Election, Term, Views};
 use crate::{
-    HandlerBuilder, Monitor, Object, Query,
+    HandlerBuilder, Logs, Monitor, Object, Query,
     wait::{Progress, Subject, Wait},
 };
 pub use crate::{
@@ -18,6 +18,7 @@ pub use crate::{
     engine::Verb,
     failure::{is_link_fault, may_pass},
     handler::ChangeFilter,
+    logs::LOG_TARGET as LOGS_TARGET,
     relay::{Relay, RelayRequest, Relayed, relay},
     wait::{
         causes::Cause,
@@ -48,6 +49,17 @@ pub fn widen_wait<K>(
 /// What is wrong with the wait's view if anything is, and how its first objects stand.
 pub fn details(progress: &Progress) -> (Option<&str>, &[Entry]) {
     (progress.trouble.as_deref(), &progress.entries)
+}
+
+/// Once `token` is cancelled, each followed log is read to its present end and no further.
+pub fn wrap_up_on(mut logs: Logs, token: tokio_util::sync::CancellationToken) -> Logs {
+    logs.wrap_up = token;
+    logs
+}
+
+/// Has the API server accept any certificate from the kubelet, as kubectl's flag of that name does.
+pub fn insecure_skip_tls_verify_backend(logs: Logs) -> Logs {
+    logs.param("insecureSkipTLSVerifyBackend", true)
 }
 
 /// A query's path and selectors, as checkpoints hold them.

@@ -70,6 +70,7 @@ mod kind;
 #[cfg(feature = "reconcile")]
 pub mod lease;
 mod listing;
+mod logs;
 #[cfg(feature = "manifests")]
 mod manifest;
 #[cfg(feature = "metrics")]
@@ -98,11 +99,12 @@ pub use duration::DurationExt;
 pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 pub use fluent::{
-    Apply, Delete, Deletion, List, ListStream, LogLine, LogLines, Logs, Patch, Propagation, Query,
+    Apply, Delete, Deletion, List, ListStream, LogLines, Logs, Patch, Propagation, Query,
     RawRequest, RawResponse,
 };
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};
 pub use kind::{ApiKind, Kind};
+pub use logs::LogLine;
 #[cfg(feature = "manifests")]
 pub use manifest::{ApplyManifests, Manifest};
 pub use object::{Object, ObjectId, ObjectKey, OwnerReference};

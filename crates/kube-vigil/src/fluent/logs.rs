@@ -1,37 +1,36 @@
 //! The logs of a pod, or of a workload's pods.
 
 use std::{
-    collections::BTreeMap,
     fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
-use bytes::{Buf, Bytes};
 use futures_core::Stream;
 use futures_util::{StreamExt, TryStreamExt, future, stream};
-use http::Method;
-use serde::Deserialize;
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
 use super::{BoxFuture, Query};
 use crate::{
     Result,
-    call::{Call, Reply},
+    call::Call,
+    logs::{self, Containers, LineReader, LogLine, Options, Origin, Pod, Read},
     selection::{Selection, workload::pod_kind},
 };
-
-/// A longer line arrives in pieces, so that a log without newlines cannot fill the memory.
-const LINE_LIMIT: usize = 1 << 20;
-const DEFAULT_CONTAINER: &str = "kubectl.kubernetes.io/default-container";
 
 impl<K> Query<K> {
     /// The logs of the matching pods or, for a named Deployment, StatefulSet, DaemonSet,
     /// ReplicaSet, Job, Service or anything else with a `spec.selector`, of the pods it selects.
     pub fn logs(&self) -> Logs {
-        Logs { query: self.clone().cast(), container: None, follow: false, params: BTreeMap::new() }
+        Logs {
+            query: self.clone().cast(),
+            options: Options::default(),
+            keeps_following: false,
+            wrap_up: CancellationToken::new(),
+        }
     }
 }
 
@@ -40,23 +39,48 @@ impl<K> Query<K> {
 #[must_use = "nothing is read until this is awaited"]
 pub struct Logs {
     query: Query<Value>,
-    container: Option<String>,
-    follow: bool,
-    params: BTreeMap<&'static str, String>,
+    options: Options,
+    keeps_following: bool,
+    pub(crate) wrap_up: CancellationToken,
 }
 
 impl Logs {
     /// Reads this container, in place of each pod's default one.
     pub fn container(mut self, name: impl Into<String>) -> Self {
-        self.container = Some(name.into());
+        self.options.containers = Containers::Named(name.into());
+        self
+    }
+
+    /// Reads every container, init containers included.
+    pub fn all_containers(mut self) -> Self {
+        self.options.containers = Containers::All;
         self
     }
 
     /// Goes on until the containers stop, with the pods' lines interleaved as they come.
     /// Pods that appear later are not added, and a broken connection is an error.
-    pub fn follow(mut self) -> Self {
-        self.follow = true;
+    ///
+    /// For a workload that has no pod yet, it is the same as [`keep_following`](Self::keep_following).
+    pub fn follow(self) -> Self {
         self.param("follow", true)
+    }
+
+    /// Follows through faults, with no line lost or repeated. It waits for the workload and its
+    /// pods, and picks up new pods and restarted containers.
+    ///
+    /// It ends when a named pod or a Job has finished, or when the workload is deleted. Where lines
+    /// can no longer be had, as after a rotation, it yields [`LogGap`](crate::ErrorKind::LogGap)
+    /// and goes on.
+    pub fn keep_following(mut self) -> Self {
+        self.keeps_following = true;
+        self
+    }
+
+    /// With [`keep_following`](Self::keep_following): fails if no container has started after this
+    /// long. By default it waits for ever.
+    pub fn start_timeout(mut self, limit: Duration) -> Self {
+        self.options.start_timeout = Some(limit);
+        self
     }
 
     /// Starts this many lines before the end of each log.
@@ -72,6 +96,15 @@ impl Logs {
         )
     }
 
+    /// Leaves out lines from before this time, which the server rounds down to a second.
+    pub fn since_time(mut self, time: SystemTime) -> Self {
+        let Ok(time) = jiff::Timestamp::try_from(time) else {
+            self.query = self.query.misused("the time to start at is out of range");
+            return self;
+        };
+        self.param("sinceTime", format_args!("{time:.0}"))
+    }
+
     /// Reads the container's run before its last restart.
     pub fn previous(self) -> Self {
         self.param("previous", true)
@@ -82,16 +115,36 @@ impl Logs {
         self.param("timestamps", true)
     }
 
-    fn param(mut self, name: &'static str, value: impl ToString) -> Self {
-        self.params.insert(name, value.to_string());
+    /// Ends each log after about this many bytes.
+    pub fn limit_bytes(self, bytes: u64) -> Self {
+        self.param("limitBytes", bytes)
+    }
+
+    pub(crate) fn param(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.options.parameters.insert(name, value.to_string());
         self
     }
 
+    fn has(&self, parameter: &str) -> bool {
+        self.options.parameters.contains_key(parameter)
+    }
+
     async fn start(self) -> Result<LogLines> {
-        let mut sources = Vec::new();
-        for pod in self.pods().await? {
-            sources.push(self.source(pod)?);
+        let collection = self.query.collection()?;
+        let is_workload = collection.kind != pod_kind();
+        if is_workload || collection.name.is_some() {
+            self.query.object_path("logs")?;
         }
+        let pods = if self.keeps_following { Vec::new() } else { self.pods().await? };
+        let could_wait =
+            is_workload && self.has("follow") && !self.has("previous") && !self.has("limitBytes");
+        if self.keeps_following || pods.is_empty() && could_wait {
+            return Ok(LogLines(
+                logs::follow(self.query.watch_spec(), self.options, self.wrap_up)?.boxed(),
+            ));
+        }
+        let origins = pods.iter().flat_map(|pod| pod.origins(&self.options.containers));
+        let mut sources = origins.map(|origin| self.source(origin)).collect::<Result<Vec<_>>>()?;
         if sources.len() == 1
             && let Some(only) = sources.pop()
         {
@@ -99,7 +152,7 @@ impl Logs {
         }
         let logs =
             sources.into_iter().map(|source| stream::once(source.open()).try_flatten().boxed());
-        Ok(LogLines(match self.follow {
+        Ok(LogLines(match self.has("follow") {
             true => stream::select_all(logs).boxed(),
             false => stream::iter(Vec::from_iter(logs)).flatten().boxed(),
         }))
@@ -108,11 +161,9 @@ impl Logs {
     async fn pods(&self) -> Result<Vec<Pod>> {
         let collection = self.query.collection()?;
         let pods = if collection.kind != pod_kind() {
-            self.query.object_path("logs")?;
-            let workload = self.query.get().await?;
-            Query { selection: Selection::by_workload(pod_kind(), &workload)?, ..self.all_pods() }
+            let selection = Selection::by_workload(pod_kind(), &self.query.get().await?)?;
+            Query { selection, ..self.query.clone() }
         } else if collection.name.is_some() {
-            self.query.object_path("logs")?;
             return Ok(vec![self.query.clone().cast().get().await?]);
         } else {
             self.query.clone()
@@ -120,29 +171,10 @@ impl Logs {
         pods.list_stream().and_then(|pod| future::ready(pod.view())).try_collect().await
     }
 
-    fn all_pods(&self) -> Query<Value> {
-        Query { settings: self.query.settings.clone(), ..self.query.client.dynamic(pod_kind()) }
-    }
-
-    fn source(&self, Pod { mut metadata, spec }: Pod) -> Result<Source> {
-        let names = || spec.containers.iter().map(|container| container.name.clone());
-        let preferred = metadata.annotations.remove(DEFAULT_CONTAINER);
-        let container = (self.container.clone())
-            .or(preferred.filter(|preferred| names().any(|name| name == *preferred)))
-            .or_else(|| names().next())
-            .unwrap_or_default();
-        let pod = self.all_pods().in_namespace(&metadata.namespace).named(&metadata.name);
-        let call = pod.call(Method::GET, pod.object_path("logs")? + "/log");
-        let call = call.accept("application/json, */*").param("container", &container);
-        Ok(Source {
-            call: self.params.iter().fold(call, |call, (name, value)| call.param(name, value)),
-            origin: Arc::new(Origin {
-                namespace: metadata.namespace,
-                pod: metadata.name,
-                container,
-            }),
-            follow: self.follow,
-        })
+    fn source(&self, origin: Arc<Origin>) -> Result<Source> {
+        let mut call = origin.call(&self.query.client, &self.options.parameters)?;
+        call.timeout = self.query.settings.timeout;
+        Ok(Source { call, origin, follow: self.has("follow") })
     }
 }
 
@@ -155,7 +187,8 @@ impl IntoFuture for Logs {
     }
 }
 
-/// Lines from one or more pods. An `Err` ends that pod's log, and the others go on.
+/// Lines from one or more pods. An `Err` ends that container's log, unless it tells of a
+/// [gap](crate::ErrorKind::LogGap), and the others go on.
 #[must_use = "a stream does nothing until it is read"]
 pub struct LogLines(stream::BoxStream<'static, Result<LogLine>>);
 
@@ -180,43 +213,7 @@ impl fmt::Debug for LogLines {
     }
 }
 
-/// One line of a container's log.
-#[derive(Clone, Debug)]
-pub struct LogLine {
-    origin: Arc<Origin>,
-    text: String,
-}
-
-impl LogLine {
-    /// The pod's namespace.
-    pub fn namespace(&self) -> &str {
-        &self.origin.namespace
-    }
-
-    /// The pod's name.
-    pub fn pod(&self) -> &str {
-        &self.origin.pod
-    }
-
-    /// The container's name.
-    pub fn container(&self) -> &str {
-        &self.origin.container
-    }
-
-    /// The line without its ending, and with any control characters that the container wrote.
-    /// What is not UTF-8 becomes U+FFFD. A line of more than 1 MiB arrives in pieces.
-    pub fn text(&self) -> &str {
-        &self.text
-    }
-}
-
-#[derive(Debug)]
-struct Origin {
-    namespace: String,
-    pod: String,
-    container: String,
-}
-
+/// One container's log, read once.
 struct Source {
     call: Call,
     origin: Arc<Origin>,
@@ -229,64 +226,11 @@ impl Source {
         if self.follow {
             reply.lift_deadline();
         }
-        let reader = LineReader { reply, unread: Bytes::new() };
-        Ok(stream::try_unfold((self, reader), |(source, mut reader)| async {
-            let text = reader.next().await.map_err(|error| source.call.blame(error))?;
-            Ok(text.map(|text| (LogLine { origin: source.origin.clone(), text }, (source, reader))))
+        Ok(stream::try_unfold((self, LineReader::new(reply)), |(source, mut reader)| async {
+            let read =
+                reader.next(Duration::MAX).await.map_err(|error| source.call.blame(error))?;
+            let Read::Piece(bytes, end) = read else { return Ok(None) };
+            Ok(Some((LogLine::new(&source.origin, &bytes, end), (source, reader))))
         }))
     }
-}
-
-struct LineReader {
-    reply: Reply,
-    unread: Bytes,
-}
-
-impl LineReader {
-    async fn next(&mut self) -> Result<Option<String>> {
-        let text = |line: &[u8]| String::from_utf8_lossy(line).into_owned();
-        let mut line = Vec::new();
-        loop {
-            if let Some(end) = memchr::memchr(b'\n', &self.unread) {
-                line.extend_from_slice(&self.unread[..end]);
-                self.unread.advance(end + 1);
-                return Ok(Some(text(line.strip_suffix(b"\r").unwrap_or(&line))));
-            }
-            line.extend_from_slice(&std::mem::take(&mut self.unread));
-            if line.len() > LINE_LIMIT {
-                // Cut before the last character, which may not be all here yet.
-                let tail = line.iter().rev().take(4).position(|byte| byte & 0xC0 != 0x80);
-                self.unread = line.split_off(line.len() - 1 - tail.unwrap_or(0)).into();
-                return Ok(Some(text(&line)));
-            }
-            match self.reply.chunk().await? {
-                Some(chunk) => self.unread = chunk,
-                None => return Ok((!line.is_empty()).then(|| text(&line))),
-            }
-        }
-    }
-}
-
-#[derive(Deserialize)]
-struct Pod {
-    metadata: PodMetadata,
-    spec: PodSpec,
-}
-
-#[derive(Deserialize)]
-struct PodMetadata {
-    namespace: String,
-    name: String,
-    #[serde(default)]
-    annotations: BTreeMap<String, String>,
-}
-
-#[derive(Deserialize)]
-struct PodSpec {
-    containers: Vec<Container>,
-}
-
-#[derive(Deserialize)]
-struct Container {
-    name: String,
 }

@@ -14,7 +14,7 @@ use std::{fmt, marker::PhantomData};
 
 pub use self::{
     delete::{Delete, Deletion, Propagation},
-    logs::{LogLine, LogLines, Logs},
+    logs::{LogLines, Logs},
     raw::{RawRequest, RawResponse},
     read::{List, ListStream},
     write::{Apply, Patch},
