@@ -84,6 +84,11 @@ pub async fn resolve_once(
     client.resolve_names(names, false).await
 }
 
+/// Every kind that the server has, at each of its versions.
+pub async fn served_kinds(client: &crate::Client) -> crate::Result<Vec<crate::ApiKind>> {
+    client.served_kinds().await
+}
+
 /// A handler that falls behind then holds the watch up, and misses no event. It must not fail.
 pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
     handler.is_lossless = true;

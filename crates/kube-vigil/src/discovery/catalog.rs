@@ -1,6 +1,6 @@
 //! Matches a typed name against what the server offers, by kubectl's rules.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use super::documents::Resource;
 use crate::{ApiKind, Error, ErrorKind, Result, Status, error::invalid};
@@ -22,7 +22,7 @@ pub(super) struct Catalog {
 
 struct Entry {
     kind: ApiKind,
-    /// The plural, the singular and the kind, in lower case.
+    /// The plural, the singular and then the kind, in lower case.
     full_names: [String; 3],
     short_names: Vec<String>,
     categories: Vec<String>,
@@ -34,6 +34,14 @@ enum Fit {
     Exact,
     /// As in `sc.storage` for `storage.k8s.io`.
     GroupPrefix,
+}
+
+/// Which of a kind's names was typed, in kubectl's order of preference.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Form {
+    PluralOrSingular,
+    Short,
+    Kind,
 }
 
 impl Name {
@@ -86,6 +94,9 @@ impl Catalog {
                 continue;
             }
             let new = if namespaced { ApiKind::namespaced } else { ApiKind::cluster_scoped };
+            // Servers before 1.27 leave a built-in kind's singular empty.
+            let singular_name =
+                if singular_name.is_empty() { kind.to_lowercase() } else { singular_name };
             self.entries.push(Entry {
                 kind: new(api_version, &kind, &name),
                 full_names: [name, singular_name, kind.to_lowercase()],
@@ -105,9 +116,16 @@ impl Catalog {
 
     /// Whether groups of lower priority can no longer change what `name` means.
     pub(super) fn settles(&self, name: &Name) -> bool {
-        self.best(name).is_some_and(|(fit, short, kind)| {
-            fit == Fit::Exact && (!short || name.qualifier.is_some() || is_built_in(kind))
+        self.best(name).is_some_and(|(fit, form, _)| {
+            fit == Fit::Exact && (form == Form::PluralOrSingular || name.qualifier.is_some())
         })
+    }
+
+    /// The resources that lose a short name to the one that [`find`](Self::find) gives.
+    pub(super) fn rivals(&self, name: &Name) -> BTreeSet<String> {
+        let Some((fit, Form::Short, chosen)) = self.best(name) else { return BTreeSet::new() };
+        let equals = self.matches(name).filter(|other| (other.0, other.1) == (fit, Form::Short));
+        equals.map(|(_, _, kind)| kind.resource()).filter(|it| *it != chosen.resource()).collect()
     }
 
     /// The members of the category `name`, each at its preferred version.
@@ -147,16 +165,20 @@ impl Catalog {
         Error::new(ErrorKind::UnknownKind, message)
     }
 
-    /// A full name beats another kind's short name, unless that kind is built in.
-    fn best(&self, name: &Name) -> Option<(Fit, bool, &ApiKind)> {
-        let matches = self.entries.iter().filter_map(|entry| {
-            let short = !entry.full_names.contains(&name.resource);
-            if short && !entry.short_names.contains(&name.resource) {
-                return None;
-            }
-            Some((name.fit(entry.kind.api_version())?, short, &entry.kind))
-        });
-        matches.min_by_key(|(fit, short, kind)| (*fit, *short && !is_built_in(kind)))
+    /// Among equals, the first has the highest priority.
+    fn best(&self, name: &Name) -> Option<(Fit, Form, &ApiKind)> {
+        self.matches(name).min_by_key(|(fit, form, _)| (*fit, *form))
+    }
+
+    fn matches(&self, name: &Name) -> impl Iterator<Item = (Fit, Form, &ApiKind)> {
+        self.entries.iter().filter_map(|Entry { kind, full_names, short_names, .. }| {
+            let form = match full_names.iter().position(|full| *full == name.resource) {
+                Some(0 | 1) => Form::PluralOrSingular,
+                _ if short_names.contains(&name.resource) => Form::Short,
+                position => position.map(|_| Form::Kind)?,
+            };
+            Some((name.fit(kind.api_version())?, form, kind))
+        })
     }
 
     fn near(&self, name: &Name) -> Vec<String> {
@@ -176,11 +198,6 @@ impl Catalog {
         }
         near
     }
-}
-
-/// Custom groups must have a dot, and `k8s.io` is reserved.
-fn is_built_in(kind: &ApiKind) -> bool {
-    !kind.group().contains('.') || kind.group().ends_with(".k8s.io")
 }
 
 #[cfg(test)]

@@ -100,6 +100,13 @@ impl Client {
         Ok(kinds)
     }
 
+    /// Every kind that the server has, at each of its versions.
+    pub(crate) async fn served_kinds(&self) -> Result<Vec<ApiKind>> {
+        // No kind has this name, so nothing is settled early.
+        let catalog = self.discover(&[Name::parse("*")?], false).await?;
+        Ok(catalog.kinds().cloned().collect())
+    }
+
     /// A server that is starting forbids everything for a moment.
     async fn discover(&self, names: &[Name], retries: bool) -> Result<Catalog> {
         let mut forbidden_since = None;
@@ -112,7 +119,7 @@ impl Client {
                 {
                     sleep(FORBIDDEN_GRACE / 4).await
                 }
-                outcome => return outcome,
+                outcome => return outcome.inspect(|catalog| warn_of_rivals(catalog, names)),
             }
         }
     }
@@ -168,6 +175,17 @@ impl Client {
         call.repeatable = false;
         call.timeout = GROUP_TIMEOUT;
         read(call).await
+    }
+}
+
+/// In kubectl's words.
+fn warn_of_rivals(catalog: &Catalog, names: &[Name]) {
+    for name in names {
+        for rival in catalog.rivals(name) {
+            tracing::warn!(
+                "short name \"{name}\" could also match lower priority resource {rival}"
+            );
+        }
     }
 }
 

@@ -61,7 +61,7 @@ async fn every_form_of_a_name() {
 #[tokio::test]
 async fn few_requests() {
     let bench = Bench::new().await;
-    bench.client.resolve_all(["po", "secrets", "Node"]).await.unwrap();
+    bench.client.resolve_all(["pod", "secrets", "Node"]).await.unwrap();
     assert_eq!(bench.proxy.requests().len(), 1);
 
     let kinds = bench.client.resolve_all(["jobs", "all", "po"]).await.unwrap();
