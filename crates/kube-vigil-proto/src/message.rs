@@ -165,7 +165,7 @@ pub enum Quirk {
     /// Events are held back until the watch ends, so no watch lasts longer than this.
     Buffering { longest_watch: Duration },
     /// A stream is cut when it has been quiet for this long, so watches are shorter.
-    IdleCutoff { after: Duration },
+    IdleCutoff { after: Duration, times: u32 },
     /// Watches outlive `timeoutSeconds`, so we end them.
     TimeoutIgnored,
     /// A watch cannot resume from a version, so a list comes before each.

@@ -24,6 +24,8 @@ pub(super) struct Quirks {
     reached_by_bookmark: u32,
     buffering: Buffering,
     cutoff: Cutoff,
+    /// Cuts in a row after about the same silence.
+    cuts: u32,
     /// Accepted streams in a row that did not close.
     overdue_streams: u32,
     /// Grows with each close at the time that we asked for.
@@ -207,9 +209,11 @@ impl Machine {
             self.quirks.cutoff,
             Cutoff::Noted(after) | Cutoff::Known { after, .. } if is_about(after, quiet_for)
         );
+        let times = if is_repeated { self.quirks.cuts.saturating_add(1) } else { 1 };
+        self.quirks.cuts = times;
         if is_repeated || is_about(half_minutes, quiet_for) {
             self.quirks.cutoff = Cutoff::Known { after: quiet_for, until: now + CUTOFF_LASTS };
-            self.notify(Notice::Quirk(Quirk::IdleCutoff { after: quiet_for }));
+            self.notify(Notice::Quirk(Quirk::IdleCutoff { after: quiet_for, times }));
         } else if !matches!(self.quirks.cutoff, Cutoff::Known { until, .. } if now < until) {
             self.quirks.cutoff = Cutoff::Noted(quiet_for);
         }

@@ -157,6 +157,12 @@ impl ClientBuilder {
         self
     }
 
+    /// Never asks for gzip.
+    pub fn disable_compression(mut self) -> Self {
+        self.overrides.disable_compression = true;
+        self
+    }
+
     /// Never asks for protobuf. Watches give the same values, and cost the server more.
     pub fn json_only(mut self) -> Self {
         self.json_only = true;

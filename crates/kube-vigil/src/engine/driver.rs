@@ -181,6 +181,7 @@ impl Driver {
                     "still waiting for the credentials to be renewed",
                 )
             });
+            self.core.reporter.answers_pings = self.requests.answers_pings();
             self.core.machine.tick(now);
             self.core.dispatch(None);
             self.core.reporter.cause = None;

@@ -16,6 +16,8 @@ pub(super) struct Reporter {
     pub(super) counters: Counters,
     /// The error behind the failure that the machine is handling.
     pub(super) cause: Option<Error>,
+    /// Whether the connection of the stream does.
+    pub(super) answers_pings: bool,
     last_error: Option<Error>,
     /// Such as `pods in namespace ci`.
     subject: String,
@@ -32,6 +34,7 @@ impl Reporter {
             monitor,
             counters,
             cause: None,
+            answers_pings: false,
             last_error: None,
             subject,
             memory,
@@ -143,8 +146,11 @@ impl Reporter {
         self.cause.clone().unwrap_or_else(|| match failure {
             Failure::BadData(bad) => bad_data(bad),
             Failure::Stalled { silent_for } => {
-                let message =
+                let mut message =
                     format!("the server has sent nothing for {:.0} s", silent_for.as_secs_f64());
+                if self.answers_pings {
+                    message += ": PINGs are answered but the stream is silent, so the fault is behind the nearest proxy or in the server";
+                }
                 Error::new(ErrorKind::Timeout, message)
             }
             _ => Error::new(ErrorKind::Network, "the server ended the watch as soon as it began"),
@@ -197,9 +203,14 @@ fn describe(quirk: Quirk) -> String {
             "something on the way holds events back, so they arrive up to {} s late; in nginx, set proxy_buffering off",
             longest_watch.as_secs()
         ),
-        Quirk::IdleCutoff { after } => format!(
-            "something on the way cuts a stream after {:.0} quiet seconds, so watches are now shorter than that",
-            after.as_secs_f64()
+        Quirk::IdleCutoff { after, times } => format!(
+            "a quiet stream was cut at {:.0} s, {}, so watches are now shorter than that; raise the idle timeout of what stands in front of the server",
+            after.as_secs_f64(),
+            match times {
+                1 => "once".into(),
+                2 => "twice".into(),
+                times => format!("{times} times"),
+            }
         ),
         Quirk::TimeoutIgnored => {
             "the server ignores timeoutSeconds, so we end each watch ourselves".into()

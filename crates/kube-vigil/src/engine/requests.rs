@@ -101,6 +101,10 @@ impl Requests {
         exchange
     }
 
+    pub(super) fn answers_pings(&self) -> bool {
+        self.stream.answers_pings()
+    }
+
     pub(super) fn drop_finished(&mut self) {
         self.exchanges.retain(|(_, exchange)| !exchange.is_done());
     }

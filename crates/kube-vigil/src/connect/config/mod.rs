@@ -46,6 +46,7 @@ pub(super) struct Overrides {
     pub(super) client_key: Option<PathBuf>,
     pub(super) tls_server_name: Option<String>,
     pub(super) insecure: bool,
+    pub(super) disable_compression: bool,
     pub(super) impersonation: Impersonation,
 }
 
@@ -99,6 +100,7 @@ impl Overrides {
         if this.server.is_some() || this.tls_server_name.is_some() {
             cluster.tls_server_name = this.tls_server_name;
         }
+        cluster.disable_compression |= this.disable_compression;
         cluster.server = this.server.or(cluster.server.take());
         if this.insecure || this.certificate_authority.is_some() {
             cluster.insecure = this.insecure;

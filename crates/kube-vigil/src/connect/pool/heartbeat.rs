@@ -75,8 +75,14 @@ pub(super) fn monitor(io: Box<dyn Io>, interval: PingInterval) -> (Monitored, Ar
 }
 
 impl Heartbeat {
-    /// Returns when the connection is dead. Calls `tick` every few seconds until then.
-    pub(super) async fn until_dead(&self, mut pings: h2::PingPong, tick: impl Fn()) {
+    /// Returns when the connection is dead. Calls `tick` every few seconds until then, and
+    /// `answered` when a PING has had a sign of life.
+    pub(super) async fn until_dead(
+        &self,
+        mut pings: h2::PingPong,
+        tick: impl Fn(),
+        answered: impl Fn(),
+    ) {
         let last_read = || *self.last_read.lock();
         loop {
             tick();
@@ -100,6 +106,7 @@ impl Heartbeat {
                     return;
                 }
             }
+            answered();
         }
     }
 }

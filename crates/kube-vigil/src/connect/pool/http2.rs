@@ -97,7 +97,7 @@ impl Connection {
                 tokio::select! {
                     biased;
                     _ = &mut connection => link.retire(),
-                    () = heartbeat.until_dead(pings, || link.prune_pool()) => link.evict(),
+                    () = heartbeat.until_dead(pings, || link.prune_pool(), || link.note_pong()) => link.evict(),
                 }
             }
         }));

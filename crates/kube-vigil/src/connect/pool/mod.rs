@@ -34,6 +34,7 @@ const IDLE_HTTP1_KEPT: usize = 16;
 /// Each GOAWAY costs the requests in flight one of these.
 const RESENDS: usize = 8;
 const SUSPICIOUS_WAIT: Duration = Duration::from_secs(10);
+const RECENT_PONG: Duration = Duration::from_secs(10);
 /// Missed deadlines that add up to less than this say nothing about the connection.
 const TELLING_WAIT: Duration = Duration::from_secs(1);
 
@@ -65,6 +66,7 @@ struct Link {
     retired: AtomicBool,
     /// The sum of the deadlines that were missed since the last answer.
     waited_in_vain: Mutex<Duration>,
+    last_pong: Mutex<Option<Instant>>,
 }
 
 /// Put one in a request's extensions to keep a hold on the connection that carries it.
@@ -214,6 +216,7 @@ impl Pool {
                 tls_serial: tls.serial,
                 retired: false.into(),
                 waited_in_vain: Mutex::default(),
+                last_pong: Mutex::default(),
             });
             async move {
                 tracing::debug!(%address, is_http2, "connected");
@@ -278,6 +281,10 @@ impl Link {
         if let Some(pool) = self.pool.upgrade() {
             pool.connections.lock().prune();
         }
+    }
+
+    fn note_pong(&self) {
+        *self.last_pong.lock() = Some(Instant::now());
     }
 
     /// Gives the connection no further request.
@@ -356,6 +363,12 @@ impl ConnectionHandle {
     /// The same, unless it takes no further request.
     pub(crate) fn usable_connection(&self) -> Option<u64> {
         self.connection().filter(|_| !self.is_retired())
+    }
+
+    /// Whether the nearest hop has answered a PING lately.
+    pub(crate) fn answers_pings(&self) -> bool {
+        let last_pong = self.0.lock().as_ref().and_then(|link| *link.last_pong.lock());
+        last_pong.is_some_and(|at| at.elapsed() < RECENT_PONG)
     }
 
     pub(crate) fn is_retired(&self) -> bool {
