@@ -1,13 +1,13 @@
 //! For `kubectl-vigil` alone, which is released together with this crate. It promises no stability.
 
-use std::{borrow::Cow, collections::BTreeSet};
+use std::collections::BTreeSet;
 
 pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
 
 #[cfg(feature = "reconcile")]
 use crate::lease::{Election, Term, Views};
 use crate::{
-    HandlerBuilder, Logs, Monitor, Object, Query,
+    HandlerBuilder, Logs, Monitor, Query,
     wait::{Progress, Subject, Wait},
 };
 pub use crate::{
@@ -25,13 +25,8 @@ pub use crate::{
         jsonpath::JsonPath,
         progress::{Entry, Standing},
     },
-    wire::{line::write_event, status::from_response as refusal},
+    wire::{line::write_event, status::from_response as refusal, table::TABLE_MEMBER},
 };
-
-/// An object as valid JSON on one line.
-pub fn json<K>(object: &Object<K>) -> Cow<'_, [u8]> {
-    object.json()
-}
 
 /// Has the wait judge these queries in place of its own, and count its timeout from `started`. If
 /// a query comes with names, only the objects of those names count.
@@ -87,6 +82,22 @@ pub async fn resolve_once(
 /// Every kind that the server has, at each of its versions.
 pub async fn served_kinds(client: &crate::Client) -> crate::Result<Vec<crate::ApiKind>> {
     client.served_kinds().await
+}
+
+/// A watch's objects then have the member [`TABLE_MEMBER`], if the server has Tables.
+pub fn with_table_rows<K>(query: Query<K>) -> Query<K> {
+    query.with_table_rows()
+}
+
+/// The escaped path of a query's collection.
+pub fn collection_path<K>(query: &Query<K>) -> crate::Result<String> {
+    Ok(query.collection()?.path)
+}
+
+/// Like [`Manifest::read`](crate::Manifest::read), with the files of all subdirectories.
+#[cfg(feature = "manifests")]
+pub fn read_manifests_recursively(path: &std::path::Path) -> crate::Result<Vec<crate::Manifest>> {
+    crate::Manifest::read_files(path, true)
 }
 
 /// A handler that falls behind then holds the watch up, and misses no event. It must not fail.

@@ -81,6 +81,7 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
         parameters,
         headers,
         metadata_only,
+        as_table: false,
         best_format: Format::Protobuf,
         types: None,
         resource,

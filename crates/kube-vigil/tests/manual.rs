@@ -138,8 +138,8 @@ async fn client_2(secrets: Query<Secret>) -> Result<()> {
 }
 
 #[rustfmt::skip]
-async fn client_3(web: Query<Deployment>) -> Result<()> {
-    let mut lines = web.logs().tail(20).follow().await?;
+async fn logs_1(web: Query<Deployment>) -> Result<()> {
+    let mut lines = web.logs().tail(20).keep_following().await?;
     while let Some(line) = lines.next().await {
         let line = line?;
         println!("[{}] {}", line.pod(), line.text());
@@ -148,7 +148,7 @@ async fn client_3(web: Query<Deployment>) -> Result<()> {
 }
 
 #[rustfmt::skip]
-async fn client_4(k8s: Client) -> Result<()> {
+async fn client_3(k8s: Client) -> Result<()> {
     let service = k8s.kind::<Service>().in_namespace("shop").named("web");
     let metrics = service.proxy_to(9090, "/metrics").await?;
     let version: serde_json::Value = k8s.raw("/version").await?.json()?;
@@ -238,11 +238,10 @@ async fn operators_3(sites: Cache<Website>) -> Result<Reconciler<Website>> {
 
 #[rustfmt::skip]
 async fn wait_1(k8s: Client) -> Result<()> {
-    use kube_vigil::{DurationExt, wait::condition};
+    use kube_vigil::{DurationExt, wait::ready};
 
     k8s.kind::<Job>().in_namespace("ci").named("build")
-        .wait_until(condition("Complete"))
-        .fail_on(condition("Failed"))
+        .wait_until(ready())
         .timeout(120.minutes())
         .await?;
     Ok(())

@@ -39,6 +39,19 @@ impl Failure {
         Self { remedy: Some(remedy.to_string()), ..self }
     }
 
+    /// Puts what it is about before the cause.
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { cause: format!("{subject}: {}", self.cause), ..self }
+    }
+
+    pub fn code(&self) -> u8 {
+        self.code
+    }
+
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
     /// Tells the user, and gives the exit code.
     pub fn report(self) -> u8 {
         terminal::say_last("error", &self.cause);

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use kube_vigil::internal::LOGS_TARGET;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::filter_fn, fmt, layer::SubscriberExt};
 
@@ -20,6 +21,7 @@ pub fn start(verbosity: u8) {
             .any(|module| event.target().starts_with(module));
         let is_ours =
             event.target().starts_with("kube_vigil") || event.target().starts_with("kubectl_vigil");
+        let level = if event.target() == LOGS_TARGET { level.max(Level::INFO) } else { level };
         is_ours && *event.level() <= level && (verbosity > 0 || !is_news)
     });
     let lines = fmt::layer().without_time().with_target(false).with_writer(|| Line);
@@ -32,7 +34,8 @@ struct Line;
 
 impl io::Write for Line {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        terminal::say(String::from_utf8_lossy(line).trim());
+        let line = String::from_utf8_lossy(line);
+        terminal::say(line.trim().trim_start_matches("INFO "));
         Ok(line.len())
     }
 

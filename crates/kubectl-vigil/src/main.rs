@@ -2,10 +2,13 @@
 
 mod admin;
 mod args;
+mod complete;
+mod doctor;
 mod exit;
 #[cfg(target_os = "linux")]
 mod init;
 mod logging;
+mod logs;
 mod output;
 mod proxy;
 mod signals;
@@ -16,7 +19,7 @@ mod watch;
 use std::{io::Write, process::ExitCode};
 
 use clap::{
-    CommandFactory, Parser,
+    CommandFactory, FromArgMatches, Parser,
     error::{ContextKind, ContextValue, ErrorKind},
 };
 
@@ -29,7 +32,9 @@ use crate::{
 const AFTER_HELP: &str = "\
 Examples:
   kubectl vigil watch pods -A
-  kubectl vigil wait job/build --for condition=Complete --fail-on condition=Failed
+  kubectl vigil wait -f deploy/ --timeout 10m
+  kubectl vigil logs job/build -f
+  kubectl vigil doctor
   kubectl vigil proxy -- kubectl get pods -w
 
 Exit codes:
@@ -56,6 +61,8 @@ struct Cli {
 enum Command {
     Watch(Box<watch::WatchArgs>),
     Wait(Box<wait::WaitArgs>),
+    Logs(Box<logs::LogsArgs>),
+    Doctor(doctor::DoctorArgs),
     Proxy(Box<proxy::ProxyArgs>),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(kubectl-vigil completion bash)")]
@@ -77,10 +84,21 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| with_our_tips(error).exit());
-    let code = run(cli).unwrap_or_else(Failure::report);
+    let outcome = if std::env::args_os().nth(1).is_some_and(|word| word == "__complete") {
+        on_runtime(complete::run(grammar()))
+    } else {
+        let cli = grammar().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+        run(cli.unwrap_or_else(|error| with_our_tips(error).exit()))
+    };
+    let code = outcome.unwrap_or_else(Failure::report);
     terminal::finish();
     ExitCode::from(code)
+}
+
+/// The arguments as they are parsed.
+fn grammar() -> clap::Command {
+    let with_values = |command: clap::Command| command.mut_args(args::flag::with_optional_value);
+    with_values(Cli::command()).mut_subcommands(with_values).mut_subcommand("wait", wait::adjust)
 }
 
 /// clap advises `--` before any unknown flag, which here would make it a program to run.
@@ -105,17 +123,23 @@ fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
             .map_err(|error| Failure::error(format!("cannot start: {error}")));
     }
     logging::start(verbosity.unwrap_or(0));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| Failure::error(format!("cannot start: {error}")))?;
-    let outcome = runtime.block_on(async {
+    on_runtime(async {
         let mut signals = Signals::listen()?;
         match command {
             Command::Watch(args) => watch::run(*args, &connection, &mut signals).await,
             Command::Wait(args) => wait::run(*args, &connection, &mut signals).await,
+            Command::Logs(args) => logs::run(*args, &connection, &mut signals).await,
+            Command::Doctor(args) => doctor::run(args, &connection, &mut signals).await,
             Command::Proxy(args) => proxy::run(*args, &connection, &mut signals).await,
             Command::Completion { shell } => print_completion(shell),
         }
-    });
+    })
+}
+
+fn on_runtime(work: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::error(format!("cannot start: {error}")))?;
+    let outcome = runtime.block_on(work);
     // Drops every task, which ends its child processes. A name lookup must not hold up the exit.
     runtime.shutdown_background();
     outcome
@@ -136,6 +160,6 @@ mod tests {
 
     #[test]
     fn the_arguments_are_consistent() {
-        Cli::command().debug_assert();
+        grammar().debug_assert();
     }
 }

@@ -1,5 +1,7 @@
 //! SIGINT, SIGTERM and SIGHUP. Elsewhere than on Unix, Ctrl-C.
 
+use futures_util::future::{BoxFuture, OptionFuture};
+
 use crate::exit::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,11 +11,14 @@ pub enum Signal {
     Terminate,
     #[cfg(unix)]
     Hangup,
+    /// The time given to the command is up, and it ends with this code.
+    Deadline(u8),
 }
 
 impl Signal {
     pub fn exit_code(self) -> u8 {
         match self {
+            Self::Deadline(code) => code,
             Self::Interrupt => 130,
             #[cfg(unix)]
             Self::Terminate => 143,
@@ -26,6 +31,11 @@ impl Signal {
 /// From its creation on, signals queue here instead of ending the process.
 pub struct Signals {
     last: Option<Signal>,
+    deadline: Option<BoxFuture<'static, u8>>,
+    system: System,
+}
+
+struct System {
     #[cfg(unix)]
     interrupt: tokio::signal::unix::Signal,
     #[cfg(unix)]
@@ -38,7 +48,7 @@ pub struct Signals {
 
 impl Signals {
     pub fn listen() -> Result<Self, Failure> {
-        Self::install().map_err(cannot_catch)
+        Ok(Self { last: None, deadline: None, system: System::install().map_err(cannot_catch)? })
     }
 
     /// Handlers are in process groups of their own, and would outlive a terminal that is closed.
@@ -46,7 +56,7 @@ impl Signals {
         #[cfg(unix)]
         if !is_ignored(rustix::process::Signal::HUP) {
             let hangup = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup());
-            self.hangup = Some(hangup.map_err(cannot_catch)?);
+            self.system.hangup = Some(hangup.map_err(cannot_catch)?);
         }
         Ok(())
     }
@@ -58,8 +68,17 @@ impl Signals {
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Signal {
-        let signal = self.receive().await;
+        let signal = tokio::select! {
+            signal = self.system.receive() => signal,
+            Some(code) = OptionFuture::from(self.deadline.as_mut()) => Signal::Deadline(code),
+        };
+        self.deadline = None;
         *self.last.insert(signal)
+    }
+
+    /// When `deadline` gives an exit code, that counts as a first signal.
+    pub fn set_deadline(&mut self, deadline: BoxFuture<'static, u8>) {
+        self.deadline = Some(deadline);
     }
 
     /// Runs `work` to its end, unless a signal comes first.
@@ -76,11 +95,10 @@ impl Signals {
 }
 
 #[cfg(unix)]
-impl Signals {
+impl System {
     fn install() -> std::io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
         Ok(Self {
-            last: None,
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
             hangup: None,
@@ -97,9 +115,9 @@ impl Signals {
 }
 
 #[cfg(windows)]
-impl Signals {
+impl System {
     fn install() -> std::io::Result<Self> {
-        Ok(Self { last: None, interrupt: tokio::signal::windows::ctrl_c()? })
+        Ok(Self { interrupt: tokio::signal::windows::ctrl_c()? })
     }
 
     async fn receive(&mut self) -> Signal {

@@ -35,6 +35,23 @@ pub fn escape(text: &str) -> Cow<'_, str> {
     escaped.into()
 }
 
+/// Like [`escape`], but tabs, newlines and colours stay, as a log or a file has them.
+pub fn escape_but_layout(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for (at, c) in text.char_indices() {
+        let starts_colour = c == '\x1b' && {
+            let rest = text[at + 1..].strip_prefix('[').unwrap_or("?");
+            rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';').starts_with('m')
+        };
+        match c {
+            '\t' | '\n' => escaped.push(c),
+            c if is_unsafe(c) && !starts_colour => escaped.extend(c.escape_default()),
+            c => escaped.push(c),
+        }
+    }
+    if escaped.contains('\x1b') { escaped + "\x1b[0m" } else { escaped }
+}
+
 pub fn wants_colour(stream: &impl IsTerminal) -> bool {
     let no_colour = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
     !no_colour && is_smart_terminal(stream)
@@ -68,10 +85,27 @@ pub fn say_last(label: &str, text: &str) {
 
 /// Shows or updates a spinner below the other lines, if stderr is a terminal.
 pub fn progress(text: impl Display) {
-    if is_smart_terminal(&std::io::stderr()) {
-        let text = escape(&text.to_string()).into_owned();
-        post(|mail| mail.progress = Some(Some(text)));
+    progress_with_lines(text, &[]);
+}
+
+/// The same, with lines below the spinner. Those that would not fit the screen are left out.
+pub fn progress_with_lines(title: impl Display, lines: &[(AnsiColor, String)]) {
+    if !is_smart_terminal(&std::io::stderr()) {
+        return;
     }
+    let (height, width) = console::Term::stderr().size();
+    let fitted = |text: &str| {
+        console::truncate_str(&escape(text), usize::from(width).saturating_sub(3), "…").into_owned()
+    };
+    let mut text = fitted(&title.to_string());
+    let room = usize::from(height).saturating_sub(3);
+    for (colour, line) in lines.iter().take(room) {
+        text += &format!("\n  {}", paint(colour.on_default(), fitted(line)));
+    }
+    if lines.len() > room {
+        text += "\n  …";
+    }
+    post(|mail| mail.progress = Some(Some(text)));
 }
 
 pub fn clear_progress() {
@@ -159,7 +193,7 @@ fn deliver() {
 
 fn new_spinner() -> ProgressBar {
     let spinner = ProgressBar::new_spinner();
-    if let Ok(style) = ProgressStyle::with_template("{spinner} {wide_msg}") {
+    if let Ok(style) = ProgressStyle::with_template("{spinner} {msg}") {
         spinner.set_style(style);
     }
     spinner.enable_steady_tick(Duration::from_millis(120));
@@ -169,6 +203,12 @@ fn new_spinner() -> ProgressBar {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_log_keeps_its_colours_and_nothing_else() {
+        let escaped = escape_but_layout("\x1b[1;31mred\t\x1b[2J\x1b]0;m\r");
+        assert_eq!(escaped, "\x1b[1;31mred\t\\u{1b}[2J\\u{1b}]0;m\\r\x1b[0m");
+    }
 
     #[test]
     fn controls_are_spelled_out_and_letters_are_kept() {

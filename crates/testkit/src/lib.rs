@@ -22,8 +22,11 @@
 mod admin;
 mod assets;
 mod background;
+mod controllers;
 mod etcd;
 mod eventually;
+mod haproxy;
+mod kubelet;
 mod modules;
 mod net;
 mod nginx;
@@ -43,8 +46,11 @@ pub use admin::{Admin, Answer};
 pub use assets::{
     Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, go, install_once,
 };
+pub use controllers::Controllers;
 pub use etcd::Backup;
 pub use eventually::{PATIENCE, eventually, soon};
+pub use haproxy::Haproxy;
+pub use kubelet::Kubelet;
 pub use modules::{API_RELEASES, download_releases};
 pub use net::free_addr;
 pub use nginx::Nginx;

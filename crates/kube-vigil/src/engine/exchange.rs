@@ -13,13 +13,16 @@ use kube_vigil_proto::{
     Route, Scanned, WatchFrame,
 };
 
-use super::probe::{Answer, Probe};
+use super::{
+    probe::{Answer, Probe},
+    source::AsTable,
+};
 use crate::{
     Client, Error, Result,
     connect::{Compressible, ConnectionHandle, Preference, ResponseBody},
     error::bad_data,
     failure::classify,
-    wire::{media::format_of, status},
+    wire::{media::format_of, status, table},
 };
 
 /// Takes what an exchange reads.
@@ -63,6 +66,7 @@ impl Exchange {
         let handle = ConnectionHandle::default();
         let (client, on_request) = (client.clone(), handle.clone());
         let is_list = matches!(request, Request::List { .. } | Request::Watch { from: None, .. });
+        let is_watch = matches!(request, Request::Watch { .. });
         let send = async move {
             let mut http = http?;
             if is_list {
@@ -72,9 +76,11 @@ impl Exchange {
             if let Some(connection) = connection {
                 http.extensions_mut().insert(Preference { connection, is_brief: false });
             }
+            let is_table = http.extensions().get::<AsTable>().is_some();
             let response = client.send(http).await?;
             if response.status().is_success() {
-                Ok(response)
+                Ok(response
+                    .map(|body| if is_table { table::convert(body, is_watch) } else { body }))
             } else {
                 Err(status::from_response(response).await)
             }

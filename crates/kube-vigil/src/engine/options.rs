@@ -3,7 +3,7 @@
 use std::fmt;
 
 use futures_util::future::{BoxFuture, Shared};
-use kube_vigil_proto::{MIN_STALENESS, Settings, Start};
+use kube_vigil_proto::{MIN_STALENESS, Settings, Start, StreamingLists};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -12,6 +12,8 @@ pub(crate) type Cancellation = Shared<BoxFuture<'static, ()>>;
 #[derive(Clone, Default)]
 pub(crate) struct Options {
     pub(crate) metadata_only: bool,
+    /// Each object comes with its row of the server's Table.
+    pub(crate) as_table: bool,
     pub(crate) from_version: Option<String>,
     pub(crate) relist_if_expired: bool,
     pub(crate) settings: Settings,
@@ -36,7 +38,10 @@ impl Options {
                 Some(version) => Start::At { version, relist_if_expired: self.relist_if_expired },
                 None => self.settings.start.clone(),
             };
-        Ok(Settings { start, ..self.settings.clone() })
+        // As a Table, the bookmark that ends a streaming list loses its mark.
+        let streaming_lists =
+            if self.as_table { StreamingLists::Never } else { self.settings.streaming_lists };
+        Ok(Settings { start, streaming_lists, ..self.settings.clone() })
     }
 }
 

@@ -11,11 +11,18 @@ use crate::{
     ApiKind, Error, ErrorKind, Result,
     object::TypeFields,
     selection::{Collection, path},
-    wire::media::{self, Extent},
+    wire::{
+        media::{self, Extent},
+        table,
+    },
 };
 
 /// No object of most kinds could have this name, and it does no harm if one has.
 pub(crate) const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
+
+/// In the extensions of a request whose answer is a Table.
+#[derive(Clone, Copy)]
+pub(super) struct AsTable;
 
 pub(crate) struct Source {
     /// A relay does not know it.
@@ -29,6 +36,7 @@ pub(crate) struct Source {
     pub(crate) parameters: Vec<(String, String)>,
     pub(crate) headers: HeaderMap,
     pub(crate) metadata_only: bool,
+    pub(crate) as_table: bool,
     /// It is JSON once this resource has shown that it needs that.
     pub(crate) best_format: Format,
     /// A relay learns these from the list.
@@ -53,6 +61,7 @@ impl Source {
             parameters,
             headers,
             metadata_only,
+            as_table: false,
             best_format: Format::Protobuf,
             types,
             resource,
@@ -140,6 +149,7 @@ impl Source {
                 Request::Probe { .. } | Request::Count | Request::List { metadata_only: true, .. },
                 _,
             ) => true,
+            _ if self.as_table => false,
             (_, Some(kind)) => {
                 self.metadata_only || Schema::of(kind.api_version(), kind.kind()).is_some()
             }
@@ -176,6 +186,13 @@ impl Source {
         let mut parameters: Vec<_> = own.iter().map(|(name, value)| (*name, &**value)).collect();
         parameters.push(("labelSelector", &self.label_selector));
         parameters.push(("fieldSelector", &self.field_selector));
+        if self.as_table && !matches!(request, Request::List { metadata_only: true, .. }) {
+            parameters
+                .push(("includeObject", if self.metadata_only { "Metadata" } else { "Object" }));
+            let mut request = self.get(&self.path, &parameters, Some(table::ACCEPT.into()))?;
+            request.extensions_mut().insert(AsTable);
+            return Ok(request);
+        }
         self.get(&self.path, &parameters, accept)
     }
 

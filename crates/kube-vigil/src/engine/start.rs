@@ -28,7 +28,8 @@ impl WatchSpec {
 
     pub(crate) fn engine(&self) -> Result<Engine> {
         let Self { client, selection, options } = self;
-        let source = Source::of(selection.collection()?, options.metadata_only);
+        let mut source = Source::of(selection.collection()?, options.metadata_only);
+        source.as_table = options.as_table;
         Ok(Engine::new(
             client.clone(),
             source,

@@ -124,6 +124,11 @@ impl<K> Query<K> {
         self
     }
 
+    pub(crate) fn with_table_rows(mut self) -> Self {
+        self.watch_options.as_table = true;
+        self
+    }
+
     /// Delivers only what changed after this resourceVersion.
     ///
     /// If the server no longer has the state at that version, the watch ends with

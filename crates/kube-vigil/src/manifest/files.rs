@@ -12,14 +12,22 @@ use crate::{Error, ErrorKind, Result};
 const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
 /// The path itself, unless it is a directory.
-pub(super) fn at(path: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn at(path: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
     let entries = fs::read_dir(path).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
-    let mut files: Vec<PathBuf> = entries.map_err(|cause| unreadable(path, &cause))?;
-    files.retain(|file| is_manifest(file));
-    files.sort();
+    let mut entries: Vec<PathBuf> = entries.map_err(|cause| unreadable(path, &cause))?;
+    entries.sort();
+    let mut files = Vec::new();
+    for entry in entries.into_iter().filter(|entry| !is_hidden(entry)) {
+        match entry.is_dir() {
+            // A link could lead back up.
+            true if is_recursive && !entry.is_symlink() => files.extend(at(&entry, true)?),
+            false if has_known_extension(&entry) => files.push(entry),
+            _ => {}
+        }
+    }
     Ok(files)
 }
 
@@ -33,12 +41,13 @@ pub(super) fn contents(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// Editors and archivers leave hidden files with the same endings, such as `._app.yaml`.
-fn is_manifest(path: &Path) -> bool {
-    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+}
+
+fn has_known_extension(path: &Path) -> bool {
     let extension = path.extension().unwrap_or_default();
     EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known))
-        && !is_hidden
-        && !path.is_dir()
 }
 
 fn unreadable(path: &Path, cause: &io::Error) -> Error {

@@ -31,8 +31,12 @@ impl Manifest {
     /// Reads a file, or the `.yaml`, `.yml` and `.json` files of a directory in the order of their
     /// names. Subdirectories and hidden files are left out. See [`parse`](Self::parse).
     pub fn read(path: impl AsRef<Path>) -> Result<Vec<Self>> {
-        let (path, mut manifests) = (path.as_ref(), Vec::new());
-        for file in files::at(path)? {
+        Self::read_files(path.as_ref(), false)
+    }
+
+    pub(crate) fn read_files(path: &Path, is_recursive: bool) -> Result<Vec<Self>> {
+        let mut manifests = Vec::new();
+        for file in files::at(path, is_recursive)? {
             collect(&file.display().to_string(), &files::contents(&file)?, &mut manifests)?;
         }
         at_least_one(&path.display().to_string(), manifests)

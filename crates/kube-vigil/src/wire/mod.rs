@@ -5,3 +5,4 @@
 pub(crate) mod line;
 pub(crate) mod media;
 pub(crate) mod status;
+pub(crate) mod table;

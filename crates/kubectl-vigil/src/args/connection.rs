@@ -59,9 +59,8 @@ pub struct ConnectionArgs {
     tls_server_name: Option<String>,
 
     /// Accept any certificate. Whoever is on the path can then take the credentials
-    #[arg(long, global = true, value_name = "BOOL", hide_possible_values = true)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    insecure_skip_tls_verify: Option<bool>,
+    #[arg(long, global = true)]
+    insecure_skip_tls_verify: bool,
 
     /// Act as this user
     #[arg(long = "as", global = true, value_name = "USER")]
@@ -75,9 +74,13 @@ pub struct ConnectionArgs {
     #[arg(long, global = true, value_name = "UID")]
     as_uid: Option<String>,
 
-    /// The deadline for a request that is not a watch or a list
+    /// The deadline for a request that is not a watch or a list; 0 for none [default: 65s]
     #[arg(long, global = true, value_name = "D", value_parser = request_timeout)]
     request_timeout: Option<Duration>,
+
+    /// Never ask the server for gzip
+    #[arg(long, global = true)]
+    disable_compression: bool,
 
     /// Never use HTTP/2
     #[arg(long, global = true)]
@@ -101,6 +104,10 @@ pub struct ConnectionArgs {
 }
 
 impl ConnectionArgs {
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().filter(|namespace| !namespace.is_empty())
+    }
+
     /// Reads the configuration and gets the credentials. It dials nothing.
     pub async fn connect(&self) -> Result<Client, Failure> {
         Ok(self.builder().build().await?)
@@ -123,7 +130,7 @@ impl ConnectionArgs {
             .client_certificate(file(&self.client_certificate))
             .client_key(file(&self.client_key))
             .tls_server_name(text(&self.tls_server_name))
-            .insecure_skip_tls_verify(self.insecure_skip_tls_verify.unwrap_or(false))
+            .insecure_skip_tls_verify(self.insecure_skip_tls_verify)
             .impersonate(text(&self.as_user))
             .impersonate_uid(text(&self.as_uid))
             .user_agent(text(&self.user_agent))
@@ -131,13 +138,15 @@ impl ConnectionArgs {
             .request_timeout(self.request_timeout.unwrap_or_default());
         let builder = self.as_group.iter().fold(builder, ClientBuilder::impersonate_group);
         let builder = if self.json_only { builder.json_only() } else { builder };
+        let builder =
+            if self.disable_compression { builder.disable_compression() } else { builder };
         if self.http1 { builder.http1_only() } else { builder }
     }
 }
 
-/// For this one flag, kubectl takes a bare number of seconds.
+/// For this one flag, kubectl takes a bare number of seconds. Zero means no deadline.
 fn request_timeout(text: &str) -> Result<Duration, String> {
-    text.parse::<u32>()
-        .map(|seconds| Duration::from_secs(seconds.into()))
-        .or_else(|_| duration::parse(text))
+    let seconds = text.parse::<u32>().map(|seconds| Duration::from_secs(seconds.into()));
+    let limit = seconds.or_else(|_| duration::parse(text))?;
+    Ok(if limit.is_zero() { Duration::MAX } else { limit })
 }

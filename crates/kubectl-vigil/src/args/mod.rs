@@ -2,10 +2,13 @@
 
 mod connection;
 pub mod duration;
+pub mod flag;
+mod lookup;
 mod target;
 
 pub use connection::ConnectionArgs;
-pub use target::{Patience, Target, TargetArgs, none_of};
+pub use lookup::Patience;
+pub use target::{Target, TargetArgs, none_of};
 
 /// The type of objects whose kind is named at run time.
 pub type Untyped = serde_json::Value;

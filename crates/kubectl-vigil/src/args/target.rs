@@ -1,21 +1,15 @@
 //! kubectl's ways to name what is watched.
 
-use std::time::Duration;
+use kube_vigil::{ApiKind, Client, Query};
 
-use kube_vigil::{
-    ApiKind, Client, Query,
-    internal::{Backoff, may_pass},
-};
-use tokio::time::{sleep, timeout};
-
-use super::{Untyped, duration};
-use crate::{exit::Failure, output::resource_name, terminal};
+use super::{Patience, Untyped};
+use crate::{exit::Failure, output::resource_name};
 
 #[derive(clap::Args, Debug)]
 pub struct TargetArgs {
     /// pods, po, Pod, deployments.apps, pods,services, pod NAME or pod/NAME
-    #[arg(value_name = "RESOURCE", required = true)]
-    words: Vec<String>,
+    #[arg(id = "words", value_name = "RESOURCE", required = true)]
+    pub words: Vec<String>,
 
     /// Every namespace, not only the current one
     #[arg(short = 'A', long)]
@@ -23,7 +17,7 @@ pub struct TargetArgs {
 
     /// A label selector, such as 'app=web,tier in (a,b)'
     #[arg(short = 'l', long, value_name = "SELECTOR")]
-    selector: Vec<String>,
+    pub selector: Vec<String>,
 
     /// A field selector, such as status.phase=Running
     #[arg(long, value_name = "SELECTOR")]
@@ -54,14 +48,6 @@ pub fn none_of(targets: &[Target]) -> String {
     format!("no {}{}", labels.join(" or "), place.unwrap_or_default())
 }
 
-/// How long to keep asking a server that cannot be reached. The default is for good.
-#[derive(Clone, Copy, Default)]
-pub struct Patience {
-    pub retry_max: Option<u32>,
-    pub retry_delay: Option<Duration>,
-    pub give_up_after: Option<Duration>,
-}
-
 impl TargetArgs {
     /// Finds the mistakes that need no server.
     pub fn check(&self) -> Result<(), Failure> {
@@ -81,11 +67,11 @@ impl TargetArgs {
     pub async fn resolve(
         &self,
         client: &Client,
-        patience: Patience,
+        patience: Patience<'_>,
     ) -> Result<Vec<Target>, Failure> {
         let mut targets: Vec<Target> = Vec::new();
         for Group { resources, names } in split(&self.words).map_err(Failure::usage)? {
-            for kind in resolve_patiently(client, &resources, patience).await? {
+            for kind in patience.kinds_named(client, &resources).await? {
                 for &name in &names {
                     let is_repeat = |target: &Target| {
                         *target.query.api_kind() == kind && target.name.as_deref() == name
@@ -146,49 +132,6 @@ fn split(words: &[String]) -> Result<Vec<Group<'_>>, String> {
         false => Ok(groups),
     }
 }
-
-async fn resolve_patiently(
-    client: &Client,
-    resources: &[&str],
-    patience: Patience,
-) -> Result<Vec<ApiKind>, Failure> {
-    let mut last_error = None;
-    let attempts = async {
-        let mut failures = 0u32;
-        loop {
-            let error = match kube_vigil::internal::resolve_once(client, resources).await {
-                Ok(kinds) => return Ok(kinds),
-                Err(error) if may_pass(&error) => error,
-                Err(error) => return Err(Failure::from(error)),
-            };
-            if patience.retry_max.is_some_and(|limit| failures >= limit) {
-                return Err(match failures {
-                    0 => Failure::error(error),
-                    _ => Failure::error(format!("gave up after {failures} retries: {error}")),
-                });
-            }
-            let text = error.to_string();
-            if last_error.replace(text.clone()) != Some(text) {
-                terminal::say(format_args!("{error}; retrying"));
-            }
-            let first = patience.retry_delay.unwrap_or(Duration::from_millis(500));
-            let backoff =
-                Backoff { first, longest: first.max(Duration::from_secs(10)), jitter: 0.5 };
-            let asked = error.status().and_then(|status| status.retry_after).unwrap_or_default();
-            let least = asked.min(LONGEST_WAIT).max(patience.retry_delay.unwrap_or_default());
-            sleep(backoff.delay(failures).max(least)).await;
-            failures = failures.saturating_add(1);
-        }
-    };
-    let Some(limit) = patience.give_up_after else { return attempts.await };
-    let outcome = timeout(limit, attempts).await;
-    outcome.unwrap_or_else(|_| {
-        let cause = last_error.unwrap_or_else(|| format!("no answer from {}", client.server()));
-        Err(Failure::error(format!("gave up after {}: {cause}", duration::show(limit))))
-    })
-}
-
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 #[cfg(test)]
 mod tests {

@@ -43,19 +43,31 @@ impl Change {
         }
     }
 
-    pub fn json(&self) -> Cow<'_, [u8]> {
-        let id = match &self.subject {
-            Subject::Whole(object) => return kube_vigil::internal::json(object),
-            Subject::Known(id) => id,
+    /// An object that is nested too deeply to be decoded gives its name alone.
+    pub fn value(&self) -> Value {
+        let whole = match &self.subject {
+            Subject::Whole(object) => object.decode().ok(),
+            Subject::Known(_) => None,
         };
+        whole.unwrap_or_else(|| self.stub())
+    }
+
+    pub fn json(&self) -> Cow<'_, [u8]> {
+        match &self.subject {
+            Subject::Whole(object) => object.json(),
+            Subject::Known(_) => self.stub().to_string().into_bytes().into(),
+        }
+    }
+
+    fn stub(&self) -> Value {
+        let id = self.id();
         let mut metadata =
             json!({ "name": id.name(), "uid": id.uid(), "resourceVersion": id.resource_version() });
         if let Some(namespace) = id.namespace() {
             metadata["namespace"] = namespace.into();
         }
         let (api_version, kind) = (self.kind.api_version(), self.kind.kind());
-        let object = json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata });
-        object.to_string().into_bytes().into()
+        json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata })
     }
 }
 

@@ -1,8 +1,14 @@
 //! The fields that differ between two versions of an object.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::{Duration, Instant},
+};
 
 use anstyle::AnsiColor;
+use similar::{Algorithm, ChangeTag, capture_diff_slices_deadline, group_diff_ops};
+
+use serde_json::Value;
 
 use super::{
     Palette, json,
@@ -10,8 +16,17 @@ use super::{
 };
 use crate::terminal::escape;
 
-/// These change with every write.
-const BOOKKEEPING: [&str; 2] = ["metadata.resourceVersion", "metadata.managedFields"];
+/// These change with every write, or only repeat the rest.
+const BOOKKEEPING: [&str; 3] = [
+    "metadata.resourceVersion",
+    "metadata.managedFields",
+    r#"metadata.annotations["kubectl.kubernetes.io/last-applied-configuration"]"#,
+];
+const CONTEXT_LINES: usize = 2;
+/// Of a long line, this much is shown before and after the part that differs.
+const CONTEXT_CHARS: usize = 30;
+/// After this long, the rest of two texts counts as one hunk.
+const DIFF_PATIENCE: Duration = Duration::from_millis(200);
 /// Where a Secret keeps its values. `kubectl apply` copies them to an annotation.
 const SECRET_PLACES: [&str; 2] = ["data", "metadata.annotations"];
 
@@ -78,21 +93,39 @@ impl Diff<'_> {
             if old.contains('\n') && new.contains('\n') && !self.is_hidden() {
                 return self.changed_lines(&old, &new);
             }
+            if old.len().min(new.len()) > 4 * CONTEXT_CHARS && !self.is_hidden() {
+                let [old, new] =
+                    around_the_difference(&old, &new).map(|it| Value::from(it).to_string());
+                return self.line(
+                    '~',
+                    &format!("{} -> {}", self.shown(Node(&old)), self.shown(Node(&new))),
+                );
+            }
         }
         self.line('~', &format!("{} -> {}", self.shown(old), self.shown(new)));
     }
 
-    /// Shows the span from the first differing line to the last.
     fn changed_lines(&mut self, old: &str, new: &str) {
         let (old, new): (Vec<_>, Vec<_>) = (old.split('\n').collect(), new.split('\n').collect());
-        let head = old.iter().zip(&new).take_while(|(a, b)| a == b).count();
-        let (old, new) = (&old[head..], &new[head..]);
-        let tail = old.iter().rev().zip(new.iter().rev()).take_while(|(a, b)| a == b).count();
-        self.line('~', &format!("from line {}", head + 1));
-        for (sign, lines) in [('-', old), ('+', new)] {
-            for line in &lines[..lines.len() - tail] {
-                let line =
-                    self.palette.paint(colour(sign), format_args!("{sign} {}", escape(line)));
+        let edits = capture_diff_slices_deadline(
+            Algorithm::Myers,
+            &old,
+            &new,
+            Some(Instant::now() + DIFF_PATIENCE),
+        );
+        for hunk in group_diff_ops(edits, CONTEXT_LINES) {
+            let first = hunk.first().map_or(0, |edit| edit.new_range().start);
+            self.line('~', &format!("from line {}", first + 1));
+            for change in hunk.iter().flat_map(|edit| edit.iter_changes(&old, &new)) {
+                let signed = |sign| {
+                    self.palette
+                        .paint(colour(sign), format_args!("{sign} {}", escape(change.value())))
+                };
+                let line = match change.tag() {
+                    ChangeTag::Equal => format!("  {}", escape(change.value())),
+                    ChangeTag::Delete => signed('-'),
+                    ChangeTag::Insert => signed('+'),
+                };
                 self.out.push_str(&format!("        {line}\n"));
             }
         }
@@ -112,6 +145,19 @@ impl Diff<'_> {
         let path = self.palette.paint(colour(sign), format_args!("{sign} {}", escape(&self.path)));
         self.out.push_str(&format!("    {path}: {text}\n"));
     }
+}
+
+/// Both texts without the start and the end that they share, but for some context.
+fn around_the_difference(old: &str, new: &str) -> [String; 2] {
+    let [old, new]: [Vec<char>; 2] = [old, new].map(|text| text.chars().collect());
+    let head = old.iter().zip(&new).take_while(|(a, b)| a == b).count();
+    let tail =
+        old[head..].iter().rev().zip(new[head..].iter().rev()).take_while(|(a, b)| a == b).count();
+    let [head, tail] = [head, tail].map(|shared| shared.saturating_sub(CONTEXT_CHARS));
+    let dots = |left_out| if left_out > 0 { "…" } else { "" };
+    [old, new].map(|text| {
+        format!("{}{}{}", dots(head), String::from_iter(&text[head..text.len() - tail]), dots(tail))
+    })
 }
 
 fn colour(sign: char) -> AnsiColor {
@@ -190,11 +236,32 @@ mod tests {
             "+ n[2]: 3",
             r#"+ c[type=New].type: "New""#,
             r#"~ c[type=Ready].status: "False" -> "True""#,
-            "~ f: from line 2",
+            "~ f: from line 1",
+            "a",
             "- b",
             "+ B",
+            "c",
         ];
         assert_eq!(diff(false, old, new), expected);
+    }
+
+    #[test]
+    fn a_long_text_shows_its_hunks_and_a_long_line_its_difference() {
+        let object = |edits: [&str; 3]| {
+            let mut lines: Vec<_> = (1..=100).map(|number| number.to_string()).collect();
+            (lines[9], lines[89]) = (edits[0].into(), edits[1].into());
+            let line = format!("{}{}{}", "a".repeat(200), edits[2], "é".repeat(200));
+            let annotations =
+                serde_json::json!({"kubectl.kubernetes.io/last-applied-configuration": edits[0]});
+            serde_json::json!({"file": lines.join("\n"), "line": line, "metadata": {"annotations": annotations}}).to_string()
+        };
+        let lines = diff(false, &object(["10", "90", "x"]), &object(["ten", "ninety", "y"]));
+        let (before, after) = ("a".repeat(30), "é".repeat(30));
+        let expected = format!(
+            "~ file: from line 8|8|9|- 10|+ ten|11|12|~ file: from line 88|88|89|- 90|+ ninety|91|92|\
+             ~ line: \"…{before}x{after}…\" -> \"…{before}y{after}…\""
+        );
+        assert_eq!(lines.join("|"), expected);
     }
 
     #[test]

@@ -1,36 +1,33 @@
 //! Turns events into text, and writes it to stdout.
 
+mod author;
 mod change;
+mod columns;
 mod diff;
+mod format;
 pub mod json;
 mod node;
 pub mod stdout;
 mod summary;
 mod table;
+mod template;
 mod yaml;
 
-use std::{collections::HashMap, fmt::Display};
+use std::{collections::HashMap, fmt::Display, io::IsTerminal};
 
 use anstyle::AnsiColor;
 pub use change::{Change, Status, StatusKind, Verb, object_name, resource_name};
+pub use columns::Columns;
+pub use format::{Format, FormatParser};
 use node::Node;
+use serde_json::{Value, json};
 use table::Table;
+use template::Template;
 
 use crate::terminal::{self, escape};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    /// A row per event, for people
-    Table,
-    /// A line per event, as the API writes it
-    Json,
-    /// A document per event
-    Yaml,
-    /// KIND/NAME per event
-    Name,
-    /// The table, with the fields that changed
-    Diff,
-}
+/// Rows that may wait for their widths to be known.
+const MOST_WAITING_ROWS: usize = 1000;
 
 #[derive(Clone, Copy)]
 struct Palette {
@@ -47,23 +44,35 @@ impl Palette {
 pub struct Formatter {
     /// For events whose object does not tell its kind.
     pub names_resource: bool,
+    /// For `jsonpath` and `custom-columns`, which otherwise show only the object.
+    pub shows_events: bool,
     format: Format,
     palette: Palette,
+    columns: Columns,
     table: Table,
     /// For `diff`: each object's latest JSON, by kind and name.
     bodies: HashMap<String, Box<str>>,
 }
 
 impl Formatter {
-    pub fn new(format: Format, several_kinds: bool, several_namespaces: bool) -> Self {
+    pub fn new(format: Format, columns: Columns, shows_headers: bool) -> Self {
         let palette = Palette { colour: terminal::wants_colour(&std::io::stdout()) };
-        let table = Table::new(palette, several_kinds, several_namespaces);
-        Self { names_resource: false, format, palette, table, bodies: HashMap::new() }
+        let table = Table::new(palette, shows_headers);
+        Self {
+            names_resource: false,
+            shows_events: false,
+            format,
+            palette,
+            columns,
+            table,
+            bodies: HashMap::new(),
+        }
     }
 
+    /// A table's rows come out only with [`flush`](Self::flush).
     pub fn change(&mut self, out: &mut Vec<u8>, change: &Change) {
-        let mut text = String::new();
-        match self.format {
+        let (mut text, event) = (String::new(), change.verb.word());
+        match &self.format {
             Format::Json => return json::change(out, change, self.names_resource),
             Format::Name => text = format!("{}\n", escape(&object_name(change))),
             Format::Yaml => {
@@ -71,21 +80,60 @@ impl Formatter {
                 json::change(&mut line, change, self.names_resource);
                 yaml::document(&mut text, Node(String::from_utf8_lossy(&line).trim_end()));
             }
-            Format::Table | Format::Diff => {
+            Format::JsonPath(template) => {
+                let object = change.value();
+                text = render(
+                    template,
+                    &if self.shows_events {
+                        json!({"type": event, "object": object})
+                    } else {
+                        object
+                    },
+                );
+                // Events that ran together could not be told apart.
+                text.extend((!text.is_empty() && !text.ends_with('\n')).then_some('\n'));
+            }
+            Format::CustomColumns(columns) => {
+                let event = self
+                    .shows_events
+                    .then(|| columns::event_cell(event, change::colour(change.verb)));
+                self.table.add(
+                    event.into_iter().chain(columns::custom(columns, &change.value())).collect(),
+                    String::new(),
+                );
+            }
+            Format::Table | Format::Wide | Format::Diff => {
                 let json = change.json();
                 let json = String::from_utf8_lossy(&json);
-                self.table.change(&mut text, change, Node(&json));
-                if self.format == Format::Diff {
-                    self.changed_fields(&mut text, change, Node(&json));
-                }
+                let cells = match self.format {
+                    Format::Wide => self.columns.wide(change, Node(&json)),
+                    _ => self.columns.plain(change, Node(&json)),
+                };
+                let changed_fields = self.changed_fields(change, Node(&json));
+                self.table.add(cells, changed_fields);
             }
         }
         out.extend_from_slice(text.as_bytes());
     }
 
+    pub fn flush(&mut self, out: &mut Vec<u8>) {
+        let mut text = String::new();
+        self.table.write(&mut text);
+        out.extend_from_slice(text.as_bytes());
+    }
+
+    /// Whether a few more events would help to choose the columns' widths.
+    pub fn wants_more_rows(&self) -> bool {
+        self.table.is_before_first_rows()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.table.waiting() >= MOST_WAITING_ROWS
+    }
+
     /// Takes note of a change that is not printed. Returns the body that it replaces.
     pub fn remember(&mut self, change: &Change) -> Option<Box<str>> {
-        if self.format != Format::Diff {
+        if !matches!(self.format, Format::Diff) {
             return None;
         }
         let key = format!("{}/{}/{}", change.kind.api_version(), change.kind.plural(), change.id());
@@ -95,34 +143,47 @@ impl Formatter {
         }
     }
 
-    fn changed_fields(&mut self, text: &mut String, change: &Change, new: Node) {
+    fn changed_fields(&mut self, change: &Change, new: Node) -> String {
         let is_secret = change.kind.group().is_empty() && change.kind.kind() == "Secret";
+        let mut text = String::new();
         match (change.verb, self.remember(change)) {
             (Verb::Modified, Some(old)) => {
-                diff::write(text, self.palette, is_secret, Node(&old), new)
+                if let Some(author) = author::of(Node(&old), new) {
+                    text = format!("    by {}\n", escape(&author));
+                }
+                diff::write(&mut text, self.palette, is_secret, Node(&old), new);
             }
-            (Verb::Modified, None) => text.push_str("    (the version before was not seen)\n"),
+            (Verb::Modified, None) if matches!(self.format, Format::Diff) => {
+                text.push_str("    (the version before was not seen)\n");
+            }
             _ => {}
         }
+        text
     }
 
     pub fn status(&mut self, out: &mut Vec<u8>, status: &Status) {
         let mut text = String::new();
-        let (word, resource) = (status.kind.word(), &status.resource);
+        let line = || format!("{} {}\n", status.kind.word(), escape(&status.resource));
         match self.format {
             Format::Json => {
                 json::printable(&mut text, &status.json());
                 text.push('\n');
             }
             Format::Yaml => yaml::document(&mut text, Node(&status.json())),
-            Format::Name => text = format!("{word} {}\n", escape(resource)),
+            Format::Name | Format::JsonPath(_) => text = line(),
+            Format::Wide | Format::CustomColumns(_) => self.table.add(Vec::new(), line()),
             Format::Table | Format::Diff => {
-                let reason = status.reason.as_deref().unwrap_or_default();
-                self.table.row(&mut text, word, status.kind.colour(), ["", resource, reason]);
+                self.table.add(self.columns.status(status), String::new())
             }
         }
         out.extend_from_slice(text.as_bytes());
     }
+}
+
+/// A program gets the values as they are, and a terminal nothing that it would obey.
+pub fn render(template: &Template, root: &Value) -> String {
+    let text = template.render(root);
+    if std::io::stdout().is_terminal() { terminal::escape_but_layout(&text) } else { text }
 }
 
 /// One whole object, as `wait -o` prints it.

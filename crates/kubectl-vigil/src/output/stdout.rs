@@ -1,10 +1,17 @@
 //! Writes on a thread of its own. While stdout blocks, that thread takes no events, which is
 //! backpressure on the watches, and everything else goes on.
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    io::{self, IsTerminal, Write},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, Stream, StreamExt};
-use tokio::{runtime::Handle, sync::oneshot};
+use tokio::{
+    runtime::Handle,
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
 
 use super::{Change, Formatter, Status};
 use crate::{
@@ -14,6 +21,8 @@ use crate::{
 
 /// A pipe's capacity on Linux.
 const BATCH_BYTES: usize = 64 * 1024;
+/// How long a table's first row waits for others, which together set the widths.
+const FIRST_ROWS: Duration = Duration::from_millis(150);
 
 pub enum Item {
     Change(Change),
@@ -38,6 +47,13 @@ pub fn print(
     finished.map(|outcome| outcome.unwrap_or_else(|_| Err(Failure::error("printing failed"))))
 }
 
+/// Writes `text` from a thread of its own, so that a signal can end the program while that blocks.
+pub async fn print_once(text: Vec<u8>) -> Outcome {
+    let written =
+        tokio::task::spawn_blocking(move || terminal::above_progress(|| write_out(&text))).await;
+    outcome(written.unwrap_or_else(|error| Err(error.into())).map(|()| Ok(exit::DONE)))
+}
+
 /// A reader that has had enough is no error.
 pub fn outcome(printed: io::Result<Outcome>) -> Outcome {
     printed.unwrap_or_else(|error| match error.kind() {
@@ -52,7 +68,7 @@ fn pump(
     runtime: &Handle,
 ) -> io::Result<Outcome> {
     let _context = runtime.enter();
-    let mut batch = Batch::new();
+    let (mut batch, mut first_rows_until) = (Batch::new(), None);
     if follows_a_fragment() {
         write_out(b"\n")?;
     }
@@ -60,8 +76,17 @@ fn pump(
         let item = match items.next().now_or_never() {
             Some(item) => item,
             None => {
-                batch.flush()?;
-                runtime.block_on(items.next())
+                let first_rows = formatter.wants_more_rows().then(|| {
+                    let until = *first_rows_until.get_or_insert(Instant::now() + FIRST_ROWS);
+                    runtime.block_on(timeout_at(until, items.next())).ok()
+                });
+                match first_rows.flatten() {
+                    Some(item) => item,
+                    None => {
+                        batch.flush(&mut formatter)?;
+                        runtime.block_on(items.next())
+                    }
+                }
             }
         };
         match item.unwrap_or(Item::End(Ok(exit::DONE))) {
@@ -69,10 +94,10 @@ fn pump(
             Item::Baseline(change) => drop(formatter.remember(&change)),
             Item::Status(status) => formatter.status(&mut batch.text, &status),
             Item::Receipt(receipt) => batch.receipts.push(receipt),
-            Item::End(outcome) => return batch.flush().map(|()| outcome),
+            Item::End(outcome) => return batch.flush(&mut formatter).map(|()| outcome),
         }
-        if batch.text.len() >= BATCH_BYTES {
-            batch.flush()?;
+        if batch.text.len() >= BATCH_BYTES || formatter.is_full() {
+            batch.flush(&mut formatter)?;
         }
     }
 }
@@ -88,7 +113,8 @@ impl Batch {
         Self { text: Vec::new(), receipts: Vec::new(), is_terminal: io::stdout().is_terminal() }
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    fn flush(&mut self, formatter: &mut Formatter) -> io::Result<()> {
+        formatter.flush(&mut self.text);
         match self.text.is_empty() {
             true => {}
             false if self.is_terminal => terminal::above_progress(|| write_out(&self.text))?,
@@ -127,7 +153,7 @@ fn follows_a_fragment() -> bool {
 }
 
 /// Some parents, Node among them, may hand down a non-blocking stdout.
-fn write_out(mut text: &[u8]) -> io::Result<()> {
+pub fn write_out(mut text: &[u8]) -> io::Result<()> {
     let mut stdout = io::stdout().lock();
     loop {
         let step = match text {

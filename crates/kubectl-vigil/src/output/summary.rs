@@ -1,14 +1,17 @@
 //! The table's STATUS column.
 
+use std::time::Duration;
+
+use kube_vigil_proto::Schema;
+
 use super::node::{Fields, Node};
+use crate::args::duration;
 
 /// A few words on the object's state. Empty where it has none.
 pub fn of(group: &str, kind: &str, object: Node, deleted: bool) -> String {
     let object = object.fields();
     let (spec, status) = (object.get("spec"), object.get("status").fields());
     let terminating = !deleted && !object.get("metadata").get("deletionTimestamp").is_null();
-    let ready =
-        |have: &str, want: Node| format!("{}/{} ready", status.get(have).count(), want.count());
     let keys =
         || match ["data", "binaryData"].map(|key| object.get(key).fields().0.len()).iter().sum() {
             1usize => "1 key".to_owned(),
@@ -24,17 +27,114 @@ pub fn of(group: &str, kind: &str, object: Node, deleted: bool) -> String {
         }
         ("", "Service") => words([spec.get("type"), spec.get("clusterIP")]),
         ("", "ConfigMap" | "Secret") => keys(),
-        ("", "Event") => words(["type", "reason", "message"].map(|key| object.get(key))),
-        ("events.k8s.io", "Event") => words(["type", "reason", "note"].map(|key| object.get(key))),
-        ("apps", "Deployment" | "StatefulSet" | "ReplicaSet") | ("", "ReplicationController") => {
-            ready("readyReplicas", spec.get("replicas"))
+        ("", "Event") => event(&object, ["involvedObject", "message", "lastTimestamp"]),
+        ("events.k8s.io", "Event") => {
+            event(&object, ["regarding", "note", "deprecatedLastTimestamp"])
         }
-        ("apps", "DaemonSet") => ready("numberReady", status.get("desiredNumberScheduled")),
+        ("apps", "Deployment" | "StatefulSet" | "DaemonSet") => {
+            rollout(kind, object.get("metadata"), spec, &status)
+        }
+        ("apps", "ReplicaSet") | ("", "ReplicationController") => {
+            format!(
+                "{}/{} ready",
+                status.get("readyReplicas").count(),
+                spec.get("replicas").count()
+            )
+        }
         ("batch", "Job") => job(spec, &status),
         ("batch", "CronJob") if spec.get("suspend").0 == "true" => "Suspended".into(),
         ("batch", "CronJob") => format!("{} active", status.get("active").items().len()),
         ("coordination.k8s.io", "Lease") => words([spec.get("holderIdentity")]),
-        _ => general(&status),
+        _ => Some(general(&status)).filter(|words| !words.is_empty()).unwrap_or_else(|| {
+            let is_custom = group.contains('.')
+                && Schema::of(&words([object.get("apiVersion")]), kind).is_none();
+            if is_custom { anything(&status) } else { String::new() }
+        }),
+    }
+}
+
+/// The ready pods may all be old ones, so they stand alone only once the rollout is over.
+fn rollout(kind: &str, metadata: Node, spec: Node, status: &Fields) -> String {
+    let count = |field| status.get(field).count();
+    let (wanted, all, updated, ready) = match kind {
+        "DaemonSet" => (
+            count("desiredNumberScheduled"),
+            count("currentNumberScheduled"),
+            count("updatedNumberScheduled"),
+            count("numberReady"),
+        ),
+        _ => (
+            spec.get("replicas").count(),
+            count("replicas"),
+            count("updatedReplicas"),
+            count("readyReplicas"),
+        ),
+    };
+    let failing = |name, when| condition(status, name).filter(|it| it.get("status").is(when));
+    let trouble = failing("Progressing", "False").or(failing("ReplicaFailure", "True"));
+    let is_behind = (1..metadata.get("generation").count()).contains(&count("observedGeneration"));
+    let state = match trouble {
+        _ if is_behind => return format!("Changed, not yet seen; {ready} ready"),
+        Some(trouble) => words([trouble.get("reason")]),
+        None if all <= updated => return format!("{ready}/{wanted} ready"),
+        None if spec.get("paused").0 == "true" => "Paused".into(),
+        None => "Updating".into(),
+    };
+    format!(
+        "{state}: {updated} of {wanted} new, {} old, {ready} ready",
+        all.saturating_sub(updated)
+    )
+}
+
+/// Such as `Warning BackOff pod/web-0, 5m ago: Back-off restarting`. The two APIs name some fields differently.
+fn event(event: &Fields, [subject, message, last_seen]: [&str; 3]) -> String {
+    let subject = event.get(subject).fields();
+    let subject =
+        format!("{}/{}", words([subject.get("kind")]).to_lowercase(), words([subject.get("name")]));
+    let times = [
+        event.get("series").get("lastObservedTime"),
+        event.get(last_seen),
+        event.get("eventTime"),
+        event.get("metadata").get("creationTimestamp"),
+    ];
+    let time = times.iter().find_map(|time| time.string()?.parse::<jiff::Timestamp>().ok());
+    let age = time
+        .map(|time| jiff::Timestamp::now().duration_since(time).as_secs().max(1).unsigned_abs());
+    let age = age
+        .map(|age| format!(", {} ago", duration::show(Duration::from_secs(age))))
+        .unwrap_or_default();
+    let (what, message) =
+        (words(["type", "reason"].map(|key| event.get(key))), words([event.get(message)]));
+    format!("{what} {subject}{age}: {message}").trim().trim_end_matches(':').into()
+}
+
+/// For a custom resource that follows no convention: its conditions, or else its first plain values.
+fn anything(status: &Fields) -> String {
+    let conditions = status.get("conditions").items();
+    let conditions = conditions
+        .iter()
+        .map(|it| format!("{}={}", words([it.get("type")]), words([it.get("status")])));
+    let nested = status.0.iter().flat_map(|(key, value)| match value.is_object() {
+        true => value
+            .fields()
+            .0
+            .into_iter()
+            .filter(|(key, _)| key.is("status") || key.is("phase"))
+            .map(|(_, it)| (*key, it))
+            .collect(),
+        false => vec![(*key, *value)],
+    });
+    let plain = nested.filter(|(key, value)| {
+        !value.is_array() && !value.is_object() && !key.is("observedGeneration")
+    });
+    let plain = plain.map(|(key, value)| {
+        format!("{}={:.40}", words([key]), value.string().unwrap_or(value.0.into()))
+    });
+    let parts: Vec<_> = conditions.chain(plain).take(3).collect();
+    match (parts.is_empty(), status.0.is_empty()) {
+        (false, _) => parts.join(" "),
+        (true, false) => "(see -o yaml)".into(),
+        (true, true) => "(no status)".into(),
     }
 }
 
@@ -110,6 +210,7 @@ mod tests {
             "containerStatuses":[{"ready":true},
             {"restartCount":3,"state":{"waiting":{"reason":"CrashLoopBackOff"}}}]}}"#;
         let failed = r#"{"status":{"conditions":[{"type":"Failed","status":"True"}]}}"#;
+        let stuck = r#"{"spec":{"replicas":3},"status":{"replicas":4,"updatedReplicas":1,"readyReplicas":3}}"#;
         let unready =
             r#"{"status":{"conditions":[{"type":"Ready","status":"False","reason":"X"}]}}"#;
         for (group, kind, json, expected) in [
@@ -119,7 +220,27 @@ mod tests {
             ("apps", "Deployment", r#"{"kind":"PartialObjectMetadata"}"#, ""),
             ("batch", "Job", failed, "Failed 0/1"),
             ("example.com", "Pod", unready, "NotReady X"),
-            ("example.com", "Odd", r#"{"status":{"conditions":7,"phase":[]}}"#, ""),
+            ("example.com", "Odd", r#"{"status":{"conditions":7,"phase":[]}}"#, "(see -o yaml)"),
+            ("example.com", "Odd", "{}", "(no status)"),
+            (
+                "example.com",
+                "App",
+                r#"{"status":{"health":{"status":"Degraded"},"size":3}}"#,
+                "health=Degraded size=3",
+            ),
+            (
+                "example.com",
+                "Gate",
+                r#"{"status":{"conditions":[{"type":"Accepted","status":"True"}]}}"#,
+                "Accepted=True",
+            ),
+            ("apps", "Deployment", stuck, "Updating: 1 of 3 new, 3 old, 3 ready"),
+            (
+                "",
+                "Event",
+                r#"{"type":"Warning","reason":"R","involvedObject":{"kind":"Pod","name":"a"},"message":"m"}"#,
+                "Warning R pod/a: m",
+            ),
         ] {
             assert_eq!(of(group, kind, Node(json), false), expected);
         }

@@ -8,7 +8,7 @@ use kube_vigil::Query;
 use crate::{
     admin::AdminArgs,
     args::{Patience, TargetArgs, Untyped, duration},
-    output::Format,
+    output::{Format, FormatParser},
 };
 
 const EXAMPLES: &str = "\
@@ -29,6 +29,17 @@ Examples:
   kubectl vigil watch configmaps --when-changed \"{['data','binaryData']}\" \\
     --debounce 2s --batch --leader-elect reloader -- ./reload.sh";
 
+const FORMATS: FormatParser = FormatParser(&[
+    ("table", "A row per event, for people"),
+    ("wide", "The same, with the columns of `kubectl get -o wide`"),
+    ("json", "A line per event, as the API writes it"),
+    ("yaml", "A document per event"),
+    ("name", "KIND/NAME per event"),
+    ("diff", "The table, with the fields that changed and who changed them"),
+    ("jsonpath=", "A template, such as jsonpath='{.metadata.name} {.status.phase}'"),
+    ("custom-columns=", "Such as custom-columns=NAME:.metadata.name,NODE:.spec.nodeName"),
+]);
+
 /// Print every change to resources, through disconnects
 #[derive(clap::Args, Debug)]
 #[command(after_help = EXAMPLES)]
@@ -38,7 +49,34 @@ pub struct WatchArgs {
 
     /// How to print events
     #[arg(short, long, value_name = "FORMAT", default_value = "table", conflicts_with = "handler")]
+    #[arg(value_parser = FORMATS)]
     output: Format,
+
+    /// Add a column for each of these labels
+    #[arg(
+        short = 'L',
+        long,
+        value_name = "KEY",
+        value_delimiter = ',',
+        conflicts_with = "handler"
+    )]
+    pub label_columns: Vec<String>,
+
+    /// Add a column with all labels
+    #[arg(long, conflicts_with = "handler")]
+    pub show_labels: bool,
+
+    /// Print no header
+    #[arg(long)]
+    pub no_headers: bool,
+
+    /// Give jsonpath the event with its type and object, and custom-columns an EVENT column
+    #[arg(long)]
+    pub output_watch_events: bool,
+
+    /// Stop after this long. Exit 0 if the view is current then, and 4 if it is not
+    #[arg(long, value_name = "D", value_parser = duration::positive)]
+    pub timeout: Option<Duration>,
 
     /// For kubectl's sake
     #[arg(short, long, hide = true)]
@@ -128,17 +166,20 @@ pub struct WatchArgs {
 impl WatchArgs {
     /// Beside a handler's own output, status events are JSON, as its input is.
     pub fn format(&self) -> Format {
-        if self.handler.is_empty() { self.output } else { Format::Json }
+        if self.handler.is_empty() { self.output.clone() } else { Format::Json }
     }
 
-    pub fn patience(&self) -> Patience {
+    pub fn patience(&self) -> Patience<'static> {
         let Self { retry_max, retry_delay, give_up_after, .. } = *self;
-        Patience { retry_max, retry_delay, give_up_after }
+        Patience { retry_max, retry_delay, give_up_after, on_missing_kind: None }
     }
 
     pub fn configure(&self, mut query: Query<Untyped>) -> Query<Untyped> {
         if self.metadata_only {
             query = query.metadata_only();
+        }
+        if matches!(self.format(), Format::Wide) {
+            query = kube_vigil::internal::with_table_rows(query);
         }
         if self.relist_if_expired {
             query = query.relist_if_expired();

@@ -14,19 +14,24 @@ mod replica;
 use std::{sync::Arc, time::Duration};
 
 pub use args::{WatchArgs, staleness};
-use kube_vigil::Client;
+use futures_util::future::try_join_all;
+use kube_vigil::{Client, ErrorKind, Monitor, State};
+use parking_lot::Mutex;
 
 use self::fields::Fields;
 use crate::{
     admin::Admin,
     args::{ConnectionArgs, Target},
-    exit::{Failure, Outcome},
-    output::Formatter,
+    exit::{self, Failure, Outcome},
+    output::{Columns, Format, Formatter},
     signals::Signals,
+    terminal,
 };
 
 /// After a signal, how long a blocked stdout gets to take what is on its way.
 const LAST_WRITE: Duration = Duration::from_secs(1);
+/// After `--timeout`, how long the watches get to prove that they have missed nothing.
+const LAST_PROOF: Duration = Duration::from_secs(5);
 
 /// The command line, with its resources looked up.
 pub struct Job {
@@ -34,6 +39,8 @@ pub struct Job {
     targets: Vec<Target>,
     fields: Option<Arc<Fields>>,
     admin: Admin,
+    /// Those of the watches that run now.
+    monitors: Arc<Mutex<Vec<Monitor>>>,
 }
 
 pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
@@ -43,6 +50,14 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     if !args.handler.is_empty() {
         signals.catch_hangup()?;
     }
+    let has_label_columns = args.show_labels || !args.label_columns.is_empty();
+    if has_label_columns && !matches!(args.format(), Format::Table | Format::Wide | Format::Diff) {
+        return Err(Failure::usage("-L and --show-labels go only with -o table, wide and diff"));
+    }
+    let monitors = Arc::default();
+    if let Some(limit) = args.timeout {
+        signals.set_deadline(Box::pin(verdict_after(limit, Arc::clone(&monitors))));
+    }
     let admin = args.admin.serve().await?;
     let (client, targets) = match signals.unless_signalled(prepare(&args, connection, &admin)).await
     {
@@ -51,7 +66,7 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     };
 
     let is_handled = args.state.is_some() || args.debounce.is_some() || !args.handler.is_empty();
-    let job = Job { args, targets, fields, admin };
+    let job = Job { args, targets, fields, admin, monitors };
     match &job.args.leader_elect {
         Some(lease) => replica::run(&job, &client, lease, signals).await,
         None if is_handled => handled::run(&job, None, signals).await,
@@ -66,10 +81,37 @@ impl Job {
         let several_kinds = kinds().any(|kind| Some(kind) != kinds().next());
         let several_namespaces =
             args.targets.all_namespaces && kinds().any(|kind| kind.is_namespaced());
-        let mut formatter = Formatter::new(args.format(), several_kinds, several_namespaces);
+        let columns = Columns {
+            shows_kind: several_kinds,
+            shows_namespace: several_namespaces,
+            label_keys: args.label_columns.clone(),
+            shows_labels: args.show_labels,
+            ..Columns::default()
+        };
+        let mut formatter = Formatter::new(args.format(), columns, !args.no_headers);
+        formatter.shows_events = args.output_watch_events;
         formatter.names_resource = several_kinds && args.metadata_only;
         formatter
     }
+}
+
+/// The exit code for `--timeout`. A script must not take an outage for a quiet time.
+async fn verdict_after(limit: Duration, monitors: Arc<Mutex<Vec<Monitor>>>) -> u8 {
+    tokio::time::sleep(limit).await;
+    let monitors = monitors.lock().clone();
+    let proofs = try_join_all(monitors.iter().map(|monitor| monitor.catch_up(LAST_PROOF))).await;
+    let mut healths = monitors.iter().map(Monitor::health);
+    let trouble = match proofs {
+        _ if monitors.is_empty() => Some("the server was never reached".into()),
+        Err(error) if error.kind() == ErrorKind::Timeout => Some(error.to_string()),
+        // Where no proof can be had, the presumed age has to do.
+        _ => healths
+            .find(|health| health.state != State::Live)
+            .map(|health| format!("the view is {health}")),
+    };
+    let Some(trouble) = trouble else { return exit::DONE };
+    terminal::say_last("error", &format!("the time is up, and changes may be missing: {trouble}"));
+    exit::TIMEOUT
 }
 
 async fn prepare(

@@ -15,7 +15,7 @@ use super::{Job, WatchArgs, fields::Fields};
 use crate::{
     admin::Tracked,
     args::{Target, none_of},
-    output::{Format, Status, StatusKind, stdout::Item},
+    output::{Status, StatusKind, stdout::Item},
     terminal,
 };
 
@@ -42,6 +42,7 @@ impl News {
         let Job { args, targets, admin, .. } = job;
         let tracked = monitors.iter().map(|monitor| admin.track(monitor.clone())).collect();
         admin.set_ready();
+        *job.monitors.lock() = monitors.to_vec();
 
         let labels: Vec<String> = targets.iter().map(Target::label).collect();
         let mut tasks = JoinSet::new();
@@ -49,7 +50,7 @@ impl News {
         if is_live {
             tasks.spawn(show_progress(labels.clone(), monitors.to_vec()));
         }
-        if is_live || matches!(args.format(), Format::Table | Format::Diff) {
+        if is_live || args.format().is_for_people() {
             tasks.spawn(explain_silence(none_of(targets), monitors.to_vec()));
         }
         let numbered = |(watch, monitor): (usize, &Monitor)| {

@@ -3,7 +3,7 @@
 use std::{slice::from_ref, sync::Arc, time::Instant};
 
 use futures_util::{Stream, StreamExt, future, stream};
-use kube_vigil::{Event, Watch, internal::ChangeFilter};
+use kube_vigil::{Event, Health, Watch, internal::ChangeFilter};
 use tokio::time::timeout;
 
 use super::{
@@ -17,7 +17,7 @@ use crate::{
         Change, Status,
         stdout::{self, Item},
     },
-    signals::Signals,
+    signals::{Signal, Signals},
 };
 
 pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
@@ -38,6 +38,19 @@ pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
         () = stdout::closed() => return Ok(exit::DONE),
         signal = signals.next() => signal,
     };
+    if signal == Signal::Deadline(exit::DONE) {
+        // That code promises every change so far, so the events that wait are printed first.
+        let is_taken = |health: &Health| health.consumer_lag.is_zero();
+        let taken = future::join_all(monitors.iter().map(|monitor| monitor.until(is_taken)));
+        if let Err(signal) = signals.unless_signalled(taken).await {
+            return Ok(signal.exit_code());
+        }
+        monitors.iter().for_each(|monitor| monitor.close());
+        return signals
+            .unless_signalled(printing)
+            .await
+            .unwrap_or_else(|signal| Ok(signal.exit_code()));
+    }
     monitors.iter().for_each(|monitor| monitor.close());
     let _ = signals.unless_signalled(timeout(LAST_WRITE, printing)).await;
     Ok(signal.exit_code())

@@ -37,6 +37,52 @@ async fn bash_completes_a_subcommands_flags_and_values() {
 }
 
 #[tokio::test]
+async fn kubectl_completes_the_plugin() {
+    let stage = Stage::shared().await;
+    stage.create("settings").await;
+    for (words, offer) in [
+        ("do", "doctor"),
+        ("wait --stuck", "--stuck-after"),
+        ("watch pods -o wi", "wide"),
+        ("watch configm", "configmaps"),
+        ("wait cm/se", "cm/settings"),
+    ] {
+        let mut kubectl = stage.plane.command(stage.plane.kubectl(), &stage.kubeconfig);
+        kubectl.env("PATH", std::path::Path::new(BINARY).parent().unwrap());
+        let mut run = Run::start(kubectl.args(["__complete", "vigil"]).args(words.split(' ')));
+        run.exit_code().await;
+        assert_eq!(run.stdout(), format!("{offer}\n:4\n"), "{words}: {}", run.stderr());
+    }
+}
+
+#[tokio::test]
+async fn a_name_that_fits_two_resources_means_what_it_does_to_kubectl() {
+    let plane = testkit::ControlPlane::private(&[]).await;
+    let stage = Stage::on(&plane).await;
+    let schema = json!({"openAPIV3Schema": {"type": "object"}});
+    let definition = json!({"metadata": {"name": "cms.example.com"}, "spec": {
+        "group": "example.com", "scope": "Namespaced",
+        "names": {"kind": "Cm", "plural": "cms", "shortNames": ["sa"]},
+        "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+    }});
+    stage.admin.install_crd(&definition).await;
+    let custom = json!({"apiVersion": "example.com/v1", "kind": "Cm", "metadata": {"name": "a"}});
+    let place = format!("namespaces/{}", stage.namespace);
+    stage.admin.create(&format!("/apis/example.com/v1/{place}/cms"), &custom).await;
+    let account = json!({"metadata": {"name": "a"}});
+    stage.admin.create(&format!("/api/v1/{place}/serviceaccounts"), &account).await;
+    stage.create("a").await;
+    for name in ["cm/a", "sa/a"] {
+        let mut ours = stage.start(&format!("wait {name} --for create -o name"));
+        let mut kubectl = plane.command(plane.kubectl(), &stage.kubeconfig);
+        let mut kubectl = Run::start(kubectl.args(["get", name, "-o", "name"]));
+        assert_eq!((ours.exit_code().await, kubectl.exit_code().await), (Some(0), Some(0)));
+        assert_eq!(ours.stdout(), kubectl.stdout());
+        assert_eq!(ours.stderr().contains("could also match"), name == "sa/a", "{}", ours.stderr());
+    }
+}
+
+#[tokio::test]
 async fn kubectl_habits_work_and_a_watch_of_nothing_says_so() {
     let stage = Stage::shared().await;
     let mut run = stage.start("watch pods,cm -w --kubeconfig= -n tpyo");

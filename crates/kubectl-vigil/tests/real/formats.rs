@@ -42,7 +42,10 @@ async fn a_pods_life_in_every_format() {
     let mut expected =
         vec!["EVENT NAME STATUS", "ADDED web Pending", "SYNCED pods", "MODIFIED web Running"];
     assert_eq!(rows(&table), expected);
-    expected.push(r#"~ status.phase: "Pending" -> "Running""#);
+    let author = running["metadata"]["managedFields"].as_array().unwrap().last().unwrap();
+    let author =
+        format!("by {} (status)", author["manager"].as_str().unwrap_or("an unnamed client"));
+    expected.extend([&author, r#"~ status.phase: "Pending" -> "Running""#]);
     diff.until("the changed field", async |run| rows(run) == expected).await;
     assert_eq!(name.stdout(), "pod/web\nSYNCED pods\npod/web\n");
     let events = [

@@ -10,6 +10,14 @@ mod formats;
 
 mod health;
 
+mod columns;
+
+mod doctor;
+
+mod logs;
+
+mod rollouts;
+
 mod wait;
 
 mod watch;

@@ -1,7 +1,7 @@
 //! `wait`.
 
 use serde_json::{Value, json};
-use testkit::{path, pod};
+use testkit::{Proxy, Reply, path, pod};
 
 use crate::harness::{Run, Stage};
 
@@ -137,17 +137,100 @@ async fn what_met_it_is_printed_in_each_form() {
 }
 
 #[tokio::test]
-async fn the_right_to_list_is_enough_for_one_check_and_not_for_a_wait() {
-    let stage = Stage::shared().await;
-    stage.add_pods(&["a", "b"]).await;
-    let user = stage.plane.user();
-    stage.admin.grant(&user, &stage.namespace, "pods", &["list"]).await;
-    let wait = |rest| stage.start(&format!("wait --token {} {rest}", user.token));
-    for names in ["pod/a", "pod/a pod/b"] {
-        let mut once = wait(format!("{names} --for create --timeout 0"));
-        assert_eq!(once.exit_code().await, Some(0), "{}", once.stderr());
+async fn without_the_right_to_watch_it_polls() {
+    for (verb, target) in [("list", "pods"), ("list", "pod/a"), ("get", "pod/a")] {
+        let stage = Stage::shared().await;
+        stage.add_pods(&["a"]).await;
+        let user = stage.plane.user();
+        stage.admin.grant(&user, &stage.namespace, "pods", &[verb]).await;
+        let wait = |rest: &str| stage.start(&format!("wait --token {} {rest}", user.token));
+        let mut once = wait(&format!("{target} --for create --timeout 0"));
+        assert_eq!(once.exit_code().await, Some(0), "{verb}: {}", once.stderr());
+
+        let mut run = wait(&format!("{target} --for phase=Running"));
+        run.until_stderr("phase is Pending").await;
+        stage.set_pod_status("a", json!({"phase": "Running"})).await;
+        assert_eq!(run.exit_code().await, Some(0), "{verb}: {}", run.stderr());
+        if verb == "get" {
+            wait("pods --for create").fails(1, &["403 Forbidden"]).await;
+        }
     }
-    wait("pod/a --for phase=Running".into()).fails(1, &["403 Forbidden"]).await;
+}
+
+/// The metrics API behaves so: it refuses watches, and its objects have no versions.
+#[tokio::test]
+async fn a_kind_that_cannot_be_watched_is_polled() {
+    let stage = Stage::shared().await;
+    stage.add_pods(&["a"]).await;
+    let proxy = Proxy::start(stage.plane);
+    proxy.script(|call| async move {
+        match (call.is_watch(), call.path.ends_with("/pods")) {
+            (true, _) => Reply::status(405, "MethodNotAllowed"),
+            (false, false) => call.forward().await,
+            (false, true) => (call.forward_as_json().await)
+                .map_lines(|text| Some(text.replace("\"resourceVersion\"", "\"other\""))),
+        }
+    });
+    let server = format!("--server https://{}", proxy.addr());
+    let mut run = stage.start(&format!("wait pod/a --for phase=Running {server}"));
+    run.until_stderr("phase is Pending").await;
+    stage.set_pod_status("a", json!({"phase": "Running"})).await;
+    assert_eq!(run.exit_code().await, Some(0), "{}", run.stderr());
+}
+
+#[tokio::test]
+async fn a_custom_resource_is_awaited_before_its_definition_and_judged_by_convention() {
+    let stage = Stage::shared().await;
+    let group = format!("{}.example.com", stage.namespace);
+    let gizmo = |name| json!({"apiVersion": format!("{group}/v1"), "kind": "Gizmo", "metadata": {"name": name}});
+    let file = stage.plane.scratch().write("gizmo.json", gizmo("good").to_string());
+    let mut good = stage.start(&format!("wait -f {}", file.display()));
+    let mut stalled = stage.start(&format!("wait gizmos.{group}/stalled --for ready"));
+    for run in [&mut good, &mut stalled] {
+        run.until_stderr("waiting for a CRD").await;
+    }
+    stage.start("wait podz --for ready").fails(1, &["did you mean"]).await;
+
+    stage.admin.install_kind(&group, "Gizmo").await;
+    let gizmos = format!("/apis/{group}/v1/namespaces/{}/gizmos", stage.namespace);
+    let status = |kind| json!({"conditions": [{"type": kind, "status": "True", "reason": "Why"}]});
+    for (name, condition) in [("good", "Reconciling"), ("stalled", "Stalled")] {
+        stage.admin.create(&gizmos, &gizmo(name)).await;
+        stage.admin.set_status(&gizmos, name, &status(condition)).await;
+    }
+    stalled.fails(3, &["Stalled", "Why"]).await;
+    stage.admin.create(&gizmos, &gizmo("silent")).await;
+    let mut silent = stage.start(&format!("wait gizmos.{group}/silent --for ready"));
+    assert_eq!(silent.exit_code().await, Some(0), "{}", silent.stderr());
+
+    assert!(!good.is_over(), "{}", good.stderr());
+    stage.admin.set_status(&gizmos, "good", &status("Ready")).await;
+    assert_eq!(good.exit_code().await, Some(0), "{}", good.stderr());
+}
+
+#[tokio::test]
+async fn kubectls_ways_to_write_flags_are_taken() {
+    let stage = Stage::shared().await;
+    stage.add_pods(&["a"]).await;
+    let mut run = stage.start(
+        r#"wait pods --for create --timeout -1s --all=true -A=0 --disable-compression
+        --request-timeout=0 --insecure-skip-tls-verify=f -o jsonpath={.metadata.name}{"\n"}"#,
+    );
+    assert_eq!((run.exit_code().await, &*run.stdout()), (Some(0), "a\n"), "{}", run.stderr());
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_signal_ends_it_while_nobody_reads_its_output() {
+    use std::io::Read;
+
+    let stage = Stage::shared().await;
+    stage.admin.create(&stage.configmaps, &testkit::configmap("a", &"x".repeat(200_000))).await;
+    let mut run = Run::unread(&mut stage.command("wait cm/a --for create -o json"));
+    let mut stdout = run.take_stdout();
+    stdout.read_exact(&mut [0]).unwrap();
+    run.signal(rustix::process::Signal::TERM);
+    assert_eq!(run.exit_code().await, Some(143));
 }
 
 #[tokio::test]
@@ -155,7 +238,11 @@ async fn mistakes_exit_2() {
     let stage = Stage::shared().await;
     for (line, words) in [
         ("pod/a", "--for"),
-        ("pod/a --for ready", "condition=TYPE"),
+        ("pod/a --for done", "condition=TYPE"),
+        ("--for ready", "RESOURCE"),
+        ("pod/a -f app.yaml", "cannot be used with"),
+        ("-f none.yaml", "none.yaml"),
+        ("pod/a --for create --stuck-after 1s", "only with --for ready"),
         ("pod/a --for jsonpath={.a[}", "invalid jsonpath"),
         ("pod/a --for delete --for create", "both be deleted"),
         ("pods --for create --min 0", "--min"),

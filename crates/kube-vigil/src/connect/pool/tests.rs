@@ -60,6 +60,7 @@ impl Bench {
             tls_serial: self.tls.serial,
             retired: false.into(),
             waited_in_vain: Mutex::default(),
+            last_pong: Mutex::default(),
         };
         let connection = http2::Connection::open(
             Box::new(client),

@@ -120,6 +120,32 @@ async fn logs_of_a_workload() {
 }
 
 #[tokio::test]
+async fn a_job_is_followed_from_before_its_pod_whose_default_container_is_a_sidecar() {
+    let bench = Bench::new().await;
+    let kubelet = kubelet(&bench).await;
+    kubelet.script(|_| async { Reply::text(200, "2026-01-01T00:00:00Z hi\n").then_stall() });
+    let job = bench.client.dynamic(bench.client.resolve("jobs").await.unwrap());
+    let job = job.in_namespace(&bench.namespace).named("build");
+    let spec = json!({"nodeName": bench.namespace, "restartPolicy": "Never",
+        "initContainers": [{"name": "first", "image": "x"}],
+        "containers": [{"name": "main", "image": "x"}]});
+    job.apply(&json!({"spec": {"template": {"spec": spec}}})).await.unwrap();
+    let mut lines = job.logs().follow().await.unwrap();
+
+    let job =
+        bench.admin.get(&format!("/apis/batch/v1/namespaces/{}/jobs/build", bench.namespace)).await;
+    let metadata = json!({"name": "build-1", "labels": job["spec"]["selector"]["matchLabels"],
+        "annotations": {"kubectl.kubernetes.io/default-container": "first"}});
+    bench.admin.create(&bench.path("pods"), &json!({"metadata": metadata, "spec": spec})).await;
+    let running = json!({"name": "first", "image": "x", "imageID": "", "ready": true,
+        "restartCount": 0, "containerID": "test://1", "state": {"running": {}}});
+    let status = json!({"initContainerStatuses": [running]});
+    bench.admin.set_status(&bench.path("pods"), "build-1", &status).await;
+    let line = soon("a line", lines.next()).await.unwrap().unwrap();
+    assert_eq!([line.pod(), line.container(), line.text()], ["build-1", "first", "hi"]);
+}
+
+#[tokio::test]
 async fn a_pod_gets_its_grace_period() {
     let bench = Bench::new().await;
     let _kubelet = kubelet(&bench).await;

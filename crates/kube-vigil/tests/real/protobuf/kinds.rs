@@ -162,7 +162,7 @@ async fn a_cache_edits_an_object_alike_in_both_formats() {
 
 /// Both ways of reading it.
 fn compare(object: &Object<Value>, theirs: &Value) -> Option<String> {
-    let transcoded = serde_json::from_slice(&kube_vigil::internal::json(object)).unwrap();
+    let transcoded = serde_json::from_slice(&object.json()).unwrap();
     difference(&transcoded, theirs).or_else(|| difference(&object.decode().unwrap(), theirs))
 }
 

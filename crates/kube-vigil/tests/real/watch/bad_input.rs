@@ -103,7 +103,7 @@ async fn text_survives_chunks_that_split_its_characters() {
         for event in [listed, consumer.next().await] {
             let object = event.object().unwrap();
             assert_eq!(object.decode().unwrap().data.unwrap()["value"], text);
-            assert!(!kube_vigil::internal::json(object).contains(&b'\n'));
+            assert!(!object.json().contains(&b'\n'));
         }
         assert_eq!(consumer.events.health().counters.errors, 0);
     }

@@ -139,7 +139,7 @@ async fn a_front_that_cuts_quiet_streams_leads_to_shorter_watches() {
     let proxy = Proxy::start(stage.plane);
     let nginx = Nginx::start(stage.plane, proxy.addr(), true, directives).await;
     let (mut consumer, mut notices) = follow(stage.via(nginx.addr()).await).await;
-    hear(&mut notices, "cuts a stream after 6 quiet seconds").await;
+    hear(&mut notices, "was cut at 6 s, twice").await;
     let before = proxy.watches().len();
     eventually("two more watches", async || proxy.watches().len() >= before + 2).await;
     let timeout: u64 =

@@ -220,7 +220,7 @@ impl Session {
                 }
                 let is_restated = self.postponed.is_some() && verb == Verb::Added;
                 let verb = if is_restated { Verb::Modified } else { verb };
-                Ok(event(verb.word(), &internal::json(&object)))
+                Ok(event(verb.word(), &object.json()))
             }
             Relayed::Warnings(warnings) => {
                 self.warnings = warnings;

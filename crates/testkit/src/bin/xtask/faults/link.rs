@@ -1,10 +1,9 @@
 //! One client's way to the API server.
 
-use super::haproxy::Haproxy;
 use super::scenario::Route;
 use anyhow::Result;
 use std::net::SocketAddr;
-use testkit::{ControlPlane, Nginx, Relay};
+use testkit::{ControlPlane, Haproxy, Nginx, Relay};
 
 pub struct Link {
     /// Where the client connects.

@@ -2,7 +2,6 @@
 
 mod behind;
 mod client;
-mod haproxy;
 mod link;
 mod operator;
 mod scenario;
@@ -18,7 +17,7 @@ use scenario::Scenario;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
-use testkit::{Assets, ControlPlane, Nginx, Scratch};
+use testkit::{Assets, ControlPlane, Haproxy, Nginx, Scratch};
 use tokio::sync::Mutex;
 
 #[derive(Args)]
@@ -72,7 +71,7 @@ pub async fn run(options: &Options) -> Result<()> {
     // Whatever is missing should be said now, and not after ten minutes.
     Assets::locate()?;
     if scenarios.iter().any(|scenario| scenario.needs_haproxy()) {
-        haproxy::program()?;
+        Haproxy::program()?;
     }
     if scenarios.contains(&Scenario::Buffering) {
         Nginx::program()?;

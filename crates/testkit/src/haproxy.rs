@@ -1,23 +1,22 @@
 //! A real TLS-terminating balancer.
 
+use crate::{ControlPlane, PATIENCE, Process, find_program, free_addr};
 use anyhow::{Context, Result, ensure};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use testkit::{ControlPlane, PATIENCE, Process, find_program, free_addr};
 
 pub struct Haproxy {
     pub addr: SocketAddr,
     _process: Process,
 }
 
-pub fn program() -> Result<PathBuf> {
-    find_program("haproxy")
-        .context("haproxy is not on PATH: install it, or choose other --scenarios")
-}
-
 impl Haproxy {
+    pub fn program() -> Result<PathBuf> {
+        find_program("haproxy").context("haproxy is not on PATH: install it")
+    }
+
     /// Offers the protocols in `alpn`, and speaks HTTP/1.1 to `upstream`.
     pub async fn start(plane: &ControlPlane, upstream: SocketAddr, alpn: &str) -> Result<Self> {
         let (addr, scratch, identity) =
@@ -43,7 +42,7 @@ listen api
         );
         let (config, log) = (scratch.write("haproxy.cfg", config), scratch.fresh("haproxy.log"));
         let mut process =
-            Process::logged(Command::new(program()?).arg("-db").arg("-f").arg(config), &log)?;
+            Process::logged(Command::new(Self::program()?).arg("-db").arg("-f").arg(config), &log)?;
         let deadline = Instant::now() + PATIENCE;
         while tokio::net::TcpStream::connect(addr).await.is_err() {
             let starting = process.exited().is_none() && Instant::now() < deadline;

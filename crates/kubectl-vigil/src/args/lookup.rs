@@ -1,0 +1,120 @@
+//! Asks the server for kinds, and goes on asking while it cannot be reached or lacks them.
+
+use std::time::Duration;
+
+use kube_vigil::{
+    ApiKind, Client, Error, ErrorKind, Manifest,
+    internal::{Backoff, may_pass, resolve_once},
+};
+use tokio::time::{sleep, timeout};
+
+use super::duration;
+use crate::{exit::Failure, terminal};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
+const INSTALL_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How long to keep asking a server that cannot be reached. The default is for good.
+#[derive(Clone, Copy, Default)]
+pub struct Patience<'a> {
+    pub retry_max: Option<u32>,
+    pub retry_delay: Option<Duration>,
+    pub give_up_after: Option<Duration>,
+    /// If this is set, a kind whose CRD may yet be installed is waited for, and this hears why.
+    pub on_missing_kind: Option<&'a dyn Fn(&Error)>,
+}
+
+impl Patience<'_> {
+    pub async fn kinds_named(
+        self,
+        client: &Client,
+        names: &[&str],
+    ) -> Result<Vec<ApiKind>, Failure> {
+        // A name that is close to a known one, and has no group, is far more likely a slip.
+        let may_come = async |error: &Error| {
+            !error.to_string().contains("did you mean")
+                || names.iter().any(|name| name.matches('.').count() > 1)
+        };
+        self.ask(client, async || resolve_once(client, names).await, may_come).await
+    }
+
+    pub async fn kind_of(self, client: &Client, manifest: &Manifest) -> Result<ApiKind, Failure> {
+        let (api_version, kind) = (manifest.api_version(), manifest.kind());
+        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        // Only a group with a dot can have CRDs. If it has the kind already, the version is wrong.
+        let may_come = async |_: &Error| {
+            let other = client.resolve(&format!("{kind}.{group}")).await;
+            group.contains('.')
+                && !other.is_ok_and(|it| it.group() == group && it.api_version() != api_version)
+        };
+        let found =
+            self.ask(client, async || client.resolve_kind(api_version, kind).await, may_come).await;
+        found.map_err(|failure| failure.about(manifest))
+    }
+
+    async fn ask<T>(
+        self,
+        client: &Client,
+        attempt: impl AsyncFn() -> kube_vigil::Result<T>,
+        may_come: impl AsyncFn(&Error) -> bool,
+    ) -> Result<T, Failure> {
+        let mut told = None;
+        loop {
+            let error = match (self.until_answered(client, &attempt).await?, self.on_missing_kind) {
+                (Err(error), Some(tell))
+                    if error.kind() == ErrorKind::UnknownKind && may_come(&error).await =>
+                {
+                    tell(&error);
+                    error.to_string()
+                }
+                (answer, _) => return Ok(answer?),
+            };
+            if told.replace(error.clone()) != Some(error.clone()) {
+                terminal::say(format_args!("waiting for a CRD: {error}"));
+            }
+            sleep(INSTALL_INTERVAL).await;
+        }
+    }
+
+    /// The inner error is one that does not pass by itself.
+    async fn until_answered<T>(
+        self,
+        client: &Client,
+        attempt: impl AsyncFn() -> kube_vigil::Result<T>,
+    ) -> Result<kube_vigil::Result<T>, Failure> {
+        let mut last_error = None;
+        let attempts = async {
+            let mut failures = 0u32;
+            loop {
+                let error = match attempt().await {
+                    Err(error) if may_pass(&error) => error,
+                    answer => return Ok(answer),
+                };
+                if self.retry_max.is_some_and(|limit| failures >= limit) {
+                    return Err(match failures {
+                        0 => Failure::error(error),
+                        _ => Failure::error(format!("gave up after {failures} retries: {error}")),
+                    });
+                }
+                let text = error.to_string();
+                if last_error.replace(text.clone()) != Some(text) {
+                    terminal::say(format_args!("{error}; retrying"));
+                }
+                let first = self.retry_delay.unwrap_or(Duration::from_millis(500));
+                let backoff =
+                    Backoff { first, longest: first.max(Duration::from_secs(10)), jitter: 0.5 };
+                let asked =
+                    error.status().and_then(|status| status.retry_after).unwrap_or_default();
+                let least = asked.min(LONGEST_WAIT).max(self.retry_delay.unwrap_or_default());
+                sleep(backoff.delay(failures).max(least)).await;
+                failures = failures.saturating_add(1);
+            }
+        };
+        let Some(limit) = self.give_up_after else { return attempts.await };
+        let outcome = timeout(limit, attempts).await;
+        outcome.unwrap_or_else(|_| {
+            let cause = last_error.unwrap_or_else(|| format!("no answer from {}", client.server()));
+            Err(Failure::error(format!("gave up after {}: {cause}", duration::show(limit))))
+        })
+    }
+}

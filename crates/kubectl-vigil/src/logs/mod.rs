@@ -1,0 +1,188 @@
+//! `logs`: prints containers' logs, and follows them through faults.
+
+mod printer;
+
+use std::time::{Duration, SystemTime};
+
+use kube_vigil::{ApiKind, Client, ErrorKind, Logs, Query, internal};
+
+pub use self::printer::Printer;
+use crate::{
+    args::{ConnectionArgs, Patience, Untyped, duration},
+    exit::{self, Failure, Outcome},
+    output::stdout,
+    signals::Signals,
+};
+
+/// With a selector and no `--tail`, kubectl prints this many lines of each pod.
+const SELECTOR_TAIL: i64 = 10;
+
+const EXAMPLES: &str = "\
+Examples:
+  # All that a Job prints, from before its first pod until it has finished
+  kubectl vigil logs job/build -f
+
+  # Every pod of a Deployment, through rollouts and restarts
+  kubectl vigil logs deployment/web -f --tail 20 --prefix";
+
+/// Print the logs of pods or of a workload, with no line lost or repeated
+#[derive(clap::Args, Debug)]
+#[command(after_help = EXAMPLES)]
+pub struct LogsArgs {
+    /// POD, POD CONTAINER, RESOURCE/NAME or RESOURCE NAME
+    #[arg(value_name = "RESOURCE", num_args = 0..=2, required_unless_present = "selector")]
+    words: Vec<String>,
+
+    /// The pods with these labels, such as app=web
+    #[arg(short = 'l', long, value_name = "SELECTOR")]
+    selector: Option<String>,
+
+    /// Keep following: wait for pods, and pick up new ones and restarted containers
+    #[arg(short, long)]
+    follow: bool,
+
+    /// This container, instead of each pod's default one
+    #[arg(short, long, value_name = "NAME", conflicts_with = "all_containers")]
+    container: Option<String>,
+
+    /// Every container, init containers included
+    #[arg(long)]
+    all_containers: bool,
+
+    /// The run before the last restart
+    #[arg(short, long)]
+    previous: bool,
+
+    /// Start this many lines before the end; -1 for all [default: all; 10 with --selector]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
+    tail: Option<i64>,
+
+    /// Leave out lines older than this
+    #[arg(long, value_name = "D", value_parser = duration::parse, conflicts_with = "since_time")]
+    since: Option<Duration>,
+
+    /// Leave out lines from before this time, such as 2026-01-02T15:04:05Z
+    #[arg(long, value_name = "TIME")]
+    since_time: Option<jiff::Timestamp>,
+
+    /// Start each line with its time
+    #[arg(long)]
+    timestamps: bool,
+
+    /// Start each line with its pod and container
+    #[arg(long)]
+    prefix: bool,
+
+    /// End each log after about this many bytes. It is then not resumed after a fault
+    #[arg(long, value_name = "N")]
+    limit_bytes: Option<u64>,
+
+    /// With --follow, exit 4 if no container has started after this long [default: none]
+    #[arg(long, value_name = "D", value_parser = duration::positive)]
+    pod_running_timeout: Option<Duration>,
+
+    /// Exit 0 even if a log cannot be read
+    #[arg(long)]
+    ignore_errors: bool,
+
+    /// Have the API server accept any certificate from the kubelet
+    #[arg(long)]
+    insecure_skip_tls_verify_backend: bool,
+
+    /// For kubectl's sake: every pod is read anyway, so this only turns on --prefix
+    #[arg(long, hide = true)]
+    all_pods: bool,
+
+    /// For kubectl's sake: there is no limit
+    #[arg(long, hide = true)]
+    max_log_requests: Option<u32>,
+}
+
+pub async fn run(args: LogsArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
+    let printing = async {
+        let lines =
+            args.request(&connection.connect().await?).await?.await.map_err(printer::failure)?;
+        let has_prefix = args.prefix || args.all_pods;
+        let printer = Printer { has_prefix, to_stderr: false, ignores_errors: args.ignore_errors };
+        tokio::select! {
+            outcome = printer.print(lines) => outcome,
+            () = stdout::closed() => Ok(exit::DONE),
+        }
+    };
+    signals.unless_signalled(printing).await.unwrap_or_else(|signal| Ok(signal.exit_code()))
+}
+
+impl LogsArgs {
+    async fn request(&self, client: &Client) -> Result<Logs, Failure> {
+        let (query, container) = self.subject(client).await?;
+        let mut logs = query.in_namespace(client.default_namespace()).logs();
+        logs = match (container, &self.container) {
+            (Some(_), Some(_)) => return Err(Failure::usage("name the container once")),
+            (one, other) => one.or(other.as_deref()).into_iter().fold(logs, Logs::container),
+        };
+        let tail =
+            self.tail.or(self.selector.as_ref().map(|_| SELECTOR_TAIL)).filter(|lines| *lines >= 0);
+        logs = tail
+            .map(|lines| lines.try_into().unwrap_or(u32::MAX))
+            .into_iter()
+            .fold(logs, Logs::tail);
+        logs = self.since.filter(|age| !age.is_zero()).into_iter().fold(logs, Logs::since);
+        let since_epoch =
+            self.since_time.map(|time| time.as_duration().try_into().unwrap_or_default());
+        logs = since_epoch
+            .map(|age: Duration| SystemTime::UNIX_EPOCH + age)
+            .into_iter()
+            .fold(logs, Logs::since_time);
+        logs = self.pod_running_timeout.into_iter().fold(logs, Logs::start_timeout);
+        let limit_bytes = self.limit_bytes.filter(|bytes| *bytes > 0);
+        logs = limit_bytes.into_iter().fold(logs, Logs::limit_bytes);
+        let is_bounded = self.previous || limit_bytes.is_some();
+        let switches: [(bool, Switch); 6] = [
+            (self.all_containers, Logs::all_containers),
+            (self.previous, Logs::previous),
+            (self.timestamps, Logs::timestamps),
+            (self.insecure_skip_tls_verify_backend, internal::insecure_skip_tls_verify_backend),
+            (self.follow && is_bounded, Logs::follow),
+            (self.follow && !is_bounded, Logs::keep_following),
+        ];
+        Ok(switches
+            .into_iter()
+            .filter(|(is_on, _)| *is_on)
+            .fold(logs, |logs, (_, switch)| switch(logs)))
+    }
+
+    /// What the words name, and the container if they name one.
+    async fn subject(&self, client: &Client) -> Result<(Query<Untyped>, Option<&str>), Failure> {
+        let pods = client.dynamic(ApiKind::namespaced("v1", "Pod", "pods"));
+        let words: Vec<&str> = self.words.iter().map(String::as_str).collect();
+        let of_resource = async |resource: &str| {
+            let patience =
+                Patience { retry_max: (!self.follow).then_some(0), ..Patience::default() };
+            match &patience.kinds_named(client, &[resource]).await?[..] {
+                [kind] => Ok(client.dynamic(kind.clone())),
+                _ => Err(Failure::usage(format!("{resource:?} names several kinds"))),
+            }
+        };
+        let first = words.first().and_then(|word| word.split_once('/'));
+        Ok(match (&self.selector, &words[..], first) {
+            (Some(selector), [] | ["pods" | "pod" | "po"], _) => {
+                (pods.with_label_selector(selector), None)
+            }
+            (Some(_), ..) => return Err(Failure::usage("give a name or --selector, not both")),
+            (None, _, Some((resource, name))) => {
+                (of_resource(resource).await?.named(name), words.get(1).copied())
+            }
+            (None, [first, second], _) => match client.resolve(first).await {
+                Err(error) if error.kind() == ErrorKind::UnknownKind => {
+                    (pods.named(first), Some(*second))
+                }
+                _ => (of_resource(first).await?.named(second), None),
+            },
+            (None, [pod], _) => (pods.named(pod), None),
+            (None, ..) => return Err(Failure::usage("give one pod or workload")),
+        })
+    }
+}
+
+type Switch = fn(Logs) -> Logs;

@@ -1,0 +1,152 @@
+//! The flags of `wait`.
+
+use std::{path::PathBuf, time::Duration};
+
+use kube_vigil::{
+    Query,
+    wait::{Condition, Wait, ready},
+};
+
+use crate::{
+    args::{TargetArgs, Untyped, duration},
+    output::{Format, FormatParser},
+};
+
+const AFTER_HELP: &str = "\
+Conditions:
+  ready                     rolled out, complete, bound and so on, as is right for the kind
+  condition=TYPE[=STATUS]   an entry of status.conditions; STATUS is True unless given
+  phase=PHASE               status.phase
+  jsonpath={PATH}[=VALUE]   the path finds that value, or anything; also != and ={OTHER_PATH}
+  create, delete            the object exists, or is gone
+
+  For a rollout, use ready. The old pods can meet condition=Available and condition=Ready.
+
+Examples:
+  # Gate a deployment, and learn why if it fails
+  kubectl apply -f deploy/ && kubectl vigil wait -f deploy/ --timeout 10m
+
+  # One rollout
+  kubectl vigil wait deployment/web --for ready
+
+  # Run a Job to its end, with its output
+  kubectl vigil wait job/build --for ready --logs
+
+Exit codes:
+  0 met, 1 error or gave up, 2 usage, 3 failed, stuck or vanished, 4 timeout";
+
+const FORMATS: FormatParser = FormatParser(&[
+    ("name", "KIND/NAME"),
+    ("json", "A line for each object, or one that tells of the failure"),
+    ("yaml", "The same as documents"),
+    ("jsonpath=", "A template, such as jsonpath='{.status.podIP}'"),
+]);
+
+/// Wait until resources are ready or meet a condition, through disconnects
+#[derive(clap::Args, Debug)]
+#[command(after_help = AFTER_HELP)]
+pub struct WaitArgs {
+    #[command(flatten)]
+    pub targets: TargetArgs,
+
+    /// Wait for the objects of this YAML or JSON file or directory; - for stdin. May be repeated
+    #[arg(short = 'f', long = "filename", value_name = "FILE", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["words", "selector", "field_selector"])]
+    pub files: Vec<PathBuf>,
+
+    /// Read the subdirectories too
+    #[arg(short = 'R', long, requires = "files")]
+    pub recursive: bool,
+
+    /// What every object must meet. If repeated, all must hold at once [default with -f: ready]
+    #[arg(long = "for", value_name = "COND", required_unless_present = "files")]
+    pub all_of: Vec<Condition>,
+
+    /// Exit 3 as soon as this holds for any object. May be repeated
+    #[arg(long, value_name = "COND")]
+    pub fail_on: Vec<Condition>,
+
+    /// For ready: exit 3 once an image pull, a crash loop, the lack of a node or a quota has held a
+    /// pod up for this long; 0 for never [default: 1m]
+    #[arg(long, value_name = "D", value_parser = duration::parse)]
+    pub stuck_after: Option<Duration>,
+
+    /// Print the logs of the pods meanwhile. With -o they go to stderr
+    #[arg(long)]
+    pub logs: bool,
+
+    /// Exit 4 after this long; 0 checks once [default: none]
+    #[arg(long, value_name = "D", value_parser = time_limit, allow_hyphen_values = true)]
+    pub timeout: Option<Duration>,
+
+    /// This many objects must meet --for, whatever the others do
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub min: Option<u32>,
+
+    /// One object that meets --for is enough
+    #[arg(long, conflicts_with = "min")]
+    pub any: bool,
+
+    /// Count a status even if its observedGeneration is behind the object's generation
+    #[arg(long)]
+    pub ignore_generation: bool,
+
+    /// Print the objects that met it in this form, instead of "NAME condition met"
+    #[arg(short, long, value_name = "FORMAT", value_parser = FORMATS)]
+    pub output: Option<Format>,
+
+    /// How old the view may be before it is stale (5s or more). A lower limit costs more requests
+    /// [default: 90s; 30s on HTTP/1.1]
+    #[arg(long, value_name = "D", value_parser = crate::watch::staleness)]
+    pub max_staleness: Option<Duration>,
+
+    /// Exit 1 once the view has been stale for this long, which starts after --max-staleness
+    #[arg(long, value_name = "D", value_parser = duration::positive)]
+    pub give_up_after: Option<Duration>,
+
+    /// For kubectl's sake: without a name or a selector, every object is meant anyway
+    #[arg(long, hide = true)]
+    pub all: bool,
+}
+
+/// Unlike `watch`, it can do without a resource.
+pub fn adjust(command: clap::Command) -> clap::Command {
+    command.mut_arg("words", |words| words.required(false).required_unless_present("files"))
+}
+
+impl WaitArgs {
+    pub fn configure(&self, query: Query<Untyped>) -> Query<Untyped> {
+        let query = self.max_staleness.into_iter().fold(query, Query::max_staleness);
+        self.give_up_after.into_iter().fold(query, Query::give_up_after)
+    }
+
+    pub fn goal(&self, query: &Query<Untyped>) -> Wait<Untyped> {
+        let mut all_of = self.all_of.iter().cloned();
+        let mut wait = query.wait_until(all_of.next().unwrap_or_else(ready));
+        wait = all_of.fold(wait, Wait::and);
+        wait = self.fail_on.iter().cloned().fold(wait, Wait::fail_on);
+        wait = self.timeout.into_iter().fold(wait, Wait::timeout);
+        wait = self.stuck_after.into_iter().fold(wait, Wait::stuck_after);
+        let least = self.min.map(|least| least as usize).or(self.any.then_some(1));
+        wait = least.into_iter().fold(wait, Wait::at_least);
+        if self.ignore_generation { wait.ignore_generation() } else { wait }
+    }
+
+    pub fn is_single_check(&self) -> bool {
+        self.timeout == Some(Duration::ZERO)
+    }
+
+    pub fn is_for(&self, condition: &str) -> bool {
+        self.all_of.iter().any(|it| it.to_string() == condition)
+            || self.all_of.is_empty() && condition == "ready"
+    }
+}
+
+/// To kubectl a negative timeout means a week.
+fn time_limit(text: &str) -> Result<Duration, String> {
+    duration::parse(if text.strip_prefix('-').is_some_and(|it| duration::parse(it).is_ok()) {
+        "7d"
+    } else {
+        text
+    })
+}

@@ -1,0 +1,80 @@
+//! `doctor`, behind real balancers.
+
+use std::net::SocketAddr;
+
+use serde_json::Value;
+use testkit::{Haproxy, Nginx};
+
+use crate::harness::Stage;
+
+/// The exit code, and `CHECK: DETAIL` of each problem.
+async fn problems(
+    stage: &Stage<'_>,
+    server: SocketAddr,
+    flags: &str,
+) -> (Option<i32>, Vec<String>) {
+    let mut run = stage.start(&format!("doctor configmaps -o json -s https://{server} {flags}"));
+    let code = run.exit_code().await;
+    let findings =
+        run.events().pop().unwrap_or_else(|| panic!("{}", run.stderr()))["findings"].take();
+    let problems =
+        findings.as_array().unwrap().iter().filter(|finding| finding["status"] == "problem");
+    let show = |finding: &Value| {
+        assert!(finding["remedy"].is_string(), "{finding}");
+        format!("{}: {}", finding["check"].as_str().unwrap(), finding["detail"].as_str().unwrap())
+    };
+    (code, problems.map(show).collect())
+}
+
+#[track_caller]
+fn assert_starts(found: (Option<i32>, Vec<String>), expected: &[&str]) {
+    let is_as_expected = found.1.len() == expected.len()
+        && found.1.iter().zip(expected).all(|(it, start)| it.starts_with(start));
+    assert!(is_as_expected && found.0 == Some(i32::from(!expected.is_empty())), "{found:#?}");
+}
+
+#[tokio::test]
+async fn it_names_the_trouble_behind_each_front_and_none_on_a_direct_path() {
+    let stage = Stage::shared().await;
+    stage.create("a").await;
+    let (plane, user) = (stage.plane, stage.plane.user());
+    stage.admin.grant(&user, &stage.namespace, "configmaps", &["list"]).await;
+    // nginx has its defaults, but for 60 s as its timeout.
+    let nginx = Nginx::start(plane, plane.addr(), true, "proxy_read_timeout 7s;").await;
+    let haproxy = Haproxy::start(plane, plane.addr(), "http/1.1").await.unwrap();
+    let as_user = format!("--token {}", user.token);
+    let (direct, behind_nginx, behind_haproxy, without_rights) = tokio::join!(
+        problems(&stage, plane.addr(), "--duration 10s"),
+        problems(&stage, nginx.addr(), "--duration 10s"),
+        problems(&stage, haproxy.addr, "--duration 10s"),
+        problems(&stage, plane.addr(), &as_user),
+    );
+    assert_starts(direct, &[]);
+    assert_starts(
+        behind_nginx,
+        &[
+            "idle cut-off: a quiet stream was cut at 7 s, twice",
+            "buffering: an event was held back",
+        ],
+    );
+    assert_starts(behind_haproxy, &["protocol: HTTP/1.1 only"]);
+    assert_starts(
+        without_rights,
+        &[&format!("rights: missing in namespace {}: watch configmaps", stage.namespace)],
+    );
+}
+
+#[tokio::test]
+async fn it_tells_a_silent_drop_by_its_pings() {
+    let stage = Stage::shared().await;
+    let mut run = stage.start("doctor --duration 30s");
+    run.until_stderr("keeping a watch quiet").await;
+    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+    stage.relay.freeze();
+    assert_eq!(run.exit_code().await, Some(1));
+    assert!(
+        run.stdout().contains("PROBLEM  pings            a PING went unanswered"),
+        "{}",
+        run.stdout()
+    );
+}

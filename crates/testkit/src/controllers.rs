@@ -1,0 +1,30 @@
+//! The real kube-controller-manager, with the controllers of workloads and quotas.
+
+use crate::{Assets, ControlPlane, KUBERNETES_VERSION, Process};
+
+const CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job,resourcequota";
+
+/// Runs until it is dropped. It listens on no port.
+pub struct Controllers {
+    _process: Process,
+}
+
+impl Controllers {
+    /// Takes the program from beside the API server, or else from conda-forge.
+    pub fn start(plane: &ControlPlane) -> Self {
+        let name = "kube-controller-manager";
+        let beside =
+            Assets::locate().map(|assets| assets.program(name)).ok().filter(|it| it.is_file());
+        let program = beside.unwrap_or_else(|| {
+            Assets::from_conda(KUBERNETES_VERSION)
+                .unwrap_or_else(|error| panic!("{error:#}"))
+                .program(name)
+        });
+        let kubeconfig = plane.kubeconfig();
+        let mut command = plane.command(program, &kubeconfig);
+        command.arg("--kubeconfig").arg(&kubeconfig).arg(format!("--controllers={CONTROLLERS}"));
+        command.args(["--secure-port=0", "--leader-elect=false", "--kube-api-qps=200"]);
+        let process = Process::logged(&mut command, &plane.scratch().fresh("controllers.log"));
+        Self { _process: process.expect("start kube-controller-manager") }
+    }
+}
