@@ -101,10 +101,11 @@ pub fn idle_cutoff(quiet: &[Trace]) -> Finding {
     let finding = |status, detail: String| Finding::new("idle cut-off", status, detail);
     let raise = "raise the idle timeout in front to 10 minutes or more: `proxy_read_timeout` in nginx, \
         `timeout server` and `timeout client` in haproxy";
-    let seconds = |trace: &Trace| trace.ended_after.as_secs_f64().round();
+    // The request's way there only adds to the age, though a front's timer may fire a little early.
+    let seconds = |trace: &Trace| (trace.ended_after + Duration::from_millis(100)).as_secs();
     match quiet {
         [one, other] if one.ended_early() && other.ended_early() && one.ended_after.abs_diff(other.ended_after) < Duration::from_millis(1500) => {
-            finding(Status::Problem, format!("a quiet stream was cut at {} s, twice", seconds(one))).remedy(raise)
+            finding(Status::Problem, format!("a quiet stream was cut at {} s, twice", seconds(one).min(seconds(other)))).remedy(raise)
         }
         _ if let Some(cut) = quiet.iter().find(|trace| trace.ended_early()) => {
             let how = match &cut.end {

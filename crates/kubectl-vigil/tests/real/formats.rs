@@ -42,10 +42,7 @@ async fn a_pods_life_in_every_format() {
     let mut expected =
         vec!["EVENT NAME STATUS", "ADDED web Pending", "SYNCED pods", "MODIFIED web Running"];
     assert_eq!(rows(&table), expected);
-    let author = running["metadata"]["managedFields"].as_array().unwrap().last().unwrap();
-    let author =
-        format!("by {} (status)", author["manager"].as_str().unwrap_or("an unnamed client"));
-    expected.extend([&author, r#"~ status.phase: "Pending" -> "Running""#]);
+    expected.extend(["by testkit (status)", r#"~ status.phase: "Pending" -> "Running""#]);
     diff.until("the changed field", async |run| rows(run) == expected).await;
     assert_eq!(name.stdout(), "pod/web\nSYNCED pods\npod/web\n");
     let events = [
@@ -127,7 +124,12 @@ async fn watch_only_still_knows_what_changed() {
     run.until_stdout("new").await;
     assert_eq!(
         rows(&run)[1..],
-        ["SYNCED configmaps", "MODIFIED one 1 key", r#"~ data.value: "old" -> "new""#]
+        [
+            "SYNCED configmaps",
+            "MODIFIED one 1 key",
+            "by testkit",
+            r#"~ data.value: "old" -> "new""#
+        ]
     );
 }
 
