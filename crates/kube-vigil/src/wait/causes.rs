@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::status::{self, MESSAGE_CHARS, count, group_and_kind, items, text};
+use super::status::{self, MESSAGE_CHARS, count, group_and_kind, text};
 
 /// A container that waits for one of these will not start until someone mends something.
 const BLOCKED: [&str; 8] = [
@@ -70,8 +70,6 @@ pub(super) fn of_pod(pod: &Value) -> Option<Cause> {
     if status::is_terminating(pod) && !has_failed || status["phase"] == "Succeeded" {
         return None;
     }
-    let mut containers =
-        items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
     let unplaced = status::entry(pod, "PodScheduled").filter(|entry| entry["status"] == "False");
     let cause = match unplaced {
         _ if has_failed && status["reason"].is_string() => Cause::from_words(status),
@@ -80,7 +78,7 @@ pub(super) fn of_pod(pod: &Value) -> Option<Cause> {
             ..Cause::from_words(entry)
         },
         None => {
-            let mut cause = containers.find_map(of_container)?;
+            let mut cause = status::containers(pod).find_map(of_container)?;
             // Whether a failed pod is replaced is up to its workload.
             cause.stuck_as =
                 cause.stuck_as.filter(|_| !has_failed).map(|name| format!("{uid} {name}"));
@@ -115,23 +113,32 @@ fn of_container(status: &Value) -> Option<Cause> {
 
 /// The latest Warning event about the object.
 pub(super) fn by_event(object: &Value, events: &[Value]) -> Option<Cause> {
-    let cause = Cause::from_words(latest_event(object, events)?);
+    let is_placed = status::holding(object, "PodScheduled").is_some();
+    let is_past = |event: &Value| is_placed && event["reason"] == "FailedScheduling";
+    let cause = Cause::from_words(latest_event(object, events).filter(|event| !is_past(event))?);
     let pod = (object["kind"] == "Pod").then(|| text(&object["metadata"]["name"]).into());
     Some(Cause { pod, ..cause })
 }
 
-/// Why a workload cannot make the pods that it lacks, as for a quota. `pods` are all of its own.
-pub(super) fn of_missing_pods(workload: &Value, pods: &[Value], events: &[Value]) -> Option<Cause> {
+/// Why a workload cannot make the pods that it lacks, as for a quota. `pods` are all of its own,
+/// unless those may not be listed.
+pub(super) fn of_missing_pods(
+    workload: &Value,
+    pods: Option<&[Value]>,
+    events: &[Value],
+) -> Option<Cause> {
     let refusal = status::holding(workload, "ReplicaFailure").or_else(|| {
         // An event outlives its cause, so it must be newer than the last pod that was made.
-        let last_made = pods.iter().map(|pod| text(&pod["metadata"]["creationTimestamp"])).max();
+        let last_made = pods?.iter().map(|pod| text(&pod["metadata"]["creationTimestamp"])).max();
         latest_event(workload, events).filter(|event| {
             lacks_pods(workload)
                 && event["reason"] == "FailedCreate"
                 && Some(time_of(event)) >= last_made
         })
     })?;
-    let stuck_as = Some(format!("{} pods and no more", pods.len()));
+    // Each new pod starts the time again. The status tells of it even where pods may not be listed.
+    let counts = ["replicas", "updatedReplicas"].map(|field| count(&workload["status"][field]));
+    let stuck_as = Some(format!("{:?} pods, counted as {counts:?}", pods.map(<[Value]>::len)));
     Some(Cause { stuck_as, ..Cause::from_words(refusal) })
 }
 
@@ -216,8 +223,41 @@ mod tests {
         let made_at = |second| {
             [json!({"metadata": {"creationTimestamp": format!("2026-01-01T00:00:0{second}Z")}})]
         };
-        assert!(of_missing_pods(&set, &[], &events).is_some());
-        assert!(of_missing_pods(&set, &made_at(4), &events).is_some());
-        assert!(of_missing_pods(&set, &made_at(6), &events).is_none());
+        assert!(of_missing_pods(&set, Some(&[]), &events).is_some());
+        assert!(of_missing_pods(&set, None, &events).is_none());
+        assert!(of_missing_pods(&set, Some(&made_at(4)), &events).is_some());
+        assert!(of_missing_pods(&set, Some(&made_at(6)), &events).is_none());
+    }
+
+    #[test]
+    fn a_rollout_that_gains_pods_is_not_stuck_though_they_cannot_be_listed() {
+        let stuck_as = |updated| {
+            let conditions = json!([{"type": "ReplicaFailure", "status": "True"}]);
+            let deployment =
+                json!({"status": {"updatedReplicas": updated, "conditions": conditions}});
+            of_missing_pods(&deployment, None, &[]).unwrap().stuck_as
+        };
+        assert_eq!(stuck_as(3), stuck_as(3));
+        assert_ne!(stuck_as(3), stuck_as(4));
+    }
+
+    #[test]
+    fn a_stopped_sidecar_is_not_blamed() {
+        let exited =
+            |name, code| json!([{"name": name, "state": {"terminated": {"exitCode": code}}}]);
+        let pod = json!({
+            "spec": {"initContainers": [{"name": "proxy", "restartPolicy": "Always"}]},
+            "status": {"phase": "Failed", "initContainerStatuses": exited("proxy", 143), "containerStatuses": exited("main", 7)},
+        });
+        assert_eq!(of_pod(&pod).unwrap().exit_code, Some(7));
+        assert_eq!(status::container_trouble(&pod).unwrap(), "container main exited with 7");
+    }
+
+    #[test]
+    fn a_pod_that_has_a_node_is_not_blamed_for_having_lacked_one() {
+        let events = [json!({"involvedObject": {"uid": "u"}, "reason": "FailedScheduling"})];
+        let pod = |placed| json!({"metadata": {"uid": "u"}, "status": {"conditions": [{"type": "PodScheduled", "status": placed}]}});
+        assert!(by_event(&pod("False"), &events).is_some());
+        assert!(by_event(&pod("True"), &events).is_none());
     }
 }

@@ -190,8 +190,7 @@ impl Condition {
             Rule::Condition { kind, status } => match self.entry(object) {
                 Some(entry) if is(&entry["status"], status) => return Ok(Finding::Holds),
                 Some(entry) => {
-                    let trouble =
-                        status::container_trouble(&object["status"]).map(|it| format!(": {it}"));
+                    let trouble = status::container_trouble(object).map(|it| format!(": {it}"));
                     status::describe(kind, entry) + &trouble.unwrap_or_default()
                 }
                 None => {

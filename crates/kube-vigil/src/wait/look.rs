@@ -21,23 +21,29 @@ pub(super) async fn causes_of(client: &Client, object: &Value) -> Result<Vec<Cau
     if status::is_terminating(object) || status::lag(object, None).is_some() {
         return Ok(Vec::new());
     }
-    let mut pods = if is_pod { vec![object.clone()] } else { own_pods(client, object).await? };
+    let pods = if is_pod { Some(vec![object.clone()]) } else { own_pods(client, object).await? };
+    let (may_list_pods, mut pods) = (pods.is_some(), pods.unwrap_or_default());
     pods.sort_by(|a, b| {
         text(&b["metadata"]["creationTimestamp"]).cmp(text(&a["metadata"]["creationTimestamp"]))
     });
     let current: Vec<_> = pods.iter().filter(|pod| is_of_current_revision(pod, object)).collect();
-    let mut found: Vec<_> = current.iter().filter_map(|pod| causes::of_pod(pod)).collect();
-
     let is_starting = |pod: &&&Value| {
         status::holding(pod, "Ready").is_none()
             && matches!(text(&pod["status"]["phase"]), "Pending" | "Running")
     };
     let starting: Vec<_> = current.iter().filter(is_starting).collect();
+    // An evicted pod lingers after it was replaced. Only a Job counts its failed pods.
+    let is_replaced = |pod: &Value| {
+        pod["status"]["phase"] == "Failed" && object["kind"] != "Job" && !starting.is_empty()
+    };
+    let suspects = current.iter().filter(|pod| !is_replaced(pod));
+    let mut found: Vec<_> = suspects.filter_map(|pod| causes::of_pod(pod)).collect();
+
     let has_pods = is_pod || makes_pods(object);
     let needs_events =
         causes::lacks_pods(object) || found.is_empty() && (!has_pods || !starting.is_empty());
     let events = if needs_events { warnings(client, object).await? } else { Vec::new() };
-    found.extend(causes::of_missing_pods(object, &pods, &events));
+    found.extend(causes::of_missing_pods(object, may_list_pods.then_some(&pods), &events));
     if found.is_empty() {
         let subjects =
             if has_pods { starting.into_iter().copied().collect() } else { vec![object] };
@@ -57,9 +63,9 @@ fn makes_pods(object: &Value) -> bool {
 }
 
 /// A selector may match another workload's pods too. A Deployment's are those of its newest ReplicaSet.
-async fn own_pods(client: &Client, workload: &Value) -> Result<Vec<Value>> {
+async fn own_pods(client: &Client, workload: &Value) -> Result<Option<Vec<Value>>> {
     if !makes_pods(workload) {
-        return Ok(Vec::new());
+        return Ok(Some(Vec::new()));
     }
     let mut owner = workload["metadata"]["uid"].clone();
     if workload["kind"] == "Deployment" {
@@ -69,12 +75,11 @@ async fn own_pods(client: &Client, workload: &Value) -> Result<Vec<Value>> {
         let is_newest = |set: &&Value| {
             is_owned_by(set, &owner) && set["metadata"]["annotations"][REVISION] == *revision
         };
-        let Some(newest) = sets.iter().find(is_newest) else { return Ok(Vec::new()) };
+        let Some(newest) = sets.iter().flatten().find(is_newest) else { return Ok(None) };
         owner = newest["metadata"]["uid"].clone();
     }
-    let mut pods = list(client, Selection::by_workload(pod_kind(), workload)?, false).await?;
-    pods.retain(|pod| is_owned_by(pod, &owner));
-    Ok(pods)
+    let pods = list(client, Selection::by_workload(pod_kind(), workload)?, false).await?;
+    Ok(pods.map(|pods| pods.into_iter().filter(|pod| is_owned_by(pod, &owner)).collect()))
 }
 
 fn is_of_current_revision(pod: &Value, workload: &Value) -> bool {
@@ -102,12 +107,17 @@ async fn warnings(client: &Client, object: &Value) -> Result<Vec<Value>> {
     if !makes_pods(object) {
         events.fields.add("involvedObject.uid", true, text(&object["metadata"]["uid"]))?;
     }
-    list(client, events, false).await
+    Ok(list(client, events, false).await?.unwrap_or_default())
 }
 
-async fn list(client: &Client, selection: Selection, metadata_only: bool) -> Result<Vec<Value>> {
+/// There is no list without the right to it.
+async fn list(
+    client: &Client,
+    selection: Selection,
+    metadata_only: bool,
+) -> Result<Option<Vec<Value>>> {
     match Listing::new(client, &selection.collection()?, metadata_only).all::<Value>().await {
-        Err(error) if error.is_forbidden() => Ok(Vec::new()),
-        listed => listed?.0.iter().map(|object| object.decode()).collect(),
+        Err(error) if error.is_forbidden() => Ok(None),
+        listed => listed?.0.iter().map(|object| object.decode()).collect::<Result<_>>().map(Some),
     }
 }

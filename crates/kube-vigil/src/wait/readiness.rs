@@ -49,6 +49,9 @@ fn behind(object: &Value) -> Option<String> {
     let verdict = status::holding(object, "Stalled");
     let is_current = |entry: &&Value| status::lag(object, Some(entry)).is_none();
     let verdict = verdict.filter(is_current).or(status::entry(object, "Ready"));
+    // Some kinds tell their generation only in conditions with names of their own.
+    let newest = status::conditions(object).max_by_key(|it| it["observedGeneration"].as_i64());
+    let verdict = verdict.or(newest.filter(|_| object["status"]["observedGeneration"].is_null()));
     let (observed, generation) = status::lag(object, verdict)?;
     Some(format!("its status is for generation {observed}, and it is at generation {generation}"))
 }
@@ -89,12 +92,12 @@ fn stateful_set(object: &Value) -> Finding {
     let held_back = count(&strategy["rollingUpdate"]["partition"]).clamp(0, wanted.max(0));
     let (all, updated) = (count(&status["replicas"]), count(&status["updatedReplicas"]));
     let available = count(&status["readyReplicas"]).min(count(&status["availableReplicas"]));
-    // The replicas below the partition are not meant to be updated.
-    let done = updated.saturating_add(held_back).min(all);
-    let is_last_step_pending = strategy["type"] != "OnDelete"
-        && held_back == 0
-        && wanted > 0
-        && status["currentRevision"] != status["updateRevision"];
+    // The replicas below the partition stay on the current revision. If that is the wanted one, as
+    // after a canary's rollback, they count as updated already.
+    let is_one_revision = status["currentRevision"] == status["updateRevision"];
+    let done = updated.saturating_add(if is_one_revision { 0 } else { held_back }).min(all);
+    let is_last_step_pending =
+        strategy["type"] != "OnDelete" && held_back == 0 && wanted > 0 && !is_one_revision;
     match rollout(wanted, done, all, available) {
         Some(reason) => Unmet(with_strategy(reason, strategy, done < all)),
         None if is_last_step_pending => Unmet("the new revision is not the current one yet".into()),

@@ -226,12 +226,12 @@ impl<K: 'static> Run<K> {
     }
 
     fn accept_unreported(&mut self) {
-        let (now, is_out_of_time) = (Instant::now(), self.is_single_check || self.has_timed_out);
+        let now = Instant::now();
         self.judge.accept_unreported(|object| {
             let until = self.unreported_until.entry(object.uid().into());
             let until =
                 until.or_insert_with(|| if is_old(object) { now } else { now + FIRST_STATUS });
-            is_out_of_time || now >= *until
+            now >= *until
         });
     }
 

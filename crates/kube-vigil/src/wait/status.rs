@@ -76,15 +76,26 @@ pub(super) fn explanation(object: &Value, condition: Option<&Value>) -> Option<S
     condition
         .and_then(words)
         .or_else(|| words(status))
-        .or_else(|| container_trouble(status))
+        .or_else(|| container_trouble(object))
         .or_else(|| conditions(object).filter(troubled).find_map(words))
 }
 
+/// The statuses of a pod's containers, with the likeliest to be at fault first. A sidecar is
+/// stopped by a signal when the others have ended, so its exit comes last.
+pub(super) fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
+    let is_stopped_sidecar = |container: &&Value| {
+        container["state"]["terminated"].is_object()
+            && items(&pod["spec"]["initContainers"])
+                .any(|spec| spec["name"] == container["name"] && spec["restartPolicy"] == "Always")
+    };
+    let (sidecars, init): (Vec<_>, Vec<_>) =
+        items(&pod["status"]["initContainerStatuses"]).partition(is_stopped_sidecar);
+    init.into_iter().chain(items(&pod["status"]["containerStatuses"])).chain(sidecars)
+}
+
 /// A failed pod mostly has no reason of its own.
-pub(super) fn container_trouble(status: &Value) -> Option<String> {
-    let mut containers =
-        items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
-    containers.find_map(|container| {
+pub(super) fn container_trouble(pod: &Value) -> Option<String> {
+    containers(pod).find_map(|container| {
         let (name, state) = (container["name"].as_str()?, &container["state"]);
         match state["terminated"]["exitCode"].as_i64() {
             Some(0) => None,

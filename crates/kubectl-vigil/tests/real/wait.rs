@@ -200,6 +200,8 @@ async fn a_custom_resource_is_awaited_before_its_definition_and_judged_by_conven
     }
     stalled.fails(3, &["Stalled", "Why"]).await;
     stage.admin.create(&gizmos, &gizmo("silent")).await;
+    let at_once = format!("wait gizmos.{group}/silent --for ready --timeout 0");
+    stage.start(&at_once).fails(4, &["status"]).await;
     let mut silent = stage.start(&format!("wait gizmos.{group}/silent --for ready"));
     assert_eq!(silent.exit_code().await, Some(0), "{}", silent.stderr());
 

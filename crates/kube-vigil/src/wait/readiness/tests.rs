@@ -59,6 +59,8 @@ fn a_stateful_set_minds_its_partition_and_its_strategy() {
         (partition(0), 3, 2, "new", "2 of 3 replicas are available"),
         (partition(2), 1, 3, "old", "ready"),
         (partition(2), 0, 3, "old", "2 of 3 replicas are updated"),
+        (partition(2), 2, 3, "new", "2 of 3 replicas are updated"),
+        (partition(2), 3, 3, "new", "ready"),
         (partition(9), 0, 3, "old", "ready"),
         (json!({"type": "OnDelete"}), 3, 3, "old", "ready"),
         (
@@ -140,6 +142,18 @@ fn a_condition_of_an_earlier_generation_neither_passes_nor_fails() {
         status["conditions"][0]["observedGeneration"] = 1.into();
         let found = verdict("example.com/v1", "Widget", json!({}), status);
         assert!(found.contains("generation"), "{found}");
+    }
+}
+
+#[test]
+fn any_condition_can_tell_that_a_status_is_old() {
+    for (observed, expected) in [(1, "its status is for generation 1"), (2, "ready")] {
+        let status = json!({"observedGeneration": null, "conditions": [
+            {"type": "Programmed", "status": "True", "observedGeneration": observed},
+            {"type": "Accepted", "status": "True", "observedGeneration": 1},
+        ]});
+        let found = verdict("example.com/v1", "Gateway", json!({}), status);
+        assert!(found.starts_with(expected), "{found}");
     }
 }
 
