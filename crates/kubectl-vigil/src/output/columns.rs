@@ -67,11 +67,13 @@ impl Columns {
             _ => table.get("cells").items().iter().map(text).collect(),
         };
         let mut cells = self.start_of(change);
+        let mut has_name = false;
         for (header, text) in
             headers.iter().zip(texts.into_iter().chain(iter::repeat(String::new())))
         {
             match header.as_str() {
-                "NAME" => {}
+                // A CRD may have a second column of this name.
+                "NAME" if !has_name => has_name = true,
                 "STATUS" => cells.push(Cell::new(header, &text).at_least(STATUS_WIDTH)),
                 "RESTARTS" | "IP" => {
                     cells.push(Cell::new(header, &text).at_least("255.255.255.255".len()))

@@ -45,6 +45,7 @@ pub fn of(group: &str, kind: &str, object: Node, deleted: bool) -> String {
         ("batch", "CronJob") if spec.get("suspend").0 == "true" => "Suspended".into(),
         ("batch", "CronJob") => format!("{} active", status.get("active").items().len()),
         ("coordination.k8s.io", "Lease") => words([spec.get("holderIdentity")]),
+        _ if let Some(doubt) = doubt(object.get("metadata"), &status) => doubt,
         _ => Some(general(&status)).filter(|words| !words.is_empty()).unwrap_or_else(|| {
             let is_custom = group.contains('.')
                 && Schema::of(&words([object.get("apiVersion")]), kind).is_none();
@@ -125,7 +126,10 @@ fn anything(status: &Fields) -> String {
         false => vec![(*key, *value)],
     });
     let plain = nested.filter(|(key, value)| {
-        !value.is_array() && !value.is_object() && !key.is("observedGeneration")
+        !value.is_array()
+            && !value.is_object()
+            && !key.is("observedGeneration")
+            && !key.is("conditions")
     });
     let plain = plain.map(|(key, value)| {
         format!("{}={:.40}", words([key]), value.string().unwrap_or(value.0.into()))
@@ -147,6 +151,19 @@ fn condition<'a>(status: &Fields<'a>, name: &str) -> Option<Fields<'a>> {
     conditions.into_iter().map(Node::fields).find(|condition| condition.get("type").is(name))
 }
 
+/// What outweighs a phase or a Ready condition.
+fn doubt(metadata: Node, status: &Fields) -> Option<String> {
+    let ready = condition(status, "Ready").map(|it| it.get("observedGeneration").count());
+    let observed = ready.filter(|it| *it > 0).unwrap_or(status.get("observedGeneration").count());
+    let holding = |name| {
+        let found = condition(status, name).filter(|it| it.get("status").is("True"))?;
+        Some(words([found.get("type"), found.get("reason")]))
+    };
+    let is_behind = (1..metadata.get("generation").count()).contains(&observed);
+    let behind = is_behind.then(|| "Changed, not yet seen".into());
+    holding("Stalled").or(behind).or_else(|| holding("Reconciling"))
+}
+
 /// Most kinds, custom ones too, have a phase or one of a few conditions.
 fn general(status: &Fields) -> String {
     if let Some(phase) = status.get("phase").string() {
@@ -166,7 +183,17 @@ fn general(status: &Fields) -> String {
 
 fn pod(spec: Node, status: &Fields) -> String {
     let statuses = |key| status.get(key).items().into_iter().map(Node::fields).collect::<Vec<_>>();
-    let containers = statuses("containerStatuses");
+    let is_sidecar = |it: &Node| it.get("restartPolicy").is("Always");
+    let sidecars: Vec<_> =
+        spec.get("initContainers").items().into_iter().filter(is_sidecar).collect();
+    let (sidecar_statuses, init): (Vec<_>, Vec<_>) = (statuses("initContainerStatuses")
+        .into_iter())
+    .partition(|status| sidecars.iter().any(|it| it.get("name") == status.get("name")));
+    let mut containers = statuses("containerStatuses");
+    // A sidecar is stopped by a signal when the others have ended, which is no trouble.
+    let has_ended = ["Succeeded", "Failed"].iter().any(|it| status.get("phase").is(it));
+    let suspects = containers.len() + if has_ended { 0 } else { sidecar_statuses.len() };
+    containers.extend(sidecar_statuses);
     let trouble = |container: &Fields| {
         let state = container.get("state").fields();
         let reason =
@@ -174,16 +201,15 @@ fn pod(spec: Node, status: &Fields) -> String {
         (!matches!(&*reason, "" | "Completed" | "PodInitializing")).then_some(reason)
     };
     let state = (status.get("reason").string().map(String::from))
-        .or_else(|| {
-            Some(format!("Init:{}", statuses("initContainerStatuses").iter().find_map(trouble)?))
-        })
-        .or_else(|| containers.iter().find_map(trouble))
+        .or_else(|| Some(format!("Init:{}", init.iter().find_map(trouble)?)))
+        .or_else(|| containers[..suspects].iter().find_map(trouble))
         .unwrap_or_else(|| words([status.get("phase")]));
     if containers.is_empty() {
         return state;
     }
     let ready = containers.iter().filter(|container| container.get("ready").0 == "true").count();
-    let summary = format!("{state} {ready}/{}", spec.get("containers").items().len());
+    let summary =
+        format!("{state} {ready}/{}", spec.get("containers").items().len() + sidecars.len());
     let restarts = containers.iter().map(|container| container.get("restartCount").count());
     match restarts.fold(0, u64::saturating_add) {
         0 => summary,
@@ -213,7 +239,24 @@ mod tests {
         let stuck = r#"{"spec":{"replicas":3},"status":{"replicas":4,"updatedReplicas":1,"readyReplicas":3}}"#;
         let unready =
             r#"{"status":{"conditions":[{"type":"Ready","status":"False","reason":"X"}]}}"#;
+        let with_sidecar = |phase, main, side| {
+            format!(
+                r#"{{"spec":{{"containers":[{{}}],"initContainers":[{{"name":"s","restartPolicy":"Always"}}]}},
+            "status":{{"phase":"{phase}","containerStatuses":[{{{main}}}],"initContainerStatuses":[{{"name":"s",{side}}}]}}}}"#
+            )
+        };
+        let error = r#""state":{"terminated":{"reason":"Error"}}"#;
+        let restarting = with_sidecar("Running", r#""ready":true"#, r#""restartCount":4"#);
+        let (lost, done) =
+            (with_sidecar("Failed", error, error), with_sidecar("Succeeded", "", error));
+        let stalled = r#"{"status":{"conditions":[{"type":"Ready","status":"True"},{"type":"Stalled","status":"True"}]}}"#;
+        let old = r#"{"metadata":{"generation":2},"status":{"conditions":[{"type":"Ready","status":"True","observedGeneration":1}]}}"#;
         for (group, kind, json, expected) in [
+            ("", "Pod", &*restarting, "Running 1/2, 4 restarts"),
+            ("", "Pod", &lost, "Error 0/2"),
+            ("", "Pod", &done, "Succeeded 0/2"),
+            ("example.com", "App", stalled, "Stalled"),
+            ("example.com", "App", old, "Changed, not yet seen"),
             ("", "Pod", crashing, "CrashLoopBackOff 1/2, 3 restarts"),
             ("", "Pod", r#"{"metadata":{"deletionTimestamp":"x"}}"#, "Terminating"),
             ("apps", "Deployment", r#"{"spec":{"replicas":3}}"#, "0/3 ready"),
