@@ -68,9 +68,9 @@ impl Logs {
     /// Follows through faults, with no line lost or repeated. It waits for the workload and its
     /// pods, and picks up new pods and restarted containers.
     ///
-    /// It ends when a named pod or a Job has finished, or when the workload is deleted. Where lines
-    /// can no longer be had, as after a rotation, it yields [`LogGap`](crate::ErrorKind::LogGap)
-    /// and goes on.
+    /// It ends when a named pod or a Job has finished, or when the workload and its pods are gone.
+    /// Where lines can no longer be had, as after a rotation, it yields
+    /// [`LogGap`](crate::ErrorKind::LogGap) and goes on.
     pub fn keep_following(mut self) -> Self {
         self.keeps_following = true;
         self

@@ -84,7 +84,7 @@ pub struct ConnectionArgs {
 
     /// Never use HTTP/2
     #[arg(long, global = true)]
-    http1: bool,
+    pub http1: bool,
 
     /// Never ask the server for protobuf
     #[arg(long, global = true)]
@@ -92,7 +92,7 @@ pub struct ConnectionArgs {
 
     /// How long an HTTP/2 connection may be silent before a PING tests it [default: 4s]
     #[arg(long, global = true, value_name = "D", value_parser = duration::positive)]
-    ping_interval: Option<Duration>,
+    pub ping_interval: Option<Duration>,
 
     /// Instead of kube-vigil/VERSION
     #[arg(long, global = true, value_name = "TEXT")]

@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use super::stream::{End, Trace};
 
-/// A connection is given up after this much silence with a PING unanswered.
-const PING_BOUND: Duration = Duration::from_secs(9);
+/// The library's defaults: the silence before a PING, and the time for its answer.
+const PING_INTERVAL: Duration = Duration::from_secs(4);
+const PING_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -39,6 +40,11 @@ impl Finding {
     }
 }
 
+/// A connection is given up after this much silence with a PING unanswered.
+pub fn ping_bound(interval: Option<Duration>) -> Duration {
+    interval.unwrap_or(PING_INTERVAL).saturating_add(PING_PATIENCE)
+}
+
 /// `front` is the `Server` header, which an API server does not send.
 pub fn protocol(is_http2: bool, front: Option<&str>) -> Finding {
     let through = front.map(|front| format!(", through {front:.60}")).unwrap_or_default();
@@ -54,7 +60,7 @@ pub fn protocol(is_http2: bool, front: Option<&str>) -> Finding {
 }
 
 /// The quiet watches had the connection to themselves for most of their time.
-pub fn pings(is_http2: bool, quiet: &[Trace]) -> Finding {
+pub fn pings(is_http2: bool, bound: Duration, quiet: &[Trace]) -> Finding {
     let finding = |status, detail: &str| Finding::new("pings", status, detail);
     let broke_with = |words| {
         quiet
@@ -69,7 +75,7 @@ pub fn pings(is_http2: bool, quiet: &[Trace]) -> Finding {
     } else if broke_with("PING") {
         finding(Status::Problem, "something on the way refuses our PINGs as too many")
             .remedy("allow a PING every 4 s there, or raise --ping-interval")
-    } else if quiet.iter().any(|trace| trace.ended_after > PING_BOUND + super::BUSY) {
+    } else if quiet.iter().any(|trace| trace.ended_after > bound.saturating_add(super::BUSY)) {
         finding(Status::Ok, "answered by the nearest hop")
     } else {
         finding(Status::Unknown, "no stream was quiet for long enough to tell")
@@ -134,12 +140,11 @@ pub fn bookmarks(trace: &Trace) -> Finding {
         (None, Some(refusal)) => {
             finding(Status::Unknown, format!("the watch was refused: {refusal}"))
         }
-        (None, None) => {
-            finding(Status::Note, "none came, so a quiet view has only the weaker proof".into())
-                .remedy(
-                    "use etcd 3.5.13 or later, and a kind that has a watch cache; Events have none",
-                )
-        }
+        (None, None) => finding(
+            Status::Note,
+            "none came, so a quiet view may have only the weaker proof".into(),
+        )
+        .remedy("use etcd 3.5.13 or later, and a kind that has a watch cache; Events have none"),
     }
 }
 
@@ -159,7 +164,7 @@ pub fn rights(missing: &[(String, &str, bool)], place: &str) -> Finding {
         return Finding::new(
             "rights",
             Status::Ok,
-            format!("all that watch, wait and logs use{place}"),
+            format!("enough to watch this kind, and to read pods, events and logs{place}"),
         );
     }
     let status =
@@ -171,7 +176,11 @@ pub fn rights(missing: &[(String, &str, bool)], place: &str) -> Finding {
 }
 
 /// What a real watch made of this path.
-pub fn proof(outcome: &Result<Health, String>, is_http2: bool, is_buffered: bool) -> Finding {
+pub fn proof(
+    outcome: &Result<Health, String>,
+    ping_bound: Option<Duration>,
+    is_buffered: bool,
+) -> Finding {
     let health = match outcome {
         Ok(health) => health,
         Err(cause) => {
@@ -191,7 +200,7 @@ pub fn proof(outcome: &Result<Health, String>, is_http2: bool, is_buffered: bool
         Some(Confirmation::Audit) => "audits",
         _ => "a probe that the stream reaches",
     };
-    let noticed = if is_http2 { PING_BOUND.as_secs() } else { limit };
+    let noticed = ping_bound.map_or(limit, |bound| bound.as_secs().min(limit));
     let late = if is_buffered { ", and events come up to 15 s late" } else { "" };
     let detail = format!(
         "{by}: a view is stale after {limit} s, a dead connection is noticed within {noticed} s{late}"
@@ -210,6 +219,16 @@ mod tests {
             ended_after: Duration::from_secs(seconds),
             end: if is_overdue { End::Overdue } else { End::Closed },
         }))
+    }
+
+    #[test]
+    fn pings_count_as_answered_only_if_one_was_due() {
+        let ended_after = Duration::from_secs(75);
+        let quiet =
+            [Trace { asked: ended_after, events: Vec::new(), ended_after, end: End::Closed }];
+        let status = |interval| pings(true, ping_bound(interval), &quiet).status;
+        assert_eq!(status(None), Status::Ok);
+        assert_eq!(status(Some(Duration::from_secs(300))), Status::Unknown);
     }
 
     #[test]

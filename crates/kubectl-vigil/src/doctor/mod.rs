@@ -72,7 +72,7 @@ pub async fn run(args: DoctorArgs, connection: &ConnectionArgs, signals: &mut Si
     let work = async {
         let client = connection.connect().await?;
         let findings = tokio::select! {
-            findings = examine(&client, &args) => findings,
+            findings = examine(&client, &args, connection) => findings,
             never = count_down(args.duration) => match never {},
         };
         terminal::clear_progress();
@@ -94,7 +94,11 @@ pub async fn run(args: DoctorArgs, connection: &ConnectionArgs, signals: &mut Si
     signals.unless_signalled(work).await.unwrap_or_else(|signal| Ok(signal.exit_code()))
 }
 
-async fn examine(client: &Client, args: &DoctorArgs) -> Result<Vec<Finding>, Failure> {
+async fn examine(
+    client: &Client,
+    args: &DoctorArgs,
+    connection: &ConnectionArgs,
+) -> Result<Vec<Finding>, Failure> {
     let greeting = async {
         let request = http::Request::get("/version").body(Default::default()).unwrap_or_default();
         let head = internal::send(client, request).await?.into_parts().0;
@@ -109,21 +113,26 @@ async fn examine(client: &Client, args: &DoctorArgs) -> Result<Vec<Finding>, Fai
     let patient = Patient::new(client, kind)?;
 
     let (rights, may_watch) = patient.rights().await;
-    let mut findings = vec![findings::protocol(is_http2, front), rights];
+    let protocol = match connection.http1 {
+        true => Finding::new("protocol", Status::Note, "HTTP/1.1, because of --http1"),
+        false => findings::protocol(is_http2, front),
+    };
+    let mut findings = vec![protocol, rights];
     if !may_watch {
         findings.push(Finding::new(
             "streams",
             Status::Unknown,
-            "the other checks need the rights to list and watch",
+            "the other checks need a kind that you can list and watch",
         ));
         return Ok(findings);
     }
     let (quiet, (streams, proof)) =
         join(patient.quiet_watches(args.duration), join(patient.streams(), patient.proof())).await;
     let is_buffered = streams[0].status == Status::Problem;
-    findings.extend([findings::pings(is_http2, &quiet), findings::idle_cutoff(&quiet)]);
+    let ping_bound = findings::ping_bound(connection.ping_interval);
+    findings.extend([findings::pings(is_http2, ping_bound, &quiet), findings::idle_cutoff(&quiet)]);
     findings.extend(streams);
-    findings.push(findings::proof(&proof, is_http2, is_buffered));
+    findings.push(findings::proof(&proof, is_http2.then_some(ping_bound), is_buffered));
     Ok(findings)
 }
 
@@ -146,18 +155,29 @@ impl Patient {
             query.in_namespace(client.default_namespace()).request_timeout(ANSWER_PATIENCE)
         };
         let pods = in_namespace("v1", "Pod", "pods");
-        let log = internal::collection_path(&pods)
-            .map(|path| format!("{path}/{NO_NAME}/log"))
-            .unwrap_or_default();
-        let (list, watch, pods, sets, events, log) = tokio::join!(
+        let pod = internal::collection_path(&pods).unwrap_or_default() + "/" + NO_NAME;
+        let may_not_get = async |path: String| {
+            client.raw(&path).timeout(ANSWER_PATIENCE).await.is_err_and(|it| it.is_forbidden())
+        };
+        let (list, watch, pods, sets, events, log, pod) = tokio::join!(
             may_not_list(self.query.clone()),
             self.watch(NO_NAME, &[], Duration::from_secs(1)),
             may_not_list(pods),
             may_not_list(in_namespace("apps/v1", "ReplicaSet", "replicasets")),
             may_not_list(in_namespace("v1", "Event", "events")),
-            client.raw(&log).timeout(ANSWER_PATIENCE).into_future(),
+            may_not_get(format!("{pod}/log")),
+            may_not_get(pod.clone()),
         );
-        let watch = matches!(watch.end, End::Refused(error) if matches!(error.status().map(|it| it.code), Some(403 | 405)));
+        let refusal = match &watch.end {
+            End::Refused(error) => error.status().map(|status| status.code),
+            _ => None,
+        };
+        if refusal == Some(405) {
+            let detail = format!("nobody can watch {resource}, as the server does not offer it");
+            let finding = Finding::new("rights", Status::Problem, detail);
+            return (finding.remedy("name another resource; wait polls this one"), false);
+        }
+        let watch = refusal == Some(403);
         let why = "for wait to say why";
         let all = [
             (list, format!("list {resource}"), "to sync, and to prove the age", true),
@@ -165,12 +185,8 @@ impl Patient {
             (pods && resource != "pods", "list pods".into(), why, false),
             (sets, "list replicasets".into(), why, false),
             (events, "list events".into(), why, false),
-            (
-                log.is_err_and(|error| error.is_forbidden()),
-                "get pods/log".into(),
-                "for logs",
-                false,
-            ),
+            (pod, "get pods".into(), "for logs", false),
+            (log, "get pods/log".into(), "for logs", false),
         ];
         let missing: Vec<_> = all
             .into_iter()

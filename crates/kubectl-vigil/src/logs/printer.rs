@@ -96,9 +96,8 @@ impl Printer {
 /// The usual remedies are about watches.
 pub fn failure(error: kube_vigil::Error) -> Failure {
     match error.kind() {
-        _ if error.is_forbidden() => {
-            Failure::error(error).remedy("logs need get on pods/log, and get or list on pods")
-        }
+        _ if error.is_forbidden() => Failure::error(error)
+            .remedy("logs need get on pods/log and on what you name, and list on pods"),
         ErrorKind::Timeout if error.to_string().starts_with("no container has started") => {
             Failure::new(exit::TIMEOUT, error)
         }

@@ -29,7 +29,8 @@ async fn bash_completes_a_subcommands_flags_and_values() {
     let stage = Stage::shared().await;
     let script = r#"eval "$("$0" completion bash)"; COMP_WORDS=(kubectl-vigil "$@"); COMP_CWORD=$#
         _kubectl__vigil kubectl-vigil "${COMP_WORDS[$#]}" "${COMP_WORDS[$#-1]}"; echo "${COMPREPLY[@]}""#;
-    for (words, offer) in [("wait --fail", "--fail-on\n"), ("watch pods -o j", "json\n")] {
+    for (words, offer) in [("wait --fail", "--fail-on\n"), ("watch pods -o j", "json jsonpath=\n")]
+    {
         let mut bash = stage.plane.command("bash", &stage.kubeconfig);
         let mut run = Run::start(bash.args(["-c", script, BINARY]).args(words.split(' ')));
         assert_eq!((run.exit_code().await, &*run.stdout()), (Some(0), offer), "{}", run.stderr());

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use serde_json::Value;
-use testkit::{Haproxy, Nginx};
+use testkit::{Haproxy, Nginx, Proxy};
 
 use crate::harness::Stage;
 
@@ -77,4 +77,30 @@ async fn it_tells_a_silent_drop_by_its_pings() {
         "{}",
         run.stdout()
     );
+}
+
+#[tokio::test]
+async fn it_blames_the_path_neither_for_a_flag_nor_for_a_kind() {
+    let stage = Stage::shared().await;
+    assert_starts(problems(&stage, stage.plane.addr(), "--duration 5s --http1").await, &[]);
+    let mut run = stage.start("doctor componentstatuses");
+    assert_eq!(run.exit_code().await, Some(1));
+    assert!(run.stdout().contains("nobody can watch componentstatuses"), "{}", run.stdout());
+}
+
+#[tokio::test]
+async fn a_watch_tells_a_stalled_stream_from_a_dead_connection() {
+    let stage = Stage::shared().await;
+    let proxy = Proxy::start(stage.plane);
+    proxy.script(|call| async move {
+        match (call.is_streaming_list(), call.is_watch()) {
+            (true, _) => testkit::Reply::status(422, "Invalid"),
+            (_, true) => call.forward().await.stall(),
+            _ => call.forward().await,
+        }
+    });
+    let flags = format!("--max-staleness 5s --ping-interval 200ms -s https://{}", proxy.addr());
+    let mut run = stage.start(&format!("watch configmaps {flags}"));
+    stage.create("a").await;
+    run.until_stderr("PINGs are answered but the stream is silent").await;
 }

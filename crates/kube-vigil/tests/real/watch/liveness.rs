@@ -49,9 +49,7 @@ async fn a_stream_that_stalls_behind_a_live_proxy_goes_stale_and_is_retried_on_a
     let (mut consumer, mut notices) =
         follow(stage.via(proxy.addr()).await.max_staleness(5.seconds())).await;
     stage.create("a").await;
-    for text in
-        ["stale", "s: PINGs are answered but the stream is silent", "confirmed current again"]
-    {
+    for text in ["stale", "has sent nothing", "confirmed current again"] {
         hear(&mut notices, text).await;
     }
     assert_eq!(consumer.converge(&stage).await.take_log(), ["ADDED a"]);
