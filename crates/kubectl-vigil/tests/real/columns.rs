@@ -122,3 +122,22 @@ async fn a_timeout_tells_an_outage_from_a_quiet_time() {
     assert!(run.stderr().contains("changes may be missing"), "{}", run.stderr());
     stage.start("watch cm --timeout 1s").fails(4, &["never reached"]).await;
 }
+
+#[tokio::test]
+async fn a_printer_column_may_be_called_name() {
+    let stage = Stage::shared().await;
+    let group = format!("{}.example.com", stage.namespace);
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let columns = json!([{"name": "Name", "type": "string", "jsonPath": ".spec.target"}]);
+    let definition = json!({"metadata": {"name": format!("links.{group}")}, "spec": {
+        "group": group, "scope": "Namespaced", "names": {"kind": "Link", "plural": "links"},
+        "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema, "additionalPrinterColumns": columns}],
+    }});
+    stage.admin.install_crd(&definition).await;
+    let link = json!({"apiVersion": format!("{group}/v1"), "kind": "Link", "metadata": {"name": "a"}, "spec": {"target": "elsewhere"}});
+    stage
+        .admin
+        .create(&format!("/apis/{group}/v1/namespaces/{}/links", stage.namespace), &link)
+        .await;
+    stage.start(&format!("watch links.{group} -o wide")).until_stdout("elsewhere").await;
+}

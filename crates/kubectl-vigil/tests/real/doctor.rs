@@ -104,3 +104,12 @@ async fn a_watch_tells_a_stalled_stream_from_a_dead_connection() {
     stage.create("a").await;
     run.until_stderr("PINGs are answered but the stream is silent").await;
 }
+
+#[tokio::test]
+async fn it_names_the_right_that_logs_would_miss() {
+    let stage = Stage::shared().await;
+    let user = stage.plane.user();
+    stage.admin.grant(&user, &stage.namespace, "pods", &["list", "watch"]).await;
+    let mut run = stage.start(&format!("doctor --duration 5s --token {}", user.token));
+    run.until_stdout("get pods (for logs)").await;
+}

@@ -315,3 +315,27 @@ async fn conditions_agree_with_kubectl() {
         }
     }
 }
+
+#[tokio::test]
+async fn an_evicted_pod_does_not_hide_its_replacements_trouble() {
+    let stage = Stage::shared().await;
+    let sets = format!("/apis/apps/v1/namespaces/{}/replicasets", stage.namespace);
+    let labels = json!({"app": "web"});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod("any")["spec"]});
+    let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+    let set = stage.admin.create(&sets, &json!({"metadata": {"name": "web"}, "spec": spec})).await;
+    stage.admin.set_status(&sets, "web", &json!({"observedGeneration": 1, "replicas": 1})).await;
+    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": set["metadata"]["uid"]});
+    let add_pod = async |name| {
+        let metadata = json!({"name": name, "labels": labels, "ownerReferences": [owner]});
+        let pod = json!({"metadata": metadata, "spec": template["spec"]});
+        stage.admin.create(&path("pods", &stage.namespace), &pod).await
+    };
+    add_pod("old").await;
+    stage.set_pod_status("old", json!({"phase": "Failed", "reason": "Evicted"})).await;
+    let subject =
+        json!({"namespace": stage.namespace, "uid": add_pod("new").await["metadata"]["uid"]});
+    let event = json!({"metadata": {"name": "e"}, "type": "Warning", "reason": "Unhealthy", "involvedObject": subject});
+    stage.admin.create(&path("events", &stage.namespace), &event).await;
+    stage.start("wait rs/web --for ready --timeout 4s").fails(4, &["pod new: Unhealthy"]).await;
+}
