@@ -13,11 +13,12 @@ use crate::{
 pub use crate::{
     connect::{
         ResponseBody,
-        internal::{send, send_in_time, send_streaming, with_environment},
+        internal::{ping_bound, send, send_in_time, send_streaming, with_environment},
     },
     engine::Verb,
     failure::{is_link_fault, may_pass},
     handler::ChangeFilter,
+    kind::group_of,
     logs::LOG_TARGET as LOGS_TARGET,
     relay::{Relay, RelayRequest, Relayed, relay},
     wait::{

@@ -43,7 +43,7 @@ impl ApiKind {
 
     /// The group, such as `apps`. The core group is empty.
     pub fn group(&self) -> &str {
-        self.api_version.split_once('/').map_or("", |(group, _)| group)
+        group_of(&self.api_version)
     }
 
     /// The kind, such as `Deployment`.
@@ -70,6 +70,11 @@ impl ApiKind {
     fn key(&self) -> (&str, &str, &str, bool) {
         (&self.api_version, &self.kind, &self.plural, self.namespaced)
     }
+}
+
+/// The group in an `apiVersion`, which is empty for the core group.
+pub fn group_of(api_version: &str) -> &str {
+    api_version.split_once('/').map_or("", |(group, _)| group)
 }
 
 pub(crate) fn resource_name(group: &str, plural: &str) -> String {

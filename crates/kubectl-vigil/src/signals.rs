@@ -2,7 +2,7 @@
 
 use futures_util::future::{BoxFuture, OptionFuture};
 
-use crate::exit::Failure;
+use crate::exit::{Failure, Outcome};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
@@ -79,6 +79,11 @@ impl Signals {
     /// When `deadline` gives an exit code, that counts as a first signal.
     pub fn set_deadline(&mut self, deadline: BoxFuture<'static, u8>) {
         self.deadline = Some(deadline);
+    }
+
+    /// The outcome of `work`, or the exit code of a signal that comes first.
+    pub async fn outcome_of(&mut self, work: impl Future<Output = Outcome>) -> Outcome {
+        self.unless_signalled(work).await.unwrap_or_else(|signal| Ok(signal.exit_code()))
     }
 
     /// Runs `work` to its end, unless a signal comes first.

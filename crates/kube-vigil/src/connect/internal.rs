@@ -9,6 +9,7 @@ use http_body::Body;
 use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
 use tokio::time::timeout;
 
+pub use super::pool::ping_bound;
 use super::{
     body::{RequestBody, ResponseBody},
     builder::ClientBuilder,

@@ -133,7 +133,7 @@ impl Target {
     pub(super) fn object_path(&self, verb: &str) -> Result<String> {
         let name = self.name.as_deref();
         let name = name.ok_or_else(|| invalid(format!("{verb} needs a name: call named")))?;
-        Ok(format!("{}/{}", self.collection, path::segment("name", name)?))
+        path::object(&self.collection, name)
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) struct Options {
 impl Origin {
     pub(crate) fn pod_path(&self) -> Result<String> {
         let pods = path::collection(&pod_kind(), Some(&self.namespace))?;
-        Ok(format!("{pods}/{}", path::segment("name", &self.pod)?))
+        path::object(&pods, &self.pod)
     }
 
     pub(crate) fn call(

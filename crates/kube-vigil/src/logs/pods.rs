@@ -92,7 +92,7 @@ async fn supervise(shared: Arc<Shared>, mut spec: WatchSpec) -> Result<()> {
     let (collection, mut workload) = (spec.selection.collection()?, None);
     (spec.options.metadata_only, spec.options.from_version) = (false, None);
     if let Some(name) = collection.name.as_deref().filter(|_| collection.kind != pod_kind()) {
-        let path = format!("{}/{}", collection.path, path::segment("name", name)?);
+        let path = path::object(&collection.path, name)?;
         let call = Call::new(&spec.client, Method::GET, path);
         let subject = format!("{} {name}", collection.kind.kind());
         let found = tokio::select! {

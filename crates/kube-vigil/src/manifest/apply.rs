@@ -19,20 +19,11 @@ use crate::{
     ApiKind, Client, Error, ErrorKind, Query, Result,
     call::{BACKOFF, FIELD_MANAGER},
     error::invalid,
+    object::strip_server_metadata,
 };
 
 /// With several API servers, a new CRD is established only after 5 s.
 const DEFINITION_WAIT: Duration = Duration::from_secs(60);
-/// An exported object has these, and they would tie it to one state of one cluster.
-const EXPORTED_METADATA: [&str; 7] = [
-    "uid",
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-    "selfLink",
-];
 
 impl Client {
     /// Applies the manifests with server-side apply, each after what it may depend on. It gives the
@@ -149,8 +140,10 @@ impl ApplyManifests {
 
     async fn take(&self, step: &Step<'_>) -> Result<Value> {
         let mut object = step.manifest.object.clone();
+        // An exported object has these, and they would tie it to one state of one cluster.
+        strip_server_metadata(&mut object);
         if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-            metadata.retain(|field, _| !EXPORTED_METADATA.contains(&field.as_str()));
+            metadata.remove("selfLink");
         }
         let (started, mut attempts) = (Instant::now(), 0);
         loop {

@@ -10,7 +10,7 @@ use std::{fmt, path::Path};
 use serde_json::Value;
 
 pub use self::apply::ApplyManifests;
-use crate::{Error, Result, error::invalid};
+use crate::{Error, Result, error::invalid, kind::group_of};
 
 /// One object from a YAML or JSON file. It displays as its kind, its name and its place in the file.
 ///
@@ -83,7 +83,7 @@ impl Manifest {
     }
 
     fn group(&self) -> &str {
-        self.api_version().split_once('/').map_or("", |(group, _)| group)
+        group_of(self.api_version())
     }
 
     /// A custom kind may end in `List` too, but its objects have names.

@@ -1,4 +1,5 @@
-//! The parts of an object's metadata that reconcilers ask for. Each decodes one field alone.
+//! The parts of an object's metadata that reconcilers ask for, and those that the server owns.
+//! Each accessor decodes one field alone.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +7,25 @@ use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, IgnoredAny},
 };
+use serde_json::Value;
 
 use super::Object;
+
+/// The server sets these, and a client cannot change them.
+pub(crate) const SERVER_METADATA: [&str; 6] = [
+    "uid",
+    "resourceVersion",
+    "generation",
+    "creationTimestamp",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+];
+
+pub(crate) fn strip_server_metadata(object: &mut Value) {
+    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+        metadata.retain(|field, _| !SERVER_METADATA.contains(&field.as_str()));
+    }
+}
 
 /// Names an object that another belongs to. It is in the same namespace, or is cluster-scoped.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,11 +24,14 @@ use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
+#[cfg(feature = "testing")]
+pub(crate) use self::metadata::SERVER_METADATA;
 #[cfg(not(kube_vigil_without = "cache"))]
 pub(crate) use self::packing::Packer;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
     decode::{decode_json, on_growing_stack, strip_metadata_kind, to_json},
+    metadata::strip_server_metadata,
 };
 pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};
 use crate::Result;

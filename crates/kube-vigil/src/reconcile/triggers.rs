@@ -14,7 +14,7 @@ use futures_util::{
 
 use crate::{
     ApiKind, Cache, Error, ErrorKind, Event, Monitor, Object, ObjectKey, Subscription,
-    cache::OwnWrites, queue::Mishap,
+    cache::OwnWrites, kind::group_of, queue::Mishap,
 };
 
 pub(super) type Predicate<T> = Box<dyn Fn(&Object<T>, &Object<T>) -> bool + Send + Sync>;
@@ -110,7 +110,7 @@ impl Source {
 pub(super) fn owners_of<T>(child: &Object<T>, kind: &ApiKind) -> Vec<ObjectKey> {
     let namespace = child.namespace().filter(|_| kind.is_namespaced()).unwrap_or_default();
     let owners = child.owners().into_iter().filter(|owner| {
-        let group = owner.api_version.split_once('/').map_or("", |(group, _)| group);
+        let group = group_of(&owner.api_version);
         (group, &*owner.kind) == (kind.group(), kind.kind())
     });
     owners.map(|owner| ObjectKey::new(namespace, &owner.name)).collect()

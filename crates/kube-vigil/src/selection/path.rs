@@ -57,6 +57,11 @@ pub(crate) fn collection(kind: &ApiKind, namespace: Option<&str>) -> Result<Stri
     })
 }
 
+/// `collection` is a path that is escaped already.
+pub(crate) fn object(collection: &str, name: &str) -> Result<String> {
+    Ok(format!("{collection}/{}", segment("name", name)?))
+}
+
 pub(crate) fn segment(what: &str, text: &str) -> Result<String> {
     check_segment(what, text)?;
     Ok(utf8_percent_encode(text, ESCAPED).to_string())

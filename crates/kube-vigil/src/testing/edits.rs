@@ -4,17 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value};
 
 use super::collection::Collection;
-use crate::{ObjectKey, Result, error::invalid};
-
-/// A client cannot change these, and a feed can.
-const SERVER_METADATA: [&str; 6] = [
-    "uid",
-    "resourceVersion",
-    "generation",
-    "creationTimestamp",
-    "deletionTimestamp",
-    "deletionGracePeriodSeconds",
-];
+use crate::{ObjectKey, Result, error::invalid, object::SERVER_METADATA};
 
 impl Collection {
     /// Makes `object` the state under `key`, and gives what is then stored. Of the server's
@@ -147,11 +137,4 @@ fn drop_nulls(value: &mut Value) {
 
 fn now() -> Value {
     format!("{:.0}", jiff::Timestamp::now()).into()
-}
-
-/// In a client's write these count for nothing.
-pub(super) fn strip_server_metadata(object: &mut Value) {
-    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
-        metadata.retain(|field, _| !SERVER_METADATA.contains(&field.as_str()));
-    }
 }

@@ -10,11 +10,14 @@ use tokio::time::Instant;
 use super::{
     api_error,
     collection::Collection,
-    edits::{is_being_deleted, strip_server_metadata},
+    edits::is_being_deleted,
     server::{Request, json_response, unsupported},
     values::name_of,
 };
-use crate::{Error, ObjectKey, Result, connect::ResponseBody, error::invalid, wire::media};
+use crate::{
+    Error, ObjectKey, Result, connect::ResponseBody, error::invalid, object::strip_server_metadata,
+    wire::media,
+};
 
 /// More writes than this to one object, with no time between them, are taken for an endless loop.
 const WRITES_PER_INSTANT: usize = 1000;

@@ -165,7 +165,7 @@ async fn read<K>(WatchSpec { client, selection, options }: &WatchSpec) -> Result
         && collection.namespace.is_some() == collection.kind.is_namespaced();
     let name = collection.name.as_deref().filter(|_| is_one_object).ok_or(refusal)?;
     let extent = if options.metadata_only { Extent::Metadata } else { Extent::Whole };
-    let path = format!("{}/{}", collection.path, path::segment("name", name)?);
+    let path = path::object(&collection.path, name)?;
     let call = Call::new(client, Method::GET, path).accept(&media::accept(extent, Format::Json));
     let Some(json) = unless_missing(call.bytes().await)? else { return Ok(Vec::new()) };
     let scanned = &scan_object(json.trim_ascii()).map_err(bad_data)?;

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::kind::group_of;
+
 pub(super) const MESSAGE_CHARS: usize = 500;
 
 pub(super) fn conditions(object: &Value) -> impl Iterator<Item = &Value> {
@@ -33,7 +35,7 @@ pub(super) fn is_terminating(object: &Value) -> bool {
 }
 
 pub(super) fn group_and_kind(object: &Value) -> (&str, &str) {
-    let group = text(&object["apiVersion"]).split_once('/').map_or("", |(group, _)| group);
+    let group = group_of(text(&object["apiVersion"]));
     (group, text(&object["kind"]))
 }
 

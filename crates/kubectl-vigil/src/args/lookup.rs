@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube_vigil::{
     ApiKind, Client, Error, ErrorKind, Manifest,
-    internal::{Backoff, may_pass, resolve_once},
+    internal::{Backoff, group_of, may_pass, resolve_once},
 };
 use tokio::time::{sleep, timeout};
 
@@ -40,12 +40,13 @@ impl Patience<'_> {
 
     pub async fn kind_of(self, client: &Client, manifest: &Manifest) -> Result<ApiKind, Failure> {
         let (api_version, kind) = (manifest.api_version(), manifest.kind());
-        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        let group = group_of(api_version);
         // Only a group with a dot can have CRDs. If it has the kind already, the version is wrong.
         let may_come = async |_: &Error| {
-            let other = client.resolve(&format!("{kind}.{group}")).await;
+            let is_other_version =
+                |it: ApiKind| it.group() == group && it.api_version() != api_version;
             group.contains('.')
-                && !other.is_ok_and(|it| it.group() == group && it.api_version() != api_version)
+                && !client.resolve(&format!("{kind}.{group}")).await.is_ok_and(is_other_version)
         };
         let found =
             self.ask(client, async || client.resolve_kind(api_version, kind).await, may_come).await;

@@ -7,10 +7,6 @@ use serde::Serialize;
 
 use super::stream::{End, Trace};
 
-/// The library's defaults: the silence before a PING, and the time for its answer.
-const PING_INTERVAL: Duration = Duration::from_secs(4);
-const PING_PATIENCE: Duration = Duration::from_secs(5);
-
 #[derive(Serialize)]
 pub struct Finding {
     pub check: &'static str,
@@ -38,11 +34,6 @@ impl Finding {
     pub fn remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
     }
-}
-
-/// A connection is given up after this much silence with a PING unanswered.
-pub fn ping_bound(interval: Option<Duration>) -> Duration {
-    interval.unwrap_or(PING_INTERVAL).saturating_add(PING_PATIENCE)
 }
 
 /// `front` is the `Server` header, which an API server does not send.
@@ -210,6 +201,8 @@ pub fn proof(
 
 #[cfg(test)]
 mod tests {
+    use kube_vigil::internal::ping_bound;
+
     use super::*;
 
     fn quiet(ends: [(u64, bool); 2]) -> Finding {

@@ -91,7 +91,7 @@ pub async fn run(args: DoctorArgs, connection: &ConnectionArgs, signals: &mut Si
             exit::DONE
         })
     };
-    signals.unless_signalled(work).await.unwrap_or_else(|signal| Ok(signal.exit_code()))
+    signals.outcome_of(work).await
 }
 
 async fn examine(
@@ -129,7 +129,7 @@ async fn examine(
     let (quiet, (streams, proof)) =
         join(patient.quiet_watches(args.duration), join(patient.streams(), patient.proof())).await;
     let is_buffered = streams[0].status == Status::Problem;
-    let ping_bound = findings::ping_bound(connection.ping_interval);
+    let ping_bound = internal::ping_bound(connection.ping_interval);
     findings.extend([findings::pings(is_http2, ping_bound, &quiet), findings::idle_cutoff(&quiet)]);
     findings.extend(streams);
     findings.push(findings::proof(&proof, is_http2.then_some(ping_bound), is_buffered));

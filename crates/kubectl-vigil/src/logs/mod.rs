@@ -110,7 +110,7 @@ pub async fn run(args: LogsArgs, connection: &ConnectionArgs, signals: &mut Sign
             () = stdout::closed() => Ok(exit::DONE),
         }
     };
-    signals.unless_signalled(printing).await.unwrap_or_else(|signal| Ok(signal.exit_code()))
+    signals.outcome_of(printing).await
 }
 
 impl LogsArgs {

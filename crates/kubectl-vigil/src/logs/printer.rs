@@ -8,11 +8,9 @@ use tokio::runtime::Handle;
 
 use crate::{
     exit::{self, Failure, Outcome},
-    output::stdout,
+    output::stdout::{self, BATCH_BYTES},
     terminal,
 };
-
-const BATCH_BYTES: usize = 64 * 1024;
 
 #[derive(Clone, Copy, Default)]
 pub struct Printer {

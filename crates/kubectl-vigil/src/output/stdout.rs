@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A pipe's capacity on Linux.
-const BATCH_BYTES: usize = 64 * 1024;
+pub const BATCH_BYTES: usize = 64 * 1024;
 /// How long a table's first row waits for others, which together set the widths.
 const FIRST_ROWS: Duration = Duration::from_millis(150);
 

@@ -45,7 +45,7 @@ pub async fn run(args: WaitArgs, connection: &ConnectionArgs, signals: &mut Sign
             }
         }
     };
-    signals.unless_signalled(work).await.unwrap_or_else(|signal| Ok(signal.exit_code()))
+    signals.outcome_of(work).await
 }
 
 async fn wait(

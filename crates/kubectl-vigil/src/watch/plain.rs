@@ -46,10 +46,7 @@ pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
             return Ok(signal.exit_code());
         }
         monitors.iter().for_each(|monitor| monitor.close());
-        return signals
-            .unless_signalled(printing)
-            .await
-            .unwrap_or_else(|signal| Ok(signal.exit_code()));
+        return signals.outcome_of(printing).await;
     }
     monitors.iter().for_each(|monitor| monitor.close());
     let _ = signals.unless_signalled(timeout(LAST_WRITE, printing)).await;

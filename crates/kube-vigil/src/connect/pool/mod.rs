@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::heartbeat::PingInterval;
+pub use self::heartbeat::ping_bound;
 use super::{
     body::{RequestBody, ResponseBody},
     dial::{Dialer, Transport},
