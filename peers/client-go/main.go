@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
 )
@@ -22,6 +23,13 @@ const usage = "usage: <configmaps|pods|secrets> <namespace>"
 
 var running int // keeps the status.phase read alive
 
+func loadConfig() (*rest.Config, error) {
+	if os.Getenv("PEER_IN_CLUSTER") == "1" {
+		return rest.InClusterConfig()
+	}
+	return clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
+}
+
 func main() {
 	if len(os.Args) != 3 {
 		log.Fatal(usage)
@@ -29,7 +37,7 @@ func main() {
 	quiet := os.Getenv("PEER_QUIET") == "1"
 	target, _ := strconv.Atoi(os.Getenv("PEER_EVENTS"))
 
-	config, err := clientcmd.BuildConfigFromFlags("", os.Getenv("KUBECONFIG"))
+	config, err := loadConfig()
 	if err != nil {
 		log.Fatal(err)
 	}

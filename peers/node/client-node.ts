@@ -3,7 +3,8 @@ import * as k8s from "@kubernetes/client-node";
 import { logError, namespace, quiet, report, resource, synced } from "./report.ts";
 
 const kc = new k8s.KubeConfig();
-kc.loadFromDefault();
+if (process.env.PEER_IN_CLUSTER === "1") kc.loadFromCluster();
+else kc.loadFromDefault();
 const api = kc.makeApiClient(k8s.CoreV1Api);
 const lists = {
   configmaps: () => api.listNamespacedConfigMap({ namespace }),

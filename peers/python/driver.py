@@ -45,7 +45,10 @@ class Counter:
 def main(args: list[str]) -> None:
     if len(args) != 2 or args[0] not in LISTS:
         sys.exit("usage: <configmaps|pods|secrets> <namespace>")
-    config.load_kube_config()
+    if os.environ.get("PEER_IN_CLUSTER") == "1":
+        config.load_incluster_config()
+    else:
+        config.load_kube_config()
     informer = SharedInformer(getattr(client.CoreV1Api(), LISTS[args[0]]), args[1])
     handle = Counter().count if os.environ.get("PEER_QUIET") == "1" else print_event
     for kind in ("ADDED", "MODIFIED", "DELETED"):

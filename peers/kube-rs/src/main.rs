@@ -2,7 +2,7 @@
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, Config, Resource, ResourceExt,
     core::NamespaceResourceScope,
     runtime::{WatchStreamExt, reflector, watcher, watcher::Event},
 };
@@ -92,13 +92,13 @@ where
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let args: Vec<String> = env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    let in_cluster = env::var("PEER_IN_CLUSTER").is_ok_and(|v| v == "1");
+    let config = if in_cluster { Config::incluster()? } else { Config::infer().await? };
+    let client = Client::try_from(config)?;
     match args[..] {
-        ["pods", ns] => {
-            run::<Pod>(Client::try_default().await?, ns, |p| p.status.as_ref()?.phase.as_deref())
-                .await
-        }
-        ["configmaps", ns] => run::<ConfigMap>(Client::try_default().await?, ns, |_| None).await,
-        ["secrets", ns] => run::<Secret>(Client::try_default().await?, ns, |_| None).await,
+        ["pods", ns] => run::<Pod>(client, ns, |p| p.status.as_ref()?.phase.as_deref()).await,
+        ["configmaps", ns] => run::<ConfigMap>(client, ns, |_| None).await,
+        ["secrets", ns] => run::<Secret>(client, ns, |_| None).await,
         _ => return Err("usage: <configmaps|pods|secrets> <namespace>".into()),
     }
     Ok(())

@@ -17,6 +17,7 @@ pub enum Peer {
     ClientNode,
     FluentClient,
     Python,
+    Kopf,
 }
 
 /// A built peer.
@@ -47,8 +48,8 @@ impl Driver {
 }
 
 impl Peer {
-    pub const ALL: [Self; 5] =
-        [Self::ClientGo, Self::KubeRs, Self::ClientNode, Self::FluentClient, Self::Python];
+    pub const ALL: [Self; 6] =
+        [Self::ClientGo, Self::KubeRs, Self::ClientNode, Self::FluentClient, Self::Python, Self::Kopf];
 
     /// The library and its version, for tables.
     pub fn title(self) -> &'static str {
@@ -58,6 +59,7 @@ impl Peer {
             Self::ClientNode => "client-node 2.0",
             Self::FluentClient => "fluent-client 3.11",
             Self::Python => "Python 37.0",
+            Self::Kopf => "kopf 1.45",
         }
     }
 
@@ -68,7 +70,8 @@ impl Peer {
             Self::KubeRs => build_rust("kube-rs").map(Driver::of),
             Self::ClientNode => build_node("client-node.ts"),
             Self::FluentClient => build_node("fluent-client.ts"),
-            Self::Python => build_python(),
+            Self::Python => build_python("driver.py"),
+            Self::Kopf => build_python("kopf_driver.py"),
         }
         .with_context(|| format!("cannot build {}", self.title()))
     }
@@ -151,7 +154,7 @@ fn is_recent(node: &Path) -> bool {
     numbers >= vec![22, 19]
 }
 
-fn build_python() -> Result<Driver> {
+fn build_python(script: &str) -> Result<Driver> {
     let python = if cfg!(windows) { "venv/Scripts/python.exe" } else { "venv/bin/python" };
     let dir = cached_build("peers/python", |dir| {
         shell::run(Command::new("python3").args(["-m", "venv", "venv"]).current_dir(dir))?;
@@ -166,7 +169,7 @@ fn build_python() -> Result<Driver> {
         ];
         shell::run(Command::new(dir.join(python)).args(install).current_dir(dir))
     })?;
-    Ok(Driver { program: dir.join(python), script: Some(dir.join("driver.py")) })
+    Ok(Driver { program: dir.join(python), script: Some(dir.join(script)) })
 }
 
 /// Copies a directory of the checkout into the cache and runs `build` there, once for each
