@@ -33,8 +33,6 @@ use crate::{Error, ErrorKind, Monitor, Result, State, metrics::Metrics, reconcil
 
 const CONNECTION_LIMIT: usize = 64;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(15);
-/// A healthy watch has its first proof well within this time.
-const NEW_FOR: Duration = Duration::from_secs(7);
 const TEXT: &str = "text/plain; charset=utf-8";
 
 /// The watches that the probes and the metrics speak for. Clones share them.
@@ -46,11 +44,10 @@ pub struct Admin(Arc<Mutex<Subjects>>);
 
 #[derive(Default)]
 struct Subjects {
-    /// With the time since which each is tracked.
+    /// With the time until which each may be catching up without failing a probe.
     monitors: BTreeMap<u64, (Monitor, Instant)>,
     next_key: u64,
     unready: Option<String>,
-    spares_new_watches: bool,
     /// Reconcilers with their watches, and elections.
     metrics: Metrics,
     registries: Vec<Arc<Registry>>,
@@ -101,10 +98,15 @@ impl Admin {
 
     /// Reports on this watch.
     pub fn track(&self, monitor: Monitor) -> Tracked {
+        self.track_with_grace(monitor, Duration::ZERO)
+    }
+
+    /// The watch has this long to catch up before it fails a probe.
+    pub(crate) fn track_with_grace(&self, monitor: Monitor, grace: Duration) -> Tracked {
         let mut subjects = self.0.lock();
         subjects.next_key += 1;
         let key = subjects.next_key;
-        subjects.monitors.insert(key, (monitor, Instant::now()));
+        subjects.monitors.insert(key, (monitor, Instant::now() + grace));
         Tracked(self.clone(), key)
     }
 
@@ -124,11 +126,6 @@ impl Admin {
         self.0.lock().unready = None;
     }
 
-    /// A new watch then has a moment to catch up before it fails a probe. A proxy starts such watches all day.
-    pub(crate) fn spare_new_watches(&self) {
-        self.0.lock().spares_new_watches = true;
-    }
-
     /// Fails `/readyz` with this reason, whatever the watches say.
     pub fn set_unready(&self, reason: impl ToString) {
         self.0.lock().unready = Some(reason.to_string());
@@ -142,17 +139,15 @@ impl Admin {
 
     fn reasons_unready(&self) -> Vec<String> {
         let mut reasons = Vec::from_iter(self.0.lock().unready.clone());
-        let spares_new_watches = self.0.lock().spares_new_watches;
         let added = self.metrics().current().clone();
         for figures in added.reconcilers.iter().map(|figures| figures.lock()) {
             reasons.extend(figures.has_stopped.then(|| format!("{}: stopping", figures.name)));
         }
         let tracked: Vec<_> = self.0.lock().monitors.values().cloned().collect();
-        let tracked =
-            tracked.into_iter().map(|(monitor, since)| (monitor, since.elapsed() < NEW_FOR));
+        let tracked = tracked.into_iter().map(|(monitor, until)| (monitor, Instant::now() < until));
         for (monitor, is_new) in tracked.chain(added.monitors.into_iter().map(|it| (it, false))) {
             let health = monitor.health();
-            let is_spared = spares_new_watches && is_new && health.state == State::Syncing;
+            let is_spared = is_new && health.state == State::Syncing;
             if !is_spared && !matches!(health.state, State::Live | State::Reconnecting) {
                 reasons.push(format!("{}: {health}", label(&monitor)));
             }

@@ -113,10 +113,14 @@ pub fn without_replay<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
     handler
 }
 
-/// A new watch then has a moment to catch up before it fails a probe.
+/// The watch has this long to catch up before it fails a probe. A proxy starts such watches all day.
 #[cfg(feature = "admin")]
-pub fn spare_new_watches(admin: &crate::admin::Admin) {
-    admin.spare_new_watches();
+pub fn track_with_grace(
+    admin: &crate::admin::Admin,
+    monitor: Monitor,
+    grace: std::time::Duration,
+) -> crate::admin::Tracked {
+    admin.track_with_grace(monitor, grace)
 }
 
 /// Competes only while these watches are current, and does not tie the term to them.

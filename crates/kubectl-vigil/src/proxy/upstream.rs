@@ -36,7 +36,6 @@ impl Upstream {
         max_staleness: Option<Duration>,
         give_up_after: Duration,
     ) -> Self {
-        kube_vigil::internal::spare_new_watches(&admin);
         Self {
             client,
             admin,

@@ -30,6 +30,8 @@ use crate::admin::Tracked;
 
 /// How long past its timeout a watch may stay open for its first proof.
 const FIRST_PROOF: Duration = Duration::from_secs(5);
+/// A healthy watch has its first proof well within this time.
+const NEW_FOR: Duration = Duration::from_secs(7);
 /// Events that are already waiting go out together, up to this size.
 const BATCH: usize = 64 * 1024;
 /// A watch that has not begun is refused after this many. The first may be a dead connection's.
@@ -232,7 +234,8 @@ impl Session {
             Relayed::Synced(version) => {
                 // Only from here on, or every new watch would fail the readiness probe.
                 if let Source::Relay(relay) = &self.source {
-                    self.tracked = Some(self.upstream.admin.track(relay.monitor().clone()));
+                    let (admin, monitor) = (&self.upstream.admin, relay.monitor().clone());
+                    self.tracked = Some(internal::track_with_grace(admin, monitor, NEW_FOR));
                 }
                 self.end_initial_events(&version).await
             }

@@ -48,8 +48,14 @@ impl Driver {
 }
 
 impl Peer {
-    pub const ALL: [Self; 6] =
-        [Self::ClientGo, Self::KubeRs, Self::ClientNode, Self::FluentClient, Self::Python, Self::Kopf];
+    pub const ALL: [Self; 6] = [
+        Self::ClientGo,
+        Self::KubeRs,
+        Self::ClientNode,
+        Self::FluentClient,
+        Self::Python,
+        Self::Kopf,
+    ];
 
     /// The library and its version, for tables.
     pub fn title(self) -> &'static str {
