@@ -84,20 +84,34 @@ impl Streaks {
     }
 }
 
-/// Spaces the attempts that follow early closes, whether or not those count as failures.
-#[derive(Default)]
-pub(crate) struct Pace {
+/// Spaces attempts out, after a burst that goes at once.
+#[derive(Debug)]
+pub struct Pace {
+    gap: Duration,
+    burst: u32,
+    longest_wait: Duration,
     rested_at: Time,
 }
 
 impl Pace {
-    /// Each attempt costs a check and a watch, so these allow 18 requests in 30 s.
-    const GAP: Duration = Duration::from_millis(4500);
-    const BURST: u32 = 3;
+    /// For one watch's attempts after early closes, whether or not those count as failures. Each
+    /// costs a check and a watch, so this allows 18 requests in 30 s.
+    pub(crate) fn of_early_ends() -> Self {
+        let gap = Duration::from_millis(4500);
+        Self { gap, burst: 3, longest_wait: gap, rested_at: Time::ZERO }
+    }
 
-    pub(crate) fn next_turn(&mut self, now: Time) -> Time {
-        let credit = Self::GAP * Self::BURST;
-        self.rested_at = self.rested_at.clamp(now, now + credit) + Self::GAP;
+    /// For the retries of all watches of one client. A server queues a few hundred requests of one
+    /// user, and refuses the rest with 429.
+    pub fn of_retries() -> Self {
+        let (gap, longest_wait) = (Duration::from_millis(5), Duration::from_secs(30));
+        Self { gap, burst: 20, longest_wait, rested_at: Time::ZERO }
+    }
+
+    /// Takes the next turn, which is now or later.
+    pub fn next_turn(&mut self, now: Time) -> Time {
+        let credit = self.gap * self.burst;
+        self.rested_at = (self.rested_at.max(now) + self.gap).min(now + credit + self.longest_wait);
         self.rested_at.saturating_sub(credit).max(now)
     }
 }
@@ -119,6 +133,16 @@ mod tests {
             let [one, other] = [(); 2].map(|()| backoff.seeded_delay(earlier, rng));
             assert!((seconds(least)..=seconds(most)).contains(&one), "{one:?}");
             assert_ne!(one, other);
+        }
+    }
+
+    #[test]
+    fn a_few_retries_go_at_once_and_a_thousand_take_five_seconds() {
+        let mut pace = Pace::of_retries();
+        for now in [Time::from_secs(10), Time::from_secs(20)] {
+            let waits: Vec<_> =
+                (0..1000).map(|_| (pace.next_turn(now) - now).as_millis()).collect();
+            assert_eq!([waits[0], waits[19], waits[20], waits[999]], [0, 0, 5, 4900]);
         }
     }
 }

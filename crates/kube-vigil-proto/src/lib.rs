@@ -17,7 +17,7 @@ mod settings;
 mod snapshot;
 pub mod version;
 
-pub use backoff::Backoff;
+pub use backoff::{Backoff, Pace};
 pub use frame::{
     BadData, EventFramer, EventType, Format, ListFrame, ListFramer, Page, WatchFrame,
     scan_protobuf, status_to_json,

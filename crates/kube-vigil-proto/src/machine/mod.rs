@@ -8,7 +8,8 @@
 //!    any deadline, or an answer that is already there would count as late.
 //! 2. After *each* call, take everything from [`Machine::poll_output`], in order. An event has no
 //!    body: that is the object of the input just handled.
-//! 3. Call [`Machine::tick`] at [`Machine::deadline`]. Any call may move the deadline.
+//! 3. Call [`Machine::tick`] at [`Machine::deadline`]. Any call may move the deadline. A caller with
+//!    many watches calls [`Machine::take_turn`] just before, so that their retries spread out.
 //! 4. Publish [`Machine::snapshot`] only after the consumer has the outputs so far, because its
 //!    claim speaks of them.
 //!
@@ -180,7 +181,7 @@ impl Machine {
             probes: Probes::default(),
             audit: None,
             audits: AuditSchedule::default(),
-            recovery: Recovery::default(),
+            recovery: Recovery::new(),
             lists: Lists::new(settings.streaming_lists, now),
             quirks: Quirks::default(),
             progressed_at: now,

@@ -19,7 +19,6 @@ const HEALTHY_AFTER: Duration = Duration::from_secs(5);
 /// Between attempts in a run of early ends, however short of time the view is.
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
 pub(super) struct Recovery {
     link: Link,
     /// Since when watches have followed each other with no failure and no early end.
@@ -27,6 +26,8 @@ pub(super) struct Recovery {
     interrupted_at: Option<Time>,
     backoff: Streaks,
     early_ends: Pace,
+    /// The retry that is pending has let the client's other watches go first.
+    has_turn: bool,
     /// Deadlines in a row that passed in silence.
     stalls: u32,
     relists: Relists,
@@ -36,10 +37,9 @@ pub(super) struct Recovery {
     pub(super) has_watched: bool,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Link {
     /// No watch has been accepted yet.
-    #[default]
     Starting,
     Connected,
     /// A fault was reported, and no watch has been accepted since.
@@ -47,9 +47,8 @@ enum Link {
 }
 
 /// One relist after a healthy period is routine. Another before the next is a failure.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Relists {
-    #[default]
     NoneLately,
     OneLately,
 }
@@ -66,6 +65,21 @@ pub(super) enum Relist {
 }
 
 impl Recovery {
+    pub(super) fn new() -> Self {
+        Self {
+            link: Link::Starting,
+            steady_since: None,
+            interrupted_at: None,
+            backoff: Streaks::default(),
+            early_ends: Pace::of_early_ends(),
+            has_turn: false,
+            stalls: 0,
+            relists: Relists::NoneLately,
+            refused_since: None,
+            has_watched: false,
+        }
+    }
+
     pub(super) fn is_recovering(&self) -> bool {
         matches!(self.link, Link::Starting | Link::Recovering)
     }
@@ -336,9 +350,6 @@ impl Machine {
         let latest = if now < self.due() { self.latest_round() } else { Time::MAX };
         let until = self.recovery.early_ends.next_turn(now).min(latest.max(now + LEAST_PAUSE));
         self.phase = Phase::Waiting { until };
-        if until == now {
-            self.attempt(now);
-        }
     }
 
     /// A request beside the stream spoiled its connection, which is probably the stream's too.
@@ -374,12 +385,20 @@ impl Machine {
         }
         self.notify(Notice::ReconnectPending { attempt: failures, delay });
         self.phase = Phase::Waiting { until: now + delay };
-        if delay.is_zero() {
-            self.retry(now);
+    }
+
+    /// If a retry is due, this asks `wait_for_turn` how long it must let other watches go first.
+    /// A view that is still current does not wait until it is stale.
+    pub fn take_turn(&mut self, now: Time, wait_for_turn: impl FnOnce() -> Duration) {
+        let is_due = matches!(self.phase, Phase::Waiting { until } if until <= now);
+        if is_due && !std::mem::replace(&mut self.recovery.has_turn, true) {
+            let latest = if now < self.due() { self.latest_round().max(now) } else { Time::MAX };
+            self.phase = Phase::Waiting { until: (now + wait_for_turn()).min(latest) };
         }
     }
 
     pub(super) fn retry(&mut self, now: Time) {
+        self.recovery.has_turn = false;
         if self.recovery.is_recovering() {
             self.notify(Notice::Reconnecting { attempt: self.recovery.failures() });
         }

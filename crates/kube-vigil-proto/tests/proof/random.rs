@@ -90,6 +90,7 @@ fn random_setup(rng: &mut Rng) -> Setup {
             _ => Bend::Nothing,
         },
         unselected: pick(rng, &[0, 0, 5000]),
+        ..Setup::default()
     };
     // Streaming lists take the same of etcd as moving the cache on does.
     if (setup.streaming, setup.bookmarks) == (Works, AfterWrites) {

@@ -134,8 +134,7 @@ impl Driver {
             }
         }
         if has_more {
-            self.core.machine.tick(self.core.reporter.monitor.now());
-            self.core.dispatch(None);
+            self.core.tick(self.core.reporter.monitor.now());
             cx.waker().wake_by_ref();
         }
         self.renewal.take_if(|renewal| renewal.poll_unpin(cx).is_ready());
@@ -182,8 +181,7 @@ impl Driver {
                 )
             });
             self.core.reporter.answers_pings = self.requests.answers_pings();
-            self.core.machine.tick(now);
-            self.core.dispatch(None);
+            self.core.tick(now);
             self.core.reporter.cause = None;
             return true;
         }
@@ -224,6 +222,12 @@ impl Drop for Driver {
 }
 
 impl Core {
+    fn tick(&mut self, now: Time) {
+        self.machine.take_turn(now, || self.reporter.memory.wait_for_turn());
+        self.machine.tick(now);
+        self.dispatch(None);
+    }
+
     /// When the view will be stale, unless it is not current now.
     fn current_until(&self) -> Option<Time> {
         let snapshot = self.machine.snapshot();

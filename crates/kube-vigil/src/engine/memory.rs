@@ -1,8 +1,11 @@
 //! What the watches of one client remember for each other.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
-use kube_vigil_proto::STREAMING_REST;
+use kube_vigil_proto::{Pace, STREAMING_REST};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -16,9 +19,19 @@ pub(super) struct Memory {
     /// Resources whose protobuf could not be read.
     needs_json: Mutex<HashSet<String>>,
     logged_warnings: Mutex<HashSet<String>>,
+    /// With the time from which it counts.
+    retries: Mutex<Option<(Pace, Instant)>>,
 }
 
 impl Memory {
+    /// How long a retry must wait, so that watches that broke together do not come back together.
+    pub(super) fn wait_for_turn(&self) -> Duration {
+        let mut retries = self.retries.lock();
+        let (pace, origin) = retries.get_or_insert_with(|| (Pace::of_retries(), Instant::now()));
+        let now = origin.elapsed();
+        pace.next_turn(now) - now
+    }
+
     pub(super) fn note_streaming_failure(&self, resource: &str) {
         let mut failures = self.streaming_failed_at.lock();
         failures.retain(|_, at| at.elapsed() < STREAMING_REST);

@@ -10,7 +10,7 @@ use futures_util::{
 use http_body_util::BodyExt;
 use kube_vigil_proto::{ListFramer, Protocol, Route};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::exchange::route_of;
 use crate::{
@@ -22,6 +22,9 @@ use crate::{
 
 /// No watch takes an answer that is older than this.
 const KEPT: Duration = Duration::from_secs(60);
+/// While one probe is unanswered, the next goes no sooner than this after it. All who ask
+/// meanwhile share that one.
+const SPACING: Duration = Duration::from_millis(25);
 
 pub(super) struct Probe {
     /// Equal for probes whose answers are as good as each other.
@@ -50,6 +53,7 @@ type Key = (String, Option<u64>);
 struct Board(Mutex<HashMap<Key, Entry>>);
 
 struct Entry {
+    /// It may still lie ahead.
     sent_at: Instant,
     uri: http::Uri,
     handle: ConnectionHandle,
@@ -78,8 +82,10 @@ impl Probe {
             return (self.join(theirs, is_the_same, client.clone()).boxed(), handle);
         }
 
-        let (handle, sent_at, uri) =
-            (ConnectionHandle::default(), Instant::now(), self.forms[0].uri().clone());
+        let unanswered = entries.get(&key).filter(|entry| entry.running().is_some());
+        let now = Instant::now();
+        let sent_at = unanswered.map_or(now, |entry| now.max(entry.sent_at + SPACING));
+        let (handle, uri) = (ConnectionHandle::default(), self.forms[0].uri().clone());
         let record = {
             let (board, key) = (Arc::clone(&board), key.clone());
             move |outcome: &Result<Answer>| {
@@ -89,7 +95,14 @@ impl Probe {
                 }
             }
         };
-        let run = self.send(client.clone(), handle.clone()).inspect(record).boxed().shared();
+        let send = self.send(client.clone(), handle.clone());
+        let run = async move {
+            if sent_at > now {
+                sleep_until(sent_at).await;
+            }
+            send.await
+        };
+        let run = run.inspect(record).boxed().shared();
         entries.retain(|_, entry| entry.sent_at.elapsed() < KEPT);
         let entry =
             Entry { sent_at, uri, handle: handle.clone(), run: run.downgrade(), answer: None };
@@ -140,8 +153,11 @@ impl Entry {
         if let Some(answer) = self.answer.clone() {
             return Some(std::future::ready(Ok(answer)).boxed());
         }
-        let run: Shared<_> = self.run.as_ref()?.upgrade()?;
-        run.peek().is_none().then(|| run.boxed())
+        self.running().map(FutureExt::boxed)
+    }
+
+    fn running(&self) -> Option<Shared<BoxFuture<'static, Result<Answer>>>> {
+        self.run.as_ref()?.upgrade().filter(|run| run.peek().is_none())
     }
 }
 

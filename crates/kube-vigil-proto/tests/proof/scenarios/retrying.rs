@@ -5,6 +5,24 @@ use kube_vigil_proto::{Ending, Protocol, StreamingLists};
 use super::*;
 
 #[test]
+fn a_retry_waits_for_its_turn_once_and_not_until_the_view_is_stale() {
+    for (limit, turn) in [(600, secs(4)), (10, secs(30))] {
+        for seed in SEEDS {
+            let mut world =
+                World::new(limited(limit, Setup { wait_for_turn: turn, ..current() }), seed);
+            world.run(secs(1));
+            world.forget();
+            world.excuse(turn);
+            world.inject(Fault::Reset);
+            let waited = world.time_to_see_a_write();
+            assert!(waited >= secs(4) && waited < turn + secs(1), "{waited:?}");
+            world.run(secs(30));
+            assert_eq!(world.times_stale(), 0);
+        }
+    }
+}
+
+#[test]
 fn an_outage_is_retried_at_once_and_then_up_to_every_ten_seconds() {
     let mut world = settled(&Setup::default(), 0);
     world.inject(Fault::For(secs(600), Trouble::Outage));

@@ -28,6 +28,8 @@ pub struct Setup {
     pub bend: Bend,
     /// Objects that the server scans and the selectors leave out.
     pub unselected: u64,
+    /// How long each retry must let other watches go first.
+    pub wait_for_turn: Duration,
 }
 
 /// What a proxy does to a watch.
@@ -95,6 +97,7 @@ impl Default for Setup {
             balances_requests: false,
             bend: Bend::Nothing,
             unselected: 0,
+            wait_for_turn: Duration::ZERO,
         }
     }
 }

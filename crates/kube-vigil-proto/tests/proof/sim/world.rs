@@ -185,6 +185,7 @@ impl World {
         self.paused_until = None;
         self.machine.unpause(now);
         let Some(received) = self.network.receive(now) else {
+            self.machine.take_turn(now, || self.setup.wait_for_turn);
             self.machine.tick(now);
             self.dispatch();
             return false;

@@ -23,13 +23,15 @@ pub(super) struct Gentle {
     /// Watches are shorter until then: after a barrier, or a cut such as a balancer makes.
     shortened_until: Time,
     retry_at: Option<Time>,
+    /// How long the retry may let other watches go first.
+    turn: Duration,
     /// When the present calm began, and the requests since.
     calm: Option<(Time, u64)>,
 }
 
 impl Gentle {
     pub(super) fn new(setup: &Setup) -> Self {
-        Self { setup: setup.clone(), ..Self::default() }
+        Self { setup: setup.clone(), turn: setup.wait_for_turn, ..Self::default() }
     }
 
     pub(super) fn started(&mut self) {
@@ -99,7 +101,7 @@ impl Gentle {
     pub(super) fn check(&mut self, is_calm: bool, is_paused: bool, now: Time) {
         self.calm.take_if(|_| !is_calm);
         if let Some(at) = &mut self.retry_at {
-            assert!(is_paused || now <= *at, "gentle: no retry at {at:?}");
+            assert!(is_paused || now <= *at + self.turn, "gentle: no retry at {at:?}");
         }
     }
 
