@@ -43,7 +43,8 @@ pub enum Start {
     /// An earlier run delivered `known`, and all events up to `version`. If it is not known when
     /// that was last compared with the server, an audit is due.
     Restored { known: Vec<Identity>, version: Option<String>, verified_ago: Option<Duration> },
-    /// Events pass through to a client that keeps its own state and relists by itself.
+    /// Events pass through to a client that keeps its own state and relists by itself. It has
+    /// no audit unless it has an `audit_interval`, and one that finds a miss ends it.
     Relay { version: Option<String> },
 }
 

@@ -37,6 +37,9 @@ pub struct RelayRequest {
     pub max_staleness: Option<Duration>,
     /// Ends the relay with `ErrorKind::GaveUp` after this long stale.
     pub give_up_after: Option<Duration>,
+    /// Ends the relay with `ErrorKind::VersionExpired` if an audit finds a miss. A Table's events
+    /// name no object, so it must have none.
+    pub audit_interval: Option<Duration>,
 }
 
 /// What a relay yields.
@@ -92,6 +95,7 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
         start: Start::Relay { version: request.version },
         max_staleness: request.max_staleness,
         give_up_after: request.give_up_after,
+        audit_interval: request.audit_interval,
         ..Settings::default()
     };
     Relay(Queue::start(Ok(Engine::new(client.clone(), source, settings, None)), move |delivery| {

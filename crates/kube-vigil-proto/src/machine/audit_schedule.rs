@@ -19,6 +19,8 @@ pub(super) struct AuditSchedule {
     pub(super) demanded: bool,
     /// A restored view is overdue for an audit, and is not synced before that.
     pub(super) holds_sync: bool,
+    /// A relay that began at a version does not know yet what its client has.
+    pub(super) lacks_baseline: bool,
     /// What Retry-After asked for. It holds for an audit on demand too.
     not_before: Time,
     last_took: Duration,
@@ -40,7 +42,7 @@ pub(super) struct AuditSchedule {
 impl Machine {
     /// Audits as soon as the watch is connected and no audit is under way.
     pub fn audit_now(&mut self) {
-        self.audits.demanded = !self.is_relay();
+        self.audits.demanded = self.knows_objects();
     }
 
     pub(super) fn audit_interval(&self) -> Option<Duration> {
@@ -48,7 +50,7 @@ impl Machine {
     }
 
     fn chosen_audit_interval(&self) -> Option<Duration> {
-        let chosen = self.settings.audit_interval.filter(|_| !self.is_relay())?;
+        let chosen = self.settings.audit_interval?;
         Some(if self.audits.expires_when_quiet {
             chosen.min(INTERVAL_WITHIN_HISTORY)
         } else {

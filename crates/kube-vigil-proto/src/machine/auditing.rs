@@ -47,6 +47,8 @@ enum Purpose {
     Routine,
     /// To prove the view's age where a probe cannot. The watch cache's own list will do for that.
     Proof,
+    /// To learn what a relay's client has, so that later audits have something to compare.
+    Baseline,
 }
 
 enum Stage {
@@ -185,7 +187,20 @@ impl Machine {
         }
     }
 
+    /// The state at the client's own version is the best baseline. If that is dear or gone, a later
+    /// one hides only what the stream has lost until then.
+    pub(super) fn start_baseline(&mut self, now: Time) {
+        let is_first = !std::mem::replace(&mut self.audits.lacks_baseline, true);
+        let exact = self.version().filter(|_| is_first).and_then(|ours| self.exact_version(ours));
+        self.audits.demanded = false;
+        let stage = self.list_for_audit(exact, now);
+        self.begin_audit(Purpose::Baseline, stage, self.freshness.moment(now), now);
+    }
+
     fn start_routine_audit(&mut self, now: Time) {
+        if self.audits.lacks_baseline {
+            return self.start_baseline(now);
+        }
         // One that somebody asked for must see the writes before the call.
         let may_be_earlier = !std::mem::take(&mut self.audits.demanded)
             && !self.settings.is_selective
@@ -236,7 +251,8 @@ impl Machine {
     }
 
     pub(super) fn on_audit_input(&mut self, input: Input<'_>, now: Time) {
-        let Some(Audit { stage, suspects, .. }) = &mut self.audit else { return };
+        let Some(Audit { purpose, stage, suspects, .. }) = &mut self.audit else { return };
+        let is_baseline = *purpose == Purpose::Baseline;
         if let Stage::Counting { heard_at, .. } | Stage::Listing { heard_at, .. } = stage {
             *heard_at = now;
         }
@@ -257,6 +273,16 @@ impl Machine {
             ) => {
                 self.audits.exact_is_refused = true;
                 self.restart_audit();
+            }
+            (
+                Stage::Listing { is_exact: true, .. },
+                Input::Failed(Failure::Expired | Failure::TooNew),
+            ) if is_baseline => self.restart_audit(),
+            // The client has had an event that may be newer than the list.
+            (Stage::Listing { changes, .. }, Input::Item(id)) if is_baseline => {
+                if !changes.contains_key(&key_of(&id)) {
+                    self.known.put(id, true, drop);
+                }
             }
             (Stage::Listing { .. }, Input::Item(id)) if !self.known.tick_off(&id) => {
                 suspects.insert(key_of(&id), (id, true));
@@ -301,6 +327,10 @@ impl Machine {
     fn on_audit_listed(&mut self, version: &str, now: Time) {
         let Some(started_at) = self.audit.as_ref().map(|audit| audit.started_at) else { return };
         self.note_audit_took(now.saturating_sub(started_at), now);
+        if std::mem::take(&mut self.audits.lacks_baseline) {
+            self.audit = None;
+            return self.schedule_audit(started_at, started_at);
+        }
         let Some(audit) = &mut self.audit else { return };
         let settling = Stage::Settling { version: version.to_owned(), since: now, busy_closes: 0 };
         let Stage::Listing { changes, .. } = std::mem::replace(&mut audit.stage, settling) else {

@@ -306,7 +306,7 @@ impl Machine {
         self.emit(Event::Reached);
         self.emit(Event::Verified);
         self.notify(Notice::Listed { objects: self.known.len() });
-        if self.delivery == Delivery::Relayed {
+        if self.delivery == Delivery::Relayed && !self.knows_objects() {
             self.known = Known::default();
         }
         self.schedule_audit(now, now);

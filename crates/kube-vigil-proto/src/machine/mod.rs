@@ -197,6 +197,9 @@ impl Machine {
         machine.owe_check(now);
         machine.schedule_first_audit(verified_ago, now);
         machine.attempt(now);
+        if machine.is_relay() && machine.knows_objects() && machine.version().is_some() {
+            machine.start_baseline(now);
+        }
         machine
     }
 
@@ -468,6 +471,11 @@ impl Machine {
 
     fn is_relay(&self) -> bool {
         matches!(self.settings.start, Start::Relay { .. })
+    }
+
+    /// A relay remembers what it has passed on only for the sake of an audit.
+    fn knows_objects(&self) -> bool {
+        !self.is_relay() || self.settings.audit_interval.is_some()
     }
 
     fn emit(&mut self, event: Event) {

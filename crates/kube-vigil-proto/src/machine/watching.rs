@@ -132,7 +132,9 @@ impl Machine {
                 EventType::Deleted => Event::Deleted { id: id.clone(), inferred: false },
             });
         }
-        if self.delivery == Delivery::Relayed || !is_verbatim && self.is_superseded(&id) {
+        if self.delivery == Delivery::Relayed && !self.knows_objects()
+            || !is_verbatim && self.is_superseded(&id)
+        {
             return;
         }
         let outputs = &mut self.outputs;

@@ -173,6 +173,11 @@ impl Reporter {
                 error
                     .context(format_args!("cannot {verb} {subject}{}", version.unwrap_or_default()))
             }
+            // Only a relay ends for that. Any other watch lists again.
+            Ending::VersionGone if self.counters.cache_misses > 0 => Error::new(
+                ErrorKind::VersionExpired,
+                format!("an audit found changes to {subject} that the server never sent"),
+            ),
             Ending::VersionGone => with_last_error(
                 ErrorKind::VersionExpired,
                 format!("cannot watch {subject} from that resourceVersion"),

@@ -1,5 +1,7 @@
 //! What the audit finds, when it runs, and what it leaves alone.
 
+use kube_vigil_proto::{Ending, Start};
+
 use super::*;
 
 fn gaps(times: &[Duration]) -> Vec<Duration> {
@@ -217,4 +219,53 @@ fn a_refused_audit_is_tried_again_and_leaves_the_stream_alone() {
     world.run(secs(3600));
     assert!((5..20).contains(&world.failures().len()), "{:?}", world.failures());
     assert_eq!(world.delays(), [Duration::ZERO; 0]);
+}
+
+/// A relay with an audit each minute, whose client has the state of `back` versions ago if any.
+fn audited_relay(mut setup: Setup, back: Option<u64>, seed: u64) -> World {
+    setup.settings.start = Start::Relay { version: None };
+    (setup.settings.audit_interval, setup.audits_relay) = (Some(secs(60)), true);
+    let mut world = World::new(setup, seed);
+    world.run(secs(20));
+    if let Some(back) = back {
+        let version = world.setup.format(world.cluster.store.version - back);
+        world.start(Start::Relay { version: Some(version) });
+    }
+    world.forget();
+    world
+}
+
+#[test]
+fn an_audited_relay_ends_when_an_event_is_withheld() {
+    for (back, delete) in [(None, true), (None, false), (Some(0), true), (Some(0), false)] {
+        for seed in SEEDS {
+            let mut world = audited_relay(current(), back, seed);
+            // It comes while the baseline is on its way.
+            world.write(3, delete, true);
+            world.run(secs(70));
+            assert_eq!(world.journal.ending.map(|it| it.1), Some(Ending::VersionGone));
+            assert_eq!((world.misses(), world.lists()), (1, 0));
+        }
+    }
+}
+
+#[test]
+fn an_audited_relay_finds_no_miss_among_steady_writes_whatever_its_baseline() {
+    for (bend, first_answer) in [
+        (Bend::Nothing, None),
+        (Bend::IgnoresExact, None),
+        (Bend::Nothing, Some(Failure::Expired)),
+        (Bend::Nothing, Some(refused(429))),
+    ] {
+        for seed in SEEDS {
+            let (write_gap, cache_lag, page_size) = (Some(millis(200)), millis(900), Some(3));
+            let setup = Setup { write_gap, cache_lag, page_size, bend, ..current() };
+            let mut world = audited_relay(setup, Some(30), seed);
+            let mut answer = first_answer;
+            world.script(secs(60), move |request| answer.take_if(|_| is_further_page(request)));
+            world.run(secs(240));
+            assert!(world.audits() >= 3);
+            assert_eq!((world.misses(), world.journal.ending), (0, None));
+        }
+    }
 }

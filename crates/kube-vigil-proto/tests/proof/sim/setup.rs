@@ -28,6 +28,8 @@ pub struct Setup {
     pub bend: Bend,
     /// Objects that the server scans and the selectors leave out.
     pub unselected: u64,
+    /// A relay gets the settings' audit interval too.
+    pub audits_relay: bool,
     /// How long each retry must let other watches go first.
     pub wait_for_turn: Duration,
 }
@@ -97,6 +99,7 @@ impl Default for Setup {
             balances_requests: false,
             bend: Bend::Nothing,
             unselected: 0,
+            audits_relay: false,
             wait_for_turn: Duration::ZERO,
         }
     }
@@ -160,7 +163,7 @@ impl Setup {
     }
 
     pub fn has_audit(&self) -> bool {
-        !self.is_relay() && self.bend != Bend::WatchOnly
+        (!self.is_relay() || self.audits_relay) && self.bend != Bend::WatchOnly
     }
 
     pub fn is_relay(&self) -> bool {

@@ -83,7 +83,9 @@ impl World {
             self.excuse(Duration::ZERO);
         }
         self.oracle.started(&start, &self.cluster.store, self.now);
-        let settings = Settings { start, ..self.setup.settings.clone() };
+        let mut settings = Settings { start, ..self.setup.settings.clone() };
+        let is_relay = matches!(settings.start, Start::Relay { .. });
+        settings.audit_interval.take_if(|_| is_relay && !self.setup.audits_relay);
         self.machine = Machine::new(settings, self.rng.u64(..), self.now);
         self.dispatch();
     }

@@ -386,6 +386,7 @@ impl Exact {
             Ending::Fatal(_, Failure::Refused { code: 405, .. }) => !has_watched,
             Ending::Fatal(_, Failure::Refused { code: 404, .. }) if self.setup.is_relay() => true,
             Ending::Fatal(..) => !is_synced,
+            Ending::VersionGone if self.excuse == Excuse::Miss => self.setup.audits_relay,
             Ending::VersionGone => {
                 self.excuse == Excuse::NoHistory
                     && (self.setup.is_relay() || !is_synced || self.is_replaying)
