@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use h2::{Reason, RecvStream, SendStream, client::SendRequest};
+use h2::{Reason, SendStream, client::SendRequest};
 use http::{Method, Request, Response, header, request::Parts};
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
@@ -22,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Failure, Link,
     heartbeat::{self, Cause, Heartbeat, PingInterval},
+    inflow::{Inflow, Inflows},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -45,6 +46,7 @@ pub(super) struct Connection {
     sender: SendRequest<Bytes>,
     usage: Mutex<Usage>,
     heartbeat: Arc<Heartbeat>,
+    inflows: Arc<Inflows>,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -58,7 +60,7 @@ pub(super) struct Lease(Arc<Connection>);
 
 /// The body of a response.
 struct Download {
-    stream: RecvStream,
+    inflow: Inflow,
     _upload: Option<AbortOnDropHandle<()>>,
     lease: Lease,
 }
@@ -90,19 +92,26 @@ impl Connection {
         })
         .await?;
 
+        let inflows = Arc::new(Inflows::new());
         let driver = AbortOnDropHandle::new(tokio::spawn({
             let (link, heartbeat) = (Arc::clone(&link), Arc::clone(&heartbeat));
+            let inflows = Arc::clone(&inflows);
             async move {
+                let drive = poll_fn(|cx| {
+                    let outcome = Pin::new(&mut connection).poll(cx);
+                    inflows.copy_unread();
+                    outcome
+                });
                 // The socket is read first, and the streams fail only once the pool knows.
                 tokio::select! {
                     biased;
-                    _ = &mut connection => link.retire(),
+                    _ = drive => link.retire(),
                     () = heartbeat.until_dead(pings, || link.prune_pool(), || link.note_pong()) => link.evict(),
                 }
             }
         }));
         let usage = Mutex::new(Usage { streams: 0, last_release: Instant::now() });
-        Ok(Arc::new(Self { link, sender, usage, heartbeat, _driver: driver }))
+        Ok(Arc::new(Self { link, sender, usage, heartbeat, inflows, _driver: driver }))
     }
 
     /// A few streams are kept in reserve, so that the watches on a full connection can probe over it.
@@ -187,7 +196,8 @@ impl Lease {
         };
         match response.await {
             Ok(response) => Ok(response.map(|stream| {
-                ResponseBody::new(Download { stream, _upload: upload, lease: self })
+                let inflow = self.0.inflows.add(stream);
+                ResponseBody::new(Download { inflow, _upload: upload, lease: self })
             })),
             Err(cause) => {
                 // Only streams past a graceful GOAWAY's last one get it as their error.
@@ -215,14 +225,13 @@ impl Body for Download {
     type Error = Error;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        Poll::Ready(ready!(self.stream.poll_data(cx)).map(|chunk| {
-            let chunk = chunk.map_err(|cause| self.lease.0.explain(&cause))?;
-            let _ = self.stream.flow_control().release_capacity(chunk.len());
-            Ok(Frame::data(chunk))
-        }))
+        Poll::Ready(
+            ready!(self.inflow.poll_data(cx))
+                .map(|chunk| chunk.map(Frame::data).map_err(|cause| self.lease.0.explain(&cause))),
+        )
     }
 }
 

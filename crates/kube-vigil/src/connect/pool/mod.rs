@@ -4,6 +4,7 @@ mod goaway;
 mod heartbeat;
 mod http1;
 mod http2;
+mod inflow;
 
 use std::{
     io,
