@@ -14,6 +14,7 @@ use super::{
     body::{RequestBody, ResponseBody},
     builder::ClientBuilder,
     client::Client,
+    pool::OnBehalf,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -28,8 +29,9 @@ pub async fn send(client: &Client, request: Request<Bytes>) -> Result<Response<R
 /// request timeout.
 pub async fn send_in_time(
     client: &Client,
-    request: Request<Bytes>,
+    mut request: Request<Bytes>,
 ) -> Result<Response<UnsyncBoxBody<Bytes, Error>>> {
+    request.extensions_mut().insert(OnBehalf);
     let limit = client.request_timeout();
     let (response, handle) = client.send_within(request, limit, limit).await?;
     Ok(response.map(|body| {

@@ -87,6 +87,11 @@ pub(crate) struct Preference {
 #[derive(Clone, Copy)]
 pub(crate) struct Http1Only;
 
+/// Put this in the extensions of a request that is sent for another program, whose deadline we do
+/// not know. If it is dropped unanswered, that deadline was missed.
+#[derive(Clone, Copy)]
+pub(super) struct OnBehalf;
+
 enum Lease {
     Http1(http1::Connection),
     Http2(http2::Lease),
@@ -131,6 +136,8 @@ impl Pool {
         let http1_only = self.http1_only
             || head.extensions.get::<Http1Only>().is_some()
             || head.headers.contains_key(header::UPGRADE);
+        let is_on_behalf = head.extensions.get::<OnBehalf>().is_some();
+        let patience = if is_on_behalf { TELLING_WAIT } else { SUSPICIOUS_WAIT };
         let mut resends = 0;
         loop {
             let lease = self.lease(tls, http1_only, head.extensions.get().copied()).await?;
@@ -142,7 +149,7 @@ impl Pool {
                 *handle.0.lock() = Some(Arc::clone(&link));
             }
             let mut unanswered =
-                Unanswered { link: Some(Arc::clone(&link)), since: Instant::now() };
+                Unanswered { link: Some(Arc::clone(&link)), since: Instant::now(), patience };
             let spare = body.try_clone();
             let outcome = match lease {
                 Lease::Http1(connection) => connection.send(head.clone(), body, &self.dialer).await,
@@ -382,11 +389,12 @@ impl ConnectionHandle {
 struct Unanswered {
     link: Option<Arc<Link>>,
     since: Instant,
+    patience: Duration,
 }
 
 impl Drop for Unanswered {
     fn drop(&mut self) {
-        if let Some(link) = self.link.as_ref().filter(|_| self.since.elapsed() >= SUSPICIOUS_WAIT) {
+        if let Some(link) = self.link.as_ref().filter(|_| self.since.elapsed() >= self.patience) {
             link.evict();
         }
     }
