@@ -14,6 +14,7 @@ use super::{
     entries::{Entries, Entry},
     pod::Run,
     position::{Position, Replay, Verdict},
+    request::{Request, SILENCE},
 };
 use crate::{
     Client, Error, ErrorKind, Result,
@@ -23,9 +24,6 @@ use crate::{
     object::decode_json,
 };
 
-/// A quiet log cannot be told from a stalled one, so it is opened again after this long. The time
-/// doubles while that shows nothing new.
-const SILENCE: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(60));
 /// The kubelet refuses for a moment while a container starts or is replaced.
 const REFUSALS: u32 = 6;
 
@@ -55,14 +53,6 @@ pub(super) struct Follower {
     /// The server ended the last stream, as it does when the container stops.
     has_stream_ended: bool,
     silence: Duration,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Request {
-    Follow,
-    Rest,
-    /// What is left of the run before the latest.
-    Previous,
 }
 
 /// How one reading went.
@@ -346,23 +336,7 @@ impl Follower {
 
     fn call(&self, request: Request, tail: Option<usize>) -> Result<Call> {
         let Shared { client, options, started_at, .. } = &*self.shared;
-        let mut parameters = options.parameters.clone();
-        parameters.retain(|name, _| match *name {
-            "sinceSeconds" | "sinceTime" => self.position.is_at_start(),
-            name => !matches!(name, "follow" | "tailLines"),
-        });
-        // The limit must not move on while we wait or retry.
-        parameters.entry("sinceSeconds").and_modify(|seconds| {
-            *seconds = (seconds.parse().unwrap_or(0) + started_at.elapsed().as_secs()).to_string();
-        });
-        parameters.extend(self.position.resume_at().map(|time| ("sinceTime", time.to_string())));
-        parameters.extend(tail.map(|lines| ("tailLines", lines.to_string())));
-        parameters.insert("timestamps", "true".into());
-        match request {
-            Request::Follow => parameters.insert("follow", "true".into()),
-            Request::Previous => parameters.insert("previous", "true".into()),
-            Request::Rest => None,
-        };
+        let parameters = request.parameters(&options.parameters, *started_at, &self.position, tail);
         let mut call = self.origin.call(client, &parameters)?;
         call.retries = false;
         Ok(call)

@@ -6,6 +6,7 @@ mod line;
 mod pod;
 mod pods;
 mod position;
+mod request;
 
 use std::{collections::BTreeMap, time::Duration};
 
