@@ -14,6 +14,7 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     fmt,
+    future::ready,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -34,6 +35,7 @@ use crate::{Error, ErrorKind, Monitor, Result, State, metrics::Metrics, reconcil
 const CONNECTION_LIMIT: usize = 64;
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(15);
 const TEXT: &str = "text/plain; charset=utf-8";
+const JSON: &str = "application/json";
 
 /// The watches that the probes and the metrics speak for. Clones share them.
 ///
@@ -51,7 +53,14 @@ struct Subjects {
     /// Reconcilers with their watches, and elections.
     metrics: Metrics,
     registries: Vec<Arc<Registry>>,
+    status: Option<JsonPage>,
 }
+
+/// Renders a page anew for each request.
+pub(crate) type JsonPage = Arc<dyn Fn() -> String + Send + Sync>;
+
+/// A status, a content type and a body.
+type Answer = (StatusCode, &'static str, String);
 
 /// Keeps a watch in the probes and the metrics until it is dropped.
 #[must_use]
@@ -92,7 +101,8 @@ impl Admin {
             Error::caused_by(ErrorKind::Network, format!("cannot listen on {address}"), &error)
         })?;
         let address = listener.local_addr().unwrap_or(address);
-        tokio::spawn(accept(listener, self.clone()));
+        let admin = self.clone();
+        tokio::spawn(accept(listener, move |path| admin.clone().answer(path)));
         Ok(address)
     }
 
@@ -119,6 +129,10 @@ impl Admin {
     /// Serves a registry of `prometheus-client` 0.26 after our own metrics.
     pub fn serve_registry(&self, registry: Registry) {
         self.0.lock().registries.push(registry.into());
+    }
+
+    pub(crate) fn serve_status(&self, page: JsonPage) {
+        self.0.lock().status = Some(page);
     }
 
     /// From now on the tracked watches decide readiness. With none, the answer is yes.
@@ -183,20 +197,15 @@ impl Admin {
         page
     }
 
-    async fn answer(self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
-        let readable = matches!(*request.method(), Method::GET | Method::HEAD);
-        let (status, content_type, body) = match request.uri().path() {
-            _ if !readable => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into()),
-            "/readyz" => verdict(self.reasons_unready()),
-            "/livez" => verdict(self.reasons_wedged().await),
-            "/metrics" => (StatusCode::OK, Metrics::CONTENT_TYPE, self.render()),
+    async fn answer(self, path: String) -> Answer {
+        let status = self.0.lock().status.clone();
+        match (path.as_str(), status) {
+            ("/readyz", _) => verdict(self.reasons_unready()),
+            ("/livez", _) => verdict(self.reasons_wedged().await),
+            ("/metrics", _) => (StatusCode::OK, Metrics::CONTENT_TYPE, self.render()),
+            ("/status", Some(page)) => (StatusCode::OK, JSON, page()),
             _ => (StatusCode::NOT_FOUND, TEXT, "try /readyz, /livez or /metrics\n".into()),
-        };
-        let mut response = Response::new(Full::from(body));
-        *response.status_mut() = status;
-        let content_type = header::HeaderValue::from_static(content_type);
-        response.headers_mut().insert(header::CONTENT_TYPE, content_type);
-        Ok(response)
+        }
     }
 }
 
@@ -214,7 +223,7 @@ fn label(monitor: &Monitor) -> String {
     format!("{} (watch {})", monitor.subject().0, monitor.id())
 }
 
-fn verdict(reasons: Vec<String>) -> (StatusCode, &'static str, String) {
+fn verdict(reasons: Vec<String>) -> Answer {
     if reasons.is_empty() {
         return (StatusCode::OK, TEXT, "ok\n".into());
     }
@@ -231,7 +240,38 @@ fn escape(reason: &str) -> String {
     reason.chars().map(escape).collect()
 }
 
-async fn accept(listener: TcpListener, admin: Admin) {
+/// Serves this page at this path, and nothing else.
+pub(crate) async fn serve_page(listener: TcpListener, path: String, page: JsonPage) {
+    let answer = move |asked: String| {
+        ready(if asked == path {
+            (StatusCode::OK, JSON, page())
+        } else {
+            (StatusCode::NOT_FOUND, TEXT, "no such page\n".into())
+        })
+    };
+    accept(listener, answer).await;
+}
+
+async fn respond(
+    method: Method,
+    answer: impl Future<Output = Answer>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (status, content_type, body) = match method {
+        Method::GET | Method::HEAD => answer.await,
+        _ => (StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n".into()),
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = status;
+    let content_type = header::HeaderValue::from_static(content_type);
+    response.headers_mut().insert(header::CONTENT_TYPE, content_type);
+    Ok(response)
+}
+
+/// `answer` is given the path of each request.
+async fn accept<F: Future<Output = Answer> + Send + 'static>(
+    listener: TcpListener,
+    answer: impl Fn(String) -> F + Clone + Send + 'static,
+) {
     let mut connections = JoinSet::new();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
@@ -244,8 +284,10 @@ async fn accept(listener: TcpListener, admin: Admin) {
             // Idle clients must not lock the kubelet's probes out.
             connections.shutdown().await;
         }
-        let admin = admin.clone();
-        let service = service_fn(move |request| admin.clone().answer(request));
+        let answer = answer.clone();
+        let service = service_fn(move |request: Request<Incoming>| {
+            respond(request.method().clone(), answer(request.uri().path().to_owned()))
+        });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .keep_alive(false)

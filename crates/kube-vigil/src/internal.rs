@@ -123,6 +123,25 @@ pub fn track_with_grace(
     admin.track_with_grace(monitor, grace)
 }
 
+/// Serves this JSON at `/status`.
+#[cfg(feature = "admin")]
+pub fn serve_status(
+    admin: &crate::admin::Admin,
+    page: impl Fn() -> String + Send + Sync + 'static,
+) {
+    admin.serve_status(std::sync::Arc::new(page));
+}
+
+/// Serves this JSON at this path, and nothing else, for as long as it is polled.
+#[cfg(feature = "admin")]
+pub async fn serve_page(
+    listener: tokio::net::TcpListener,
+    path: String,
+    page: impl Fn() -> String + Send + Sync + 'static,
+) {
+    crate::admin::serve_page(listener, path, std::sync::Arc::new(page)).await;
+}
+
 /// Competes only while these watches are current, and does not tie the term to them.
 #[cfg(feature = "reconcile")]
 pub async fn campaign_while_current(
