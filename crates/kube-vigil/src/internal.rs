@@ -19,7 +19,7 @@ pub use crate::{
     failure::{is_link_fault, may_pass},
     handler::ChangeFilter,
     kind::group_of,
-    logs::LOG_TARGET as LOGS_TARGET,
+    logs::{LOG_TARGET as LOGS_TARGET, LogRelay, LogRequest},
     relay::{Relay, RelayRequest, Relayed, relay},
     wait::{
         causes::Cause,

@@ -23,7 +23,7 @@ pub(super) struct Entry {
 
 pub(super) struct Entries {
     reader: LineReader,
-    patience: Duration,
+    pub(super) patience: Duration,
     /// A line without a time has that of the one before it.
     time: Timestamp,
     is_mid_line: bool,

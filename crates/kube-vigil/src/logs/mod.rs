@@ -6,13 +6,17 @@ mod line;
 mod pod;
 mod pods;
 mod position;
+mod relay;
 mod request;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use http::Method;
 
-pub use self::line::LogLine;
+pub use self::{
+    line::LogLine,
+    relay::{LogRelay, LogRequest},
+};
 pub(crate) use self::{
     line::{End, LineReader, Origin, Read},
     pod::{Containers, Pod},

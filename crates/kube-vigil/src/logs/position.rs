@@ -58,6 +58,11 @@ impl Position {
         self.recent.is_empty()
     }
 
+    /// Whether this is the last line that we had.
+    pub(super) fn ends_with(&self, mark: Mark) -> bool {
+        self.recent.back() == Some(&mark)
+    }
+
     /// The first reading does not start where the log does.
     pub(super) fn skip_head(&mut self) {
         self.lacks_head = true;
