@@ -12,7 +12,7 @@ use kube_vigil::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
 
-use super::{Shape, WatchRequest};
+use super::request::{Shape, WatchRequest};
 use crate::proxy::{forward, status::event};
 
 const DEADLINE: Duration = Duration::from_secs(65);

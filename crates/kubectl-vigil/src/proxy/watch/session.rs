@@ -1,0 +1,285 @@
+//! Turns what the engine relays into the events of one client's watch.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use bytes::{Bytes, BytesMut};
+use http::{HeaderValue, header};
+use kube_vigil::{
+    Error, Health, State,
+    internal::{self, Pager, Relay, RelayRequest, Relayed, Turn, Verb},
+};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::{
+    initial::{Missing, Rows, TypeMeta},
+    request::{InitialEvents, Shape, WatchRequest},
+};
+use crate::{
+    admin::Tracked,
+    proxy::{
+        status::{Status, event},
+        upstream::Upstream,
+    },
+};
+
+/// How long past its timeout a watch may stay open for its first proof.
+const FIRST_PROOF: Duration = Duration::from_secs(5);
+/// A healthy watch has its first proof well within this time.
+const NEW_FOR: Duration = Duration::from_secs(7);
+/// Events that are already waiting go out together, up to this size.
+const BATCH: usize = 64 * 1024;
+/// A watch that has not begun is refused after this many. The first may be a dead connection's.
+const ATTEMPTS: u32 = 2;
+
+pub struct Session {
+    request: WatchRequest,
+    upstream: Arc<Upstream>,
+    source: Source,
+    deadline: Option<Instant>,
+    /// Whether the initial events are over, so that the client holds a version to resume from.
+    is_resumable: bool,
+    types: Option<TypeMeta>,
+    tracked: Option<Tracked>,
+    /// The 410 that waits while the state is restated after a rollback.
+    postponed: Option<Status>,
+    /// The server's `Warning` headers, for our own answer.
+    pub warnings: Vec<HeaderValue>,
+}
+
+enum Source {
+    /// The engine cannot list tables.
+    Rows(Pager),
+    Relay(Relay),
+}
+
+/// Why the client's watch ends.
+pub enum End {
+    OnTime,
+    Failed(Status),
+    /// It takes a list that we cannot have, though the server may allow the watch itself.
+    CannotList(Status),
+}
+
+impl Session {
+    pub fn start(request: WatchRequest, upstream: Arc<Upstream>) -> Self {
+        let is_resumable = request.relay.version.is_some();
+        let source = match request.shape {
+            Shape::Table if !is_resumable => Source::Rows(Rows::pager()),
+            _ => Source::Relay(relay(&request, &upstream)),
+        };
+        let deadline = request.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Self {
+            request,
+            upstream,
+            source,
+            deadline,
+            is_resumable,
+            types: None,
+            tracked: None,
+            postponed: None,
+            warnings: Vec::new(),
+        }
+    }
+
+    pub async fn begin(&mut self) -> Result<Bytes, End> {
+        let Source::Relay(relay) = &self.source else { return self.next().await };
+        let monitor = relay.monitor().clone();
+        let has_failed = monitor
+            .until(|health| health.failures_in_a_row >= ATTEMPTS && health.last_error.is_some());
+        let error = tokio::select! {
+            biased;
+            first = self.next() => return first,
+            Ok(health) = has_failed => health.last_error,
+        };
+        Err(error.map_or(End::OnTime, |error| self.fail(&error)))
+    }
+
+    pub async fn next_batch(&mut self) -> (Bytes, Option<End>) {
+        let first = match self.next().await {
+            Ok(first) => first,
+            Err(end) => return (Bytes::new(), Some(end)),
+        };
+        let mut batch = BytesMut::from(first);
+        while batch.len() < BATCH
+            && let Source::Relay(relay) = &mut self.source
+            && let Some(item) = relay.next_ready()
+        {
+            match self.render(item).await {
+                Ok(line) => batch.extend_from_slice(&line),
+                Err(end) => return (batch.freeze(), Some(end)),
+            }
+        }
+        (batch.freeze(), None)
+    }
+
+    /// What to send next, which may be nothing.
+    async fn next(&mut self) -> Result<Bytes, End> {
+        let relay = match &mut self.source {
+            Source::Relay(relay) => relay,
+            Source::Rows(pager) => {
+                let has_begun = !pager.is_at_first_page();
+                let rows = Rows::fetch(&self.upstream.client, &self.request, pager).await;
+                let rows = rows.map_err(|missing| self.end_without(missing, has_begun))?;
+                return self.take_rows(rows).await;
+            }
+        };
+        let (deadline, monitor) = (self.deadline, relay.monitor().clone());
+        let timed_out = async move {
+            let Some(deadline) = deadline else { return pending().await };
+            sleep_until(deadline).await;
+            let has_verdict = monitor.until(|health| !is_catching_up(health));
+            let _ = timeout_at(deadline + FIRST_PROOF, has_verdict).await;
+        };
+        tokio::select! {
+            biased;
+            () = timed_out => Err(self.time_out()),
+            item = relay.next() => match item {
+                Some(item) => self.render(item).await,
+                None => Err(End::Failed(Status::ours(503, "ServiceUnavailable", "shutting down"))),
+            },
+        }
+    }
+
+    async fn take_rows(&mut self, rows: Rows) -> Result<Bytes, End> {
+        let events = if self.request.initial_events == InitialEvents::Omitted {
+            Bytes::new()
+        } else {
+            rows.events
+        };
+        let Turn::Last { version } = rows.turn else { return Ok(events) };
+        self.types = Some(rows.types);
+        let marker = self.end_initial_events(&version).await?;
+        self.request.relay.version = Some(version);
+        self.source = Source::Relay(relay(&self.request, &self.upstream));
+        Ok([events, marker].concat().into())
+    }
+
+    async fn render(&mut self, item: kube_vigil::Result<Relayed>) -> Result<Bytes, End> {
+        if !matches!(item, Ok(Relayed::Change(..) | Relayed::Warnings(_)))
+            && let Some(expired) = self.postponed.take()
+        {
+            return Err(End::Failed(expired));
+        }
+        if let Err(error) = &item
+            && self.must_restate()
+        {
+            self.postponed = Some(error.into());
+            self.request.relay.version = None;
+            self.source = Source::Relay(relay(&self.request, &self.upstream));
+            return Ok(Bytes::new());
+        }
+        let is_omitted =
+            !self.is_resumable && self.request.initial_events == InitialEvents::Omitted;
+        match item.map_err(|error| self.fail(&error))? {
+            Relayed::Change(..) | Relayed::Lost if is_omitted => Ok(Bytes::new()),
+            Relayed::Change(verb, object) => {
+                if !self.is_resumable && self.types.is_none() {
+                    self.types = object.view().ok();
+                }
+                let is_restated = self.postponed.is_some() && verb == Verb::Added;
+                let verb = if is_restated { Verb::Modified } else { verb };
+                Ok(event(verb.word(), &object.json()))
+            }
+            Relayed::Warnings(warnings) => {
+                self.warnings = warnings;
+                Ok(Bytes::new())
+            }
+            Relayed::Lost => Err(End::Failed(initial_events_broke())),
+            Relayed::Bookmark(object) if self.request.bookmarks => Ok(event("BOOKMARK", &object)),
+            Relayed::Bookmark(_) => Ok(Bytes::new()),
+            Relayed::Synced(version) => {
+                // Only from here on, or every new watch would fail the readiness probe.
+                if let Source::Relay(relay) = &self.source {
+                    let (admin, monitor) = (&self.upstream.admin, relay.monitor().clone());
+                    self.tracked = Some(internal::track_with_grace(admin, monitor, NEW_FOR));
+                }
+                self.end_initial_events(&version).await
+            }
+        }
+    }
+
+    /// When kubernetes-fluent-client lists again, it skips each object whose version is lower than
+    /// the one it holds. So after a rollback, only events can put it right.
+    fn must_restate(&self) -> bool {
+        let agent = self.request.relay.headers.get(header::USER_AGENT);
+        agent.is_some_and(|agent| agent.as_bytes().starts_with(b"kubernetes-fluent-client"))
+            && matches!(&self.source, Source::Relay(relay) if relay.monitor().health().counters.rollbacks > 0)
+    }
+
+    async fn end_initial_events(&mut self, version: &str) -> Result<Bytes, End> {
+        if std::mem::replace(&mut self.is_resumable, true)
+            || self.request.initial_events != InitialEvents::Marked
+        {
+            return Ok(Bytes::new());
+        }
+        let types = match self.types.take() {
+            Some(types) => Ok(types),
+            None => TypeMeta::discover(&self.upstream.client, &self.request).await,
+        };
+        types
+            .map(|types| types.end_marker(version))
+            .map_err(|missing| self.end_without(missing, false))
+    }
+
+    fn fail(&self, error: &Error) -> End {
+        self.upstream.failed(error);
+        if error.is_forbidden() && !self.is_resumable {
+            End::CannotList(error.into())
+        } else {
+            End::Failed(error.into())
+        }
+    }
+
+    /// A passing fault must not turn the watch into one that is merely passed through.
+    fn end_without(&self, missing: Missing, has_begun: bool) -> End {
+        match missing {
+            _ if has_begun => End::Failed(initial_events_broke()),
+            Missing::ForNow(cause) => {
+                self.unavailable(503, "ServiceUnavailable", &format!("cannot list: {cause}"))
+            }
+            Missing::ForGood => End::CannotList(initial_events_broke()),
+        }
+    }
+
+    fn unavailable(&self, code: u16, reason: &str, message: &str) -> End {
+        self.upstream.suspect(message);
+        End::Failed(Status::ours(code, reason, message))
+    }
+
+    /// A clean close says that nothing was missed up to the last event, and that all is well.
+    fn time_out(&self) -> End {
+        let Source::Relay(relay) = &self.source else { return End::OnTime };
+        let health = relay.monitor().health();
+        match health.state {
+            _ if !self.is_resumable && health.objects > 0 => End::Failed(initial_events_broke()),
+            _ if self.tracked.is_none() => self.unavailable(
+                504,
+                "Timeout",
+                "the server did not begin the watch within timeoutSeconds",
+            ),
+            // Otherwise a run of brief watches would hide a stall, since each starts afresh.
+            State::Stale | State::Syncing => {
+                self.unavailable(503, "ServiceUnavailable", &health.to_string())
+            }
+            _ => End::OnTime,
+        }
+    }
+}
+
+fn relay(request: &WatchRequest, upstream: &Arc<Upstream>) -> Relay {
+    let (max_staleness, give_up_after) = (upstream.max_staleness, Some(upstream.give_up_after));
+    let relay = internal::relay(
+        &upstream.client,
+        RelayRequest { max_staleness, give_up_after, ..request.relay.clone() },
+    );
+    upstream.follow(relay.monitor(), request.relay.resource.clone());
+    relay
+}
+
+fn is_catching_up(health: &Health) -> bool {
+    health.synced && health.state == State::Syncing
+}
+
+fn initial_events_broke() -> Status {
+    Status::expired("the initial events could not be completed; list again")
+}
