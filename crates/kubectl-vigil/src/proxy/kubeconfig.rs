@@ -1,17 +1,16 @@
-//! The files that the proxy writes. Only their owner can read them.
+//! The kubeconfig that leads a client to the proxy.
 
 use std::{
     fs,
-    io::{self, Write},
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
-use super::identity::Identity;
+use super::{files::write_private, identity::Identity};
 use crate::exit::Failure;
 
 /// The name of the cluster, the user and the context. It marks a file as ours to replace.
@@ -66,36 +65,7 @@ impl Kubeconfig {
         self.scratch.as_ref().map(TempDir::path)
     }
 
-    /// What the last start of this sidecar used.
-    pub fn saved_identity(&self) -> Result<Option<Identity>, Failure> {
-        let path = self.state_path();
-        let refuse = |problem: &dyn std::fmt::Display| {
-            Failure::error(format!("cannot use {}: {problem}", path.display())).remedy(
-                "remove it to start afresh; running clients must then read the kubeconfig again",
-            )
-        };
-        let mut file = match fs::File::open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            file => file.map_err(|error| refuse(&error))?,
-        };
-        // Whoever could plant or read it would have the user's rights in the cluster.
-        #[cfg(unix)]
-        {
-            use std::os::unix::fs::MetadataExt;
-            let about = file.metadata().map_err(|error| refuse(&error))?;
-            if about.uid() != rustix::process::geteuid().as_raw() || about.mode() & 0o007 != 0 {
-                return Err(refuse(&"it belongs to another user, or is open to all"));
-            }
-        }
-        let mut json = Vec::new();
-        io::Read::read_to_end(&mut file, &mut json).map_err(|error| refuse(&error))?;
-        Identity::parse(&json).map(Some).ok_or_else(|| refuse(&"it is damaged"))
-    }
-
     pub fn write(&mut self, identity: &Identity, namespace: &str) -> anyhow::Result<()> {
-        if self.scratch.is_none() {
-            write_private(&self.state_path(), &serde_json::to_value(identity)?)?;
-        }
         let authority = BASE64_STANDARD.encode(&identity.authority);
         let config = json!({
             "apiVersion": "v1",
@@ -105,12 +75,12 @@ impl Kubeconfig {
             "users": [{"name": NAME, "user": {"token": identity.token}}],
             "contexts": [{"name": NAME, "context": {"cluster": NAME, "user": NAME, "namespace": namespace}}],
         });
-        write_private(&self.path, &config)?;
+        write_private(&self.path, &format!("{config:#}\n"))?;
         self.written = true;
         Ok(())
     }
 
-    fn state_path(&self) -> PathBuf {
+    pub fn state_path(&self) -> PathBuf {
         self.path.with_added_extension("state")
     }
 }
@@ -129,17 +99,4 @@ fn is_ours(path: &Path) -> bool {
         fs::read_to_string(path).ok().and_then(|text| serde_saphyr::from_str(&text).ok());
     let only_ours = |list: &Value| matches!(list.as_array().map(Vec::as_slice), Some([entry]) if entry["name"] == NAME);
     config.is_some_and(|config| only_ours(&config["clusters"]) && only_ours(&config["users"]))
-}
-
-/// In one step, so that no reader sees half of it. The temporary file has mode 0600 from the start.
-fn write_private(path: &Path, contents: &Value) -> anyhow::Result<()> {
-    let write = || -> io::Result<()> {
-        let directory = path.parent().unwrap_or(path);
-        fs::create_dir_all(directory)?;
-        let mut draft = NamedTempFile::new_in(directory)?;
-        draft.write_all(format!("{contents:#}\n").as_bytes())?;
-        draft.as_file().sync_data()?;
-        draft.persist(path).map(drop).map_err(|failure| failure.error)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
 }

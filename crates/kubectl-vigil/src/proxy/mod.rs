@@ -1,10 +1,12 @@
 //! `proxy`: serves the API on loopback, so that unmodified clients get watches that recover.
 
 mod child;
+mod files;
 mod forward;
 mod identity;
 mod kubeconfig;
 mod server;
+mod state;
 mod status;
 mod upstream;
 mod watch;
@@ -72,7 +74,7 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
     let command = args.command.split_first().map(child::Launcher::new).transpose()?;
 
     let mut kubeconfig = Kubeconfig::claim(args.write_kubeconfig.as_deref(), command.is_none())?;
-    let saved = kubeconfig.saved_identity()?;
+    let saved = state::load(&kubeconfig.state_path())?;
     if saved.as_ref().is_some_and(|saved| client.server() == saved.url()) {
         return Err(Failure::error(
             "the cluster's kubeconfig is the proxy's own, so it would call itself",
@@ -95,6 +97,9 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
         ));
     }
     let tls = identity.acceptor()?;
+    if command.is_none() {
+        state::save(&kubeconfig.state_path(), &identity)?;
+    }
     kubeconfig.write(&identity, client.default_namespace())?;
 
     admin.set_ready();
