@@ -10,7 +10,7 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use kube_vigil::{Client, internal};
 
-use super::{server::Response, status::Status, upstream::Upstream};
+use super::{answer::{Answer, Break, Response}, status::Status, upstream::Upstream};
 
 /// A body up to this size is read first, so that it can be sent again after a GOAWAY or a 401.
 const SMALL_BODY: u64 = 1 << 20;
@@ -27,14 +27,10 @@ const HOP_BY_HOP: [&str; 10] = [
     "upgrade",
 ];
 
-pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -> Response {
+pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -> Answer {
     if request.method() == Method::CONNECT {
-        return Status::ours(
-            405,
-            "MethodNotAllowed",
-            "this is an API server's address, not an HTTP proxy's",
-        )
-        .into_response();
+        let message = "this is an API server's address, not an HTTP proxy's";
+        return Ok(Status::ours(405, "MethodNotAllowed", message).into_response());
     }
     let client_side =
         request.headers().contains_key(header::UPGRADE).then(|| hyper::upgrade::on(&mut request));
@@ -45,17 +41,17 @@ pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -
     let outcome = match body.size_hint().exact() {
         Some(..=SMALL_BODY) => match body.collect().await {
             Ok(body) => send(&upstream.client, head, body.to_bytes()).await,
-            Err(error) => return Status::ours(400, "BadRequest", error).into_response(),
+            Err(error) => return Ok(Status::ours(400, "BadRequest", error).into_response()),
         },
         _ => internal::send_streaming(&upstream.client, Request::from_parts(head, body))
             .await
-            .map(|response| response.map(BodyExt::boxed_unsync)),
+            .map(pass_on),
     };
     let mut response = match outcome {
         Ok(response) => response,
         Err(error) => {
             upstream.failed(&error);
-            return Status::from(&error).into_response();
+            return Status::try_from(&error).map(Status::into_response);
         }
     };
     let client_side = client_side.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
@@ -64,7 +60,7 @@ pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -
         tokio::spawn(splice(client_side, hyper::upgrade::on(&mut response)));
     }
     *response.version_mut() = Default::default();
-    response
+    Ok(response)
 }
 
 /// A read that meets a dead connection gets a second try, on a new one.
@@ -80,9 +76,16 @@ pub async fn send(client: &Client, head: Parts, body: Bytes) -> kube_vigil::Resu
 
 async fn send_once(client: &Client, request: Request<Bytes>) -> kube_vigil::Result<Response> {
     if may_be_silent(&request) {
-        return Ok(internal::send(client, request).await?.map(BodyExt::boxed_unsync));
+        return internal::send(client, request).await.map(pass_on);
     }
-    internal::send_in_time(client, request).await
+    internal::send_in_time(client, request).await.map(pass_on)
+}
+
+fn pass_on<B>(response: http::Response<B>) -> Response
+where
+    B: Body<Data = Bytes, Error = kube_vigil::Error> + Send + 'static,
+{
+    response.map(|body| body.map_err(Break::new).boxed_unsync())
 }
 
 /// Whether the server itself sets this request no deadline.

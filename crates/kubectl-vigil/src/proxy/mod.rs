@@ -1,5 +1,6 @@
 //! `proxy`: serves the API on loopback, so that unmodified clients get watches that recover.
 
+mod answer;
 mod child;
 mod files;
 mod forward;
@@ -52,7 +53,7 @@ pub struct ProxyArgs {
     #[arg(long, value_name = "D", value_parser = crate::watch::staleness)]
     max_staleness: Option<Duration>,
 
-    /// End a watch with an error once it has been stale for this long
+    /// Break off a watch or a followed log once it has been stale or lost for this long
     #[arg(long, value_name = "D", default_value = "30s", value_parser = duration::positive)]
     give_up_after: Duration,
 

@@ -1,7 +1,6 @@
 //! Accepts connections, admits only the token's holder, and routes each request.
 
 use std::{
-    convert::Infallible,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -9,9 +8,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, header};
-use http_body_util::combinators::UnsyncBoxBody;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
@@ -24,7 +21,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{forward, status::Status, upstream::Upstream, watch};
+use super::{answer::{Answer, Response}, forward, status::Status, upstream::Upstream, watch};
 
 /// A connection that has not shown the token by then is closed.
 const PROBATION: Duration = Duration::from_secs(30);
@@ -33,8 +30,6 @@ const MOST_STREAMS: u32 = 1000;
 const SEND_BUFFER: usize = 128 * 1024;
 /// Browsers cannot set headers on a WebSocket, so a token may come as a subprotocol.
 const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
-
-pub type Response = http::Response<UnsyncBoxBody<Bytes, kube_vigil::Error>>;
 
 pub async fn serve(
     listener: TcpListener,
@@ -62,13 +57,7 @@ async fn converse(socket: TcpStream, tls: TlsAcceptor, token: Arc<str>, upstream
         let is_admitted = take_token(request.headers_mut(), &token);
         has_shown_token.fetch_or(is_admitted, Relaxed);
         let upstream = Arc::clone(&upstream);
-        async move {
-            Ok::<_, Infallible>(if is_admitted {
-                route(request, upstream).await
-            } else {
-                unauthorized()
-            })
-        }
+        async move { if is_admitted { route(request, upstream).await } else { Ok(unauthorized()) } }
     });
     let conversation = async {
         let mut builder = auto::Builder::new(TokioExecutor::new());
@@ -94,12 +83,12 @@ async fn converse(socket: TcpStream, tls: TlsAcceptor, token: Arc<str>, upstream
     }
 }
 
-async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Response {
+async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Answer {
     tracing::debug!("{} {}", request.method(), request.uri().path());
     if let Some(watch) = watch::WatchRequest::parse(&request)
-        && let Some(response) = watch::serve(watch, &upstream).await
+        && let Some(response) = watch::serve(watch, &upstream).await?
     {
-        return response;
+        return Ok(response);
     }
     forward::forward(request, &upstream).await
 }

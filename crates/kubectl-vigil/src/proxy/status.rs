@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full};
 use kube_vigil::{Error, ErrorKind, internal};
 use serde_json::{Value, json};
 
-use super::server::Response;
+use super::answer::{Break, Response};
 
 /// One line of a watch.
 pub fn event(event_type: &str, object: &[u8]) -> Bytes {
@@ -65,11 +65,14 @@ impl Status {
     }
 }
 
-impl From<&Error> for Status {
-    /// The server's own refusal stays as it was, since clients act on its details.
-    fn from(error: &Error) -> Self {
+impl TryFrom<&Error> for Status {
+    type Error = Break;
+
+    /// The server's own refusal stays as it was, since clients act on its details. Where the
+    /// server gave no answer, the client gets none.
+    fn try_from(error: &Error) -> Result<Self, Break> {
         match (error.kind(), error.status()) {
-            (ErrorKind::VersionExpired, _) => Self::expired(error),
+            (ErrorKind::VersionExpired, _) => Ok(Self::expired(error)),
             (ErrorKind::Api, Some(status)) => {
                 let mut this = Self::new(status.code, &status.reason, &status.message);
                 this.retry_after =
@@ -84,10 +87,10 @@ impl From<&Error> for Status {
                 if let Some(seconds) = this.retry_after {
                     this.json["details"]["retryAfterSeconds"] = seconds.into();
                 }
-                this
+                Ok(this)
             }
-            (ErrorKind::InvalidInput, _) => Self::ours(400, "BadRequest", error),
-            _ => Self::ours(503, "ServiceUnavailable", error),
+            (ErrorKind::InvalidInput, _) => Ok(Self::ours(400, "BadRequest", error)),
+            _ => Err(Break::new(error)),
         }
     }
 }

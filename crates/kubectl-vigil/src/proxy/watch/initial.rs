@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use kube_vigil::{
-    Client,
+    Client, Error,
     internal::{self, Page, Pager, Turn},
 };
 use serde::{Deserialize, de::DeserializeOwned};
@@ -35,6 +35,8 @@ pub struct Rows {
 
 pub enum Missing {
     ForNow(String),
+    /// The server is busy or in trouble, and has said so.
+    Refused(Error),
     /// The server refuses it, or has no such thing.
     ForGood,
 }
@@ -157,7 +159,7 @@ async fn fetch<T: DeserializeOwned>(
         if response.status() != StatusCode::OK {
             let error = internal::refusal(response).await;
             let may_pass = internal::may_pass(&error);
-            return Err(if may_pass { Missing::for_now(error) } else { Missing::ForGood });
+            return Err(if may_pass { Missing::Refused(error) } else { Missing::ForGood });
         }
         Limited::new(response.into_body(), PAGE_LIMIT).collect().await.map_err(Missing::for_now)
     };

@@ -7,49 +7,51 @@ mod session;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
-use http::{HeaderValue, header};
-use http_body::Frame;
-use http_body_util::{BodyExt, StreamBody};
+use http::header;
+use tokio::sync::mpsc;
 
 pub use self::request::WatchRequest;
 use self::session::{End, Session};
-use super::{server::Response, upstream::Upstream};
+use super::{
+    answer::{self, Break, Response},
+    upstream::Upstream,
+};
 
 /// None if the request is better passed through as it is.
-pub async fn serve(request: WatchRequest, upstream: &Arc<Upstream>) -> Option<Response> {
+pub async fn serve(request: WatchRequest, upstream: &Arc<Upstream>) -> Result<Option<Response>, Break> {
     let mut session = Session::start(request, Arc::clone(upstream));
-    // The headers wait for the server's, so that a refusal or an outage keeps its HTTP status.
-    let begun = session.begin().await;
-    let warnings = std::mem::take(&mut session.warnings);
-    let (first, session) = match begun {
-        Ok(first) => (first, Some(session)),
-        Err(End::CannotList(_)) => return None,
-        Err(End::Failed(status)) if status.is_expired() => (status.into_event(), None),
-        Err(End::Failed(status)) => return Some(status.into_response()),
-        Err(End::OnTime) => (Bytes::new(), None),
+    // The headers wait for the server's, so that a refusal or an outage looks as it would directly.
+    let begun = match session.begin().await {
+        Err(End::CannotList) => return Ok(None),
+        Err(End::Refused(status)) => return Ok(Some(status.into_response())),
+        Err(End::Broken(cause)) => return Err(cause),
+        begun => begun,
     };
-    let rest = stream::unfold(session, async |session| {
-        let mut session = session?;
-        match session.next_batch().await {
-            (chunk, None) => Some((chunk, Some(session))),
-            (chunk, Some(End::OnTime)) => Some((chunk, None)),
-            (chunk, Some(End::Failed(status) | End::CannotList(status))) => {
-                Some(([chunk, status.into_event()].concat().into(), None))
-            }
-        }
+    let warnings = std::mem::take(&mut session.warnings);
+    let mut response = answer::streamed("application/json", |outlet| async move {
+        let end = match begun {
+            Ok(first) => pump(&mut session, first, &outlet).await,
+            Err(end) => end,
+        };
+        session.conclude(end)
     });
-    let chunks =
-        stream::iter([first]).chain(rest).filter(|chunk| std::future::ready(!chunk.is_empty()));
-    let mut response = Response::new(BodyExt::boxed_unsync(StreamBody::new(
-        chunks.map(|chunk| Ok(Frame::data(chunk))),
-    )));
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
-        .headers_mut()
-        .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache, private"));
     response.headers_mut().extend(warnings.into_iter().map(|value| (header::WARNING, value)));
-    Some(response)
+    Ok(Some(response))
+}
+
+async fn pump(session: &mut Session, first: Bytes, outlet: &mpsc::Sender<Bytes>) -> End {
+    let _ = outlet.send(first).await;
+    loop {
+        // Room comes first, so that no event is taken that cannot be sent.
+        let room = tokio::select! {
+            biased;
+            Ok(room) = outlet.reserve() => room,
+            () = session.overdue() => return session.time_out(),
+        };
+        let (batch, end) = session.next_batch().await;
+        room.send(batch);
+        if let Some(end) = end {
+            return end;
+        }
+    }
 }

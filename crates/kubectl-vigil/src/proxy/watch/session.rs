@@ -17,6 +17,7 @@ use super::{
 use crate::{
     admin::Tracked,
     proxy::{
+        answer::Break,
         status::{Status, event},
         upstream::Upstream,
     },
@@ -41,7 +42,7 @@ pub struct Session {
     types: Option<TypeMeta>,
     tracked: Option<Tracked>,
     /// The 410 that waits while the state is restated after a rollback.
-    postponed: Option<Status>,
+    postponed: Option<Error>,
     /// The server's `Warning` headers, for our own answer.
     pub warnings: Vec<HeaderValue>,
 }
@@ -55,9 +56,12 @@ enum Source {
 /// Why the client's watch ends.
 pub enum End {
     OnTime,
-    Failed(Status),
+    /// With this 410, which has the client list again.
+    Expired(Status),
+    Refused(Status),
+    Broken(Break),
     /// It takes a list that we cannot have, though the server may allow the watch itself.
-    CannotList(Status),
+    CannotList,
 }
 
 impl Session {
@@ -112,6 +116,28 @@ impl Session {
         (batch.freeze(), None)
     }
 
+    /// Waits until the watch must end even if its client is not reading.
+    pub fn overdue(&self) -> impl Future<Output = ()> + use<> {
+        let deadline = self.deadline;
+        async move {
+            let Some(deadline) = deadline else { return pending().await };
+            sleep_until(deadline + FIRST_PROOF).await;
+        }
+    }
+
+    /// The last bytes of a watch whose headers are sent.
+    pub fn conclude(self, end: End) -> Result<Bytes, Break> {
+        match end {
+            End::OnTime => Ok(Bytes::new()),
+            End::Expired(status) => Ok(status.into_event()),
+            // After a break, the client would resume from some object's version and miss the rest.
+            _ if !self.is_resumable => Ok(initial_events_broke().into_event()),
+            End::Broken(cause) => Err(cause),
+            // The client asks again, and then has the refusal as an HTTP status.
+            End::Refused(_) | End::CannotList => Err(Break::new("the server refuses to go on")),
+        }
+    }
+
     /// What to send next, which may be nothing.
     async fn next(&mut self) -> Result<Bytes, End> {
         let relay = match &mut self.source {
@@ -135,7 +161,7 @@ impl Session {
             () = timed_out => Err(self.time_out()),
             item = relay.next() => match item {
                 Some(item) => self.render(item).await,
-                None => Err(End::Failed(Status::ours(503, "ServiceUnavailable", "shutting down"))),
+                None => Err(End::Broken(Break::new("shutting down"))),
             },
         }
     }
@@ -158,12 +184,12 @@ impl Session {
         if !matches!(item, Ok(Relayed::Change(..) | Relayed::Warnings(_)))
             && let Some(expired) = self.postponed.take()
         {
-            return Err(End::Failed(expired));
+            return Err(self.fail(&expired));
         }
         if let Err(error) = &item
             && self.must_restate()
         {
-            self.postponed = Some(error.into());
+            self.postponed = Some(error.clone());
             self.request.relay.version = None;
             self.source = Source::Relay(relay(&self.request, &self.upstream));
             return Ok(Bytes::new());
@@ -184,7 +210,7 @@ impl Session {
                 self.warnings = warnings;
                 Ok(Bytes::new())
             }
-            Relayed::Lost => Err(End::Failed(initial_events_broke())),
+            Relayed::Lost => Err(End::Expired(initial_events_broke())),
             Relayed::Bookmark(object) if self.request.bookmarks => Ok(event("BOOKMARK", &object)),
             Relayed::Bookmark(_) => Ok(Bytes::new()),
             Relayed::Synced(version) => {
@@ -207,60 +233,54 @@ impl Session {
     }
 
     async fn end_initial_events(&mut self, version: &str) -> Result<Bytes, End> {
-        if std::mem::replace(&mut self.is_resumable, true)
-            || self.request.initial_events != InitialEvents::Marked
-        {
-            return Ok(Bytes::new());
+        let mut marker = Bytes::new();
+        if !self.is_resumable && self.request.initial_events == InitialEvents::Marked {
+            let types = match self.types.take() {
+                Some(types) => Ok(types),
+                None => TypeMeta::discover(&self.upstream.client, &self.request).await,
+            };
+            marker = types.map_err(|missing| self.end_without(missing, false))?.end_marker(version);
         }
-        let types = match self.types.take() {
-            Some(types) => Ok(types),
-            None => TypeMeta::discover(&self.upstream.client, &self.request).await,
-        };
-        types
-            .map(|types| types.end_marker(version))
-            .map_err(|missing| self.end_without(missing, false))
+        self.is_resumable = true;
+        Ok(marker)
     }
 
     fn fail(&self, error: &Error) -> End {
         self.upstream.failed(error);
-        if error.is_forbidden() && !self.is_resumable {
-            End::CannotList(error.into())
-        } else {
-            End::Failed(error.into())
+        match Status::try_from(error) {
+            _ if error.is_forbidden() && !self.is_resumable => End::CannotList,
+            Ok(status) if status.is_expired() => End::Expired(status),
+            Ok(status) => End::Refused(status),
+            Err(cause) => End::Broken(cause),
         }
     }
 
     /// A passing fault must not turn the watch into one that is merely passed through.
     fn end_without(&self, missing: Missing, has_begun: bool) -> End {
         match missing {
-            _ if has_begun => End::Failed(initial_events_broke()),
-            Missing::ForNow(cause) => {
-                self.unavailable(503, "ServiceUnavailable", &format!("cannot list: {cause}"))
-            }
-            Missing::ForGood => End::CannotList(initial_events_broke()),
+            _ if has_begun => End::Expired(initial_events_broke()),
+            Missing::ForNow(cause) => self.unavailable(&format!("cannot list: {cause}")),
+            Missing::Refused(error) => self.fail(&error),
+            Missing::ForGood => End::CannotList,
         }
     }
 
-    fn unavailable(&self, code: u16, reason: &str, message: &str) -> End {
+    fn unavailable(&self, message: &str) -> End {
         self.upstream.suspect(message);
-        End::Failed(Status::ours(code, reason, message))
+        End::Broken(Break::new(message))
     }
 
     /// A clean close says that nothing was missed up to the last event, and that all is well.
-    fn time_out(&self) -> End {
-        let Source::Relay(relay) = &self.source else { return End::OnTime };
+    pub fn time_out(&self) -> End {
+        let Source::Relay(relay) = &self.source else { return End::Expired(initial_events_broke()) };
         let health = relay.monitor().health();
         match health.state {
-            _ if !self.is_resumable && health.objects > 0 => End::Failed(initial_events_broke()),
-            _ if self.tracked.is_none() => self.unavailable(
-                504,
-                "Timeout",
-                "the server did not begin the watch within timeoutSeconds",
-            ),
-            // Otherwise a run of brief watches would hide a stall, since each starts afresh.
-            State::Stale | State::Syncing => {
-                self.unavailable(503, "ServiceUnavailable", &health.to_string())
+            _ if !self.is_resumable && health.objects > 0 => End::Expired(initial_events_broke()),
+            _ if self.tracked.is_none() => {
+                self.unavailable("the server did not begin the watch within timeoutSeconds")
             }
+            // Otherwise a run of brief watches would hide a stall, since each starts afresh.
+            State::Stale | State::Syncing | State::Ended => self.unavailable(&health.to_string()),
             _ => End::OnTime,
         }
     }
