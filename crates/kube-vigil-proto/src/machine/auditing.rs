@@ -278,9 +278,9 @@ impl Machine {
                 Stage::Listing { is_exact: true, .. },
                 Input::Failed(Failure::Expired | Failure::TooNew),
             ) if is_baseline => self.restart_audit(),
-            // The client has had an event that may be newer than the list.
             (Stage::Listing { changes, .. }, Input::Item(id)) if is_baseline => {
-                if !changes.contains_key(&key_of(&id)) {
+                let has_newer_event = changes.contains_key(&key_of(&id));
+                if !has_newer_event {
                     self.known.put(id, true, drop);
                 }
             }

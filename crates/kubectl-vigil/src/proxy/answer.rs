@@ -41,7 +41,10 @@ impl std::error::Error for Break {}
 ///
 /// `write` runs as a task of its own, so it can keep a deadline while the client does not read.
 /// It is cancelled when the client leaves.
-pub fn streamed<F>(content_type: &'static str, write: impl FnOnce(mpsc::Sender<Bytes>) -> F) -> Response
+pub fn streamed<F>(
+    content_type: &'static str,
+    write: impl FnOnce(mpsc::Sender<Bytes>) -> F,
+) -> Response
 where
     F: Future<Output = Result<Bytes, Break>> + Send + 'static,
 {

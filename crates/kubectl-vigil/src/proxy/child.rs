@@ -37,7 +37,7 @@ impl Launcher {
         })
     }
 
-    pub async fn run(mut self, kubeconfig: &Kubeconfig) -> Outcome {
+    pub fn spawn(&mut self, kubeconfig: &Kubeconfig) -> Result<Child, Failure> {
         self.command.env("KUBECONFIG", kubeconfig.path());
         // kubectl caches discovery by port, and ours will lead to another cluster one day.
         if let Some(scratch) = kubeconfig.scratch() {
@@ -53,14 +53,17 @@ impl Launcher {
             }
         }
 
-        let child = self.command.spawn().map_err(|error| {
+        self.command.spawn().map_err(|error| {
             let code =
                 if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_EXECUTABLE };
             Failure::new(
                 code,
                 format!("cannot run {}: {error}", self.command.as_std().get_program().display()),
             )
-        })?;
+        })
+    }
+
+    pub async fn see_out(mut self, child: Child) -> Outcome {
         Ok(exit_code(self.wait(child).await.context("lost track of the command")?))
     }
 

@@ -10,7 +10,11 @@ use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use kube_vigil::{Client, internal};
 
-use super::{answer::{Answer, Break, Response}, status::Status, upstream::Upstream};
+use super::{
+    answer::{Answer, Break, Response},
+    status::Status,
+    upstream::Upstream,
+};
 
 /// A body up to this size is read first, so that it can be sent again after a GOAWAY or a 401.
 const SMALL_BODY: u64 = 1 << 20;

@@ -2,6 +2,8 @@
 
 mod answer;
 mod child;
+mod counters;
+mod descriptors;
 mod files;
 mod forward;
 mod identity;
@@ -72,7 +74,7 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
         Err(signal) => return Ok(signal.exit_code()),
     };
     // Before any file exists that a signal would leave behind.
-    let command = args.command.split_first().map(child::Launcher::new).transpose()?;
+    let mut command = args.command.split_first().map(child::Launcher::new).transpose()?;
 
     let mut kubeconfig = Kubeconfig::claim(args.write_kubeconfig.as_deref(), command.is_none())?;
     let saved = state::load(&kubeconfig.state_path())?;
@@ -105,14 +107,17 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
 
     admin.set_ready();
     let upstream = Arc::new(Upstream::new(client, admin, args.max_staleness, args.give_up_after));
+    let child = command.as_mut().map(|command| command.spawn(&kubeconfig)).transpose()?;
+    tokio::spawn(Arc::clone(&upstream).tell_if_unused());
     tokio::spawn(server::serve(
         listener,
         tls,
         identity.token.as_str().into(),
         Arc::clone(&upstream),
+        descriptors::make_room(),
     ));
-    match command {
-        Some(command) => command.run(&kubeconfig).await,
+    match command.zip(child) {
+        Some((command, child)) => command.see_out(child).await,
         None => {
             let (server, file) = (upstream.client.server(), kubeconfig.path().display());
             terminal::say(format_args!(

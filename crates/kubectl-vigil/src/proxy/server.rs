@@ -16,12 +16,22 @@ use hyper_util::{
 };
 use subtle::ConstantTimeEq;
 use tokio::{
-    net::{TcpListener, TcpStream},
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    sync::Semaphore,
     time::sleep,
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::io::InspectReader;
 
-use super::{answer::{Answer, Response}, forward, status::Status, upstream::Upstream, watch};
+use super::{
+    answer::{Answer, Response},
+    forward,
+    status::Status,
+    upstream::Upstream,
+    watch,
+};
+use crate::terminal;
 
 /// A connection that has not shown the token by then is closed.
 const PROBATION: Duration = Duration::from_secs(30);
@@ -31,27 +41,48 @@ const SEND_BUFFER: usize = 128 * 1024;
 /// Browsers cannot set headers on a WebSocket, so a token may come as a subprotocol.
 const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 
+/// A connection past `most_clients` is closed at once.
 pub async fn serve(
     listener: TcpListener,
     tls: TlsAcceptor,
     token: Arc<str>,
     upstream: Arc<Upstream>,
+    most_clients: usize,
 ) {
+    let places = Arc::new(Semaphore::new(most_clients));
     loop {
-        match listener.accept().await {
-            Ok((socket, _)) => {
-                drop(tokio::spawn(converse(socket, tls.clone(), token.clone(), upstream.clone())))
-            }
+        let socket = match listener.accept().await {
+            Ok((socket, _)) => socket,
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 sleep(Duration::from_secs(1)).await;
+                continue;
             }
-        }
+        };
+        let Ok(place) = Arc::clone(&places).try_acquire_owned() else {
+            if upstream.counters.refused_connections.inc() == 0 {
+                terminal::say(format_args!(
+                    "proxy: refusing connections beyond {most_clients}, to keep file descriptors \
+                     for the API server; raise the hard limit (ulimit -Hn)"
+                ));
+            }
+            continue;
+        };
+        let _ = socket.set_nodelay(true);
+        // The place goes with the socket, which outlives the conversation after an upgrade.
+        let socket = InspectReader::new(socket, move |_| {
+            let _held = &place;
+        });
+        tokio::spawn(converse(socket, tls.clone(), token.clone(), upstream.clone()));
     }
 }
 
-async fn converse(socket: TcpStream, tls: TlsAcceptor, token: Arc<str>, upstream: Arc<Upstream>) {
-    let _ = socket.set_nodelay(true);
+async fn converse(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    tls: TlsAcceptor,
+    token: Arc<str>,
+    upstream: Arc<Upstream>,
+) {
     let has_shown_token = AtomicBool::new(false);
     let service = service_fn(|mut request: Request<Incoming>| {
         let is_admitted = take_token(request.headers_mut(), &token);
@@ -85,6 +116,7 @@ async fn converse(socket: TcpStream, tls: TlsAcceptor, token: Arc<str>, upstream
 
 async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Answer {
     tracing::debug!("{} {}", request.method(), request.uri().path());
+    upstream.counters.requests.inc();
     if let Some(watch) = watch::WatchRequest::parse(&request)
         && let Some(response) = watch::serve(watch, &upstream).await?
     {

@@ -14,19 +14,23 @@ use http::{Request, Uri};
 use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice, internal};
 use tokio::time::{sleep, timeout};
 
+use super::{counters::Counters, descriptors};
 use crate::{admin::Admin, terminal};
 
+const FIRST_REQUEST: Duration = Duration::from_secs(15);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 const PROBE_DEADLINE: Duration = Duration::from_secs(15);
 
 pub struct Upstream {
     pub client: Client,
     pub admin: Admin,
+    pub counters: Counters,
     pub max_staleness: Option<Duration>,
     pub give_up_after: Duration,
     /// A fault has been told, and its end has not.
     is_troubled: AtomicBool,
     is_probed: AtomicBool,
+    has_run_out_of_descriptors: AtomicBool,
 }
 
 impl Upstream {
@@ -37,12 +41,25 @@ impl Upstream {
         give_up_after: Duration,
     ) -> Self {
         Self {
+            counters: Counters::served_by(&admin),
             client,
             admin,
             max_staleness,
             give_up_after,
             is_troubled: false.into(),
             is_probed: false.into(),
+            has_run_out_of_descriptors: false.into(),
+        }
+    }
+
+    /// A program that goes around the proxy works as well as before, so nothing else would show it.
+    pub async fn tell_if_unused(self: Arc<Self>) {
+        sleep(FIRST_REQUEST).await;
+        if self.counters.requests.get() == 0 {
+            terminal::say(format_args!(
+                "proxy: no request has come in {FIRST_REQUEST:?}; a program that loads the \
+                 in-cluster settings goes around the proxy unless it has --write-service-account"
+            ));
         }
     }
 
@@ -52,7 +69,10 @@ impl Upstream {
         tokio::spawn(async move {
             while let Some(notice) = notices.next().await {
                 match notice {
-                    Notice::NetworkError { error, .. } => this.tell_trouble(&error),
+                    Notice::NetworkError { error, .. } => {
+                        this.tell_of_descriptors(&error);
+                        this.tell_trouble(&error);
+                    }
                     Notice::Connected { .. } => this.tell_recovery(),
                     Notice::RolledBack { .. } | Notice::Stale { .. } | Notice::Live { .. } => {
                         terminal::say(format_args!("proxy: {resource}: {notice}"));
@@ -72,6 +92,7 @@ impl Upstream {
             }
             (Some(_), _) | (_, ErrorKind::InvalidInput | ErrorKind::VersionExpired) => {}
             (None, _) => {
+                self.tell_of_descriptors(error);
                 self.declare_outage(error);
                 self.suspect(error);
             }
@@ -113,6 +134,15 @@ impl Upstream {
     fn tell_trouble(&self, error: &impl Display) {
         if !self.is_troubled.swap(true, Relaxed) {
             terminal::say(format_args!("proxy: {error}"));
+        }
+    }
+
+    /// It can begin during an outage that has been told already, and then outlast it.
+    fn tell_of_descriptors(&self, error: &Error) {
+        if descriptors::ran_out(error) && !self.has_run_out_of_descriptors.swap(true, Relaxed) {
+            terminal::say(
+                "proxy: no file descriptor is left to reach the API server; raise the hard limit (ulimit -Hn)",
+            );
         }
     }
 

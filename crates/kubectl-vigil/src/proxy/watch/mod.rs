@@ -18,7 +18,10 @@ use super::{
 };
 
 /// None if the request is better passed through as it is.
-pub async fn serve(request: WatchRequest, upstream: &Arc<Upstream>) -> Result<Option<Response>, Break> {
+pub async fn serve(
+    request: WatchRequest,
+    upstream: &Arc<Upstream>,
+) -> Result<Option<Response>, Break> {
     let mut session = Session::start(request, Arc::clone(upstream));
     // The headers wait for the server's, so that a refusal or an outage looks as it would directly.
     let begun = match session.begin().await {

@@ -272,7 +272,9 @@ impl Session {
 
     /// A clean close says that nothing was missed up to the last event, and that all is well.
     pub fn time_out(&self) -> End {
-        let Source::Relay(relay) = &self.source else { return End::Expired(initial_events_broke()) };
+        let Source::Relay(relay) = &self.source else {
+            return End::Expired(initial_events_broke());
+        };
         let health = relay.monitor().health();
         match health.state {
             _ if !self.is_resumable && health.objects > 0 => End::Expired(initial_events_broke()),
