@@ -1,6 +1,11 @@
 //! Runs the wrapped command, and stands in for it towards whoever started us.
 
-use std::{env, ffi::OsString, io, process::ExitStatus};
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    io,
+    process::ExitStatus,
+};
 
 use anyhow::Context;
 use tokio::process::{Child, Command};
@@ -35,6 +40,10 @@ impl Launcher {
             #[cfg(unix)]
             signals: catch_signals().context("cannot catch signals")?,
         })
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: impl AsRef<OsStr>) {
+        self.command.env(name, value);
     }
 
     pub fn spawn(&mut self, kubeconfig: &Kubeconfig) -> Result<Child, Failure> {

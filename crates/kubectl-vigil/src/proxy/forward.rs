@@ -31,7 +31,16 @@ const HOP_BY_HOP: [&str; 10] = [
     "upgrade",
 ];
 
-pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -> Answer {
+pub async fn forward(request: Request<Incoming>, upstream: &Arc<Upstream>) -> Answer {
+    forward_holding(request, upstream, ()).await
+}
+
+/// Drops `guard` when the exchange is over.
+pub async fn forward_holding(
+    mut request: Request<Incoming>,
+    upstream: &Arc<Upstream>,
+    guard: impl Send + 'static,
+) -> Answer {
     if request.method() == Method::CONNECT {
         let message = "this is an API server's address, not an HTTP proxy's";
         return Ok(Status::ours(405, "MethodNotAllowed", message).into_response());
@@ -60,11 +69,16 @@ pub async fn forward(mut request: Request<Incoming>, upstream: &Arc<Upstream>) -
     };
     let client_side = client_side.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
     strip_hop_by_hop(response.headers_mut(), client_side.is_some());
-    if let Some(client_side) = client_side {
-        tokio::spawn(splice(client_side, hyper::upgrade::on(&mut response)));
-    }
     *response.version_mut() = Default::default();
-    Ok(response)
+    if let Some(client_side) = client_side {
+        tokio::spawn(splice(client_side, hyper::upgrade::on(&mut response), guard));
+        return Ok(response);
+    }
+    let hold = move |error| {
+        let _held = &guard;
+        error
+    };
+    Ok(response.map(|body| body.map_err(hold).boxed_unsync()))
 }
 
 /// A read that meets a dead connection gets a second try, on a new one.
@@ -125,7 +139,7 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
     }
 }
 
-async fn splice(client_side: OnUpgrade, server_side: OnUpgrade) {
+async fn splice(client_side: OnUpgrade, server_side: OnUpgrade, _guard: impl Send) {
     if let Ok((client, server)) = tokio::try_join!(client_side, server_side) {
         let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server))
             .await;

@@ -42,14 +42,9 @@ impl Identity {
         leaf.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
 
-        let mut token = [0; 32];
-        default_provider()
-            .secure_random
-            .fill(&mut token)
-            .map_err(|_| anyhow!("the system gives no randomness"))?;
         Ok(Self {
             port: 0,
-            token: BASE64_URL_SAFE_NO_PAD.encode(token),
+            token: secret()?,
             authority: authority.pem(),
             certificate: leaf.signed_by(&key, &authority)?.pem(),
             key: key.serialize_pem(),
@@ -77,4 +72,12 @@ impl Identity {
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }
+}
+
+/// 256 random bits, in characters that a URL can hold.
+pub fn secret() -> Result<String> {
+    let mut bits = [0; 32];
+    let random = default_provider().secure_random;
+    random.fill(&mut bits).map_err(|_| anyhow!("the system gives no randomness"))?;
+    Ok(BASE64_URL_SAFE_NO_PAD.encode(bits))
 }

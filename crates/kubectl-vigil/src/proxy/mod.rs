@@ -8,6 +8,7 @@ mod files;
 mod forward;
 mod identity;
 mod kubeconfig;
+mod roster;
 mod server;
 mod state;
 mod status;
@@ -17,6 +18,7 @@ mod watch;
 use std::{ffi::OsString, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
+use kube_vigil::internal;
 use tokio::net::TcpListener;
 
 use self::{identity::Identity, kubeconfig::Kubeconfig, upstream::Upstream};
@@ -107,6 +109,10 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
 
     admin.set_ready();
     let upstream = Arc::new(Upstream::new(client, admin, args.max_staleness, args.give_up_after));
+    internal::serve_status(&upstream.admin, upstream.status_page());
+    if let Some(command) = &mut command {
+        command.set_variable("VIGIL_STATUS_URL", serve_status(&upstream).await?);
+    }
     let child = command.as_mut().map(|command| command.spawn(&kubeconfig)).transpose()?;
     tokio::spawn(Arc::clone(&upstream).tell_if_unused());
     tokio::spawn(server::serve(
@@ -127,4 +133,13 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
             Ok(signals.next().await.exit_code())
         }
     }
+}
+
+/// Gives the page's URL. Its path is a secret, since selectors name what the client watches.
+async fn serve_status(upstream: &Arc<Upstream>) -> anyhow::Result<String> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen")?;
+    let path = format!("/{}/status", identity::secret()?);
+    let url = format!("http://{}{path}", listener.local_addr().context("cannot listen")?);
+    tokio::spawn(internal::serve_page(listener, path, upstream.status_page()));
+    Ok(url)
 }

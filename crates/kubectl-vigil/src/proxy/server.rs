@@ -117,10 +117,8 @@ async fn converse(
 async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Answer {
     tracing::debug!("{} {}", request.method(), request.uri().path());
     upstream.counters.requests.inc();
-    if let Some(watch) = watch::WatchRequest::parse(&request)
-        && let Some(response) = watch::serve(watch, &upstream).await?
-    {
-        return Ok(response);
+    if let Some(watch) = watch::WatchRequest::parse(&request) {
+        return watch::serve(watch, request, &upstream).await;
     }
     forward::forward(request, &upstream).await
 }

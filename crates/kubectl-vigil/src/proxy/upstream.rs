@@ -14,7 +14,7 @@ use http::{Request, Uri};
 use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice, internal};
 use tokio::time::{sleep, timeout};
 
-use super::{counters::Counters, descriptors};
+use super::{counters::Counters, descriptors, roster::Roster};
 use crate::{admin::Admin, terminal};
 
 const FIRST_REQUEST: Duration = Duration::from_secs(15);
@@ -25,6 +25,7 @@ pub struct Upstream {
     pub client: Client,
     pub admin: Admin,
     pub counters: Counters,
+    pub roster: Arc<Roster>,
     pub max_staleness: Option<Duration>,
     pub give_up_after: Duration,
     /// A fault has been told, and its end has not.
@@ -42,6 +43,7 @@ impl Upstream {
     ) -> Self {
         Self {
             counters: Counters::served_by(&admin),
+            roster: Arc::default(),
             client,
             admin,
             max_staleness,
@@ -50,6 +52,12 @@ impl Upstream {
             is_probed: false.into(),
             has_run_out_of_descriptors: false.into(),
         }
+    }
+
+    /// Renders the status page whenever it is called.
+    pub fn status_page(self: &Arc<Self>) -> impl Fn() -> String + use<> {
+        let this = Arc::clone(self);
+        move || this.roster.render(this.counters.requests.get())
     }
 
     /// A program that goes around the proxy works as well as before, so nothing else would show it.
@@ -116,6 +124,7 @@ impl Upstream {
         }
         self.is_probed.store(false, Relaxed);
         self.admin.set_ready();
+        self.roster.end_outage();
         self.tell_recovery();
     }
 
@@ -129,6 +138,7 @@ impl Upstream {
     fn declare_outage(&self, cause: &impl Display) {
         self.tell_trouble(cause);
         self.admin.set_unready(cause);
+        self.roster.begin_outage(cause);
     }
 
     fn tell_trouble(&self, error: &impl Display) {

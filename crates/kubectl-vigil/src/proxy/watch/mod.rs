@@ -7,21 +7,48 @@ mod session;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header;
+use http::{Request, StatusCode, header};
+use hyper::body::Incoming;
 use tokio::sync::mpsc;
 
 pub use self::request::WatchRequest;
 use self::session::{End, Session};
 use super::{
-    answer::{self, Break, Response},
+    answer::{self, Answer, Break, Response},
+    forward::forward_holding,
     upstream::Upstream,
 };
 
-/// None if the request is better passed through as it is.
+/// `watch` is what `request` asks for.
 pub async fn serve(
-    request: WatchRequest,
+    watch: WatchRequest,
+    request: Request<Incoming>,
     upstream: &Arc<Upstream>,
-) -> Result<Option<Response>, Break> {
+) -> Answer {
+    let is_websocket = request.headers().contains_key(header::UPGRADE);
+    if !is_websocket && let Some(response) = relay(watch.clone(), upstream).await? {
+        return Ok(response);
+    }
+    let listed = Arc::new(upstream.roster.list(&watch.relay));
+    listed.pass_through();
+    let passed = forward_holding(request, upstream, Arc::clone(&listed)).await;
+    let passed = passed.inspect_err(|cause| listed.fail(cause))?;
+    match passed.status() {
+        // The refusal may have been a passing one, as from a server that has only just started.
+        StatusCode::OK if !is_websocket => {
+            let again = relay(watch, upstream).await.ok().flatten();
+            Ok(again.filter(|response| response.status() == StatusCode::OK).unwrap_or(passed))
+        }
+        StatusCode::SWITCHING_PROTOCOLS => Ok(passed),
+        refusal => {
+            listed.fail(format_args!("the server answered {refusal}"));
+            Ok(passed)
+        }
+    }
+}
+
+/// None if the request is better passed through as it is.
+async fn relay(request: WatchRequest, upstream: &Arc<Upstream>) -> Result<Option<Response>, Break> {
     let mut session = Session::start(request, Arc::clone(upstream));
     // The headers wait for the server's, so that a refusal or an outage looks as it would directly.
     let begun = match session.begin().await {

@@ -22,6 +22,7 @@ const NOT_PASSED_ON: [&str; 11] = [
     "watch",
 ];
 
+#[derive(Clone)]
 pub struct WatchRequest {
     pub relay: RelayRequest,
     /// Such as `/apis/apps/v1`.
@@ -52,7 +53,7 @@ pub enum InitialEvents {
 impl WatchRequest {
     /// None for any other request. That includes a malformed watch: the server words the refusal.
     pub fn parse<B>(request: &Request<B>) -> Option<Self> {
-        if request.method() != Method::GET || request.headers().contains_key(header::UPGRADE) {
+        if request.method() != Method::GET {
             return None;
         }
         let query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());

@@ -18,6 +18,7 @@ use crate::{
     admin::Tracked,
     proxy::{
         answer::Break,
+        roster::{Listed, NEW_FOR},
         status::{Status, event},
         upstream::Upstream,
     },
@@ -25,16 +26,17 @@ use crate::{
 
 /// How long past its timeout a watch may stay open for its first proof.
 const FIRST_PROOF: Duration = Duration::from_secs(5);
-/// A healthy watch has its first proof well within this time.
-const NEW_FOR: Duration = Duration::from_secs(7);
 /// Events that are already waiting go out together, up to this size.
 const BATCH: usize = 64 * 1024;
 /// A watch that has not begun is refused after this many. The first may be a dead connection's.
 const ATTEMPTS: u32 = 2;
+const INCOMPLETE: &str = "the initial events could not be completed; list again";
 
 pub struct Session {
     request: WatchRequest,
     upstream: Arc<Upstream>,
+    /// Dropped before the source, so that it sees the watch as the client left it.
+    listed: Listed,
     source: Source,
     deadline: Option<Instant>,
     /// Whether the initial events are over, so that the client holds a version to resume from.
@@ -67,14 +69,16 @@ pub enum End {
 impl Session {
     pub fn start(request: WatchRequest, upstream: Arc<Upstream>) -> Self {
         let is_resumable = request.relay.version.is_some();
+        let listed = upstream.roster.list(&request.relay);
         let source = match request.shape {
             Shape::Table if !is_resumable => Source::Rows(Rows::pager()),
-            _ => Source::Relay(relay(&request, &upstream)),
+            _ => Source::Relay(relay(&request, &upstream, &listed)),
         };
         let deadline = request.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         Self {
             request,
             upstream,
+            listed,
             source,
             deadline,
             is_resumable,
@@ -131,7 +135,7 @@ impl Session {
             End::OnTime => Ok(Bytes::new()),
             End::Expired(status) => Ok(status.into_event()),
             // After a break, the client would resume from some object's version and miss the rest.
-            _ if !self.is_resumable => Ok(initial_events_broke().into_event()),
+            _ if !self.is_resumable => Ok(Status::expired(INCOMPLETE).into_event()),
             End::Broken(cause) => Err(cause),
             // The client asks again, and then has the refusal as an HTTP status.
             End::Refused(_) | End::CannotList => Err(Break::new("the server refuses to go on")),
@@ -176,7 +180,7 @@ impl Session {
         self.types = Some(rows.types);
         let marker = self.end_initial_events(&version).await?;
         self.request.relay.version = Some(version);
-        self.source = Source::Relay(relay(&self.request, &self.upstream));
+        self.source = Source::Relay(relay(&self.request, &self.upstream, &self.listed));
         Ok([events, marker].concat().into())
     }
 
@@ -191,7 +195,7 @@ impl Session {
         {
             self.postponed = Some(error.clone());
             self.request.relay.version = None;
-            self.source = Source::Relay(relay(&self.request, &self.upstream));
+            self.source = Source::Relay(relay(&self.request, &self.upstream, &self.listed));
             return Ok(Bytes::new());
         }
         let is_omitted =
@@ -210,7 +214,7 @@ impl Session {
                 self.warnings = warnings;
                 Ok(Bytes::new())
             }
-            Relayed::Lost => Err(End::Expired(initial_events_broke())),
+            Relayed::Lost => Err(self.initial_events_broke()),
             Relayed::Bookmark(object) if self.request.bookmarks => Ok(event("BOOKMARK", &object)),
             Relayed::Bookmark(_) => Ok(Bytes::new()),
             Relayed::Synced(version) => {
@@ -247,6 +251,7 @@ impl Session {
 
     fn fail(&self, error: &Error) -> End {
         self.upstream.failed(error);
+        self.listed.fail(error);
         match Status::try_from(error) {
             _ if error.is_forbidden() && !self.is_resumable => End::CannotList,
             Ok(status) if status.is_expired() => End::Expired(status),
@@ -258,26 +263,32 @@ impl Session {
     /// A passing fault must not turn the watch into one that is merely passed through.
     fn end_without(&self, missing: Missing, has_begun: bool) -> End {
         match missing {
-            _ if has_begun => End::Expired(initial_events_broke()),
+            _ if has_begun => self.initial_events_broke(),
             Missing::ForNow(cause) => self.unavailable(&format!("cannot list: {cause}")),
             Missing::Refused(error) => self.fail(&error),
             Missing::ForGood => End::CannotList,
         }
     }
 
+    fn initial_events_broke(&self) -> End {
+        self.listed.fail(INCOMPLETE);
+        End::Expired(Status::expired(INCOMPLETE))
+    }
+
     fn unavailable(&self, message: &str) -> End {
         self.upstream.suspect(message);
+        self.listed.fail(message);
         End::Broken(Break::new(message))
     }
 
     /// A clean close says that nothing was missed up to the last event, and that all is well.
     pub fn time_out(&self) -> End {
         let Source::Relay(relay) = &self.source else {
-            return End::Expired(initial_events_broke());
+            return self.initial_events_broke();
         };
         let health = relay.monitor().health();
         match health.state {
-            _ if !self.is_resumable && health.objects > 0 => End::Expired(initial_events_broke()),
+            _ if !self.is_resumable && health.objects > 0 => self.initial_events_broke(),
             _ if self.tracked.is_none() => {
                 self.unavailable("the server did not begin the watch within timeoutSeconds")
             }
@@ -288,20 +299,17 @@ impl Session {
     }
 }
 
-fn relay(request: &WatchRequest, upstream: &Arc<Upstream>) -> Relay {
+fn relay(request: &WatchRequest, upstream: &Arc<Upstream>, listed: &Listed) -> Relay {
     let (max_staleness, give_up_after) = (upstream.max_staleness, Some(upstream.give_up_after));
     let relay = internal::relay(
         &upstream.client,
         RelayRequest { max_staleness, give_up_after, ..request.relay.clone() },
     );
     upstream.follow(relay.monitor(), request.relay.resource.clone());
+    listed.follow(relay.monitor());
     relay
 }
 
 fn is_catching_up(health: &Health) -> bool {
     health.synced && health.state == State::Syncing
-}
-
-fn initial_events_broke() -> Status {
-    Status::expired("the initial events could not be completed; list again")
 }
