@@ -8,6 +8,8 @@ use crate::admin::Admin;
 pub struct Counters {
     pub requests: Counter,
     pub refused_connections: Counter,
+    /// A watch ends with its first miss, and takes its own series with it.
+    pub missed_events: Counter,
 }
 
 impl Counters {
@@ -20,6 +22,11 @@ impl Counters {
                 "refused_connections",
                 "Connections turned away for want of file descriptors",
                 &this.refused_connections,
+            ),
+            (
+                "missed_events",
+                "Changes that the server withheld, as audits found",
+                &this.missed_events,
             ),
         ] {
             registry.register(name, help, counter.clone());

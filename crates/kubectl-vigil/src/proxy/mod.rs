@@ -21,7 +21,11 @@ use anyhow::Context;
 use kube_vigil::internal;
 use tokio::net::TcpListener;
 
-use self::{identity::Identity, kubeconfig::Kubeconfig, upstream::Upstream};
+use self::{
+    identity::Identity,
+    kubeconfig::Kubeconfig,
+    upstream::{Settings, Upstream},
+};
 use crate::{
     admin::AdminArgs,
     args::{ConnectionArgs, duration},
@@ -61,12 +65,23 @@ pub struct ProxyArgs {
     #[arg(long, value_name = "D", default_value = "30s", value_parser = duration::positive)]
     give_up_after: Duration,
 
+    /// Compare each watch with the server this often (1s or more), and end it with a 410 if the
+    /// server has withheld a change [default: 0, for never]
+    #[arg(long, value_name = "D", value_parser = audit_interval)]
+    audit_interval: Option<Duration>,
+
     #[command(flatten)]
     admin: AdminArgs,
 
     /// The program to run, with KUBECONFIG pointing at the proxy
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
+}
+
+fn audit_interval(text: &str) -> Result<Duration, String> {
+    let interval = duration::parse(text)?;
+    let is_allowed = interval.is_zero() || interval.as_secs() > 0;
+    if is_allowed { Ok(interval) } else { Err("must be 1s or more, or 0 for never".into()) }
 }
 
 pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
@@ -108,7 +123,12 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
     kubeconfig.write(&identity, client.default_namespace())?;
 
     admin.set_ready();
-    let upstream = Arc::new(Upstream::new(client, admin, args.max_staleness, args.give_up_after));
+    let settings = Settings {
+        max_staleness: args.max_staleness,
+        give_up_after: args.give_up_after,
+        audit_interval: args.audit_interval.filter(|interval| !interval.is_zero()),
+    };
+    let upstream = Arc::new(Upstream::new(client, admin, settings));
     internal::serve_status(&upstream.admin, upstream.status_page());
     if let Some(command) = &mut command {
         command.set_variable("VIGIL_STATUS_URL", serve_status(&upstream).await?);

@@ -14,20 +14,26 @@ use http::{Request, Uri};
 use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice, internal};
 use tokio::time::{sleep, timeout};
 
-use super::{counters::Counters, descriptors, roster::Roster};
+use super::{counters::Counters, descriptors, roster::Roster, watch::Parking};
 use crate::{admin::Admin, terminal};
 
 const FIRST_REQUEST: Duration = Duration::from_secs(15);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 const PROBE_DEADLINE: Duration = Duration::from_secs(15);
 
+pub struct Settings {
+    pub max_staleness: Option<Duration>,
+    pub give_up_after: Duration,
+    pub audit_interval: Option<Duration>,
+}
+
 pub struct Upstream {
     pub client: Client,
     pub admin: Admin,
     pub counters: Counters,
     pub roster: Arc<Roster>,
-    pub max_staleness: Option<Duration>,
-    pub give_up_after: Duration,
+    pub parking: Arc<Parking>,
+    pub settings: Settings,
     /// A fault has been told, and its end has not.
     is_troubled: AtomicBool,
     is_probed: AtomicBool,
@@ -35,19 +41,14 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(
-        client: Client,
-        admin: Admin,
-        max_staleness: Option<Duration>,
-        give_up_after: Duration,
-    ) -> Self {
+    pub fn new(client: Client, admin: Admin, settings: Settings) -> Self {
         Self {
             counters: Counters::served_by(&admin),
             roster: Arc::default(),
             client,
             admin,
-            max_staleness,
-            give_up_after,
+            parking: Arc::default(),
+            settings,
             is_troubled: false.into(),
             is_probed: false.into(),
             has_run_out_of_descriptors: false.into(),
@@ -82,6 +83,10 @@ impl Upstream {
                         this.tell_trouble(&error);
                     }
                     Notice::Connected { .. } => this.tell_recovery(),
+                    Notice::Audited { misses: misses @ 1.., .. } => {
+                        this.counters.missed_events.inc_by(misses as u64);
+                        terminal::say(format_args!("proxy: {resource}: {notice}"));
+                    }
                     Notice::RolledBack { .. } | Notice::Stale { .. } | Notice::Live { .. } => {
                         terminal::say(format_args!("proxy: {resource}: {notice}"));
                     }

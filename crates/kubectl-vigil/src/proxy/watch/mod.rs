@@ -1,6 +1,7 @@
 //! Keeps a client's watch open while the engine resumes it upstream.
 
 mod initial;
+mod parked;
 mod request;
 mod session;
 
@@ -11,8 +12,8 @@ use http::{Request, StatusCode, header};
 use hyper::body::Incoming;
 use tokio::sync::mpsc;
 
-pub use self::request::WatchRequest;
 use self::session::{End, Session};
+pub use self::{parked::Parking, request::WatchRequest};
 use super::{
     answer::{self, Answer, Break, Response},
     forward::forward_holding,

@@ -1,17 +1,18 @@
 //! Turns what the engine relays into the events of one client's watch.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, mem, sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use http::{HeaderValue, header};
 use kube_vigil::{
     Error, Health, State,
-    internal::{self, Pager, Relay, RelayRequest, Relayed, Turn, Verb},
+    internal::{self, Pager, Relay, Relayed, Turn, Verb},
 };
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
     initial::{Missing, Rows, TypeMeta},
+    parked::Reached,
     request::{InitialEvents, Shape, WatchRequest},
 };
 use crate::{
@@ -41,6 +42,8 @@ pub struct Session {
     deadline: Option<Instant>,
     /// Whether the initial events are over, so that the client holds a version to resume from.
     is_resumable: bool,
+    /// None unless the relay is audited and can serve the client's next request.
+    reached: Option<Reached>,
     types: Option<TypeMeta>,
     tracked: Option<Tracked>,
     /// The 410 that waits while the state is restated after a rollback.
@@ -67,29 +70,57 @@ pub enum End {
 }
 
 impl Session {
-    pub fn start(request: WatchRequest, upstream: Arc<Upstream>) -> Self {
-        let is_resumable = request.relay.version.is_some();
-        let listed = upstream.roster.list(&request.relay);
-        let source = match request.shape {
-            Shape::Table if !is_resumable => Source::Rows(Rows::pager()),
-            _ => Source::Relay(relay(&request, &upstream, &listed)),
-        };
-        let deadline = request.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Self {
-            request,
-            upstream,
-            listed,
-            source,
-            deadline,
-            is_resumable,
+    pub fn start(mut request: WatchRequest, upstream: Arc<Upstream>) -> Self {
+        let settings = &upstream.settings;
+        request.relay.max_staleness = settings.max_staleness;
+        request.relay.give_up_after = Some(settings.give_up_after);
+        request.relay.audit_interval =
+            settings.audit_interval.filter(|_| request.shape != Shape::Table);
+        let mut this = Self {
+            listed: upstream.roster.list(&request.relay),
+            source: Source::Rows(Rows::pager()),
+            deadline: request.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+            is_resumable: request.relay.version.is_some(),
+            reached: None,
             types: None,
             tracked: None,
             postponed: None,
             warnings: Vec::new(),
+            request,
+            upstream,
+        };
+        let parked = this.upstream.parking.take(&this.request.relay);
+        if let Some((relay, reached)) =
+            parked.filter(|(relay, _)| can_go_on(&relay.monitor().health()))
+        {
+            this.listed.follow(relay.monitor());
+            (this.source, this.reached) = (Source::Relay(relay), Some(reached));
+            this.track();
+        } else if this.is_resumable || this.request.shape != Shape::Table {
+            this.start_relay();
+        }
+        this
+    }
+
+    fn start_relay(&mut self) {
+        let relay = internal::relay(&self.upstream.client, self.request.relay.clone());
+        self.upstream.follow(relay.monitor(), self.request.relay.resource.clone());
+        self.listed.follow(relay.monitor());
+        self.source = Source::Relay(relay);
+    }
+
+    fn track(&mut self) {
+        if let Source::Relay(relay) = &self.source {
+            let (admin, monitor) = (&self.upstream.admin, relay.monitor().clone());
+            self.tracked = Some(internal::track_with_grace(admin, monitor, NEW_FOR));
         }
     }
 
     pub async fn begin(&mut self) -> Result<Bytes, End> {
+        // A relay that was parked has begun long ago.
+        if self.tracked.is_some() {
+            return Ok(Bytes::new());
+        }
         let Source::Relay(relay) = &self.source else { return self.next().await };
         let monitor = relay.monitor().clone();
         let has_failed = monitor
@@ -180,7 +211,7 @@ impl Session {
         self.types = Some(rows.types);
         let marker = self.end_initial_events(&version).await?;
         self.request.relay.version = Some(version);
-        self.source = Source::Relay(relay(&self.request, &self.upstream, &self.listed));
+        self.start_relay();
         Ok([events, marker].concat().into())
     }
 
@@ -190,12 +221,15 @@ impl Session {
         {
             return Err(self.fail(&expired));
         }
+        if item.is_err() {
+            self.reached = None;
+        }
         if let Err(error) = &item
             && self.must_restate()
         {
             self.postponed = Some(error.clone());
             self.request.relay.version = None;
-            self.source = Source::Relay(relay(&self.request, &self.upstream, &self.listed));
+            self.start_relay();
             return Ok(Bytes::new());
         }
         let is_omitted =
@@ -206,6 +240,9 @@ impl Session {
                 if !self.is_resumable && self.types.is_none() {
                     self.types = object.view().ok();
                 }
+                if let Some(reached) = &mut self.reached {
+                    reached.event(object.resource_version());
+                }
                 let is_restated = self.postponed.is_some() && verb == Verb::Added;
                 let verb = if is_restated { Verb::Modified } else { verb };
                 Ok(event(verb.word(), &object.json()))
@@ -215,15 +252,21 @@ impl Session {
                 Ok(Bytes::new())
             }
             Relayed::Lost => Err(self.initial_events_broke()),
-            Relayed::Bookmark(object) if self.request.bookmarks => Ok(event("BOOKMARK", &object)),
+            Relayed::Bookmark(object) if self.request.bookmarks => {
+                if let Some(reached) = &mut self.reached {
+                    reached.bookmark(&object);
+                }
+                Ok(event("BOOKMARK", &object))
+            }
             Relayed::Bookmark(_) => Ok(Bytes::new()),
             Relayed::Synced(version) => {
                 // Only from here on, or every new watch would fail the readiness probe.
-                if let Source::Relay(relay) = &self.source {
-                    let (admin, monitor) = (&self.upstream.admin, relay.monitor().clone());
-                    self.tracked = Some(internal::track_with_grace(admin, monitor, NEW_FOR));
+                self.track();
+                let marker = self.end_initial_events(&version).await?;
+                if self.request.relay.audit_interval.is_some() {
+                    self.reached.insert(Reached::default()).event(&version);
                 }
-                self.end_initial_events(&version).await
+                Ok(marker)
             }
         }
     }
@@ -299,15 +342,20 @@ impl Session {
     }
 }
 
-fn relay(request: &WatchRequest, upstream: &Arc<Upstream>, listed: &Listed) -> Relay {
-    let (max_staleness, give_up_after) = (upstream.max_staleness, Some(upstream.give_up_after));
-    let relay = internal::relay(
-        &upstream.client,
-        RelayRequest { max_staleness, give_up_after, ..request.relay.clone() },
-    );
-    upstream.follow(relay.monitor(), request.relay.resource.clone());
-    listed.follow(relay.monitor());
-    relay
+impl Drop for Session {
+    fn drop(&mut self) {
+        if let Some(reached) = self.reached.take()
+            && let Source::Relay(relay) =
+                mem::replace(&mut self.source, Source::Rows(Rows::pager()))
+        {
+            self.upstream.parking.park(relay, self.request.relay.clone(), reached);
+        }
+    }
+}
+
+/// In an outage, a new relay gives the client the answer that it would get directly.
+fn can_go_on(health: &Health) -> bool {
+    health.state != State::Stale && health.failures_in_a_row < ATTEMPTS
 }
 
 fn is_catching_up(health: &Health) -> bool {
