@@ -8,6 +8,7 @@ mod files;
 mod forward;
 mod identity;
 mod kubeconfig;
+mod logs;
 mod roster;
 mod server;
 mod state;

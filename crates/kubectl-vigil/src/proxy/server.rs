@@ -26,7 +26,7 @@ use tokio_util::io::InspectReader;
 
 use super::{
     answer::{Answer, Response},
-    forward,
+    forward, logs,
     status::Status,
     upstream::Upstream,
     watch,
@@ -119,6 +119,9 @@ async fn route(request: Request<Incoming>, upstream: Arc<Upstream>) -> Answer {
     upstream.counters.requests.inc();
     if let Some(watch) = watch::WatchRequest::parse(&request) {
         return watch::serve(watch, request, &upstream).await;
+    }
+    if let Some(log) = logs::parse(&request) {
+        return logs::serve(log, &upstream).await;
     }
     forward::forward(request, &upstream).await
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderValue, Method, Request, header};
 use kube_vigil::internal::RelayRequest;
 
-use crate::proxy::forward::strip_hop_by_hop;
+use crate::proxy::forward::strip_for_relay;
 
 /// The engine sets these itself, or they mean nothing to a watch.
 const NOT_PASSED_ON: [&str; 11] = [
@@ -95,9 +95,7 @@ impl WatchRequest {
         };
         query.retain(|(name, _)| !NOT_PASSED_ON.contains(&name.as_str()));
         relay.parameters = query;
-        strip_hop_by_hop(&mut relay.headers, false);
-        relay.headers.remove(header::ACCEPT_ENCODING);
-        relay.headers.remove(header::CONTENT_LENGTH);
+        strip_for_relay(&mut relay.headers);
         relay.headers.insert(header::ACCEPT, accept);
         let timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
         let (group_path, plural) = (place.group_path, place.plural.to_owned());
