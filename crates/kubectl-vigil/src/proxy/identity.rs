@@ -16,6 +16,8 @@ use rustls::{
 use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsAcceptor;
 
+const AUTHORITY_NAME: &str = "kube-vigil proxy CA";
+
 /// A sidecar saves this, so the names of the fields must stay. No `Debug`: it holds secrets.
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
@@ -30,7 +32,7 @@ impl Identity {
     /// The authority's key is thrown away. Strict verifiers, such as Python's, want a real chain.
     pub fn generate() -> Result<Self> {
         let mut authority = CertificateParams::default();
-        authority.distinguished_name.push(DnType::CommonName, "kube-vigil proxy CA");
+        authority.distinguished_name.push(DnType::CommonName, AUTHORITY_NAME);
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
@@ -72,6 +74,12 @@ impl Identity {
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }
+}
+
+/// Whether a proxy made this certificate.
+pub fn is_our_authority(pem: &[u8]) -> bool {
+    CertificateDer::from_pem_slice(pem)
+        .is_ok_and(|der| memchr::memmem::find(&der, AUTHORITY_NAME.as_bytes()).is_some())
 }
 
 /// 256 random bits, in characters that a URL can hold.

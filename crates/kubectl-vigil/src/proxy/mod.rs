@@ -1,5 +1,6 @@
 //! `proxy`: serves the API on loopback, so that unmodified clients get watches that recover.
 
+mod account;
 mod answer;
 mod child;
 mod counters;
@@ -23,6 +24,7 @@ use kube_vigil::internal;
 use tokio::net::TcpListener;
 
 use self::{
+    account::ServiceAccount,
     identity::Identity,
     kubeconfig::Kubeconfig,
     upstream::{Settings, Upstream},
@@ -40,18 +42,24 @@ Examples:
   kubectl vigil proxy -- node app.js
   kubectl vigil proxy --context staging -- kubectl get pods -w
   kubectl vigil proxy --write-kubeconfig /run/vigil/kubeconfig --admin-addr :9090
+  kubectl vigil proxy --write-service-account /run/vigil --port 6444
 
 The exit code is the command's.";
 
 /// Give an unmodified program watches that recover
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
-#[command(group = clap::ArgGroup::new("client").args(["command", "write_kubeconfig"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("client").args(["command", "write_kubeconfig", "write_service_account"]).required(true).multiple(true))]
 pub struct ProxyArgs {
     /// Write the proxy's kubeconfig here. With no command, keep serving, and keep the port,
     /// certificate and token in FILE.state for the next start
     #[arg(long, value_name = "FILE")]
     write_kubeconfig: Option<PathBuf>,
+
+    /// Write token, ca.crt and namespace here, for a client that loads the in-cluster settings. It
+    /// needs DIR at /var/run/secrets/kubernetes.io/serviceaccount. With no command, keep serving
+    #[arg(long, value_name = "DIR")]
+    write_service_account: Option<PathBuf>,
 
     /// Listen on this port of 127.0.0.1 [default: the last start's, or a free one]
     #[arg(long, value_name = "N")]
@@ -94,8 +102,18 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
     // Before any file exists that a signal would leave behind.
     let mut command = args.command.split_first().map(child::Launcher::new).transpose()?;
 
-    let mut kubeconfig = Kubeconfig::claim(args.write_kubeconfig.as_deref(), command.is_none())?;
-    let saved = state::load(&kubeconfig.state_path())?;
+    let is_sidecar = command.is_none();
+    let has_kubeconfig = !is_sidecar || args.write_kubeconfig.is_some();
+    let claim_kubeconfig = || Kubeconfig::claim(args.write_kubeconfig.as_deref(), is_sidecar);
+    let mut kubeconfig = has_kubeconfig.then(claim_kubeconfig).transpose()?;
+    let claim_account = |directory| ServiceAccount::claim(directory, is_sidecar);
+    let mut account = args.write_service_account.as_deref().map(claim_account).transpose()?;
+    let mut state_files = Vec::new();
+    if is_sidecar {
+        state_files.extend(kubeconfig.as_ref().map(Kubeconfig::state_path));
+        state_files.extend(account.as_ref().map(ServiceAccount::state_path));
+    }
+    let saved = state_files.iter().find_map(|path| state::load(path).transpose()).transpose()?;
     if saved.as_ref().is_some_and(|saved| client.server() == saved.url()) {
         return Err(Failure::error(
             "the cluster's kubeconfig is the proxy's own, so it would call itself",
@@ -118,10 +136,15 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
         ));
     }
     let tls = identity.acceptor()?;
-    if command.is_none() {
-        state::save(&kubeconfig.state_path(), &identity)?;
+    for path in &state_files {
+        state::save(path, &identity)?;
     }
-    kubeconfig.write(&identity, client.default_namespace())?;
+    if let Some(kubeconfig) = &mut kubeconfig {
+        kubeconfig.write(&identity, client.default_namespace())?;
+    }
+    if let Some(account) = &mut account {
+        account.write(&identity, client.default_namespace())?;
+    }
 
     admin.set_ready();
     let settings = Settings {
@@ -131,10 +154,15 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
     };
     let upstream = Arc::new(Upstream::new(client, admin, settings));
     internal::serve_status(&upstream.admin, upstream.status_page());
-    if let Some(command) = &mut command {
+    let mut child = None;
+    if let Some((command, kubeconfig)) = command.as_mut().zip(kubeconfig.as_ref()) {
         command.set_variable("VIGIL_STATUS_URL", serve_status(&upstream).await?);
+        if account.is_some() {
+            command.set_variable("KUBERNETES_SERVICE_HOST", "127.0.0.1");
+            command.set_variable("KUBERNETES_SERVICE_PORT", port.to_string());
+        }
+        child = Some(command.spawn(kubeconfig)?);
     }
-    let child = command.as_mut().map(|command| command.spawn(&kubeconfig)).transpose()?;
     tokio::spawn(Arc::clone(&upstream).tell_if_unused());
     tokio::spawn(server::serve(
         listener,
@@ -143,17 +171,22 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
         Arc::clone(&upstream),
         descriptors::make_room(),
     ));
-    match command.zip(child) {
-        Some((command, child)) => command.see_out(child).await,
-        None => {
-            let (server, file) = (upstream.client.server(), kubeconfig.path().display());
-            terminal::say(format_args!(
-                "serving {server} on {}; use KUBECONFIG={file}",
-                identity.url()
-            ));
-            Ok(signals.next().await.exit_code())
-        }
+    if let Some((command, child)) = command.zip(child) {
+        return command.see_out(child).await;
     }
+    let by_kubeconfig =
+        kubeconfig.as_ref().map(|it| format!("use KUBECONFIG={}", it.path().display()));
+    let by_account = account.as_ref().map(|it| {
+        format!(
+            "mount {} as the service account, with KUBERNETES_SERVICE_HOST=127.0.0.1 and \
+             KUBERNETES_SERVICE_PORT={port}",
+            it.directory().display()
+        )
+    });
+    let ways = Vec::from_iter(by_kubeconfig.into_iter().chain(by_account)).join(", or ");
+    let server = upstream.client.server();
+    terminal::say(format_args!("serving {server} on {}; {ways}", identity.url()));
+    Ok(signals.next().await.exit_code())
 }
 
 /// Gives the page's URL. Its path is a secret, since selectors name what the client watches.

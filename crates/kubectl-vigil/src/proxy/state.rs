@@ -9,7 +9,7 @@ use crate::exit::Failure;
 pub fn load(path: &Path) -> Result<Option<Identity>, Failure> {
     let refuse = |problem: &dyn Display| {
         Failure::error(format!("cannot use {}: {problem}", path.display())).remedy(
-            "remove it to start afresh; running clients must then read the kubeconfig again",
+            "remove it to start afresh; running clients must then load their settings again",
         )
     };
     let mut file = match fs::File::open(path) {
