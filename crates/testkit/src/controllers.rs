@@ -1,6 +1,8 @@
 //! The real kube-controller-manager, with the controllers of workloads and quotas.
 
 use crate::{Assets, ControlPlane, KUBERNETES_VERSION, Process};
+use anyhow::Result;
+use std::path::PathBuf;
 
 const CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job,resourcequota";
 
@@ -10,16 +12,9 @@ pub struct Controllers {
 }
 
 impl Controllers {
-    /// Takes the program from beside the API server, or else from conda-forge.
     pub fn start(plane: &ControlPlane) -> Self {
-        let name = "kube-controller-manager";
-        let beside =
-            Assets::locate().map(|assets| assets.program(name)).ok().filter(|it| it.is_file());
-        let program = beside.unwrap_or_else(|| {
-            Assets::from_conda(KUBERNETES_VERSION)
-                .unwrap_or_else(|error| panic!("{error:#}"))
-                .program(name)
-        });
+        let program = controller_program("kube-controller-manager")
+            .unwrap_or_else(|error| panic!("{error:#}"));
         let kubeconfig = plane.kubeconfig();
         let mut command = plane.command(program, &kubeconfig);
         command.arg("--kubeconfig").arg(&kubeconfig).arg(format!("--controllers={CONTROLLERS}"));
@@ -27,4 +22,10 @@ impl Controllers {
         let process = Process::logged(&mut command, &plane.scratch().fresh("controllers.log"));
         Self { _process: process.expect("start kube-controller-manager") }
     }
+}
+
+/// Takes the program from beside the API server, or else from conda-forge.
+pub fn controller_program(name: &str) -> Result<PathBuf> {
+    let beside = Assets::locate().map(|assets| assets.program(name)).ok().filter(|it| it.is_file());
+    beside.map_or_else(|| Ok(Assets::from_conda(KUBERNETES_VERSION)?.program(name)), Ok)
 }

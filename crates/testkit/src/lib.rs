@@ -46,7 +46,7 @@ pub use admin::{Admin, Answer};
 pub use assets::{
     Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, go, install_once,
 };
-pub use controllers::Controllers;
+pub use controllers::{Controllers, controller_program};
 pub use etcd::Backup;
 pub use eventually::{PATIENCE, eventually, soon};
 pub use haproxy::Haproxy;

@@ -11,6 +11,8 @@ use testkit::{Process, Replay, State};
 use tokio::sync::watch;
 
 pub struct Observer {
+    /// Objects that the server no longer has do not keep the view from being right.
+    pub ignores_leftovers: bool,
     view: watch::Receiver<View>,
     _process: Process,
 }
@@ -76,12 +78,17 @@ impl Observer {
                 sender.send_modify(|view| view.take(&event));
             }
         });
-        Ok(Self { view, _process: process })
+        Ok(Self { ignores_leftovers: false, view, _process: process })
     }
 
     /// Waits until the view equals `state`, and returns when the event came that made it so.
     pub async fn reaches(&self, state: &State, deadline: Instant) -> Result<Instant, Miss> {
-        self.wait_for(|view| view.replay.state() == state, deadline).await
+        let is_right = |view: &View| {
+            let seen = view.replay.state();
+            let has_all = state.iter().all(|(name, object)| seen.get(name) == Some(object));
+            has_all && (self.ignores_leftovers || seen.len() == state.len())
+        };
+        self.wait_for(is_right, deadline).await
     }
 
     async fn wait_for(

@@ -45,6 +45,7 @@ pub async fn buffering(trial: &Trial<'_>, turn: Turn<'_>) -> Row {
     let since = Instant::now();
     let cells = trial.recoveries(&trial.change().await, since, turn).await;
     Row::new("Small changes behind a buffering nginx", cells, Target::Seconds(20))
+        .for_proxy(Target::Recovers)
 }
 
 /// At first the balancer has only the bad replica, and then it takes turns between the two.

@@ -1,3 +1,4 @@
+use super::controller::Controller;
 use crate::peers::Peer;
 use clap::ValueEnum;
 use std::fmt;
@@ -14,6 +15,8 @@ pub enum Client {
     Peer(Peer),
     /// A peer behind `kubectl-vigil proxy`.
     Proxied(Peer),
+    Controller(Controller),
+    ProxiedController(Controller),
 }
 
 impl Client {
@@ -21,14 +24,32 @@ impl Client {
         [Self::Ours, Self::Operator, Self::ToKube]
             .into_iter()
             .chain(Peer::ALL.map(Self::Peer))
+            .chain(Controller::ALL.map(Self::Controller))
             .chain(Peer::ALL.map(Self::Proxied))
+            .chain(Controller::ALL.map(Self::ProxiedController))
             .collect()
     }
 
     pub fn peer(self) -> Option<Peer> {
         match self {
-            Self::Ours | Self::Operator | Self::ToKube => None,
             Self::Peer(peer) | Self::Proxied(peer) => Some(peer),
+            _ => None,
+        }
+    }
+
+    pub fn controller(self) -> Option<Controller> {
+        match self {
+            Self::Controller(controller) | Self::ProxiedController(controller) => Some(controller),
+            _ => None,
+        }
+    }
+
+    /// The same client without the proxy.
+    pub fn direct(self) -> Self {
+        match self {
+            Self::Proxied(peer) => Self::Peer(peer),
+            Self::ProxiedController(controller) => Self::Controller(controller),
+            direct => direct,
         }
     }
 
@@ -38,11 +59,12 @@ impl Client {
             Self::Operator => "operator",
             Self::ToKube => "to_kube",
             Self::Peer(peer) | Self::Proxied(peer) => peer.title(),
+            Self::Controller(controller) | Self::ProxiedController(controller) => controller.name(),
         }
     }
 
     pub fn is_proxied(self) -> bool {
-        matches!(self, Self::Proxied(_))
+        self != self.direct()
     }
 }
 

@@ -2,11 +2,12 @@
 
 mod behind;
 mod client;
+mod controller;
 mod link;
-mod operator;
 mod scenario;
 mod table;
 mod trial;
+mod worker;
 
 use crate::{shell, websites::Websites};
 use anyhow::{Result, ensure};
@@ -15,7 +16,8 @@ use client::Client;
 use futures_util::future::join_all;
 use scenario::Scenario;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 use testkit::{Assets, ControlPlane, Haproxy, Nginx, Scratch};
 use tokio::sync::Mutex;
@@ -26,7 +28,8 @@ pub struct Options {
     #[arg(long)]
     quick: bool,
     /// Run these clients only: kube-vigil, operator, to_kube, a peer (client-go, kube-rs, client-node, fluent-client,
-    /// python), or a peer behind `kubectl-vigil proxy`, as in client-go+proxy
+    /// python, kopf), controller-manager, scheduler, or one of those last eight behind `kubectl-vigil proxy`, as in
+    /// client-go+proxy
     #[arg(long, value_delimiter = ',')]
     clients: Vec<Client>,
     /// Run these scenarios only
@@ -58,6 +61,15 @@ struct Lab {
     turn: Mutex<()>,
 }
 
+impl Lab {
+    /// `kubectl-vigil proxy`, still without its command.
+    fn proxy(&self, plane: &ControlPlane, kubeconfig: &Path, scenario: Scenario) -> Command {
+        let mut proxy = plane.command(&self.command, kubeconfig);
+        proxy.arg("proxy").args(scenario.staleness_flag(self.quick));
+        proxy
+    }
+}
+
 pub async fn run(options: &Options) -> Result<()> {
     let clients = match (&options.clients[..], options.quick) {
         ([], true) => vec![Client::Ours, Client::Operator],
@@ -65,8 +77,10 @@ pub async fn run(options: &Options) -> Result<()> {
         (chosen, _) => chosen.to_vec(),
     };
     let mut scenarios = Scenario::value_variants().to_vec();
-    scenarios
-        .retain(|scenario| options.scenarios.is_empty() || options.scenarios.contains(scenario));
+    scenarios.retain(|scenario| match &options.scenarios[..] {
+        [] => !options.quick || *scenario != Scenario::Outage,
+        chosen => chosen.contains(scenario),
+    });
 
     // Whatever is missing should be said now, and not after ten minutes.
     Assets::locate()?;
@@ -78,6 +92,9 @@ pub async fn run(options: &Options) -> Result<()> {
     }
     for peer in clients.iter().filter_map(|client| client.peer()) {
         peer.build()?;
+    }
+    for controller in clients.iter().filter_map(|client| client.controller()) {
+        controller.program()?;
     }
     // A copy, so that a build during the run changes nothing.
     let scratch = Scratch::new()?;

@@ -7,10 +7,10 @@ use super::{Lab, behind};
 use crate::websites::Websites;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use futures_util::future::join_all;
+use futures_util::future::try_join_all;
 use std::fmt;
 use std::time::{Duration, Instant};
-use testkit::{ControlPlane, Relay, Replica, Writer, configmap, path};
+use testkit::{ControlPlane, Relay, Replica, User, Writer, configmap, path};
 use tokio::sync::MutexGuard;
 use tokio::time::{sleep, sleep_until};
 
@@ -21,15 +21,17 @@ pub enum Scenario {
     Idle,
     /// Nothing happens to the kind anywhere
     IdleQuiet,
-    /// The same, with a --max-staleness of 10 minutes (kube-vigil only)
+    /// The same, with a --max-staleness of 10 minutes (kube-vigil and its proxy only)
     IdleRelaxed,
+    /// The server refuses connections for five minutes (not part of --quick)
+    Outage,
     /// A balancer drops the connection silently
     Silent,
     /// The same, on a path that offers only HTTP/1.1
     SilentHttp1,
     /// An HTTP/2 proxy answers PINGs while its upstream connections are dead
     DeadUpstream,
-    /// The same, with --max-staleness (kube-vigil only)
+    /// The same, with --max-staleness (kube-vigil and its proxy only)
     MaxStaleness,
     /// The API server loses etcd, and later a balancer offers another too
     LostEtcd,
@@ -37,7 +39,7 @@ pub enum Scenario {
     Congested,
     /// An outage leaves a backlog of 400 writes and then a deletion, and the link is slow
     CatchUp,
-    /// nginx stands in front, with its default buffering (kube-vigil only)
+    /// nginx stands in front, with its default buffering
     Buffering,
     /// etcd is restored from an older backup
     Restore,
@@ -64,25 +66,25 @@ impl Scenario {
     pub async fn run(self, lab: &Lab) -> Result<Vec<Row>> {
         let turn = lab.turn.lock().await;
         eprintln!("{self}: starting");
-        let private = match self {
-            Self::Restore | Self::Expired | Self::LostEtcd => {
-                let plane = ControlPlane::private(&[]).await;
-                Websites::install_kind(&plane).await;
-                Some(plane)
-            }
-            _ => None,
-        };
+        // A controller would do the work of its copies in the other scenarios.
+        let has_controller =
+            lab.clients.iter().any(|it| it.controller().is_some() && self.includes(*it, lab.quick));
+        let mut private = None;
+        if has_controller || matches!(self, Self::Restore | Self::Expired | Self::LostEtcd) {
+            Websites::install_kind(private.insert(ControlPlane::private(&[]).await)).await;
+        }
         let plane = private.as_ref().unwrap_or(&lab.plane);
         let replica = if self == Self::LostEtcd { Some(plane.replica().await) } else { None };
         let upstream = replica.as_ref().map_or(plane.addr(), Replica::addr);
         let trial = Trial::start(lab, plane, upstream, self).await?;
         let mut rows = match self {
             Self::Idle | Self::IdleQuiet | Self::IdleRelaxed => {
-                idle(self, lab, &trial, turn).await?
+                idle(self, lab, plane, &trial, turn).await?
             }
             Self::Restore => restore(plane, &trial, turn).await?,
             Self::Expired => expired(plane, &trial, turn).await,
-            Self::Flapping => flapping(lab, &trial, turn).await,
+            Self::Flapping => flapping(lab, plane, &trial, turn).await,
+            Self::Outage => vec![outage(lab, &trial, turn).await],
             Self::Congested => vec![behind::congested(lab, &trial, turn).await],
             Self::CatchUp => vec![behind::catch_up(lab, &trial, turn).await],
             Self::Buffering => vec![behind::buffering(&trial, turn).await],
@@ -136,8 +138,9 @@ impl Scenario {
         match self {
             // Only its connection is ours, so other faults would measure kube-rs again.
             _ if client == Client::ToKube => self == Self::Silent,
-            Self::MaxStaleness | Self::IdleRelaxed => client == Client::Ours,
-            Self::Buffering => matches!(client, Client::Ours | Client::Operator),
+            Self::MaxStaleness | Self::IdleRelaxed => {
+                matches!(client, Client::Ours | Client::Proxied(_))
+            }
             // The operator keeps the default limit, which is longer than a quick run waits.
             Self::DeadUpstream => !quick || client != Client::Operator,
             _ => true,
@@ -155,6 +158,10 @@ impl Scenario {
             (Self::IdleRelaxed, _) => Some(600),
             _ => None,
         }
+    }
+
+    pub fn staleness_flag(self, quick: bool) -> Option<String> {
+        self.max_staleness(quick).map(|limit| format!("--max-staleness={limit}s"))
     }
 
     /// kube-vigil's limit on the age of its view, in seconds.
@@ -216,9 +223,20 @@ async fn expired(plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Vec
     ]
 }
 
-async fn flapping(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Vec<Row> {
+async fn outage(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
+    trial.each_relay(Relay::refuse);
+    let state = trial.change().await;
+    drop(turn);
+    sleep(Duration::from_secs(300)).await;
+    let turn = lab.turn.lock().await;
+    trial.each_relay(Relay::heal);
+    let cells = trial.recoveries(&state, Instant::now(), turn).await;
+    Row::new("Outage of 5 minutes, from its end", cells, Target::Recovers)
+}
+
+async fn flapping(lab: &Lab, plane: &ControlPlane, trial: &Trial<'_>, turn: Turn<'_>) -> Vec<Row> {
     let seconds = if lab.quick { 8 } else { 30 };
-    let requests = |subject: &Subject| lab.plane.requests(&subject.user).len();
+    let requests = |subject: &Subject| plane.requests(&subject.user).len();
     let connections = |subject: &Subject| subject.link.relay.total_connections();
     let before = [trial.count(requests), trial.count(connections)];
     let writer =
@@ -253,6 +271,7 @@ fn since(before: &[(Client, Cell)], mut after: Vec<(Client, Cell)>) -> Vec<(Clie
 async fn idle(
     scenario: Scenario,
     lab: &Lab,
+    plane: &ControlPlane,
     trial: &Trial<'_>,
     turn: Turn<'_>,
 ) -> Result<Vec<Row>> {
@@ -265,20 +284,19 @@ async fn idle(
             configmap(name, "1")
         })
     });
-    let count = async |subject: &Subject| {
-        sleep_until((subject.started + Duration::from_secs(seconds)).into()).await;
-        let requests = lab.plane.requests(&subject.user);
+    let count = async |client: Client, user: &User, started: Instant| {
+        sleep_until((started + Duration::from_secs(seconds)).into()).await;
+        let requests = plane.requests(user);
         std::fs::write(
-            lab.logs.join(format!("{scenario}-{}.requests", subject.client)),
+            lab.logs.join(format!("{scenario}-{client}.requests")),
             requests.join("\n"),
         )?;
-        eprintln!("{scenario}: {}: {}", subject.client, requests.len());
-        anyhow::Ok((subject.client, Cell::Count(requests.len())))
+        eprintln!("{scenario}: {client}: {}", requests.len());
+        anyhow::Ok((client, Cell::Count(requests.len())))
     };
-    let mut cells =
-        join_all(trial.subjects.iter().map(count)).await.into_iter().collect::<Result<Vec<_>>>()?;
-
-    let requests = trial.operator.as_ref().map(|operator| lab.plane.requests(&operator.user).len());
+    let watchers = trial.subjects.iter().map(|it| count(it.client, &it.user, it.started));
+    let workers = trial.workers.iter().map(|it| count(it.client, &it.user, it.started));
+    let mut cells = try_join_all(watchers.chain(workers)).await?;
 
     // A low count is worth nothing from a client that has stopped watching.
     let (state, deadline) = (trial.change().await, Instant::now() + Duration::from_secs(60));
@@ -287,13 +305,14 @@ async fn idle(
             *cell = Cell::Stuck;
         }
     }
-    if let Some((operator, requests)) = trial.operator.as_ref().zip(requests) {
-        let recovery = operator.recovery(Instant::now(), Duration::from_secs(60)).await;
-        let is_right = matches!(recovery, Cell::Seconds(_));
-        cells.push((Client::Operator, if is_right { Cell::Count(requests) } else { Cell::Stuck }));
+    for (worker, (_, cell)) in trial.workers.iter().zip(&mut cells[trial.subjects.len()..]) {
+        let done = worker.until_done(Instant::now(), Duration::from_secs(60)).await;
+        if !matches!(done, Cell::Seconds(_)) {
+            *cell = Cell::Stuck;
+        }
     }
     let kind = if scenario == Scenario::Idle { "" } else { ", no writes to the kind" };
-    let most = match (scenario, lab.plane.has_current_etcd()) {
+    let most = match (scenario, plane.has_current_etcd()) {
         (Scenario::IdleRelaxed, _) => 7,
         (_, true) => 22,
         (_, false) => 26,

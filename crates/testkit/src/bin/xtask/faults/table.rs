@@ -54,8 +54,12 @@ impl Row {
         let missed = missed.map(|(client, cell)| {
             format!("{}: {client}: {cell} (target: {})", self.title, self.target(*client))
         });
+        let worse = self.cells.iter().filter_map(|(client, cell)| {
+            let direct = self.cell(client.direct()).filter(|direct| cell.harm() > direct.harm())?;
+            Some(format!("{}: {client}: {cell} (directly: {direct})", self.title))
+        });
         let too_old = self.oldest.filter(|(age, most)| age.as_secs_f64() > f64::from(*most));
-        missed.chain(
+        missed.chain(worse).chain(
             too_old.map(|_| format!("{}: passed as current: {}", self.title, self.oldest_cell())),
         )
     }
@@ -73,7 +77,9 @@ impl Row {
             Client::Operator if self.is_count() => Target::Count(usize::MAX),
             Client::Operator => Target::Recovers,
             Client::Proxied(_) => self.proxied,
-            Client::ToKube | Client::Peer(_) => Target::None,
+            // A controller must exit when it cannot renew its Lease, proxy or not.
+            Client::ProxiedController(_) => Target::None,
+            Client::ToKube | Client::Peer(_) | Client::Controller(_) => Target::None,
         }
     }
 
@@ -83,6 +89,17 @@ impl Row {
 
     fn is_count(&self) -> bool {
         matches!(self.ours, Target::Count(_) | Target::None)
+    }
+}
+
+impl Cell {
+    /// No client may come to more harm behind the proxy than it does directly.
+    fn harm(self) -> u8 {
+        match self {
+            Self::Seconds(_) | Self::Count(_) => 0,
+            Self::Over(_) | Self::Stuck => 1,
+            Self::Exited => 2,
+        }
     }
 }
 
@@ -176,6 +193,22 @@ mod tests {
         assert_eq!(row(Cell::Seconds(12.0)).misses().count(), 0);
         let misses: Vec<_> = row(Cell::Seconds(12.1)).misses().collect();
         assert_eq!(misses, ["Drop: kube-vigil: 12.1 s (target: ≤ 12 s)"]);
+    }
+
+    #[test]
+    fn a_client_that_fares_worse_behind_the_proxy_fails_the_run() {
+        let (back, hung) = (Cell::Seconds(1.0), Cell::Over(Duration::from_secs(60)));
+        for (direct, proxied, misses) in [
+            (back, Cell::Seconds(9.0), 0),
+            (back, hung, 1),
+            (hung, Cell::Exited, 1),
+            (Cell::Count(1), Cell::Stuck, 1),
+            (Cell::Exited, hung, 0),
+        ] {
+            let cells =
+                vec![(Client::Peer(Peer::Kopf), direct), (Client::Proxied(Peer::Kopf), proxied)];
+            assert_eq!(Row::new("Outage", cells, Target::Recovers).misses().count(), misses);
+        }
     }
 
     #[test]

@@ -3,11 +3,12 @@
 use super::Lab;
 use super::client::Client;
 use super::link::Link;
-use super::operator::Operator;
 use super::scenario::Scenario;
 use super::table::Cell;
+use super::worker::Worker;
 use crate::age::History;
 use crate::observer::{Miss, Observer};
+use crate::peers::Peer;
 use anyhow::{Result, anyhow, ensure};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -29,8 +30,8 @@ pub struct Trial<'a> {
     pub admin: Admin,
     pub collection: String,
     pub subjects: Vec<Subject>,
-    /// It has objects of its own, which change whenever the others' do.
-    pub operator: Option<Operator>,
+    /// Each has objects of its own, which change whenever the others' do.
+    pub workers: Vec<Worker>,
     history: Mutex<History>,
 }
 
@@ -59,7 +60,7 @@ impl<'a> Trial<'a> {
             admin,
             collection,
             subjects: Vec::new(),
-            operator: None,
+            workers: Vec::new(),
             history: Mutex::default(),
         };
         for number in 0..10 {
@@ -67,9 +68,11 @@ impl<'a> Trial<'a> {
         }
         let mut clients = lab.clients.clone();
         clients.retain(|client| scenario.includes(*client, lab.quick));
-        if clients.extract_if(.., |client| *client == Client::Operator).count() > 0 {
-            trial.operator = Some(Operator::start(lab, plane, upstream, scenario).await?);
+        let is_worker = |it: &mut Client| *it == Client::Operator || it.controller().is_some();
+        for client in clients.extract_if(.., is_worker).collect::<Vec<_>>() {
+            trial.workers.push(Worker::start(lab, plane, upstream, scenario, client).await?);
         }
+        trial.settle().await?;
         // Ours comes last: a watch that is about to be renewed anyway would notice a fault sooner.
         for batch in clients.chunks(4).rev() {
             for client in batch {
@@ -99,7 +102,10 @@ impl<'a> Trial<'a> {
             self.command(plane, client, &plane.kubeconfig_as(link.entrance, &user), namespace)?;
         command
             .stderr(File::create(self.lab.logs.join(format!("{}-{client}.log", self.scenario)))?);
-        let observer = Observer::start(&mut command, self.scenario == Scenario::Restore, |_| {})?;
+        let mut observer =
+            Observer::start(&mut command, self.scenario == Scenario::Restore, |_| {})?;
+        // kopf keeps no cache, so it cannot tell of what a new list lacks.
+        observer.ignores_leftovers = client.peer() == Some(Peer::Kopf);
         Ok(Subject { client, user, started: Instant::now(), observer, link })
     }
 
@@ -118,24 +124,20 @@ impl<'a> Trial<'a> {
             }
             Client::Proxied(peer) => {
                 let driver = peer.build()?;
-                ours.args(["proxy", "--"])
-                    .arg(driver.program)
-                    .args(driver.script)
-                    .args([resource, namespace]);
+                ours = self.lab.proxy(plane, kubeconfig, self.scenario);
+                ours.arg("--").arg(driver.program).args(driver.script).args([resource, namespace]);
             }
             Client::ToKube => {
                 let mut watcher = plane.command(&self.lab.kube_watcher, kubeconfig);
                 watcher.arg(namespace);
                 return Ok(watcher);
             }
-            Client::Operator => unreachable!("the operator is no watcher"),
+            Client::Operator | Client::Controller(_) | Client::ProxiedController(_) => {
+                unreachable!("{client} is no watcher")
+            }
             Client::Ours => {
                 ours.args(["watch", resource, "-n", namespace, "-o", "json", "--status-events"]);
-                ours.args(
-                    self.scenario
-                        .max_staleness(self.lab.quick)
-                        .map(|limit| format!("--max-staleness={limit}s")),
-                );
+                ours.args(self.scenario.staleness_flag(self.lab.quick));
             }
         }
         Ok(ours)
@@ -149,22 +151,32 @@ impl<'a> Trial<'a> {
     pub async fn settle(&self) -> Result<()> {
         let (state, deadline) =
             (self.admin.state(&self.collection).await, Instant::now() + PATIENCE);
-        for Subject { client, observer, .. } in &self.subjects {
+        // Buffering is there from the start, and others do not get through it on their own.
+        let is_due = |client| {
+            self.scenario != Scenario::Buffering
+                || !matches!(client, Client::Peer(_) | Client::Controller(_))
+        };
+        for Subject { client, observer, .. } in self.subjects.iter().filter(|it| is_due(it.client))
+        {
             observer
                 .reaches(&state, deadline)
                 .await
                 .map_err(|miss| anyhow!("{client} did not get ready: {miss:?}"))?;
         }
-        if let Some(operator) = &self.operator {
-            let cell = operator.recovery(Instant::now(), PATIENCE).await;
-            ensure!(matches!(cell, Cell::Seconds(_)), "the operator did not get ready: {cell}");
+        for worker in self.workers.iter().filter(|it| is_due(it.client)) {
+            let cell = worker.until_done(Instant::now(), PATIENCE).await;
+            ensure!(
+                matches!(cell, Cell::Seconds(_)),
+                "{} did not get ready: {cell}",
+                worker.client
+            );
         }
         Ok(())
     }
 
     pub fn each_relay(&self, fault: impl Fn(&Relay)) {
         self.subjects.iter().for_each(|subject| fault(&subject.link.relay));
-        self.operator.iter().for_each(|operator| fault(&operator.link.relay));
+        self.workers.iter().for_each(|worker| fault(&worker.link.relay));
     }
 
     /// Updates one object, deletes one, re-creates one and adds one. Seven stay as they are.
@@ -176,9 +188,7 @@ impl<'a> Trial<'a> {
         self.create("object-3").await;
         self.create("new").await;
         let state = self.record(began).await;
-        if let Some(operator) = &self.operator {
-            operator.sites.disturb().await;
-        }
+        join_all(self.workers.iter().map(Worker::disturb)).await;
         state
     }
 
@@ -190,9 +200,7 @@ impl<'a> Trial<'a> {
             self.admin.patch(&self.collection, "object-0", &json!({"data": {"text": text}})).await;
             self.record(began).await;
         };
-        let sites =
-            self.operator.iter().map(|operator| operator.sites.set_content("site-0", &text));
-        tokio::join!(ours, join_all(sites));
+        tokio::join!(ours, join_all(self.workers.iter().map(|worker| worker.rewrite(&text))));
     }
 
     /// Notes the state that the writes since then have made.
@@ -229,16 +237,16 @@ impl<'a> Trial<'a> {
             eprintln!("{}: {}: {cell}{wrong}", self.scenario, subject.client);
             (subject.client, cell)
         };
-        let of_operator = async |operator: &Operator| {
-            let cell = operator.recovery(since, self.lab.cutoff).await;
-            eprintln!("{}: operator: {cell}", self.scenario);
-            (Client::Operator, cell)
+        let of_worker = async |worker: &Worker| {
+            let cell = worker.recovery(since, self.lab.cutoff).await;
+            eprintln!("{}: {}: {cell}", self.scenario, worker.client);
+            (worker.client, cell)
         };
         let mut all = std::pin::pin!(async {
             let watchers = join_all(self.subjects.iter().map(recovery));
-            let (watchers, operator) =
-                tokio::join!(watchers, join_all(self.operator.iter().map(of_operator)));
-            [watchers, operator].concat()
+            let (watchers, workers) =
+                tokio::join!(watchers, join_all(self.workers.iter().map(of_worker)));
+            [watchers, workers].concat()
         });
         if let Ok(cells) = tokio::time::timeout(UNDISTURBED, &mut all).await {
             return cells;
