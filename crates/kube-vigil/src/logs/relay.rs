@@ -132,9 +132,15 @@ impl Log {
                 outcome => outcome.ok(),
             };
             // A balancer can close a stream as cleanly as the kubelet, but only the stream of a
-            // stopped container closes again at once.
+            // stopped container closes again at once, with nothing left to read after it.
             let is_brief = reading.new_lines == 0 && opened_at.elapsed() < BRIEF;
-            if has_closed && is_brief && stop == Some(Stop::Closed) {
+            if has_closed
+                && is_brief
+                && stop == Some(Stop::Closed)
+                && let Ok(Some(rest)) = self.read_on(Request::Rest, outlet).await
+                && rest.new_lines == 0
+                && rest.unfinished == reading.unfinished
+            {
                 break;
             }
             has_closed = stop == Some(Stop::Closed) || has_closed && stop == Some(Stop::Break);
