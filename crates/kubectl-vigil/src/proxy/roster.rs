@@ -84,10 +84,11 @@ impl Roster {
         };
         let mut entries = self.0.lock();
         entries.forget_old_endings();
-        let count = entries.watches.len();
-        entries.watches.retain(|_, entry| entry.ended_at().is_none() || entry.subject != subject);
+        let is_predecessor =
+            |_: &u64, it: &mut Entry| it.ended_at().is_some() && it.subject == subject;
+        let predecessor = entries.watches.extract_if(.., is_predecessor).next();
         // The problem of the watch that it replaces lasts until this one has its proof.
-        let grace = if entries.watches.len() < count { Duration::ZERO } else { NEW_FOR };
+        let grace = if predecessor.is_some() { Duration::ZERO } else { NEW_FOR };
         entries.next_key += 1;
         let key = entries.next_key;
         let entry = Entry { subject, stage: Stage::Starting, new_until: Instant::now() + grace };
@@ -211,8 +212,11 @@ impl Drop for Listed {
     fn drop(&mut self) {
         let watches = &mut self.roster.0.lock().watches;
         let Some(entry) = watches.remove(&self.key) else { return };
+        // A client may open its next watch before it leaves the last.
+        let was_left = entry.ended_at().is_none();
         let is_replaced = watches.iter().any(|(key, other)| {
-            let takes_over = *key > self.key || matches!(other.stage, Stage::PassedThrough);
+            let takes_over =
+                was_left && *key > self.key || matches!(other.stage, Stage::PassedThrough);
             takes_over && other.subject == entry.subject
         });
         if let Some(cause) = entry.row().problem.filter(|_| !is_replaced) {

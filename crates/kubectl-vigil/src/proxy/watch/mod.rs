@@ -77,7 +77,7 @@ async fn pump(session: &mut Session, first: Bytes, outlet: &mpsc::Sender<Bytes>)
         let room = tokio::select! {
             biased;
             Ok(room) = outlet.reserve() => room,
-            () = session.overdue() => return session.time_out(),
+            () = session.overdue() => return session.time_out_unread(),
         };
         let (batch, end) = session.next_batch().await;
         room.send(batch);

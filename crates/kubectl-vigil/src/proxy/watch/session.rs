@@ -324,8 +324,13 @@ impl Session {
         End::Broken(Break::new(message))
     }
 
+    pub fn time_out_unread(&self) -> End {
+        self.listed.fail("the client did not read its events within timeoutSeconds");
+        self.time_out()
+    }
+
     /// A clean close says that nothing was missed up to the last event, and that all is well.
-    pub fn time_out(&self) -> End {
+    fn time_out(&self) -> End {
         let Source::Relay(relay) = &self.source else {
             return self.initial_events_broke();
         };
