@@ -3,7 +3,7 @@
 use crate::age::{History, Shown};
 use anyhow::{Context, Result};
 use serde_json::Value;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -11,14 +11,16 @@ use testkit::{Process, Replay, State};
 use tokio::sync::watch;
 
 pub struct Observer {
-    /// Objects that the server no longer has do not keep the view from being right.
-    pub ignores_leftovers: bool,
+    /// The view is right once it has the last version of each UID that the server has.
+    pub goes_by_uid: bool,
     view: watch::Receiver<View>,
     _process: Process,
 }
 
 struct View {
     replay: Replay,
+    /// The last version of each UID.
+    versions: HashMap<String, String>,
     changed_at: Instant,
     /// What was wrong with each event that was not exact.
     inexact: Vec<String>,
@@ -34,6 +36,9 @@ impl View {
             Some("STALE") => Some(false),
             _ => {
                 self.changed_at = Instant::now();
+                let text =
+                    |field: &str| event["object"]["metadata"][field].as_str().map(str::to_owned);
+                self.versions.extend(text("uid").zip(text("resourceVersion")));
                 self.inexact
                     .extend(self.replay.try_apply_json(event).err().map(|error| error.to_string()));
                 was_current
@@ -67,6 +72,7 @@ impl Observer {
         }
         let (sender, view) = watch::channel(View {
             replay,
+            versions: HashMap::new(),
             changed_at: Instant::now(),
             inexact: Vec::new(),
             shown: Vec::new(),
@@ -78,15 +84,14 @@ impl Observer {
                 sender.send_modify(|view| view.take(&event));
             }
         });
-        Ok(Self { ignores_leftovers: false, view, _process: process })
+        Ok(Self { goes_by_uid: false, view, _process: process })
     }
 
     /// Waits until the view equals `state`, and returns when the event came that made it so.
     pub async fn reaches(&self, state: &State, deadline: Instant) -> Result<Instant, Miss> {
-        let is_right = |view: &View| {
-            let seen = view.replay.state();
-            let has_all = state.iter().all(|(name, object)| seen.get(name) == Some(object));
-            has_all && (self.ignores_leftovers || seen.len() == state.len())
+        let is_right = |view: &View| match self.goes_by_uid {
+            true => state.values().all(|(uid, version)| view.versions.get(uid) == Some(version)),
+            false => view.replay.state() == state,
         };
         self.wait_for(is_right, deadline).await
     }

@@ -104,8 +104,9 @@ impl<'a> Trial<'a> {
             .stderr(File::create(self.lab.logs.join(format!("{}-{client}.log", self.scenario)))?);
         let mut observer =
             Observer::start(&mut command, self.scenario == Scenario::Restore, |_| {})?;
-        // kopf keeps no cache, so it cannot tell of what a new list lacks.
-        observer.ignores_leftovers = client.peer() == Some(Peer::Kopf);
+        // kopf keeps no cache, so it cannot tell of what a new list lacks. It also handles each UID
+        // on its own, so an object's events may come after those of its successor.
+        observer.goes_by_uid = client.peer() == Some(Peer::Kopf);
         Ok(Subject { client, user, started: Instant::now(), observer, link })
     }
 
