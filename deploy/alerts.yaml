@@ -18,7 +18,8 @@ groups:
           summary: "{{ $labels.instance }} has had no current view for 5 minutes"
           description: "It cannot reach the API server, or a watch is unsynced or stale. /readyz gives the cause."
       - alert: KubeVigilOftenStale
-        expr: avg_over_time(kube_vigil_stale[1h]) > 0.05
+        # The seconds that it was stale. An average would overrate the first minutes of a process.
+        expr: sum_over_time(kube_vigil_stale[1h:15s]) * 15 > 180
         labels:
           severity: warning
         annotations:
@@ -63,3 +64,25 @@ groups:
         annotations:
           summary: "The server lost events for {{ $labels.resource }}, or went back in time"
           description: "The view on {{ $labels.instance }} was repaired. Other clients of this cluster may still be wrong."
+      - alert: KubeVigilProxyUnused
+        expr: kube_vigil_proxy_requests_total == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No request has reached the proxy on {{ $labels.instance }}"
+          description: "Its application most likely goes around it. Check the service account's mount and KUBERNETES_SERVICE_HOST."
+      - alert: KubeVigilProxyRefusing
+        expr: increase(kube_vigil_proxy_refused_connections_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The proxy on {{ $labels.instance }} turns connections away"
+          description: "It has too few file descriptors for its clients. Raise the hard limit."
+      - alert: KubeVigilProxyMissedEvents
+        expr: increase(kube_vigil_proxy_missed_events_total[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The server withheld events from the proxy on {{ $labels.instance }}"
+          description: "Its client was told to list again. Other clients of this cluster may still be wrong."
