@@ -5,8 +5,10 @@ use crate::{Authority, State, User, eventually, soon};
 use anyhow::Result;
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +31,13 @@ pub struct Answer {
 impl Admin {
     pub fn new(addr: SocketAddr, authority: &Authority, token: &str) -> Self {
         Self { addr, tls: authority.client_config(), token: token.to_owned(), idle: Arc::default() }
+    }
+
+    /// With the `ca.crt` and the `token` of a service account's directory.
+    pub fn of_account(addr: SocketAddr, account: &Path) -> Result<Self> {
+        let tls = crate::pki::trusting(CertificateDer::from_pem_file(account.join("ca.crt"))?);
+        let token = std::fs::read_to_string(account.join("token"))?;
+        Ok(Self { addr, tls, token, idle: Arc::default() })
     }
 
     pub fn addr(&self) -> SocketAddr {

@@ -57,11 +57,7 @@ impl Authority {
 
     /// TLS settings that trust this authority alone.
     pub fn client_config(&self) -> Arc<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.issuer.der().clone()).expect("trust our own CA");
-        let builder = ClientConfig::builder_with_provider(default_provider().into());
-        let builder = builder.with_safe_default_protocol_versions().expect("default TLS versions");
-        Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
+        trusting(self.issuer.der().clone())
     }
 
     fn sign(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Identity {
@@ -88,6 +84,14 @@ impl Identity {
         config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
         Arc::new(config)
     }
+}
+
+pub(crate) fn trusting(authority: CertificateDer<'static>) -> Arc<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add(authority).expect("trust a CA");
+    let builder = ClientConfig::builder_with_provider(default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().expect("default TLS versions");
+    Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 pub(crate) fn new_key() -> KeyPair {

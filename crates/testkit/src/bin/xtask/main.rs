@@ -8,6 +8,7 @@ mod bench;
 mod compat;
 mod demo;
 mod faults;
+mod in_cluster;
 mod install_check;
 mod leases;
 mod observer;
@@ -15,6 +16,7 @@ mod outside;
 mod peers;
 mod schema;
 mod shell;
+mod sidecar;
 mod suite;
 mod websites;
 mod weight;
@@ -31,6 +33,11 @@ enum Task {
     Demo(demo::Options),
     /// Compare how quickly kube-vigil and other clients recover from faults
     Faults(faults::Options),
+    /// Run other clients with their in-cluster loaders through the proxy, in a mount namespace
+    InCluster {
+        /// [default: all]
+        peers: Vec<peers::Peer>,
+    },
     /// Check takeovers beside client-go, and shards under random faults
     Leases(leases::Options),
     /// Measure the CPU, time and memory of kube-vigil and other clients
@@ -70,6 +77,7 @@ async fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo(options) => demo::run(&options).await,
         Task::Faults(options) => faults::run(&options).await,
+        Task::InCluster { peers } => in_cluster::run(&peers).await,
         Task::Leases(options) => leases::run(&options).await,
         Task::Bench(options) => bench::run(&options).await,
         Task::Test(options) => suite::test(&options),

@@ -10,6 +10,7 @@ mod meter;
 mod operator;
 mod ours;
 mod pods;
+mod proxy;
 mod recording;
 mod replay;
 mod scale;
@@ -76,6 +77,8 @@ enum Section {
     Operator,
     /// What four replicas gain over one
     Shards,
+    /// The delay that the proxy adds, and its memory and requests for 1,000 watches
+    Proxy,
 }
 
 /// What all sections share.
@@ -95,7 +98,7 @@ impl Lab {
 pub async fn run(options: &Options) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
     let has = |section: &Section| options.sections.is_empty() || options.sections.contains(section);
-    // These two have servers of their own.
+    // These three have servers of their own.
     let (sites, runs) = (options.pods as usize / 2, options.runs as usize);
     if has(&Section::Operator) {
         println!("{}\n", operator::compare(sites, runs).await?);
@@ -103,7 +106,12 @@ pub async fn run(options: &Options) -> Result<()> {
     if has(&Section::Shards) {
         println!("{}\n", operator::shards(sites, runs.div_ceil(2)).await?);
     }
-    let needs_pods = |section: &&Section| !matches!(section, Section::Operator | Section::Shards);
+    if has(&Section::Proxy) {
+        println!("{}\n", proxy::measure(runs).await?);
+    }
+    let needs_pods = |section: &&Section| {
+        !matches!(section, Section::Operator | Section::Shards | Section::Proxy)
+    };
     let sections: Vec<_> =
         Section::value_variants().iter().filter(needs_pods).filter(|it| has(it)).collect();
     if sections.is_empty() {
@@ -137,7 +145,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Section::Rate => scale::rate(&lab).await,
             Section::Endurance => scale::endurance(&lab).await,
             Section::Relist => ours::relist(&lab).await,
-            Section::Operator | Section::Shards => continue,
+            Section::Operator | Section::Shards | Section::Proxy => continue,
         };
         println!("\n{}", markdown.with_context(|| format!("in the section {section:?}"))?);
     }
