@@ -43,11 +43,13 @@ spec:
         prometheus.io/port: "9090"
     spec:
       serviceAccountName: vigil-app
-      # The kubeconfig has mode 0600, so both containers run as one user.
+      # Only the proxy gets the real token, from the volume `real-account`.
+      automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
         runAsGroup: 65532
+        # It lets an application that runs as another user read the proxy's files.
         fsGroup: 65532
         seccompProfile:
           type: RuntimeDefault
@@ -58,7 +60,8 @@ spec:
           image: kubectl-vigil:0.1.0
           args:
             - proxy
-            - --write-kubeconfig=/run/vigil/kubeconfig
+            - --write-service-account=/run/vigil
+            - --port=6444
             - --admin-addr=:9090
           ports:
             - name: vigil-admin
@@ -66,7 +69,7 @@ spec:
           # Not /readyz, which an API outage fails: the kubelet would restart the proxy for it.
           startupProbe:
             exec:
-              command: [test, -s, /run/vigil/kubeconfig]
+              command: [test, -s, /run/vigil/token]
             periodSeconds: 1
             failureThreshold: 60
           readinessProbe:
@@ -87,13 +90,20 @@ spec:
           volumeMounts:
             - name: vigil
               mountPath: /run/vigil
+            - name: real-account
+              mountPath: /var/run/secrets/kubernetes.io/serviceaccount
+              readOnly: true
       containers:
         - name: app
           image: kubectl-vigil:0.1.0
           args: [watch, pods]
           env:
-            - name: KUBECONFIG
-              value: /run/vigil/kubeconfig
+            - name: KUBERNETES_SERVICE_HOST
+              value: 127.0.0.1
+            - name: KUBERNETES_SERVICE_PORT
+              value: "6444"
+            - name: VIGIL_STATUS_URL
+              value: http://127.0.0.1:9090/status
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -101,10 +111,19 @@ spec:
               drop: [ALL]
           volumeMounts:
             - name: vigil
-              mountPath: /run/vigil
+              mountPath: /var/run/secrets/kubernetes.io/serviceaccount
               readOnly: true
       volumes:
         - name: vigil
           emptyDir:
             medium: Memory
             sizeLimit: 1Mi
+        - name: real-account
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap:
+                  name: kube-root-ca.crt
+                  items: [{key: ca.crt, path: ca.crt}]
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]

@@ -53,10 +53,10 @@ fn start(stage: &Stage, container: &Value, kubeconfig: &Path, volume: &Path) -> 
     let mut command = stage.plane.command(BINARY, kubeconfig);
     for arg in container["args"].as_array().unwrap().iter().map(localize) {
         assert!(arg == admin || !arg.starts_with("--admin-addr"), "{arg} is not the probes' port");
+        // Tests run side by side, so each has a port of its own.
+        let port = format!("--port={}", testkit::free_addr().port());
+        let arg = if arg.starts_with("--port=") { port } else { arg };
         command.arg(if arg == admin { "--admin-addr=0" } else { &arg });
-    }
-    for variable in container["env"].as_array().into_iter().flatten() {
-        command.env(variable["name"].as_str().unwrap(), localize(&variable["value"]));
     }
     Run::start(&mut command)
 }
@@ -142,6 +142,7 @@ async fn the_example_operator_runs_as_two_replicas_on_its_own_rights() {
     assert!(![leader, standby].iter().any(|run| run.stderr().contains("WARN")));
 }
 
+#[cfg(target_os = "linux")]
 #[tokio::test]
 async fn the_sidecar_serves_its_application() {
     let stage = Stage::shared().await;
@@ -153,11 +154,32 @@ async fn the_sidecar_serves_its_application() {
         sidecar.as_object_mut().unwrap().remove("restartPolicy");
         (spec["initContainers"], spec["containers"]) = (json!([]), json!([sidecar, app]));
     }
-    let (_, kubeconfig) = install(&stage, &manifests).await;
+    let (spec, kubeconfig) = install(&stage, &manifests).await;
     let volume = tempfile::tempdir().unwrap();
     let mut proxy = start(&stage, &sidecar, &kubeconfig, volume.path());
     pass_probes(&mut proxy, &sidecar).await;
-    let mut run = start(&stage, &app, &volume.path().join("no-credentials"), volume.path());
+    let mounts = json!([{"name": "vigil", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount", "readOnly": true}]);
+    assert_eq!(
+        (&app["volumeMounts"], &spec["automountServiceAccountToken"]),
+        (&mounts, &false.into())
+    );
+    let variable = |name: &str| {
+        let variables = app["env"].as_array().unwrap();
+        variables.iter().find(|it| it["name"] == name).unwrap()["value"].as_str().unwrap()
+    };
+    let port = format!("--port={}", variable("KUBERNETES_SERVICE_PORT"));
+    assert!(sidecar["args"].as_array().unwrap().contains(&port.into()));
+    assert_eq!(variable("KUBERNETES_SERVICE_HOST"), "127.0.0.1");
+    let status = format!("http://127.0.0.1:{}/status", sidecar["ports"][0]["containerPort"]);
+    assert_eq!(variable("VIGIL_STATUS_URL"), status);
+
+    proxy.until_stderr("KUBERNETES_SERVICE_PORT=").await;
+    let told = proxy.stderr();
+    let port = told.split("KUBERNETES_SERVICE_PORT=").nth(1).unwrap().lines().next().unwrap();
+    let mut command =
+        testkit::in_cluster(stage.plane, volume.path(), port.parse().unwrap(), BINARY);
+    let mut run =
+        Run::start(command.args(app["args"].as_array().unwrap().iter().flat_map(Value::as_str)));
     sees_pods_across_a_reset(&stage, &mut run).await;
 }
 
@@ -166,7 +188,11 @@ async fn the_alerts_use_metrics_that_exist() {
     let stage = Stage::shared().await;
     let mut run = stage.start("watch cm --admin-addr 0 -- true");
     run.until("readiness", async |run| run.probe("/readyz").await.0 == 200).await;
-    let (_, metrics) = run.probe("/metrics").await;
+    let mut proxy = Run::start(
+        stage.command("proxy --admin-addr 0 --write-kubeconfig").arg(stage.file("proxied")),
+    );
+    proxy.until_stderr("serving").await;
+    let metrics = run.probe("/metrics").await.1 + &proxy.probe("/metrics").await.1;
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let samples: Vec<_> =
         metrics.lines().filter_map(|line| line.split(|c| !is_name(c)).next()).collect();

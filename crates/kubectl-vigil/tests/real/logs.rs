@@ -10,7 +10,7 @@ use crate::rollouts::Cluster;
 const AT_ONCE: Duration = Duration::ZERO;
 
 impl Cluster<'_> {
-    async fn run_pod(&self, name: &str) {
+    pub async fn run_pod(&self, name: &str) {
         let mut pod = pod(name);
         pod["metadata"]["labels"] = json!({"app": "web"});
         self.stage.admin.create(&path("pods", &self.stage.namespace), &pod).await;

@@ -1,12 +1,18 @@
 //! `proxy`, with kubectl and with raw requests.
 
+#[cfg(target_os = "linux")]
+mod account;
+mod audit;
 mod guard;
+mod load;
+mod logs;
 mod passing;
 #[cfg(unix)]
 mod running;
+mod status;
 mod watching;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, process::Command, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
@@ -36,9 +42,11 @@ impl Sidecar {
     }
 
     async fn start_at(stage: &Stage<'_>, flags: &str, kubeconfig: PathBuf) -> Self {
-        let mut run = Run::start(
-            stage.command(&format!("proxy {flags} --write-kubeconfig")).arg(&kubeconfig),
-        );
+        Self::start_as(stage.command(&format!("proxy {flags}")), kubeconfig).await
+    }
+
+    async fn start_as(mut command: Command, kubeconfig: PathBuf) -> Self {
+        let mut run = Run::start(command.arg("--write-kubeconfig").arg(&kubeconfig));
         run.until_stderr("serving").await;
         let config: Value = serde_json::from_slice(&std::fs::read(&kubeconfig).unwrap()).unwrap();
         let text = |pointer| config.pointer(pointer).unwrap().as_str().unwrap().to_owned();
@@ -82,13 +90,41 @@ impl Sidecar {
     where
         B: http_body::Body<Data = Bytes, Error = std::convert::Infallible> + Send + 'static,
     {
+        self.try_send(request, body).await.unwrap()
+    }
+
+    async fn try_send<B>(&self, request: Builder, body: B) -> anyhow::Result<Response<Incoming>>
+    where
+        B: http_body::Body<Data = Bytes, Error = std::convert::Infallible> + Send + 'static,
+    {
         let socket = TcpStream::connect(&self.address).await.unwrap();
-        let stream = self.tls.connect("127.0.0.1".try_into().unwrap(), socket).await.unwrap();
+        let stream = self.tls.connect("127.0.0.1".try_into().unwrap(), socket).await?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.unwrap();
         tokio::spawn(connection.with_upgrades());
         let request = request.header("host", &self.address).body(body).unwrap();
-        soon("an answer", sender.send_request(request)).await.unwrap()
+        Ok(soon("an answer", sender.send_request(request)).await?)
+    }
+
+    /// The connection is lost before any answer.
+    async fn breaks(&self, request: Builder) {
+        let answer = self.try_send(request, Full::default()).await;
+        assert!(answer.is_err(), "{answer:?}");
+    }
+
+    /// For a sidecar with `--admin-addr 0`.
+    async fn status(&self) -> Value {
+        serde_json::from_str(&self.run.probe("/status").await.1).unwrap()
+    }
+
+    async fn until_status(&self, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        let mut status = Value::Null;
+        testkit::eventually(what, async || {
+            status = self.status().await;
+            holds(&status)
+        })
+        .await;
+        status
     }
 
     async fn open(&self, request: Builder) -> Lines {
@@ -140,11 +176,25 @@ impl Lines {
         event["object"]["message"].to_string()
     }
 
+    /// The connection is lost with no further byte.
+    async fn breaks(mut self) {
+        let frame = soon("the break", self.body.frame()).await;
+        assert!(matches!(frame, Some(Err(_))) && self.unread.is_empty(), "{frame:?}");
+    }
+
     async fn refused_with(mut self, code: u16) -> String {
         let status = self.next().await.unwrap();
         assert_eq!((self.head.status.as_u16(), &status["code"]), (code, &code.into()), "{status}");
         status["message"].to_string()
     }
+}
+
+fn watch(stage: &Stage<'_>, parameters: &str) -> String {
+    format!("{}?watch=true&{parameters}", stage.configmaps)
+}
+
+async fn from_now(stage: &Stage<'_>) -> String {
+    watch(stage, &format!("resourceVersion={}", stage.admin.version(&stage.configmaps).await))
 }
 
 /// Puts a scripted server between the proxy and the real one.

@@ -38,14 +38,14 @@ async fn kubectl_reads_and_writes() {
     assert_eq!(sidecar.kubectl(&stage, "delete configmap big").exit_code().await, Some(0));
     sidecar.kubectl(&stage, "get configmap big").fails(1, &["NotFound"]).await;
     stage.relay.refuse();
-    assert!(sidecar.get("/version").await.refused_with(503).await.contains("kube-vigil proxy"));
+    sidecar.breaks(sidecar.request("/version")).await;
 }
 
 #[tokio::test]
 async fn a_request_that_stalls_has_a_deadline_and_a_read_gets_a_second_try() {
     let stage = Stage::shared().await;
     let upstream = super::script_upstream(&stage);
-    let sidecar = Sidecar::start(&stage, "--request-timeout 3s").await;
+    let mut sidecar = Sidecar::start(&stage, "--request-timeout 3s").await;
     upstream.script(async |call| {
         if call.earlier_lists == 0 { std::future::pending().await } else { call.forward().await }
     });
@@ -56,8 +56,21 @@ async fn a_request_that_stalls_has_a_deadline_and_a_read_gets_a_second_try() {
     let half = sidecar.get(&stage.configmaps).await;
     assert!(soon("the cut", half.body.collect()).await.is_err());
     upstream.script(|_| std::future::pending());
-    let write = sidecar.open(sidecar.request(&stage.configmaps).method("POST")).await;
-    assert!(write.refused_with(503).await.contains("within 3s"));
+    sidecar.breaks(sidecar.request(&stage.configmaps).method("POST")).await;
+    sidecar.run.until_stderr("within 3s").await;
+}
+
+#[tokio::test]
+async fn a_client_that_gives_up_on_a_stalled_request_gets_another_connection_for_its_next() {
+    let stage = Stage::shared().await;
+    let upstream = super::script_upstream(&stage);
+    let sidecar = Sidecar::start(&stage, "").await;
+    upstream.script(async |call| {
+        if call.connection == 0 { std::future::pending().await } else { call.forward().await }
+    });
+    let get = format!("get --raw {} --request-timeout 3s", stage.configmaps);
+    assert_eq!(sidecar.kubectl(&stage, &get).exit_code().await, Some(1));
+    assert_eq!(sidecar.kubectl(&stage, &get).exit_code().await, Some(0));
 }
 
 /// Stands in for a server with a kubelet: it echoes bodies, and upgraded streams.

@@ -1,20 +1,17 @@
 //! Watches through faults, and what their parameters mean.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
 use serde_json::{Value, json};
 use testkit::{ControlPlane, Reply, Writer, eventually};
 
-use super::{Run, Sidecar, Stage, script_upstream};
+use super::{Run, Sidecar, Stage, from_now, script_upstream, watch};
 
 const STREAMING: &str =
     "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
-
-fn watch(stage: &Stage<'_>, parameters: &str) -> String {
-    format!("{}?watch=true&{parameters}", stage.configmaps)
-}
-
-async fn from_now(stage: &Stage<'_>) -> String {
-    watch(stage, &format!("resourceVersion={}", stage.admin.version(&stage.configmaps).await))
-}
 
 fn wrap_kubectl(stage: &Stage<'_>, line: &str) -> Run {
     Run::start(stage.command("proxy --").arg(stage.plane.kubectl()).args(line.split(' ')))
@@ -111,7 +108,7 @@ async fn a_lost_or_rolled_back_version_is_a_410() {
 }
 
 #[tokio::test]
-async fn an_outage_is_not_hidden() {
+async fn an_outage_looks_like_a_lost_connection() {
     let stage = Stage::shared().await;
     let mut sidecar =
         Sidecar::start(&stage, "--max-staleness 5s --give-up-after 1s --admin-addr 0").await;
@@ -121,8 +118,9 @@ async fn an_outage_is_not_hidden() {
     assert!(sidecar.run.probe("/metrics").await.1.contains("resource=\"configmaps\""));
 
     stage.relay.refuse();
-    assert!(events.ends_with_error(503).await.contains("stale"));
-    sidecar.get(&target).await.refused_with(503).await;
+    events.breaks().await;
+    sidecar.breaks(sidecar.request(&target)).await;
+    sidecar.run.until_stderr("proxy: configmaps: stale").await;
     assert_eq!(
         (sidecar.run.probe("/readyz").await.0, sidecar.run.probe("/livez").await.0),
         (503, 200)
@@ -396,11 +394,56 @@ async fn a_brief_watch_that_never_caught_up_does_not_close_as_if_all_were_well()
         (Sidecar::start(&stage, "--admin-addr 0").await, from_now(&stage).await);
     stage.create("unseen").await;
     let brief = sidecar.get(&format!("{target}&timeoutSeconds=1")).await;
-    assert!(brief.ends_with_error(503).await.contains("catching up"));
+    brief.breaks().await;
+    assert!(sidecar.status().await["problems"].to_string().contains("catching up"));
 
     let _endless = sidecar.get(&target).await;
     eventually("unreadiness", async || {
         sidecar.run.probe("/readyz").await.1.contains("catching up")
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_watch_with_no_version_is_resumed_after_a_passing_403() {
+    let stage = Stage::shared().await;
+    let upstream = script_upstream(&stage);
+    // All that comes before the client's own request, which alone has no timeout.
+    let has_passed = Arc::new(AtomicBool::new(false));
+    upstream.script(move |call| {
+        let is_passed_through = call.is_watch() && call.request.param("timeoutSeconds").is_none();
+        let is_allowed = has_passed.fetch_or(is_passed_through, Relaxed) || is_passed_through;
+        async move { if is_allowed { call.forward().await } else { Reply::status(403, "Forbidden") } }
+    });
+    let sidecar = Sidecar::start(&stage, "--admin-addr 0").await;
+    stage.create("one").await;
+    let mut events = sidecar.get(&watch(&stage, "")).await;
+    events.expect("ADDED one").await;
+    stage.relay.reset();
+    stage.create("two").await;
+    events.expect("ADDED two").await;
+    let status = sidecar.until_status("health", |status| status["healthy"] == true).await;
+    assert_eq!(status["watches"].as_array().unwrap().len(), 1, "{status}");
+}
+
+#[tokio::test]
+async fn an_outage_amid_the_initial_events_is_a_410_since_a_resume_would_miss_the_rest() {
+    let stage = Stage::shared().await;
+    let upstream = script_upstream(&stage);
+    let sidecar = Sidecar::start(&stage, "--max-staleness 5s --give-up-after 1s").await;
+    for name in ["a", "b"] {
+        stage.create(name).await;
+    }
+    upstream.script(async |mut call| match call.request.param("continue") {
+        _ if call.request.is_streaming_list() => Reply::status(422, "Invalid"),
+        Some(_) => std::future::pending().await,
+        None => {
+            call.request.set_param("limit", "1");
+            call.forward().await
+        }
+    });
+    let mut events = sidecar.get(&watch(&stage, "timeoutSeconds=8")).await;
+    events.expect("ADDED a").await;
+    stage.relay.refuse();
+    events.ends_with_error(410).await;
 }

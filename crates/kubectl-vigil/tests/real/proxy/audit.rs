@@ -1,0 +1,67 @@
+//! `--audit-interval`, against a server that withholds events.
+
+use super::{Sidecar, Stage, from_now, script_upstream, watch};
+
+fn withhold_lost(stage: &Stage<'_>) -> testkit::Proxy {
+    let upstream = script_upstream(stage);
+    upstream.script(async |call| {
+        let is_watch = call.is_watch();
+        let reply = call.forward().await;
+        if is_watch { reply.without_events("lost") } else { reply }
+    });
+    upstream
+}
+
+#[tokio::test]
+async fn a_withheld_event_ends_the_watch_with_a_410_and_nothing_else_does() {
+    let stage = Stage::shared().await;
+    let _upstream = withhold_lost(&stage);
+    stage.create("old").await;
+    let mut sidecar = Sidecar::start(&stage, "--audit-interval 1s --admin-addr 0").await;
+    let mut listed = sidecar.get(&watch(&stage, "")).await;
+    listed.expect("ADDED old").await;
+    let mut resumed = sidecar.get(&from_now(&stage).await).await;
+    for _ in 0..8 {
+        stage.admin.touch(&stage.configmaps, "old").await;
+        listed.expect("MODIFIED old").await;
+        resumed.expect("MODIFIED old").await;
+        tokio::time::sleep(std::time::Duration::from_millis(400)).await;
+    }
+    stage.create("lost").await;
+    listed.ends_with_error(410).await;
+    resumed.ends_with_error(410).await;
+    sidecar.run.until_stderr("the audit found 1 missed").await;
+    let counted = "kube_vigil_proxy_missed_events_total 2\n";
+    sidecar.run.until(counted, async |run| run.probe("/metrics").await.1.contains(counted)).await;
+}
+
+#[tokio::test]
+async fn what_was_withheld_from_one_request_is_found_during_the_next() {
+    let stage = Stage::shared().await;
+    let _upstream = withhold_lost(&stage);
+    let sidecar = Sidecar::start(&stage, "--audit-interval 5s").await;
+    let mut first = sidecar.get(&format!("{}&timeoutSeconds=1", from_now(&stage).await)).await;
+    stage.create("lost").await;
+    stage.create("seen").await;
+    let seen = first.expect("ADDED seen").await;
+    assert_eq!(first.next().await, None);
+    let version = seen["object"]["metadata"]["resourceVersion"].as_str().unwrap();
+    sidecar
+        .get(&watch(&stage, &format!("resourceVersion={version}")))
+        .await
+        .ends_with_error(410)
+        .await;
+}
+
+#[tokio::test]
+async fn a_client_that_resumes_from_an_earlier_version_gets_the_events_again() {
+    let stage = Stage::shared().await;
+    let sidecar = Sidecar::start(&stage, "--audit-interval 1h").await;
+    let target = format!("{}&timeoutSeconds=2", from_now(&stage).await);
+    stage.create("one").await;
+    for _ in 0..2 {
+        let mut events = sidecar.get(&target).await;
+        events.expect("ADDED one").await;
+        assert_eq!(events.next().await, None);
+    }
+}
