@@ -28,6 +28,8 @@ const BUSY_CLOSES: u32 = 5;
 const RECENT: Duration = Duration::from_secs(90);
 
 type Key = (String, String);
+/// The last event of each object that changed meanwhile.
+type Changes = BTreeMap<Key, Identity>;
 
 /// An audit that is under way.
 pub(super) struct Audit {
@@ -53,17 +55,25 @@ enum Purpose {
 
 enum Stage {
     /// Learns the server's version, and how much it would scan.
-    Counting { request: RequestId, heard_at: Time, items: u64 },
+    Counting {
+        request: RequestId,
+        heard_at: Time,
+        items: u64,
+        changes: Changes,
+    },
     Listing {
         request: RequestId,
         heard_at: Time,
         pager: Pager,
         is_exact: bool,
-        /// The last event of each object that changed meanwhile.
-        changes: BTreeMap<Key, Identity>,
+        changes: Changes,
     },
     /// Waits for the stream to explain the suspects.
-    Settling { version: String, since: Time, busy_closes: u32 },
+    Settling {
+        version: String,
+        since: Time,
+        busy_closes: u32,
+    },
 }
 
 fn key_of(id: &Identity) -> Key {
@@ -130,8 +140,9 @@ impl Machine {
         self.audits.vouched.take_if(|(version, _)| version::precedes(id.version(), version));
         let Some(audit) = &mut self.audit else { return };
         match &mut audit.stage {
-            Stage::Counting { .. } => {}
-            Stage::Listing { changes, .. } => drop(changes.insert(key_of(&id), id)),
+            Stage::Counting { changes, .. } | Stage::Listing { changes, .. } => {
+                drop(changes.insert(key_of(&id), id))
+            }
             Stage::Settling { version, .. } => {
                 let version = version.clone();
                 // One that came and went before the list is a suspect until it has gone.
@@ -193,7 +204,10 @@ impl Machine {
         let is_first = !std::mem::replace(&mut self.audits.lacks_baseline, true);
         let exact = self.version().filter(|_| is_first).and_then(|ours| self.exact_version(ours));
         self.audits.demanded = false;
-        let stage = self.list_for_audit(exact, now);
+        // Only a count tells whether an exact list with selectors is dear.
+        let must_count = is_first && self.settings.is_selective;
+        let stage =
+            if must_count { self.count_for_audit(now) } else { self.list_for_audit(exact, now) };
         self.begin_audit(Purpose::Baseline, stage, self.freshness.moment(now), now);
     }
 
@@ -214,10 +228,7 @@ impl Machine {
             Some((version, sent)) if self.exact_version(&version).is_some() => {
                 (self.list_for_audit(self.exact_version(&version), now), sent)
             }
-            _ if is_ordered => {
-                let request = self.send(Request::Count);
-                (Stage::Counting { request, heard_at: now, items: 0 }, self.freshness.moment(now))
-            }
+            _ if is_ordered => (self.count_for_audit(now), self.freshness.moment(now)),
             _ => (self.list_for_audit(None, now), self.freshness.moment(now)),
         };
         self.begin_audit(Purpose::Routine, stage, as_of, now);
@@ -234,6 +245,11 @@ impl Machine {
     fn exact_version(&self, server: &str) -> Option<String> {
         let ours = self.version().filter(|_| self.is_exact_list_cheap())?;
         Some(if version::compare(ours, server)?.is_gt() { ours } else { server }.to_owned())
+    }
+
+    fn count_for_audit(&mut self, now: Time) -> Stage {
+        let request = self.send(Request::Count);
+        Stage::Counting { request, heard_at: now, items: 0, changes: Changes::new() }
     }
 
     fn list_for_audit(&mut self, exact: Option<String>, now: Time) -> Stage {
@@ -313,6 +329,20 @@ impl Machine {
         if self.settings.is_selective {
             let rest = if page.next.is_some() { page.remaining } else { Some(0) };
             self.audits.scanned = rest.map(|rest| rest.saturating_add(items));
+        }
+        if let Some(Audit {
+            purpose: Purpose::Baseline,
+            stage: Stage::Counting { changes, .. },
+            version_at_start,
+            ..
+        }) = &mut self.audit
+        {
+            let (so_far, start) = (std::mem::take(changes), version_at_start.clone());
+            let mut stage = self.list_for_audit(self.exact_version(&start).and(Some(start)), now);
+            if let Stage::Listing { changes, .. } = &mut stage {
+                *changes = so_far;
+            }
+            return self.set_audit_stage(stage);
         }
         // A lower version is a rollback, which only a list of the current state can confirm.
         let is_lower = self

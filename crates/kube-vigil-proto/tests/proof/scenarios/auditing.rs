@@ -239,7 +239,9 @@ fn audited_relay(mut setup: Setup, back: Option<u64>, seed: u64) -> World {
 fn an_audited_relay_ends_when_an_event_is_withheld() {
     for (back, delete) in [(None, true), (None, false), (Some(0), true), (Some(0), false)] {
         for seed in SEEDS {
-            let mut world = audited_relay(current(), back, seed);
+            let mut setup = current();
+            setup.settings.is_selective = seed % 2 == 0;
+            let mut world = audited_relay(setup, back, seed);
             // It comes while the baseline is on its way.
             world.write(3, delete, true);
             world.run(secs(70));
@@ -259,7 +261,8 @@ fn an_audited_relay_finds_no_miss_among_steady_writes_whatever_its_baseline() {
     ] {
         for seed in SEEDS {
             let (write_gap, cache_lag, page_size) = (Some(millis(200)), millis(900), Some(3));
-            let setup = Setup { write_gap, cache_lag, page_size, bend, ..current() };
+            let mut setup = Setup { write_gap, cache_lag, page_size, bend, ..current() };
+            setup.settings.is_selective = seed % 2 == 0;
             let mut world = audited_relay(setup, Some(30), seed);
             let mut answer = first_answer;
             world.script(secs(60), move |request| answer.take_if(|_| is_further_page(request)));

@@ -65,3 +65,15 @@ async fn a_client_that_resumes_from_an_earlier_version_gets_the_events_again() {
         assert_eq!(events.next().await, None);
     }
 }
+
+#[tokio::test]
+async fn what_is_withheld_from_the_very_start_is_found_with_a_selector_too() {
+    let stage = Stage::shared().await;
+    let _upstream = withhold_lost(&stage);
+    let sidecar = Sidecar::start(&stage, "--audit-interval 1s").await;
+    let target = from_now(&stage).await;
+    stage.create("lost").await;
+    for selector in ["", "labelSelector=!absent"] {
+        sidecar.get(&format!("{target}&{selector}")).await.ends_with_error(410).await;
+    }
+}
