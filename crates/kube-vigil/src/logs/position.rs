@@ -51,6 +51,10 @@ impl Mark {
         text.hash(&mut hasher);
         Self { time, hash: hasher.finish() }
     }
+
+    pub(super) fn time(self) -> Timestamp {
+        self.time
+    }
 }
 
 impl Position {

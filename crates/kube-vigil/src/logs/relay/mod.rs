@@ -3,6 +3,8 @@
 //! It gives the bytes that one unbroken stream would, so it ends with the container's run. It asks
 //! for nothing but the log, since the program may have no right to the pod.
 
+mod start;
+
 use std::{collections::BTreeMap, mem, time::Duration};
 
 use bytes::Bytes;
@@ -14,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    End, LOG_TARGET, Origin,
+    End, Origin,
     entries::{Entries, Entry},
     position::{Position, Replay, Verdict},
     request::{Request, SILENCE},
@@ -57,8 +59,6 @@ struct Log {
     request: LogRequest,
     started_at: Instant,
     position: Position,
-    /// The server chose the first line, so there is no position to resume from until it has come.
-    is_tailed: bool,
     batch: Vec<u8>,
 }
 
@@ -66,6 +66,7 @@ struct Log {
 struct Reading {
     entries: Entries,
     replay: Replay,
+    is_empty: bool,
     new_lines: usize,
     /// A last line with no newline. The stream may have been cut there.
     unfinished: Option<Entry>,
@@ -85,29 +86,16 @@ impl LogRelay {
     /// Makes one attempt, so that the client learns of a refusal or an outage as it would directly.
     pub async fn open(client: &Client, request: LogRequest) -> Result<Self> {
         let (namespace, pod) = (request.namespace.clone(), request.pod.clone());
-        let mut tail = request.parameters.get("tailLines").and_then(|lines| lines.parse().ok());
         let mut log = Log {
             client: client.clone(),
             origin: Origin { namespace, pod, container: String::new() },
             request,
             started_at: Instant::now(),
             position: Position::default(),
-            is_tailed: false,
             batch: Vec::new(),
         };
-        log.position.skip_head();
-        // Where the tail has no line, the position must come from elsewhere.
-        if let Some(lines) = tail {
-            match log.last_line().await? {
-                None => tail = None,
-                Some(last) if lines == 0 && last.end == End::Newline => {
-                    log.position.advance(last.mark);
-                    tail = None;
-                }
-                Some(_) => log.is_tailed = true,
-            }
-        }
-        let reading = log.open(Request::Follow, tail).await?;
+        log.find_start().await?;
+        let reading = log.open(Request::Follow).await?;
         Ok(Self { log, reading })
     }
 
@@ -131,15 +119,9 @@ impl Log {
                 }
                 outcome => outcome.ok(),
             };
-            // A balancer can close a stream as cleanly as the kubelet, but only the stream of a
-            // stopped container closes again at once, with nothing left to read after it.
             let is_brief = reading.new_lines == 0 && opened_at.elapsed() < BRIEF;
-            if has_closed
-                && is_brief
-                && stop == Some(Stop::Closed)
-                && let Ok(Some(rest)) = self.read_on(Request::Rest, outlet).await
-                && rest.new_lines == 0
-                && rest.unfinished == reading.unfinished
+            if stop == Some(Stop::Closed)
+                && self.is_over(&reading, has_closed && is_brief, outlet).await
             {
                 break;
             }
@@ -147,20 +129,32 @@ impl Log {
             brief_streams = if is_brief { brief_streams.saturating_add(1) } else { 0 };
             self.flush(outlet).await?;
             sleep(BACKOFF.delay(brief_streams).saturating_sub(opened_at.elapsed())).await;
-            match self.resume(outlet).await {
+            // Half a line shows that the stream was cut, or else is the run's last.
+            match self.resume(has_closed && reading.unfinished.is_none(), outlet).await {
                 Ok(Some(next)) => reading = next,
                 Ok(None) => return Ok(()),
-                // Most likely the pod is gone, and directly the client would have seen the close.
-                Err(error) if has_closed && error.kind() != ErrorKind::GaveUp => {
-                    let name = self.name();
-                    tracing::info!(target: LOG_TARGET, "{name} was closed, and cannot be checked for more: {error}");
-                    break;
-                }
+                // The pod or the container is gone, which is why the stream was closed.
+                Err(error) if has_closed && matches!(error.code(), Some(400 | 404)) => break,
                 Err(error) => return Err(error),
             }
         }
         self.finish(reading);
         Ok(())
+    }
+
+    /// A balancer can close a stream as cleanly as the kubelet, but only the stream of a stopped
+    /// container closes again at once, with nothing left to read after it.
+    async fn is_over(&mut self, closed: &Reading, has_closed_again: bool, outlet: &Outlet) -> bool {
+        // With no line to go by, the next run's log could not be told from this one's.
+        if self.position.is_at_start() && closed.is_empty {
+            return true;
+        }
+        has_closed_again
+            && self.read_on(Request::Rest, outlet).await.is_ok_and(|(rest, goes_on)| {
+                (goes_on || rest.is_empty)
+                    && rest.new_lines == 0
+                    && rest.unfinished == closed.unfinished
+            })
     }
 
     /// Stops at silence only if the log holds a line that the stream has not brought.
@@ -183,10 +177,10 @@ impl Log {
     }
 
     /// A new stream, or none if the run is over.
-    async fn resume(&mut self, outlet: &Outlet) -> Result<Option<Reading>> {
+    async fn resume(&mut self, has_closed: bool, outlet: &Outlet) -> Result<Option<Reading>> {
         let (started, mut failures) = (Instant::now(), 0);
         loop {
-            let error = match self.catch_up(outlet).await {
+            let error = match self.catch_up(has_closed, outlet).await {
                 Err(error) if may_pass(&error) => error,
                 outcome => return outcome,
             };
@@ -200,36 +194,50 @@ impl Log {
     }
 
     /// Reads without following first, because a followed log that is empty would not show a break.
-    async fn catch_up(&mut self, outlet: &Outlet) -> Result<Option<Reading>> {
+    async fn catch_up(&mut self, has_closed: bool, outlet: &Outlet) -> Result<Option<Reading>> {
         let gap = |why| Error::new(ErrorKind::LogGap, format!("lines may be missing: {why}"));
-        if self.is_tailed && self.position.is_at_start() {
-            return Err(gap("the stream broke before its first line"));
+        if self.position.is_at_start() && self.has_lost_a_run().await? {
+            return Err(gap("the container restarted before its first line could be read"));
         }
-        if self.read_on(Request::Rest, outlet).await?.is_some() {
-            return self.open(Request::Follow, None).await.map(Some);
+        let (rest, goes_on) = self.read_on(Request::Rest, outlet).await?;
+        if goes_on {
+            return self.open(Request::Follow).await.map(Some);
         }
-        match self.read_on(Request::Previous, outlet).await {
-            Ok(Some(previous)) => {
-                self.finish(previous);
-                Ok(None)
-            }
-            Err(error) if error.code() != Some(400) && error.kind() != ErrorKind::BadData => {
-                Err(error)
-            }
-            _ => Err(gap("the log was rotated or replaced while it was not being read")),
+        if let Some((previous, true)) =
+            unless_absent(self.read_on(Request::Previous, outlet).await)?
+        {
+            self.finish(previous);
+            return Ok(None);
         }
+        // A container may stop right after a rotation. If it has not, its next line shows the break.
+        if has_closed && rest.is_empty {
+            return self.open(Request::Follow).await.map(Some);
+        }
+        Err(gap("the log no longer holds the last line that was sent, as after a rotation"))
     }
 
-    /// Reads a log to its present end. There is none if it does not go on from the position.
-    async fn read_on(&mut self, request: Request, outlet: &Outlet) -> Result<Option<Reading>> {
-        let mut reading = self.open(request, None).await?;
+    /// Whether the run before the latest has written a line since the request came.
+    async fn has_lost_a_run(&self) -> Result<bool> {
+        let mut chosen = self.request.parameters.clone();
+        chosen.remove("sinceTime");
+        chosen.insert("sinceSeconds", "1".into());
+        let parameters =
+            Request::Previous.parameters(&chosen, self.started_at, &self.position, Some(1));
+        let last = async { Entries::open(self.call_with(&parameters)?, None).await?.next().await };
+        Ok(unless_absent(last.await)?.flatten().is_some())
+    }
+
+    /// Reads a log to its present end, and tells whether it goes on from the position.
+    async fn read_on(&mut self, request: Request, outlet: &Outlet) -> Result<(Reading, bool)> {
+        let mut reading = self.open(request).await?;
         let stop = self.read(&mut reading, outlet).await?;
         let goes_on = stop != Stop::Break && self.position.is_reached_by(&reading.replay);
-        Ok(goes_on.then_some(reading))
+        Ok((reading, goes_on))
     }
 
     async fn read(&mut self, reading: &mut Reading, outlet: &Outlet) -> Result<Stop> {
         while let Some(entry) = self.next_entry(&mut reading.entries, outlet).await? {
+            reading.is_empty = false;
             if entry.end == End::Body {
                 let is_new = self.position.is_reached_by(&reading.replay);
                 reading.unfinished = is_new.then_some(entry);
@@ -271,17 +279,26 @@ impl Log {
         Ok(last)
     }
 
-    async fn open(&self, request: Request, tail: Option<usize>) -> Result<Reading> {
+    async fn open(&self, request: Request) -> Result<Reading> {
         let patience = (request == Request::Follow).then_some(SILENCE.0);
-        let entries = Entries::open(self.call(request, tail)?, patience).await?;
-        Ok(Reading { entries, replay: Replay::default(), new_lines: 0, unfinished: None })
+        let entries = Entries::open(self.call(request, None)?, patience).await?;
+        Ok(Reading {
+            entries,
+            replay: Replay::default(),
+            is_empty: true,
+            new_lines: 0,
+            unfinished: None,
+        })
     }
 
     fn call(&self, request: Request, tail: Option<usize>) -> Result<Call> {
-        let LogRequest { parameters, headers, .. } = &self.request;
-        let parameters = request.parameters(parameters, self.started_at, &self.position, tail);
-        let mut call = self.origin.call(&self.client, &parameters)?;
-        call.headers.extend(headers.clone());
+        let chosen = &self.request.parameters;
+        self.call_with(&request.parameters(chosen, self.started_at, &self.position, tail))
+    }
+
+    fn call_with(&self, parameters: &BTreeMap<&str, String>) -> Result<Call> {
+        let mut call = self.origin.call(&self.client, parameters)?;
+        call.headers.extend(self.request.headers.clone());
         call.retries = false;
         Ok(call)
     }
@@ -310,5 +327,13 @@ impl Log {
 
     fn name(&self) -> String {
         format!("the log of pod {}", self.origin.pod)
+    }
+}
+
+/// None if the kubelet has no log of a previous run.
+fn unless_absent<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.code() == Some(400) || error.kind() == ErrorKind::BadData => Ok(None),
+        outcome => outcome.map(Some),
     }
 }

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use testkit::ControlPlane;
 
-use super::{Run, Sidecar};
+use super::{Run, Sidecar, Stage};
 use crate::rollouts::Cluster;
 
 const AT_ONCE: Duration = Duration::ZERO;
@@ -92,33 +94,97 @@ async fn options_give_the_same_bytes_as_directly() {
     }
 }
 
-#[tokio::test]
-async fn an_empty_tail_stays_empty_and_loses_nothing_in_a_fault() {
-    let (Cluster { stage, kubelet }, sidecar) = with_pod().await;
-    kubelet.print("a", "old\n", AT_ONCE);
-    let target =
-        format!("{}/a/log?follow=true&tailLines=0", testkit::path("pods", &stage.namespace));
-    let log = sidecar.get(&target).await;
-    stage.relay.refuse();
-    kubelet.print("a", "new\n", AT_ONCE);
-    kubelet.print("a", "no newline", AT_ONCE);
-    kubelet.exit("a", 0);
-    stage.relay.heal();
-    let body = testkit::soon("the end", http_body_util::BodyExt::collect(log.body)).await;
-    assert_eq!(body.unwrap().to_bytes(), "new\nno newline");
+/// Once this returns, the proxy follows the log.
+async fn follow(sidecar: &Sidecar, stage: &Stage<'_>, parameters: &str) -> Incoming {
+    let pods = testkit::path("pods", &stage.namespace);
+    sidecar.get(&format!("{pods}/a/log?follow=true&{parameters}")).await.body
+}
+
+/// What came, and whether it ended cleanly.
+async fn read_all(mut log: Incoming) -> (String, bool) {
+    let mut text = String::new();
+    while let Some(frame) = testkit::soon("the log's end", log.frame()).await {
+        let Ok(frame) = frame else { return (text, false) };
+        text += str::from_utf8(&frame.into_data().unwrap()).unwrap();
+    }
+    (text, true)
 }
 
 #[tokio::test]
-async fn lost_lines_are_a_failure_and_not_an_end() {
-    let (Cluster { stage, kubelet }, mut sidecar) = with_pod().await;
-    kubelet.print("a", "one\n", AT_ONCE);
-    let mut run = sidecar.kubectl(&stage, "logs a -f");
-    run.until_stdout("one").await;
+async fn a_tail_among_equal_lines_neither_grows_nor_loses_any_in_a_fault() {
+    let (Cluster { stage, kubelet }, sidecar) = with_pod().await;
+    kubelet.print("a", "x\ny\nx\n", AT_ONCE);
+    let (none, one) = (
+        follow(&sidecar, &stage, "tailLines=0").await,
+        follow(&sidecar, &stage, "tailLines=1").await,
+    );
     stage.relay.refuse();
-    kubelet.print("a", "lost\n", AT_ONCE);
-    kubelet.rotate("a");
-    kubelet.print("a", "three\n", AT_ONCE);
+    kubelet.print("a", "x\n", AT_ONCE);
+    kubelet.print("a", "no newline", AT_ONCE);
+    kubelet.exit("a", 0);
     stage.relay.heal();
-    assert_eq!((run.exit_code().await, run.stdout()), (Some(1), "one\n".into()));
-    sidecar.run.until_stderr("lines may be missing").await;
+    assert_eq!(read_all(none).await, ("x\nno newline".into(), true));
+    assert_eq!(read_all(one).await, ("x\nx\nno newline".into(), true));
+}
+
+#[tokio::test]
+async fn lost_lines_are_a_break_and_not_an_end() {
+    for is_cut_cleanly in [false, true] {
+        let (Cluster { stage, kubelet }, mut sidecar) = with_pod().await;
+        kubelet.print("a", "one\n", AT_ONCE);
+        let mut log = follow(&sidecar, &stage, "").await;
+        assert_eq!(log.frame().await.unwrap().unwrap().into_data().unwrap(), "one\n");
+        if is_cut_cleanly {
+            kubelet.cut_streams()
+        } else {
+            stage.relay.refuse()
+        }
+        kubelet.print("a", "lost\n", AT_ONCE);
+        kubelet.rotate("a");
+        kubelet.print("a", "three\n", AT_ONCE);
+        stage.relay.heal();
+        assert_eq!(read_all(log).await, (String::new(), false));
+        sidecar.run.until_stderr("lines may be missing").await;
+    }
+}
+
+#[tokio::test]
+async fn a_container_that_stops_right_after_a_rotation_ends_its_log_cleanly() {
+    let (Cluster { stage, kubelet }, sidecar) = with_pod().await;
+    kubelet.print("a", "one\n", AT_ONCE);
+    let log = follow(&sidecar, &stage, "").await;
+    kubelet.rotate("a");
+    kubelet.exit("a", 0);
+    assert_eq!(read_all(log).await, ("one\n".into(), true));
+}
+
+#[tokio::test]
+async fn a_log_that_has_had_no_line_yet_does_not_run_on_into_the_next_run() {
+    let (Cluster { stage, kubelet }, sidecar) = with_pod().await;
+    let undisturbed = follow(&sidecar, &stage, "").await;
+    kubelet.restart("a");
+    assert_eq!(read_all(undisturbed).await, (String::new(), true));
+
+    let (Cluster { stage, kubelet }, sidecar) = with_pod().await;
+    let disturbed = follow(&sidecar, &stage, "").await;
+    stage.relay.refuse();
+    kubelet.print("a", "panic\n", Duration::from_secs(5));
+    kubelet.restart("a");
+    kubelet.print("a", "the next run\n", Duration::from_secs(1));
+    stage.relay.heal();
+    assert_eq!(read_all(disturbed).await, (String::new(), false));
+}
+
+#[tokio::test]
+async fn a_log_whose_lines_are_all_too_old_resumes_after_the_last_of_them() {
+    let (Cluster { stage, kubelet }, sidecar) = with_pod().await;
+    kubelet.print("a", "old\n", AT_ONCE);
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let log = follow(&sidecar, &stage, "sinceSeconds=1").await;
+    stage.relay.refuse();
+    kubelet.print("a", "panic\n", Duration::from_secs(10));
+    kubelet.restart("a");
+    kubelet.print("a", "the next run\n", Duration::from_secs(1));
+    stage.relay.heal();
+    assert_eq!(read_all(log).await, ("panic\n".into(), true));
 }
