@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsAcceptor;
 
 const AUTHORITY_NAME: &str = "kube-vigil proxy CA";
+const SECRET_BYTES: usize = 32;
 
 /// A sidecar saves this, so the names of the fields must stay. No `Debug`: it holds secrets.
 #[derive(Serialize, Deserialize)]
@@ -84,8 +85,13 @@ pub fn is_our_authority(pem: &[u8]) -> bool {
 
 /// 256 random bits, in characters that a URL can hold.
 pub fn secret() -> Result<String> {
-    let mut bits = [0; 32];
+    let mut bits = [0; SECRET_BYTES];
     let random = default_provider().secure_random;
     random.fill(&mut bits).map_err(|_| anyhow!("the system gives no randomness"))?;
     Ok(BASE64_URL_SAFE_NO_PAD.encode(bits))
+}
+
+/// Whether it has the form that [`secret`] gives.
+pub fn is_secret(text: &[u8]) -> bool {
+    BASE64_URL_SAFE_NO_PAD.decode(text).is_ok_and(|bits| bits.len() == SECRET_BYTES)
 }

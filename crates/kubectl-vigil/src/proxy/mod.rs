@@ -108,12 +108,20 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
     let mut kubeconfig = has_kubeconfig.then(claim_kubeconfig).transpose()?;
     let claim_account = |directory| ServiceAccount::claim(directory, is_sidecar);
     let mut account = args.write_service_account.as_deref().map(claim_account).transpose()?;
+    if account
+        .as_ref()
+        .zip(kubeconfig.as_ref())
+        .is_some_and(|(account, it)| account.owns(it.path()))
+    {
+        return Err(Failure::usage("--write-kubeconfig names a file of --write-service-account"));
+    }
     let mut state_files = Vec::new();
     if is_sidecar {
         state_files.extend(kubeconfig.as_ref().map(Kubeconfig::state_path));
         state_files.extend(account.as_ref().map(ServiceAccount::state_path));
     }
-    let saved = state_files.iter().find_map(|path| state::load(path).transpose()).transpose()?;
+    let saved = state_files.iter().map(|path| state::load(path)).collect::<Result<Vec<_>, _>>()?;
+    let saved = saved.into_iter().flatten().next();
     if saved.as_ref().is_some_and(|saved| client.server() == saved.url()) {
         return Err(Failure::error(
             "the cluster's kubeconfig is the proxy's own, so it would call itself",

@@ -56,7 +56,7 @@ async fn an_in_cluster_loader_goes_through_the_proxy_and_never_has_the_real_toke
     proxy.kill().await;
     // As a pod's fsGroup leaves it.
     fs::set_permissions(&account, fs::Permissions::from_mode(0o2770)).unwrap();
-    let _again = start(&stage, &account, "").await;
+    let mut again = start(&stage, &account, "").await;
     assert!(files(&account) == written);
     assert_eq!(client.list(&stage.configmaps).await.len(), 3);
     assert_eq!(
@@ -64,7 +64,11 @@ async fn an_in_cluster_loader_goes_through_the_proxy_and_never_has_the_real_toke
         (0o640, 0o600)
     );
     let wrapping = format!("proxy --write-service-account {} -- true", account.display());
+    stage.start(&wrapping).fails(1, &["in use by another proxy"]).await;
+    again.kill().await;
     stage.start(&wrapping).fails(1, &["belongs to a sidecar"]).await;
+    fs::write(account.join("token"), "another's").unwrap();
+    stage.start(&wrapping).fails(1, &["token that is not the proxy's"]).await;
 }
 
 #[tokio::test]
@@ -84,7 +88,11 @@ async fn a_command_gets_the_variables_and_its_files_go_with_it() {
 async fn a_real_account_is_not_overwritten() {
     let stage = Stage::shared().await;
     let account = stage.file("account");
-    fs::create_dir(&account).unwrap();
+    let both = format!(
+        "proxy --write-service-account {0} --write-kubeconfig {0}/token",
+        account.display()
+    );
+    stage.start(&both).fails(2, &["names a file of"]).await;
     for (name, contents) in [("token", "real".into()), ("ca.crt", stage.plane.authority().pem())] {
         fs::write(account.join(name), contents).unwrap();
         let before = files(&account);
