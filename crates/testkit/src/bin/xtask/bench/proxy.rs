@@ -16,6 +16,7 @@ use testkit::{Admin, ControlPlane, Relay, User, configmap, path, soon};
 use tokio::time::sleep;
 
 const WATCHES: usize = 1000;
+const STUCK: usize = 10;
 const SAMPLES: usize = 300;
 /// Long enough for every watch to have its first proof, or to be back after a reset.
 const SETTLING: Duration = Duration::from_secs(15);
@@ -34,7 +35,12 @@ pub async fn measure(runs: usize) -> Result<String> {
     let mut figures: BTreeMap<usize, (&str, Runs)> = BTreeMap::new();
     for _ in 0..runs {
         let bench = Bench::start(&plane, &command).await?;
-        let measured = [bench.delays().await?, bench.many_watches().await?].concat();
+        let measured = [
+            bench.delays().await?,
+            bench.many_watches().await?,
+            Bench::start(&plane, &command).await?.stuck_clients().await?,
+        ]
+        .concat();
         for (row, (title, value)) in measured.into_iter().enumerate() {
             figures.entry(row).or_insert((title, Runs::default())).1.push(value);
         }
@@ -120,6 +126,35 @@ impl<'a> Bench<'a> {
             ("Requests in the 15 s after that reset", requests as f64),
             ("Of those, refused with 429", throttled),
         ])
+    }
+
+    /// The stuck clients' small events share their connection with another watch's large ones.
+    async fn stuck_clients(&self) -> Result<Vec<(&'static str, f64)>> {
+        let (admin, client) = (self.plane.admin(), self.sidecar.client()?);
+        let meter = Meter { pid: self.sidecar.process.child.id() };
+        admin.create(&self.collection, &configmap("large", "")).await;
+        let version = admin.version(&self.collection).await;
+        let mut reading = self.watch(&client, "large", &version).await?;
+        let mut write_both = async |rounds: usize| {
+            for round in 0..rounds {
+                let data =
+                    |size: usize| json!({"data": {"text": format!("{round}{}", "x".repeat(size))}});
+                let (small, large) = (data(20_000), data(200_000));
+                tokio::join!(
+                    admin.patch(&self.collection, "timed", &small),
+                    admin.patch(&self.collection, "large", &large)
+                );
+                next_event(&mut reading).await?;
+            }
+            meter.rss()
+        };
+        let before = write_both(20).await?;
+        let version = admin.version(&self.collection).await;
+        let _stuck =
+            try_join_all((0..STUCK).map(|_| self.watch(&client, "timed", &version))).await?;
+        // Enough to fill the sockets' buffers, and then all of the proxy's.
+        let growth = write_both(500).await? - before;
+        Ok(vec![("Memory for each client that does not read (MiB)", growth / STUCK as f64)])
     }
 
     async fn watch(&self, client: &Admin, name: &str, version: &str) -> Result<Incoming> {
