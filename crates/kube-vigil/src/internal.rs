@@ -1,4 +1,5 @@
-//! For `kubectl-vigil` alone, which is released together with this crate. It promises no stability.
+//! For `kubectl-vigil` and the Node.js addon, which are released together with this crate.
+//! It promises no stability.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +14,9 @@ use crate::{
 pub use crate::{
     connect::{
         ResponseBody,
-        internal::{ping_bound, send, send_in_time, send_streaming, with_environment},
+        internal::{
+            ping_bound, send, send_in_time, send_streaming, with_environment, with_kubeconfig_text,
+        },
     },
     engine::Verb,
     failure::{is_link_fault, may_pass},
@@ -99,6 +102,21 @@ pub fn collection_path<K>(query: &Query<K>) -> crate::Result<String> {
 #[cfg(feature = "manifests")]
 pub fn read_manifests_recursively(path: &std::path::Path) -> crate::Result<Vec<crate::Manifest>> {
     crate::Manifest::read_files(path, true)
+}
+
+/// Starts a cache's watch, so that its notices can be heard while it syncs.
+#[cfg(not(kube_vigil_without = "cache"))]
+pub fn launch_cache<K: 'static>(builder: crate::CacheBuilder<K>) -> crate::Result<crate::Cache<K>> {
+    builder.launch()
+}
+
+/// What awaiting a cache's builder does after [`launch_cache`], with `patience` as its sync timeout.
+#[cfg(not(kube_vigil_without = "cache"))]
+pub async fn until_synced<K>(
+    cache: &crate::Cache<K>,
+    patience: std::time::Duration,
+) -> crate::Result<()> {
+    crate::cache::until_synced(cache, patience).await
 }
 
 /// A handler that falls behind then holds the watch up, and misses no event. It must not fail.

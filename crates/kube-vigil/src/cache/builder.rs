@@ -105,6 +105,14 @@ impl<K: 'static> CacheBuilder<K> {
     }
 
     async fn start(self) -> Result<Cache<K>> {
+        let patience = self.sync_timeout;
+        let cache = self.launch()?;
+        until_synced(&cache, patience).await?;
+        Ok(cache)
+    }
+
+    /// Starts the watch. The cache is incomplete until [`until_synced`] has returned.
+    pub(crate) fn launch(self) -> Result<Cache<K>> {
         let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
         if self.index_names.iter().collect::<BTreeSet<_>>().len() < self.index_names.len() {
             return invalid(format!("two indexes have the same name: {:?}", self.index_names));
@@ -135,15 +143,17 @@ impl<K: 'static> CacheBuilder<K> {
         for (feed, engine) in engines.into_iter().enumerate() {
             engine.start(ingest.feed(feed));
         }
-        let synced = try_join_all(
-            cache.monitors().iter().map(|monitor| first_sync(monitor, self.sync_timeout)),
-        );
-        match synced.await {
-            Ok(_) => Ok(cache),
-            // One namespace's failure closes the others, and theirs is not the cause.
-            Err(error) if error.kind() == ErrorKind::Closed => Err(cache.store().why_ended()),
-            Err(error) => Err(error),
-        }
+        Ok(cache)
+    }
+}
+
+pub(crate) async fn until_synced<K>(cache: &Cache<K>, patience: Duration) -> Result<()> {
+    let synced = try_join_all(cache.monitors().iter().map(|monitor| first_sync(monitor, patience)));
+    match synced.await {
+        Ok(_) => Ok(()),
+        // One namespace's failure closes the others, and theirs is not the cause.
+        Err(error) if error.kind() == ErrorKind::Closed => Err(cache.store().why_ended()),
+        Err(error) => Err(error),
     }
 }
 

@@ -15,6 +15,7 @@ use futures_util::{TryFutureExt, future::try_join_all};
 use kube_vigil_proto::version;
 use tokio::time::{Instant, timeout};
 
+pub(crate) use self::builder::until_synced;
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
 pub(crate) use self::{store::Origin, unseen::OwnWrites};

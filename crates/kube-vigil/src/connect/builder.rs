@@ -212,6 +212,11 @@ impl ClientBuilder {
         Ok(client)
     }
 
+    pub(crate) fn kubeconfig_text(mut self, text: String) -> Self {
+        self.overrides.kubeconfig_text = Some(text);
+        self
+    }
+
     /// Reads these variables and this service account instead of the process's own.
     pub(crate) fn environment(mut self, variables: &[(&str, &str)], account: PathBuf) -> Self {
         self.environment = Some(Environment::new(variables.iter().copied(), account));

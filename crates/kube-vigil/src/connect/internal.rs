@@ -67,3 +67,8 @@ pub fn with_environment(
 ) -> ClientBuilder {
     builder.environment(variables, account.to_owned())
 }
+
+/// Has the builder read this kubeconfig, and no file of one.
+pub fn with_kubeconfig_text(builder: ClientBuilder, text: String) -> ClientBuilder {
+    builder.kubeconfig_text(text)
+}

@@ -21,10 +21,11 @@ struct Merged(Vec<Document>);
 
 impl Loader {
     pub(in crate::connect) fn new(overrides: Overrides, environment: Environment) -> Self {
-        let paths = overrides
-            .kubeconfig
-            .clone()
-            .map_or_else(|| environment.kubeconfigs(), |path| vec![path]);
+        let paths = match (&overrides.kubeconfig_text, &overrides.kubeconfig) {
+            (Some(_), _) => Vec::new(),
+            (None, Some(path)) => vec![path.clone()],
+            (None, None) => environment.kubeconfigs(),
+        };
         Self { overrides, environment, paths, stamps: Vec::new() }
     }
 
@@ -105,6 +106,9 @@ impl Loader {
 
     fn read(&self) -> Result<Merged> {
         let mut documents = Vec::new();
+        if let Some(text) = &self.overrides.kubeconfig_text {
+            documents.push(Document::parse("(in memory)".into(), text.as_bytes())?);
+        }
         for path in &self.paths {
             match std::fs::read(path) {
                 Ok(bytes) => documents.push(Document::parse(path.clone(), &bytes)?),

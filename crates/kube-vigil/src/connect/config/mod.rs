@@ -35,6 +35,8 @@ pub(super) struct Profile {
 #[derive(Clone, Default)]
 pub(super) struct Overrides {
     pub(super) kubeconfig: Option<PathBuf>,
+    /// Stands in for every file.
+    pub(super) kubeconfig_text: Option<String>,
     pub(super) context: Option<String>,
     pub(super) cluster: Option<String>,
     pub(super) user: Option<String>,
