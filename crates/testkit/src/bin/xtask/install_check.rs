@@ -87,7 +87,7 @@ pub async fn run(options: &Options) -> Result<()> {
     println!("ok: the README's example watches a real server from a new crate");
     sees_pods(&plane, &mut plane.command(beside_kube, &plane.kubeconfig())).await?;
     println!("ok: a program on kube's default features still works with the library added");
-    Ok(())
+    crate::without_rust::check(&plane, &scratch).await
 }
 
 /// Cargo where the checkout's configuration does not apply. All builds share one target directory.

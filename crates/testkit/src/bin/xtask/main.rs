@@ -7,12 +7,14 @@ mod age;
 mod bench;
 mod compat;
 mod demo;
+mod drop_ins;
 mod faults;
 mod in_cluster;
 mod install_check;
 mod leases;
 mod observer;
 mod outside;
+mod package;
 mod peers;
 mod schema;
 mod shell;
@@ -20,6 +22,7 @@ mod sidecar;
 mod suite;
 mod websites;
 mod weight;
+mod without_rust;
 
 use anyhow::Result;
 use clap::Parser;
@@ -46,8 +49,10 @@ enum Task {
     Test(suite::Options),
     /// Run the real-server tests on old and new Kubernetes versions
     Matrix(suite::MatrixOptions),
-    /// Install the command and use the library from outside the checkout
+    /// Install the command and each package, and use the library, from outside the checkout
     InstallCheck(install_check::Options),
+    /// Write the npm packages, a wheel and an archive of the command to target/dist
+    Package(package::Options),
     /// Check the API and the stored files against the released commit
     Compat,
     /// Time cold builds of a program that watches, beside kube and the released commit
@@ -83,6 +88,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Test(options) => suite::test(&options),
         Task::Matrix(options) => suite::matrix(&options),
         Task::InstallCheck(options) => install_check::run(&options).await,
+        Task::Package(options) => package::run(&options),
         Task::Compat => compat::run().await,
         Task::Weight => weight::run().await,
         Task::Schema(options) => schema::run(&options),

@@ -3,11 +3,11 @@
 use crate::shell::{self, executable};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
-use testkit::{ControlPlane, cache_dir, conda_environment, find_program, install_once};
+use testkit::{ControlPlane, Node, cache_dir, install_once};
 
 /// Another client library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -134,30 +134,9 @@ fn build_rust(peer: &str) -> Result<PathBuf> {
 }
 
 fn build_node(script: &str) -> Result<Driver> {
-    let node = match find_program("node").filter(|node| is_recent(node)) {
-        Some(node) => node,
-        None => conda_environment("nodejs", &["nodejs>=22.19"])
-            .context("no Node.js 22.19 or later")?
-            .join("node"),
-    };
-    let dir = cached_build("peers/node", |dir| {
-        // npm runs on the first `node` of PATH.
-        let path = env::var_os("PATH").unwrap_or_default();
-        let path = env::join_paths(
-            node.parent().map(PathBuf::from).into_iter().chain(env::split_paths(&path)),
-        )?;
-        let mut npm = Command::new(if cfg!(windows) { "npm.cmd" } else { "npm" });
-        npm.args(["install", "--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]);
-        shell::read(npm.env("PATH", path).current_dir(dir)).map(drop)
-    })?;
-    Ok(Driver { program: node, script: Some(dir.join(script)) })
-}
-
-fn is_recent(node: &Path) -> bool {
-    let version = shell::read(Command::new(node).arg("--version")).unwrap_or_default();
-    let numbers: Vec<u32> =
-        version.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).collect();
-    numbers >= vec![22, 19]
+    let node = Node::locate()?;
+    let dir = cached_build("peers/node", |dir| node.npm(dir, &["install"]).map(drop))?;
+    Ok(Driver { program: node.program, script: Some(dir.join(script)) })
 }
 
 fn build_python(script: &str) -> Result<Driver> {

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::env;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -11,26 +12,41 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("testkit lies in crates/")
 }
 
-/// Cargo in the checkout, without the variables that `cargo xtask` itself was given. Those would
-/// make build scripts run again, and would hide a crate that builds only inside the checkout.
 pub fn cargo() -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    as_from_a_shell(env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// A program in the checkout, without the variables that `cargo xtask` itself was given. Those would
+/// make build scripts run again, and would hide a crate that builds only inside the checkout.
+pub fn as_from_a_shell(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_", "K8S_OPENAPI_"]
             .iter()
             .any(|start| name.to_string_lossy().starts_with(start))
         {
-            cargo.env_remove(name);
+            command.env_remove(name);
         }
     }
-    cargo.current_dir(root());
-    cargo
+    command.current_dir(root());
+    command
 }
 
 /// Builds `kubectl-vigil`, and returns its path.
 pub fn build_command(release: bool) -> Result<PathBuf> {
     let [command] = build(release, &["--package", "kubectl-vigil"], ["kubectl-vigil"])?;
     Ok(command)
+}
+
+/// Builds the Node.js addon, and returns its path. The command's programs lie beside it.
+pub fn build_addon(release: bool) -> Result<PathBuf> {
+    let args = match release {
+        true => ["--package", "kubectl-vigil", "--package", "kube-vigil-node"],
+        // With the features that the tests use, so that nothing is compiled twice.
+        false => ["--workspace", "--all-features", "--lib", "--bins"],
+    };
+    let [command] = build(release, &args, ["kubectl-vigil"])?;
+    Ok(command.with_file_name(testkit::addon_file()))
 }
 
 /// Builds examples of the library, and returns their paths.

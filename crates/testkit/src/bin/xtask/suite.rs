@@ -72,7 +72,9 @@ pub fn matrix(options: &MatrixOptions) -> Result<()> {
 
 fn cargo_test(assets: &Assets, args: &[String]) -> Result<()> {
     // Tests run some examples, and `cargo test` builds those only when it is given no filter.
-    shell::run(shell::cargo().args(["build", "--workspace", "--all-features", "--examples"]))?;
+    // It does not build the addon at all.
+    let build = ["build", "--workspace", "--all-features", "--examples", "--lib"];
+    shell::run(shell::cargo().args(build))?;
     let mut cargo_args = args.iter().take_while(|arg| *arg != "--");
     let names_package = cargo_args.any(|arg| arg.starts_with("-p") || arg.starts_with("--package"));
     let mut test = shell::cargo();

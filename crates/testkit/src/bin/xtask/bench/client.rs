@@ -1,5 +1,6 @@
 //! The programs that are measured.
 
+use crate::drop_ins::DropIn;
 use crate::peers::{Driver, Peer};
 use crate::shell;
 use anyhow::{Context, Result};
@@ -15,6 +16,9 @@ pub enum Client {
     /// Decodes every object in full, as kube-rs does
     #[value(name = "kube-vigil-decoding")]
     OursDecoding,
+    /// The npm package's informer
+    #[value(name = "node-informer")]
+    OursInNode,
     #[value(name = "client-go")]
     Go,
     KubeRs,
@@ -29,6 +33,7 @@ impl Client {
         match self.peer() {
             Some(peer) => peer.title(),
             None if self == Self::Ours => "kube-vigil",
+            None if self == Self::OursInNode => "kube-vigil, in Node.js",
             None => "kube-vigil, decoding all",
         }
     }
@@ -38,12 +43,12 @@ impl Client {
     }
 
     pub fn is_slow(self) -> bool {
-        matches!(self, Self::Node | Self::Fluent)
+        matches!(self, Self::OursInNode | Self::Node | Self::Fluent)
     }
 
     fn peer(self) -> Option<Peer> {
         match self {
-            Self::Ours | Self::OursDecoding => None,
+            Self::Ours | Self::OursDecoding | Self::OursInNode => None,
             Self::Go => Some(Peer::ClientGo),
             Self::KubeRs => Some(Peer::KubeRs),
             Self::Node => Some(Peer::ClientNode),
@@ -79,9 +84,12 @@ impl Programs {
         let [command, cache_pods, cache_reads, catch_up] =
             shell::build(true, &args.split(' ').collect::<Vec<_>>(), names)?;
         let ours = Driver { program: cache_pods, script: None };
-        let drivers = clients
-            .iter()
-            .map(|&client| Ok((client, client.peer().map_or(Ok(ours.clone()), Peer::build)?)));
+        let build = |client: Client| match client.peer() {
+            Some(peer) => peer.build(),
+            None if client == Client::OursInNode => DropIn::Informer.build(true),
+            None => Ok(ours.clone()),
+        };
+        let drivers = clients.iter().map(|&client| Ok((client, build(client)?)));
         Ok(Self { command, cache_reads, catch_up, drivers: drivers.collect::<Result<_>>()? })
     }
 

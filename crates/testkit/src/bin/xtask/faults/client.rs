@@ -1,4 +1,5 @@
 use super::controller::Controller;
+use crate::drop_ins::DropIn;
 use crate::peers::Peer;
 use clap::ValueEnum;
 use std::fmt;
@@ -12,6 +13,7 @@ pub enum Client {
     Operator,
     /// The example `kube_watcher`: the watcher of kube-rs on our connections.
     ToKube,
+    DropIn(DropIn),
     Peer(Peer),
     /// A peer behind `kubectl-vigil proxy`.
     Proxied(Peer),
@@ -23,6 +25,7 @@ impl Client {
     pub fn all() -> Vec<Self> {
         [Self::Ours, Self::Operator, Self::ToKube]
             .into_iter()
+            .chain(DropIn::ALL.map(Self::DropIn))
             .chain(Peer::ALL.map(Self::Peer))
             .chain(Controller::ALL.map(Self::Controller))
             .chain(Peer::ALL.map(Self::Proxied))
@@ -58,6 +61,7 @@ impl Client {
             Self::Ours => "kube-vigil",
             Self::Operator => "operator",
             Self::ToKube => "to_kube",
+            Self::DropIn(drop_in) => drop_in.name(),
             Self::Peer(peer) | Self::Proxied(peer) => peer.title(),
             Self::Controller(controller) | Self::ProxiedController(controller) => controller.name(),
         }

@@ -9,7 +9,7 @@ mod table;
 mod trial;
 mod worker;
 
-use crate::{shell, websites::Websites};
+use crate::{peers::Driver, shell, websites::Websites};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use client::Client;
@@ -27,7 +27,7 @@ pub struct Options {
     /// Only kube-vigil and the example operator, with shortened limits; check the outcomes and not the timings
     #[arg(long)]
     quick: bool,
-    /// Run these clients only: kube-vigil, operator, to_kube, a peer (client-go, kube-rs, client-node, fluent-client,
+    /// Run these clients only: kube-vigil, operator, to_kube, node-informer, node-watcher, a peer (client-go, kube-rs, client-node, fluent-client,
     /// python, kopf), controller-manager, scheduler, or one of those last eight behind `kubectl-vigil proxy`, as in
     /// client-go+proxy
     #[arg(long, value_delimiter = ',')]
@@ -54,6 +54,7 @@ struct Lab {
     command: PathBuf,
     operator: PathBuf,
     kube_watcher: PathBuf,
+    drop_ins: Vec<(Client, Driver)>,
     logs: PathBuf,
     /// For the scenarios that leave the server alone.
     plane: ControlPlane,
@@ -96,6 +97,12 @@ pub async fn run(options: &Options) -> Result<()> {
     for controller in clients.iter().filter_map(|client| client.controller()) {
         controller.program()?;
     }
+    let mut drop_ins = Vec::new();
+    for client in &clients {
+        if let Client::DropIn(drop_in) = client {
+            drop_ins.push((*client, drop_in.build(false)?));
+        }
+    }
     // A copy, so that a build during the run changes nothing.
     let scratch = Scratch::new()?;
     let command = scratch.path().join(shell::executable("kubectl-vigil"));
@@ -126,6 +133,7 @@ pub async fn run(options: &Options) -> Result<()> {
         command,
         operator,
         kube_watcher,
+        drop_ins,
         logs,
         plane,
         turn: Mutex::new(()),

@@ -103,11 +103,13 @@ impl Scenario {
         ) {
             rows[0].oldest = trial.oldest_passed().map(|age| (age, self.limit(lab.quick) + 2));
         }
-        for subject in trial.subjects.iter().filter(|subject| subject.client == Client::Ours) {
+        let is_ours = |it: &&Subject| matches!(it.client, Client::Ours | Client::DropIn(_));
+        for subject in trial.subjects.iter().filter(is_ours) {
             let inexact = subject.observer.inexact();
             ensure!(
                 inexact.is_empty(),
-                "kube-vigil's events were not exact: {}",
+                "the events of {} were not exact: {}",
+                subject.client,
                 inexact.join("; ")
             );
         }

@@ -73,7 +73,7 @@ impl Row {
 
     fn target(&self, client: Client) -> Target {
         match client {
-            Client::Ours => self.ours,
+            Client::Ours | Client::DropIn(_) => self.ours,
             Client::Operator if self.is_count() => Target::Count(usize::MAX),
             Client::Operator => Target::Recovers,
             Client::Proxied(_) => self.proxied,

@@ -128,6 +128,11 @@ impl<'a> Trial<'a> {
                 ours = self.lab.proxy(plane, kubeconfig, self.scenario);
                 ours.arg("--").arg(driver.program).args(driver.script).args([resource, namespace]);
             }
+            Client::DropIn(_) => {
+                let built = self.lab.drop_ins.iter().find(|(built, _)| *built == client);
+                let (_, driver) = built.ok_or_else(|| anyhow!("{client} was not built"))?;
+                return Ok(driver.command(plane, kubeconfig, resource, namespace));
+            }
             Client::ToKube => {
                 let mut watcher = plane.command(&self.lab.kube_watcher, kubeconfig);
                 watcher.arg(namespace);

@@ -1,0 +1,38 @@
+//! A client, which all queries with the same settings share.
+
+use kube_vigil::{Client, internal};
+use napi_derive::napi;
+use serde::Deserialize;
+
+use crate::{parse, query::Query, thrown};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Settings {
+    kubeconfig: String,
+    kubeconfig_text: Option<String>,
+    context: String,
+}
+
+#[napi]
+pub struct Connection {
+    client: Client,
+}
+
+#[napi]
+pub async fn connect(settings: String) -> napi::Result<Connection> {
+    let Settings { kubeconfig, kubeconfig_text, context } = parse(&settings)?;
+    let mut builder = Client::builder().kubeconfig(kubeconfig).context(context);
+    if let Some(text) = kubeconfig_text {
+        builder = internal::with_kubeconfig_text(builder, text);
+    }
+    Ok(Connection { client: builder.build().await.map_err(thrown)? })
+}
+
+#[napi]
+impl Connection {
+    #[napi(catch_unwind)]
+    pub fn query(&self, kind: String, options: String) -> napi::Result<Query> {
+        Ok(Query::new(self.client.clone(), parse(&kind)?, parse(&options)?))
+    }
+}

@@ -1,0 +1,79 @@
+//! A cache. Its objects stay here, compressed, until JavaScript reads them.
+
+use std::time::Duration;
+
+use kube_vigil::{ApiKind, Cache, internal};
+use napi_derive::napi;
+use serde_json::Value;
+
+use crate::{duration, feed::Feed, monitor::Monitor, text, thrown};
+
+#[napi]
+pub struct Store {
+    kind: ApiKind,
+    cache: Cache<Value>,
+    /// A cache has several only across chosen namespaces, which JavaScript cannot ask for.
+    watch: kube_vigil::Monitor,
+}
+
+#[napi]
+impl Store {
+    pub(crate) fn new(kind: ApiKind, cache: Cache<Value>) -> Self {
+        Self { kind, watch: cache.monitors()[0].clone(), cache }
+    }
+
+    /// Without a timeout, only an error that retrying cannot mend ends the wait.
+    #[napi]
+    pub async fn synced(&self, timeout: Option<f64>) -> napi::Result<()> {
+        let patience = timeout.map_or(Ok(Duration::MAX), |it| duration("syncTimeout", it))?;
+        internal::until_synced(&self.cache, patience).await.map_err(thrown)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn get(&self, namespace: String, name: String) -> Option<String> {
+        self.cache.get(&namespace, &name).as_ref().map(text)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn list(
+        &self,
+        namespace: Option<String>,
+        label_selector: Option<String>,
+    ) -> napi::Result<Vec<String>> {
+        let mut objects = match label_selector {
+            Some(selector) => self.cache.select(&selector).map_err(thrown)?,
+            None => self.cache.list(),
+        };
+        objects.retain(|object| namespace.is_none() || object.namespace() == namespace.as_deref());
+        Ok(objects.iter().map(text).collect())
+    }
+
+    #[napi(catch_unwind)]
+    pub fn size(&self) -> f64 {
+        self.cache.len() as f64
+    }
+
+    #[napi(catch_unwind)]
+    pub fn ensure_fresh(&self, limit: Option<f64>) -> napi::Result<()> {
+        let fresh = match limit {
+            Some(limit) => self.cache.fresh_within(duration("the limit", limit)?),
+            None => self.cache.fresh(),
+        };
+        fresh.map(drop).map_err(thrown)
+    }
+
+    #[napi]
+    pub async fn catch_up(&self, timeout: f64) -> napi::Result<()> {
+        self.cache.catch_up(duration("the timeout", timeout)?).await.map_err(thrown)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn subscribe(&self) -> Feed {
+        Feed::new(self.kind.clone(), self.watch.clone(), self.cache.subscribe())
+    }
+
+    #[napi(catch_unwind)]
+    pub fn monitor(&self) -> Monitor {
+        Monitor::new(self.watch.clone())
+    }
+}

@@ -1,0 +1,107 @@
+//! The npm package against a real API server.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
+
+use serde_json::json;
+use testkit::{ControlPlane, Node, Process, Relay, addon_file, eventually, path, pod};
+
+/// Node.js, and the package's directory. `cargo xtask test` builds the addon first.
+static PACKAGE: LazyLock<(Node, PathBuf)> = LazyLock::new(|| {
+    let this = std::env::current_exe().unwrap();
+    let node = Node::locate().unwrap();
+    let dir = node.build_package(&this.ancestors().nth(2).unwrap().join(addon_file())).unwrap();
+    (node, dir)
+});
+
+fn node(plane: &ControlPlane, kubeconfig: &Path) -> Command {
+    let (node, dir) = &*PACKAGE;
+    let mut command = plane.command(&node.program, kubeconfig);
+    command.current_dir(dir);
+    command
+}
+
+#[tokio::test]
+async fn the_tests_in_typescript_pass() {
+    let plane = ControlPlane::shared().await;
+    let mut tests = node(plane, &plane.kubeconfig());
+    tests.args(["--test", "--test-concurrency=4", "--test-timeout=180000", "test/*.test.mts"]);
+    let output = tests.env("POWERLESS_TOKEN", plane.user().token).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && !report.contains("pass 0"), "{report}");
+}
+
+#[test]
+fn the_examples_and_drivers_have_the_right_types() {
+    let (node, dir) = &*PACKAGE;
+    assert_eq!(node.npm(dir, &["exec", "--", "tsc", "--project", "examples"]).unwrap(), "");
+}
+
+#[test]
+fn the_package_has_the_version_of_the_crates() {
+    let manifest: serde_json::Value = include_str!("../../../node/package.json").parse().unwrap();
+    assert_eq!(manifest["version"], env!("CARGO_PKG_VERSION"));
+}
+
+#[tokio::test]
+async fn both_examples_come_through_a_reset_a_silent_drop_and_a_restore() {
+    let plane = ControlPlane::private(&[]).await;
+    let (admin, relay) = (plane.admin(), Relay::start(plane.addr()));
+    let (pods, secrets) = (path("pods", "default"), path("secrets", "default"));
+    admin.create(&pods, &pod("web")).await;
+    admin.create(&secrets, &json!({"metadata": {"name": "api"}})).await;
+    let start = |args: &[&str]| {
+        let log = plane.scratch().fresh("output");
+        let mut command = node(&plane, &plane.kubeconfig_for(relay.addr()));
+        (Process::logged(command.args(args), &log).unwrap(), log)
+    };
+    let (mut waiter, waited) = start(&["examples/wait-for-pod.mts", "web"]);
+    let (_server, served) = start(&["examples/token-cache.mts", "api", "default", "5"]);
+    let answers = async |text: &str| {
+        let output = || fs::read_to_string(&served).unwrap();
+        eventually(text, async || {
+            let output = output();
+            let last = output.lines().rfind(|line| line.contains("serv"));
+            last.is_some_and(|line| line.contains(text))
+        })
+        .await;
+    };
+    let rotate = async |bytes: usize| {
+        admin.patch(&secrets, "api", &json!({"stringData": {"token": "x".repeat(bytes)}})).await;
+        answers(&format!("a token of {bytes} bytes")).await;
+    };
+    rotate(1).await;
+    eventually("both to connect", async || relay.open_connections() == 2).await;
+    relay.reset();
+    rotate(2).await;
+
+    relay.block();
+    answers("refusing to serve: Stale").await;
+    relay.heal();
+    rotate(3).await;
+    relay.freeze();
+    rotate(4).await;
+
+    let backup = plane.backup();
+    for _ in 0..200 {
+        admin.touch(&pods, "web").await;
+    }
+    rotate(5).await;
+    plane.restore(&backup).await;
+    answers("a token of 4 bytes").await;
+
+    assert_eq!((waiter.exited(), fs::read_to_string(&waited).unwrap()), (None, String::new()));
+    let status = json!({"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]});
+    let ready = admin.set_status(&pods, "web", &status).await;
+    eventually("the wait to end", async || waiter.exited().is_some()).await;
+    let version = ready["metadata"]["resourceVersion"].as_str().unwrap();
+    assert_eq!(
+        fs::read_to_string(&waited).unwrap(),
+        format!("web is ready, at version {version}\n")
+    );
+    assert!(waiter.exited().unwrap().success());
+}

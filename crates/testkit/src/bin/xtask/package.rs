@@ -1,0 +1,187 @@
+//! `cargo xtask package`: what a user can install without Rust, for this machine's platform.
+
+use crate::shell::{self, executable, root};
+use anyhow::{Context, Result};
+use clap::Args;
+use flate2::{Compression, write::GzEncoder};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use std::env::consts::{ARCH, OS};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use testkit::{Node, NpmPlatform, Scratch, cache_dir, install_once};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MATURIN: &str = "1.17.1";
+const PROGRAMS: [&str; 2] = ["kubectl-vigil", "kubectl_complete-vigil"];
+
+#[derive(Args, Default)]
+pub struct Options {
+    /// Package debug builds, which is quicker
+    #[arg(long)]
+    pub debug: bool,
+    /// Where the archive will be served, for the krew manifest [default: its directory, as a file URL]
+    #[arg(long, value_name = "URL")]
+    pub base_url: Option<String>,
+}
+
+pub struct Artefacts {
+    /// The package `kube-vigil`, and this platform's.
+    pub npm: [PathBuf; 2],
+    pub wheel: PathBuf,
+    pub archive: PathBuf,
+    pub krew_manifest: PathBuf,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let dist = root().join("target/dist");
+    let Artefacts { npm, wheel, archive, krew_manifest } = build(options, &dist)?;
+    for file in npm.into_iter().chain([wheel, archive, krew_manifest]) {
+        println!("{}", file.display());
+    }
+    Ok(())
+}
+
+/// Replaces all that `dist` holds.
+pub fn build(options: &Options, dist: &Path) -> Result<Artefacts> {
+    let _ = fs::remove_dir_all(dist);
+    fs::create_dir_all(dist)?;
+    let (scratch, built) = (Scratch::new()?, shell::build_addon(!options.debug)?);
+    let programs = scratch.fresh("programs");
+    fs::create_dir(&programs)?;
+    for name in PROGRAMS.map(executable) {
+        copy_stripped(&built.with_file_name(&name), &programs.join(&name))?;
+    }
+    let addon = scratch.fresh("addon");
+    copy_stripped(&built, &addon)?;
+
+    let npm = pack_npm(&scratch, &addon, &programs.join(executable(PROGRAMS[0])), dist)?;
+    let archive = write_archive(&programs, dist)?;
+    let base_url = options.base_url.clone().unwrap_or(format!("file://{}", dist.display()));
+    let krew_manifest = describe_archive(&archive, &base_url)?;
+    Ok(Artefacts { npm, wheel: build_wheel(options.debug, dist)?, archive, krew_manifest })
+}
+
+pub fn sha256(file: &Path) -> Result<String> {
+    Ok(Sha256::digest(fs::read(file)?).iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+fn copy_stripped(from: &Path, to: &Path) -> Result<()> {
+    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
+    match OS {
+        // The symbols are in a file of their own.
+        "windows" => Ok(()),
+        "macos" => shell::run(Command::new("strip").arg("-x").arg(to)),
+        _ => shell::run(Command::new("strip").arg(to)),
+    }
+}
+
+fn pack_npm(scratch: &Scratch, addon: &Path, command: &Path, dist: &Path) -> Result<[PathBuf; 2]> {
+    let node = Node::locate()?;
+    let source = node.build_package(addon)?;
+    let (main, platform) = (scratch.fresh("main"), scratch.fresh("platform"));
+    let output = main.join("dist").display().to_string();
+    node.npm(&source, &["exec", "--", "tsc", "--outDir", &output])?;
+    // They are named only here, or `npm install` in the checkout would ask a registry for them.
+    let mut manifest: Value = fs::read_to_string(source.join("package.json"))?.parse()?;
+    manifest["optionalDependencies"] =
+        NpmPlatform::RELEASED.iter().map(|it| (it.package(), VERSION)).collect();
+    manifest.as_object_mut().context("package.json holds no object")?.remove("devDependencies");
+    fs::write(main.join("package.json"), format!("{manifest:#}\n"))?;
+    fs::copy(root().join("docs/node.md"), main.join("README.md"))?;
+    NpmPlatform::of_this_build().write_package(&platform, addon, Some(command))?;
+
+    let pack = |dir: &Path| {
+        fs::copy(root().join("LICENSE"), dir.join("LICENSE"))?;
+        let name = node.npm(dir, &["pack", "--pack-destination", &dist.display().to_string()])?;
+        anyhow::Ok(dist.join(name.trim()))
+    };
+    Ok([pack(&main)?, pack(&platform)?])
+}
+
+/// As krew and Go name them.
+fn os_and_arch() -> (&'static str, &'static str) {
+    let arch = match ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    (if OS == "macos" { "darwin" } else { OS }, arch)
+}
+
+fn write_archive(programs: &Path, dist: &Path) -> Result<PathBuf> {
+    let ((os, arch), libc) = (os_and_arch(), if cfg!(target_env = "musl") { "-musl" } else { "" });
+    let path = dist.join(format!("kubectl-vigil-{VERSION}-{os}-{arch}{libc}.tar.gz"));
+    let mut archive =
+        tar::Builder::new(GzEncoder::new(File::create(&path)?, Compression::default()));
+    archive.mode(tar::HeaderMode::Deterministic);
+    for name in PROGRAMS.map(executable) {
+        archive.append_path_with_name(programs.join(&name), &name)?;
+    }
+    archive.append_path_with_name(root().join("LICENSE"), "LICENSE")?;
+    archive.into_inner()?.finish()?;
+    Ok(path)
+}
+
+/// Writes the archive's checksum and its krew manifest, and gives the manifest's path.
+fn describe_archive(archive: &Path, base_url: &str) -> Result<PathBuf> {
+    let (name, sum) =
+        (archive.file_name().unwrap_or_default().display().to_string(), sha256(archive)?);
+    fs::write(archive.with_added_extension("sha256"), format!("{sum}  {name}\n"))?;
+    let (os, arch) = os_and_arch();
+    let platform = json!({
+        "selector": {"matchLabels": {"os": os, "arch": arch}},
+        "uri": format!("{}/{name}", base_url.trim_end_matches('/')),
+        "sha256": sum,
+        "bin": executable(PROGRAMS[0]),
+    });
+    let manifest = json!({
+        "apiVersion": "krew.googlecontainertools.github.com/v1alpha2", "kind": "Plugin",
+        "metadata": {"name": "vigil"},
+        "spec": {
+            "version": format!("v{VERSION}"),
+            "shortDescription": "Watch, wait and follow logs, never silently stale",
+            "platforms": [platform],
+        },
+    });
+    // JSON is YAML too.
+    let path = archive.with_file_name("vigil.yaml");
+    fs::write(&path, format!("{manifest:#}\n"))?;
+    Ok(path)
+}
+
+/// maturin works out which systems the program runs on, which the wheel's name must say.
+fn build_wheel(debug: bool, dist: &Path) -> Result<PathBuf> {
+    let environment = cache_dir()?.join(format!("maturin-{MATURIN}"));
+    install_once(&environment, || pip_install(&environment, &format!("maturin=={MATURIN}")))?;
+    let mut maturin = shell::as_from_a_shell(program_of(&environment, "maturin"));
+    maturin.args([
+        "build",
+        "--quiet",
+        "--bindings=bin",
+        "--strip",
+        "--manifest-path=crates/kubectl-vigil/Cargo.toml",
+    ]);
+    shell::run(maturin.args((!debug).then_some("--release")).arg("--out").arg(dist))?;
+    let mut files = fs::read_dir(dist)?.flatten().map(|entry| entry.path());
+    files
+        .find(|file| file.extension().is_some_and(|it| it == "whl"))
+        .context("maturin wrote no wheel")
+}
+
+/// Makes a virtual environment that holds this package.
+pub fn pip_install(environment: &Path, package: &str) -> Result<()> {
+    shell::run(
+        Command::new(if cfg!(windows) { "python" } else { "python3" })
+            .args(["-m", "venv"])
+            .arg(environment),
+    )?;
+    let install =
+        ["install", "--quiet", "--disable-pip-version-check", "--only-binary=:all:", package];
+    shell::run(Command::new(program_of(environment, "pip")).args(install))
+}
+
+pub fn program_of(environment: &Path, name: &str) -> PathBuf {
+    environment.join(if cfg!(windows) { "Scripts" } else { "bin" }).join(executable(name))
+}

@@ -1,0 +1,71 @@
+//! Installs each artefact of `cargo xtask package` as a user with no Rust would, and watches with it.
+
+use crate::outside::sees_pods;
+use crate::package::{self, Artefacts, pip_install, program_of, sha256};
+use crate::shell::{self, executable};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+use testkit::{ControlPlane, Node, Scratch};
+
+const WATCH: [&str; 6] = ["watch", "pods", "-n", "default", "-o", "json"];
+
+/// It must be run from the directory that it is installed in.
+const APPLICATION: &str = r#"
+import { watch } from "kube-vigil";
+import "kube-vigil/client-node";
+import "kube-vigil/fluent";
+for await (const event of watch("pods")) console.log(event.object?.metadata.name);
+"#;
+
+pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
+    let options = package::Options { debug: true, base_url: None };
+    let Artefacts { npm, wheel, archive, krew_manifest } =
+        package::build(&options, &scratch.fresh("dist"))?;
+    let node = Node::locate()?;
+    let has_rust =
+        |dir: &PathBuf| ["cargo", "rustc"].iter().any(|name| dir.join(executable(name)).exists());
+    let path = env::join_paths(env::split_paths(&node.path()?).filter(|dir| !has_rust(dir)))?;
+    let user = |program: &Path| {
+        let mut command = plane.command(program, &plane.kubeconfig());
+        command.env("PATH", &path).current_dir(scratch.path());
+        command
+    };
+
+    let project = scratch.fresh("project");
+    fs::create_dir(&project)?;
+    fs::write(project.join("package.json"), "{}")?;
+    fs::write(project.join("app.mjs"), APPLICATION)?;
+    shell::read(
+        user(Path::new("npm")).current_dir(&project).args(["install", "--offline"]).args(npm),
+    )?;
+    let proxied = ["--offline", "kube-vigil", "proxy", "--", "node", "app.mjs"];
+    sees_pods(plane, user(Path::new("npx")).current_dir(&project).args(proxied)).await?;
+    println!("ok: the npm package watches a real server, through the proxy that it brings");
+
+    let environment = scratch.fresh("python");
+    pip_install(&environment, &wheel.display().to_string())?;
+    sees_pods(plane, user(&program_of(&environment, "kubectl-vigil")).args(WATCH)).await?;
+    println!("ok: the wheel's command watches a real server");
+
+    // What krew does with a manifest.
+    let manifest: Value = fs::read_to_string(krew_manifest)?.parse()?;
+    let field = |name: &str| {
+        manifest["spec"]["platforms"][0][name].as_str().context("the krew manifest lacks a field")
+    };
+    let named = Path::new(field("uri")?.trim_start_matches("file://"));
+    ensure!(
+        named == archive && sha256(named)? == field("sha256")?,
+        "the krew manifest does not match the archive"
+    );
+    let plugins = scratch.fresh("plugins");
+    tar::Archive::new(flate2::read::GzDecoder::new(fs::File::open(named)?)).unpack(&plugins)?;
+    ensure!(
+        plugins.join(field("bin")?).is_file() && plugins.join("LICENSE").is_file(),
+        "the archive lacks a file"
+    );
+    sees_pods(plane, user(&plane.kubectl()).env("PATH", &plugins).arg("vigil").args(WATCH)).await?;
+    println!("ok: the archive's command watches a real server as a plugin of kubectl");
+    Ok(())
+}

@@ -1,0 +1,155 @@
+import { VigilError, isClosing, shielded } from "../error.js";
+import type { Store } from "../native.js";
+import { Session } from "../session.js";
+import type { Health, Notice } from "../types.js";
+import { type KubeConfig, sourceOf } from "./source.js";
+import { type Identified, Told } from "./told.js";
+
+export type ObjectCallback<T> = (object: T) => void;
+/** client-node's is typed so, and must still fit. */
+export type ErrorCallback = (error?: any) => void;
+export type ListPromise<T> = () => Promise<{ items: T[] }>;
+
+type ObjectVerb = "add" | "update" | "delete" | "change";
+type Listener = (argument: never) => void;
+
+const VERBS = ["add", "update", "delete", "connect", "error", "stale", "live"];
+
+/** `listFn` only gives the type. It is never called, so a filter that only it has is lost. */
+export function makeInformer<T extends Identified>(
+  config: KubeConfig,
+  path: string,
+  listFn: ListPromise<T>,
+  labelSelector?: string,
+): ListWatch<T> {
+  return new ListWatch(path, { config }, listFn, false, labelSelector);
+}
+
+/** In place of @kubernetes/client-node's informer. A fault does not stop it. */
+export class ListWatch<T extends Identified> {
+  readonly #open: () => Session;
+  readonly #listeners = new Map<string, Listener[]>(VERBS.map((verb) => [verb, []]));
+  readonly #told = new Told<T>();
+  #running: { session: Session; started: Promise<void> } | undefined;
+  /** The last one that was complete. It stays readable after a stop. */
+  #store: Store | undefined;
+  #version = "";
+
+  constructor(
+    path: string,
+    watch: { config: KubeConfig },
+    _listFn: ListPromise<T>,
+    autoStart: boolean = true,
+    labelSelector?: string,
+    fieldSelector?: string,
+    _options?: object,
+  ) {
+    this.#open = () => {
+      const [kind, source] = sourceOf(watch.config, path);
+      return new Session(
+        kind,
+        { ...source, labelSelector, fieldSelector },
+        { notice: (notice) => this.#hear(notice), change: (state, health) => this.#emit(state, health) },
+      );
+    };
+    if (autoStart) this.#launch();
+  }
+
+  /** Resolves once every object has been told, or the informer has stopped. While it runs, this starts nothing. */
+  async start(): Promise<void> {
+    if (!this.#running) this.#launch();
+    await this.#running?.started;
+  }
+
+  /** No listener is called after this, until the next start. */
+  async stop(): Promise<void> {
+    this.#running?.session.close();
+    this.#running = undefined;
+  }
+
+  on(verb: ObjectVerb, listener: ObjectCallback<T>): void;
+  on(verb: "error" | "connect", listener: ErrorCallback): void;
+  on(verb: "stale" | "live", listener: (health: Health) => void): void;
+  on(verb: string, listener: Listener): void {
+    for (const listeners of this.#listenersOf(verb)) listeners.push(listener);
+  }
+
+  off(verb: ObjectVerb, listener: ObjectCallback<T>): void;
+  off(verb: "error" | "connect", listener: ErrorCallback): void;
+  off(verb: "stale" | "live", listener: (health: Health) => void): void;
+  off(verb: string, listener: Listener): void {
+    for (const listeners of this.#listenersOf(verb)) {
+      if (listeners.includes(listener)) listeners.splice(listeners.indexOf(listener), 1);
+    }
+  }
+
+  get(name: string, namespace?: string): T | undefined {
+    const json = this.#store?.get(namespace ?? "", name);
+    return json ? JSON.parse(json) : undefined;
+  }
+
+  list(namespace?: string): ReadonlyArray<T> {
+    return this.#store?.list(namespace || undefined).map((json) => JSON.parse(json)) ?? [];
+  }
+
+  latestResourceVersion(): string {
+    return this.#version;
+  }
+
+  /** Undefined while it is stopped. */
+  health(): Health | undefined {
+    return this.#running?.session.health();
+  }
+
+  #launch(): void {
+    const session = this.#open();
+    const started = new Promise<void>((resolve) => void this.#run(session, resolve).finally(resolve));
+    this.#running = { session, started };
+  }
+
+  async #run(session: Session, onSynced: () => void): Promise<void> {
+    try {
+      const store = await session.cache();
+      session.throwIfClosed();
+      this.#told.restart(this.#store);
+      this.#store = store;
+      let isSynced = false;
+      for await (const event of session.events<T>(store.subscribe())) {
+        session.throwIfClosed();
+        if (isSynced && event.type !== "SYNCED") this.#version = event.object.metadata?.resourceVersion ?? "";
+        for (const [verb, object] of this.#told.changes(event)) {
+          this.#emit(verb, object);
+          session.throwIfClosed();
+        }
+        if (event.type === "SYNCED") {
+          isSynced = true;
+          onSynced();
+        }
+      }
+    } catch (error) {
+      if (isClosing(error) || this.#running?.session !== session) return;
+      await this.stop();
+      this.#emit("error", error);
+    }
+  }
+
+  #hear({ type, error, version }: Notice): void {
+    if (type === "Connected") this.#emit("connect", undefined);
+    if (type === "Listed") this.#version = version ?? "";
+    // Until the first sync there is no view that could go stale, so nothing else would tell of trouble.
+    if (error && this.health()?.state === "syncing") this.#emit("error", new VigilError(error));
+  }
+
+  #emit(verb: string, argument: unknown): void {
+    // A copy, since a listener may remove itself.
+    for (const listener of this.#listeners.get(verb)?.slice() ?? []) shielded(() => listener(argument as never));
+  }
+
+  #listenersOf(verb: string): Listener[][] {
+    return (verb === "change" ? ["add", "update", "delete"] : [verb]).map((each) => {
+      const listeners = this.#listeners.get(each);
+      if (!listeners) throw new Error(`Unknown verb: ${verb}`);
+      return listeners;
+    });
+  }
+}

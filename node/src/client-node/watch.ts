@@ -1,0 +1,78 @@
+import { EventEmitter } from "node:events";
+import { VigilError, invalid, isClosing, shielded } from "../error.js";
+import type { Feed } from "../native.js";
+import { Session, type SessionOptions } from "../session.js";
+import type { Health } from "../types.js";
+import { type KubeConfig, sourceOf } from "./source.js";
+
+type Query = Record<string, string | number | boolean | undefined>;
+/** client-node's callbacks are typed so, and must still fit. */
+type Loose = any;
+type Callback = (phase: string, object: Loose, event?: Loose) => void;
+
+/** These change nothing that the callback sees, bookmarks aside. */
+const WITHOUT_EFFECT = ["watch", "allowWatchBookmarks", "pretty", "limit"];
+
+/** In place of @kubernetes/client-node's `Watch`. A fault does not end its watches. */
+export class Watch extends EventEmitter<Record<"stale" | "live", [health: Health, path: string]>> {
+  constructor(public config: KubeConfig) {
+    super();
+  }
+
+  /** `done` is called once: with null after `timeoutSeconds` or a 410, and otherwise with the error or the abort. */
+  async watch(path: string, query: Query, callback: Callback, done: (error: Loose) => void): Promise<AbortController> {
+    const [kind, source] = sourceOf(this.config, path);
+    const { timeoutSeconds, ...selection } = query ?? {};
+    const controller = new AbortController();
+    const session = new Session(
+      kind,
+      { ...source, ...optionsOf(selection), signal: controller.signal },
+      { notice: () => {}, change: (state, health) => this.emit(state, health, path) },
+    );
+    let atTimeout: VigilError | null = null;
+    const timeOut = (): void => {
+      // A clean end says that all is well.
+      const { state } = session.health();
+      if (state !== "live") {
+        atTimeout = new VigilError({ kind: "Stale", message: `the watch was ${state} at its timeout` });
+      }
+      session.close();
+    };
+    const seconds = Number(timeoutSeconds);
+    const timer = seconds > 0 ? setTimeout(timeOut, Math.min(seconds * 1000, 2 ** 31 - 1)) : undefined;
+    const finish = (error: unknown): void => {
+      clearTimeout(timer);
+      session.close();
+      shielded(() => done(controller.signal.aborted ? controller.signal.reason : (error ?? atTimeout)));
+    };
+    const feed = session.watch();
+    void deliver(session, feed, callback).then(() => finish(null), finish);
+    await feed.catch(() => {});
+    return controller;
+  }
+}
+
+async function deliver(session: Session, feed: Promise<Feed>, callback: Callback): Promise<void> {
+  try {
+    for await (const event of session.events(await feed)) {
+      if (event.type !== "SYNCED" && !session.isClosed) shielded(() => callback(event.type, event.object, event));
+    }
+  } catch (error) {
+    if (isClosing(error)) return;
+    if (!(error instanceof VigilError && error.kind === "VersionExpired")) throw error;
+    const { message } = error;
+    const object = { kind: "Status", apiVersion: "v1", status: "Failure", reason: "Expired", code: 410, message };
+    shielded(() => callback("ERROR", object, { type: "ERROR", object }));
+  }
+}
+
+function optionsOf({ labelSelector, fieldSelector, resourceVersion, ...others }: Query): SessionOptions {
+  const unknown = Object.keys(others).find((name) => others[name] !== undefined && !WITHOUT_EFFECT.includes(name));
+  if (unknown) throw invalid(`kube-vigil's Watch does not take the parameter ${unknown}`);
+  const version = resourceVersion?.toString();
+  return {
+    labelSelector: labelSelector?.toString(),
+    fieldSelector: fieldSelector?.toString(),
+    fromVersion: version === "" || version === "0" ? undefined : version,
+  };
+}

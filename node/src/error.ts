@@ -1,0 +1,47 @@
+import type { ErrorDetails } from "./types.js";
+
+export class VigilError extends Error {
+  override readonly name = "VigilError";
+  /** The library's `ErrorKind`, such as `Stale`, `Timeout`, `WaitFailed`, `Api` or `InvalidInput`. */
+  readonly kind: string;
+  /** The HTTP status, if the server refused. */
+  readonly statusCode: number | undefined;
+
+  constructor({ kind, message, status }: ErrorDetails) {
+    super(message);
+    this.kind = kind;
+    this.statusCode = status?.code;
+  }
+}
+
+export function invalid(message: string): VigilError {
+  return new VigilError({ kind: "InvalidInput", message });
+}
+
+/** Whether the error says only that the user has closed the watch. */
+export function isClosing(error: unknown): boolean {
+  return error instanceof VigilError && error.kind === "Closed";
+}
+
+/** The addon gives its own errors as JSON in the message. Others, such as a panic's, stay as they are. */
+export function translate(error: unknown): unknown {
+  const isOurs = error instanceof Error && error.message.startsWith('{"kind":');
+  return isOurs ? new VigilError(JSON.parse(error.message)) : error;
+}
+
+export function translating<T>(call: () => T): T {
+  try {
+    return call();
+  } catch (error) {
+    throw translate(error);
+  }
+}
+
+/** A listener's fault must neither stop the watch nor go unseen. An async one's is left to Node. */
+export function shielded(listener: () => void): void {
+  try {
+    listener();
+  } catch (error) {
+    process.emitWarning(error instanceof Error ? error : String(error));
+  }
+}

@@ -1,0 +1,36 @@
+// The addon, from crates/kube-vigil-node. Each string that stands for an object is JSON.
+import { platformFile } from "./platform.js";
+
+export interface Connection {
+  query(kind: string, options: string): Query;
+}
+
+export interface Query {
+  watch(): Promise<Feed>;
+  cache(): Promise<Store>;
+  wait(goal: string): Promise<string[]>;
+  close(): void;
+}
+
+export interface Feed {
+  next(): Promise<string[] | null>;
+  monitor(): Monitor;
+}
+
+export interface Store {
+  synced(timeout?: number): Promise<void>;
+  get(namespace: string, name: string): string | null;
+  list(namespace?: string, labelSelector?: string): string[];
+  size(): number;
+  ensureFresh(limit?: number): void;
+  catchUp(timeout: number): Promise<void>;
+  subscribe(): Feed;
+  monitor(): Monitor;
+}
+
+export interface Monitor {
+  health(): string;
+  nextNotice(): Promise<string | null>;
+}
+
+export const addon: { connect(settings: string): Promise<Connection> } = require(platformFile("kube-vigil.node"));

@@ -1,0 +1,85 @@
+export interface ObjectMeta {
+  name?: string;
+  namespace?: string;
+  uid?: string;
+  resourceVersion?: string;
+  labels?: Record<string, string>;
+  annotations?: Record<string, string>;
+}
+
+/** An object as the server's JSON has it, so times are strings. */
+export interface KubernetesObject {
+  apiVersion?: string;
+  kind?: string;
+  metadata?: ObjectMeta;
+}
+
+/** Per object, events come in order and none comes twice. `SYNCED` ends the initial state. */
+export type WatchEvent<T = KubernetesObject> =
+  | { type: "ADDED" | "MODIFIED"; object: T }
+  | {
+      type: "DELETED";
+      object: T;
+      /** A list showed that it is gone. From `watch()`, the object then has only its name, UID and version. */
+      inferred: boolean;
+    }
+  | { type: "SYNCED" };
+
+/** Which objects to watch, and how. Durations are in milliseconds. */
+export interface QueryOptions {
+  /** The default is the context's namespace, as with kubectl. */
+  namespace?: string;
+  allNamespaces?: boolean;
+  name?: string;
+  labelSelector?: string;
+  fieldSelector?: string;
+  /** Asks the server for each object's `metadata` alone. */
+  metadataOnly?: boolean;
+  /** How old the view may be before it is stale: 5,000 or more. The default is 90 s, or 30 s on HTTP/1.1. */
+  maxStaleness?: number;
+  /** How often to compare the view with the server. The default is 10 minutes, and 0 means never. */
+  auditInterval?: number;
+  /** Ends with an error after being stale for this long. By default it never gives up. */
+  giveUpAfter?: number;
+  /** A file to read instead of `KUBECONFIG`, `~/.kube/config` or the pod's service account. */
+  kubeconfig?: string;
+  context?: string;
+  /** Closes the watch. What is pending then fails with the signal's reason. */
+  signal?: AbortSignal;
+}
+
+export interface ErrorDetails {
+  kind: string;
+  message: string;
+  status?: { code: number; reason: string; message: string } | null;
+}
+
+export interface Health {
+  state: "syncing" | "live" | "reconnecting" | "stale" | "ended";
+  synced: boolean;
+  objects: number;
+  /** How old the view may be, at most. Null before the first sync, and while it is known to be wrong. */
+  ageSeconds: number | null;
+  /** Why that age is only presumed, if it is not proven. */
+  unproven: string | null;
+  lastError: ErrorDetails | null;
+  failuresInARow: number;
+  consumerLagSeconds: number;
+}
+
+/** News of the connection, such as `Connected`, `NetworkError` or `RolledBack`. */
+export interface Notice {
+  type: string;
+  error?: ErrorDetails;
+  version?: string;
+  attempt?: number;
+  count?: number;
+}
+
+export interface HealthEvents {
+  /** The view is older than its limit, or known to be wrong. */
+  stale: [health: Health];
+  /** It is current again. */
+  live: [health: Health];
+  notice: [notice: Notice];
+}

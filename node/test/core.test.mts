@@ -1,0 +1,112 @@
+import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
+import { once } from "node:events";
+import { describe, it } from "node:test";
+import { promisify } from "node:util";
+import { cache, waitUntil, watch } from "kube-vigil";
+import { stage, summarize, until } from "./stage.mts";
+
+describe("watch, cache and waitUntil", { concurrency: true }, () => {
+  it("a watch gives each event once through an outage, and says when it is stale", async (test) => {
+    const { kubeconfig, link, create, set, remove } = await stage(test);
+    await create("a");
+    const configMaps = watch("cm", { kubeconfig, maxStaleness: 5000 });
+    const events = configMaps[Symbol.asyncIterator]();
+    const next = async () => {
+      const { value } = await events.next();
+      return summarize(value.type, value.object);
+    };
+    assert.deepEqual([await next(), await next()], ["ADDED a", "SYNCED"]);
+    link.cut();
+    await set("a", "second");
+    await remove("a");
+    const [health] = await once(configMaps, "stale");
+    assert.equal(health.state, "stale");
+    link.heal();
+    await once(configMaps, "live");
+    assert.deepEqual([await next(), await next()], ["MODIFIED a", "DELETED a"]);
+    configMaps.close();
+    assert.equal((await events.next()).done, true);
+  });
+
+  it("a cache is fresh only while it is proven", async (test) => {
+    const { kubeconfig, namespace, link, create, remove } = await stage(test);
+    await create("a", { app: "web" });
+    const maps = await cache("configmaps", { kubeconfig, maxStaleness: 5000 });
+    await create("b");
+    await maps.catchUp();
+    assert.equal(maps.fresh().get(namespace, "b").data.value, "first");
+    assert.deepEqual(maps.list({ labelSelector: "app=web" }).map((it) => it.metadata.name), ["a"]);
+    assert.deepEqual([maps.size, maps.list({ namespace: "other" }), maps.get("", "a")], [2, [], undefined]);
+
+    link.cut();
+    await remove("a");
+    await assert.rejects(maps.catchUp(200), { name: "VigilError", kind: "Timeout" });
+    assert.throws(() => maps.fresh(100), { kind: "Stale" });
+    await until(() => maps.health().state === "stale");
+    assert.throws(() => maps.fresh(), { kind: "Stale" });
+    assert.ok(maps.age() >= 5000);
+    link.heal();
+    await once(maps, "live");
+    assert.equal(maps.fresh().get(namespace, "a"), undefined);
+    maps.close();
+    assert.throws(() => maps.fresh(), { kind: "Closed" });
+  });
+
+  it("a wait passes, fails and times out with the cause", async (test) => {
+    const { kubeconfig, create, set } = await stage(test);
+    await create("a");
+    const is = (value) => `jsonpath={.data.value}=${value}`;
+    await assert.rejects(waitUntil("cm", is("done"), { kubeconfig, timeout: 0 }), { kind: "Timeout", message: /another value/ });
+    await assert.rejects(waitUntil("cm", is("done"), { kubeconfig, failOn: is("first") }), { kind: "WaitFailed" });
+    const done = waitUntil("cm", ["create", is("done")], { kubeconfig, name: "a" });
+    await set("a", "done");
+    assert.deepEqual((await done).map((it) => it.data.value), ["done"]);
+  });
+
+  it("a signal ends each of them with its reason, whenever it comes", async (test) => {
+    const { kubeconfig } = await stage(test);
+    for (const signal of [AbortSignal.abort("why"), AbortSignal.timeout(1), AbortSignal.timeout(3000)]) {
+      const options = { kubeconfig, signal };
+      const isReason = (error) => error === signal.reason;
+      const cached = async () => {
+        const maps = await cache("cm", options);
+        await until(() => signal.aborted);
+        maps.fresh();
+      };
+      const calls = [Array.fromAsync(watch("cm", options)), waitUntil("cm", "create", options), cached()];
+      await Promise.all(calls.map((call) => assert.rejects(call, isReason)));
+    }
+  });
+
+  it("bad input and refusals are errors that name the cause", async (test) => {
+    const { kubeconfig } = await stage(test);
+    for (const [kind, options, message] of [
+      ["pdos", {}, /pdos/],
+      [7, {}, /must be a name/],
+      ["cm", { labelSelecter: "a" }, /labelSelecter/],
+      ["cm", { labelSelector: "a b c" }, /a b c/],
+      ["cm", { namespace: "" }, /namespace/],
+      ["cm", { namespace: "a", allNamespaces: true }, /not both/],
+      ["cm", { maxStaleness: 30 }, /5s or more/],
+      ["cm", { maxStaleness: Number.NaN }, /maxStaleness/],
+      ["cm", { giveUpAfter: -1 }, /giveUpAfter/],
+      ["cm", { context: "none" }, /none/],
+    ]) {
+      await assert.rejects(cache(kind, { kubeconfig, ...options }), { name: "VigilError", message });
+    }
+    await assert.rejects(waitUntil("cm", "redy", { kubeconfig }), { kind: "InvalidInput", message: /redy/ });
+    const powerless = await stage(test, { token: process.env.POWERLESS_TOKEN });
+    await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig: powerless.kubeconfig })), { statusCode: 403 });
+  });
+
+  it("from CommonJS, an open cache keeps the process alive and a closed one does not", async (test) => {
+    const { kubeconfig } = await stage(test);
+    const script = `require("kube-vigil").cache("cm").then((maps) => {
+      setTimeout(() => { console.log("alive"); maps.close(); }, 1000).unref();
+    })`;
+    const env = { ...process.env, KUBECONFIG: kubeconfig };
+    const { stdout } = await promisify(execFile)(process.execPath, ["--input-type=commonjs", "-e", script], { env });
+    assert.equal(stdout, "alive\n");
+  });
+});
