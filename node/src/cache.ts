@@ -1,20 +1,27 @@
 import { EventEmitter } from "node:events";
-import { translate, translating } from "./error.js";
+import { VigilError, invalid, translate, translating } from "./error.js";
 import type { Store } from "./native.js";
+import { QUERY_OPTIONS, refuseUnknown } from "./options.js";
 import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
 
 export interface CacheOptions extends QueryOptions {
+  /** Asks the server for each object's `metadata` alone. */
+  metadataOnly?: boolean;
   /** How long the first sync may go without progress before it fails with the cause. The default is 30 s. */
   syncTimeout?: number;
 }
 
 /** Keeps the objects of a kind in memory, and resolves once it has them all. */
 export async function cache<T = KubernetesObject>(kind: string, options: CacheOptions = {}): Promise<Cache<T>> {
+  refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "syncTimeout"]);
   const { syncTimeout = 30_000, ...query } = options;
   let started: Cache<T> | undefined;
   const session = new Session(kind, query, {
-    notice: (notice) => started?.emit("notice", notice),
+    notice: (notice) => {
+      started?.emit("notice", notice);
+      if (notice.type === "GaveUp" && notice.error) started?.emit("error", new VigilError(notice.error));
+    },
     change: (state, health) => started?.emit(state, health),
   });
   started = new Cache(session, await session.cache(syncTimeout));
@@ -22,7 +29,7 @@ export async function cache<T = KubernetesObject>(kind: string, options: CacheOp
 }
 
 /** The objects stay compressed outside the JavaScript heap, so each read gives a new copy. */
-export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents> {
+export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents & { error: [error: VigilError] }> {
   readonly #session: Session;
   readonly #store: Store;
 
@@ -35,12 +42,16 @@ export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents> {
 
   /** For a kind with no namespace, give `""`. */
   get(namespace: string, name: string): T | undefined {
+    if (typeof namespace !== "string" || typeof name !== "string") throw invalid("get takes a namespace and a name");
+    this.#refuseOther(namespace);
     const json = this.#store.get(namespace, name);
     return json === null ? undefined : JSON.parse(json);
   }
 
   /** In no particular order. Only the objects that match are parsed. */
   list(filter: { namespace?: string; labelSelector?: string } = {}): T[] {
+    refuseUnknown(filter, ["namespace", "labelSelector"]);
+    if (filter.namespace !== undefined) this.#refuseOther(filter.namespace);
     return translating(() => this.#store.list(filter.namespace, filter.labelSelector)).map((json) => JSON.parse(json));
   }
 
@@ -81,5 +92,11 @@ export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents> {
   /** Stops watching. The objects stay readable, and `fresh()` throws. */
   close(): void {
     this.#session.close();
+  }
+
+  /** An empty answer would look like proof that there is no such object. */
+  #refuseOther(namespace: string): void {
+    const own = this.#store.namespace() ?? namespace;
+    if (own !== namespace) throw invalid(`this cache has the namespace ${own}, and not ${JSON.stringify(namespace)}`);
   }
 }

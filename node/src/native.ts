@@ -6,6 +6,7 @@ export interface Connection {
 }
 
 export interface Query {
+  lookUp(patience?: number): Promise<string | null>;
   watch(): Promise<Feed>;
   cache(): Promise<Store>;
   wait(goal: string): Promise<string[]>;
@@ -14,6 +15,8 @@ export interface Query {
 
 export interface Feed {
   next(): Promise<string[] | null>;
+  finish(): void;
+  lagSeconds(): number;
   monitor(): Monitor;
 }
 
@@ -21,6 +24,7 @@ export interface Store {
   synced(timeout?: number): Promise<void>;
   get(namespace: string, name: string): string | null;
   list(namespace?: string, labelSelector?: string): string[];
+  namespace(): string | null;
   size(): number;
   ensureFresh(limit?: number): void;
   catchUp(timeout: number): Promise<void>;

@@ -1,6 +1,8 @@
 // One query's life, from connecting until it is closed. Every public class stands on it.
-import { VigilError, invalid, shielded, translate } from "./error.js";
-import { type Connection, type Feed, type Monitor, type Query, type Store, addon } from "./native.js";
+import { connect } from "./connection.js";
+import { VigilError, shielded, translate } from "./error.js";
+import type { Feed, Monitor, Query, Store } from "./native.js";
+import { toJson } from "./options.js";
 import type { ErrorDetails, Health, KubernetesObject, Notice, QueryOptions, WatchEvent } from "./types.js";
 
 /** A name that kubectl takes, or a collection as its path has it. */
@@ -8,6 +10,7 @@ export type Kind = string | { apiVersion: string; plural: string; kind?: string 
 
 export interface SessionOptions extends QueryOptions {
   kubeconfigText?: string;
+  metadataOnly?: boolean;
   fromVersion?: string;
   retryDelay?: number;
   retryLimit?: number;
@@ -18,33 +21,16 @@ export interface Listener {
   change(state: "stale" | "live", health: Health): void;
 }
 
-/** Open sessions with the same settings share their connections and their probes. */
-const shared = new Map<string, { connection: Promise<Connection>; sessions: number }>();
-
-function connect(settings: string, closing: AbortSignal): Promise<Connection> {
-  const entry = shared.get(settings) ?? { connection: addon.connect(settings), sessions: 0 };
-  shared.set(settings, entry);
-  entry.sessions++;
-  closing.addEventListener("abort", () => {
-    if (--entry.sessions === 0) shared.delete(settings);
-  });
-  return entry.connection;
-}
-
-/** JSON would turn NaN and Infinity into null, which means that the setting is not given. */
-function toJson(settings: unknown): string {
-  return JSON.stringify(settings ?? null, (name, value: unknown) => {
-    if (typeof value === "number" && !Number.isFinite(value)) throw invalid(`${name} must be finite, not ${value}`);
-    return value;
-  });
-}
-
 export class Session {
   readonly #kind: Kind;
   readonly #options: SessionOptions;
   readonly #listener: Listener | undefined;
   readonly #closing = new AbortController();
   #monitor: Monitor | undefined;
+  #feed: Feed | undefined;
+  /** When the batch came that the program is working through. */
+  #busySince: number | undefined;
+  #lookupFault: ErrorDetails | null = null;
 
   constructor(kind: Kind, options: SessionOptions, listener?: Listener) {
     this.#kind = kind;
@@ -69,42 +55,53 @@ export class Session {
   }
 
   health(): Health {
-    const health: Health = this.#monitor ? JSON.parse(this.#monitor.health()) : notStarted();
+    const health: Health = this.#monitor ? JSON.parse(this.#monitor.health()) : notStarted(this.#lookupFault);
+    const busyFor = this.#busySince === undefined ? 0 : (performance.now() - this.#busySince) / 1000;
+    health.consumerLagSeconds = Math.max(health.consumerLagSeconds, busyFor, this.#feed?.lagSeconds() ?? 0);
     return this.isClosed ? { ...health, state: "ended" } : health;
   }
 
   watch(): Promise<Feed> {
-    return this.#run(async (query) => this.#listenTo(await query.watch()));
+    return this.#run(undefined, async (query) => this.#listenTo(await query.watch()));
   }
 
   /** Gives the store once it is complete. */
   cache(syncTimeout?: number): Promise<Store> {
-    return this.#run(async (query) => {
+    return this.#run(syncTimeout, async (query) => {
       const store = this.#listenTo(await query.cache());
       await store.synced(syncTimeout);
       return store;
     });
   }
 
-  wait(goal: object): Promise<string[]> {
-    return this.#run((query) => query.wait(toJson(goal)));
+  wait(goal: object, timeout: number | undefined): Promise<string[]> {
+    const started = performance.now();
+    // The time that the lookup took counts too. What is no valid timeout is left for the addon to refuse.
+    const left = (): number | undefined =>
+      typeof timeout === "number" && timeout > 0 ? Math.max(timeout - (performance.now() - started), 1) : timeout;
+    return this.#run(timeout, (query) => query.wait(toJson({ ...goal, timeout: left() })));
   }
 
-  /** Ends when the session is closed, and throws the error that ends the watch. */
-  async *events<T = KubernetesObject>(feed: Feed): AsyncGenerator<WatchEvent<T>, void> {
+  /** Each event, and its JSON. It ends when the session is closed, and throws the error that ends the watch. */
+  async *events<T = KubernetesObject>(feed: Feed): AsyncGenerator<[WatchEvent<T>, string], void> {
+    this.#feed = feed;
     for (let batch = await feed.next(); batch; batch = await feed.next()) {
+      this.#busySince = performance.now();
       for (const json of batch) {
         if (this.isClosed) return;
         const event: WatchEvent<T> | { type: "ERROR"; error: ErrorDetails } = JSON.parse(json);
         if (event.type === "ERROR") throw new VigilError(event.error);
-        yield event;
+        yield [event, json];
       }
+      this.#busySince = undefined;
     }
   }
 
-  async #run<T>(start: (query: Query) => Promise<T>): Promise<T> {
+  async #run<T>(timeout: number | undefined, start: (query: Query) => Promise<T>): Promise<T> {
     try {
-      const started = await start(await this.#open());
+      const query = await this.#open();
+      await this.#lookUp(query, [timeout, this.#options.giveUpAfter]);
+      const started = await start(query);
       this.throwIfClosed();
       return started;
     } catch (error) {
@@ -118,7 +115,7 @@ export class Session {
     this.throwIfClosed();
     const { kubeconfig, kubeconfigText, context, signal: _, ...options } = this.#options;
     const { signal } = this.#closing;
-    const connecting = connect(toJson({ kubeconfig, kubeconfigText, context }), signal);
+    const connecting = connect({ kubeconfig, kubeconfigText, context }, signal);
     // A credential plugin can take its time.
     const closed = new Promise<never>((_resolve, reject) => signal.addEventListener("abort", reject));
     const connection = await Promise.race([closed, connecting]);
@@ -126,6 +123,16 @@ export class Session {
     const query = connection.query(toJson(this.#kind), toJson(options));
     signal.addEventListener("abort", () => query.close());
     return query;
+  }
+
+  async #lookUp(query: Query, limits: (number | undefined)[]): Promise<void> {
+    const given = limits.filter((limit) => typeof limit === "number" && limit >= 0) as number[];
+    const patience = given.length > 0 ? Math.min(...given) : undefined;
+    for (let json = await query.lookUp(patience); json; json = await query.lookUp(patience)) {
+      const error: ErrorDetails = JSON.parse(json);
+      this.#lookupFault = error;
+      if (!this.isClosed) shielded(() => this.#listener?.notice({ type: "NetworkError", error }));
+    }
   }
 
   #listenTo<T extends Feed | Store>(source: T): T {
@@ -145,14 +152,14 @@ export class Session {
   }
 }
 
-function notStarted(): Health {
+function notStarted(lastError: ErrorDetails | null): Health {
   return {
     state: "syncing",
     synced: false,
     objects: 0,
     ageSeconds: null,
     unproven: null,
-    lastError: null,
+    lastError,
     failuresInARow: 0,
     consumerLagSeconds: 0,
   };

@@ -33,8 +33,6 @@ export interface QueryOptions {
   name?: string;
   labelSelector?: string;
   fieldSelector?: string;
-  /** Asks the server for each object's `metadata` alone. */
-  metadataOnly?: boolean;
   /** How old the view may be before it is stale: 5,000 or more. The default is 90 s, or 30 s on HTTP/1.1. */
   maxStaleness?: number;
   /** How often to compare the view with the server. The default is 10 minutes, and 0 means never. */
@@ -64,6 +62,7 @@ export interface Health {
   unproven: string | null;
   lastError: ErrorDetails | null;
   failuresInARow: number;
+  /** How long events have waited for the program to take them or to finish with them. */
   consumerLagSeconds: number;
 }
 

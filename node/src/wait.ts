@@ -1,3 +1,4 @@
+import { QUERY_OPTIONS, refuseUnknown } from "./options.js";
 import { Session } from "./session.js";
 import type { KubernetesObject, QueryOptions } from "./types.js";
 
@@ -21,10 +22,11 @@ export async function waitUntil<T = KubernetesObject>(
   condition: string | string[],
   options: WaitOptions = {},
 ): Promise<T[]> {
+  refuseUnknown(options, [...QUERY_OPTIONS, "failOn", "atLeast", "timeout"]);
   const { failOn = [], atLeast, timeout, ...query } = options;
   const session = new Session(kind, query);
   try {
-    const objects = await session.wait({ conditions: [condition].flat(), failOn: [failOn].flat(), atLeast, timeout });
+    const objects = await session.wait({ conditions: [condition].flat(), failOn: [failOn].flat(), atLeast }, timeout);
     return objects.map((json) => JSON.parse(json));
   } finally {
     session.close();

@@ -1,9 +1,12 @@
 import { EventEmitter } from "node:events";
-import { isClosing } from "./error.js";
+import { invalid, isClosing } from "./error.js";
+import { QUERY_OPTIONS, refuseUnknown } from "./options.js";
 import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions, WatchEvent } from "./types.js";
 
 export interface WatchOptions extends QueryOptions {
+  /** Asks the server for each object's `metadata` alone. */
+  metadataOnly?: boolean;
   /** Delivers only what changed after this resourceVersion, and fails if the server no longer has it. */
   fromVersion?: string;
 }
@@ -13,13 +16,15 @@ export interface WatchOptions extends QueryOptions {
  * `kind` is any name that kubectl takes, such as `pods` or `deployments.apps`.
  */
 export function watch<T = KubernetesObject>(kind: string, options: WatchOptions = {}): Watch<T> {
+  refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "fromVersion"]);
   return new Watch(kind, options);
 }
 
 /** It starts when it is iterated, and closes when the loop is left. A slow loop slows it down and loses nothing. */
 export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> implements AsyncIterable<WatchEvent<T>> {
   readonly #session: Session;
-  readonly #events: AsyncGenerator<WatchEvent<T>, void>;
+  readonly #signal: AbortSignal | undefined;
+  #isIterated = false;
 
   /** @internal */
   constructor(kind: string, options: WatchOptions) {
@@ -28,11 +33,13 @@ export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> impl
       notice: (notice) => this.emit("notice", notice),
       change: (state, health) => this.emit(state, health),
     });
-    this.#events = this.#run(options.signal);
+    this.#signal = options.signal;
   }
 
   [Symbol.asyncIterator](): AsyncGenerator<WatchEvent<T>, void> {
-    return this.#events;
+    if (this.#isIterated) throw invalid("a watch can be iterated only once");
+    this.#isIterated = true;
+    return this.#run(this.#signal);
   }
 
   health(): Health {
@@ -46,7 +53,7 @@ export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> impl
 
   async *#run(signal: AbortSignal | undefined): AsyncGenerator<WatchEvent<T>, void> {
     try {
-      yield* this.#session.events<T>(await this.#session.watch());
+      for await (const [event] of this.#session.events<T>(await this.#session.watch())) yield event;
     } catch (error) {
       if (!isClosing(error)) throw error;
     } finally {

@@ -112,3 +112,14 @@ describe("kube-vigil/client-node", { concurrency: true }, () => {
     assert.deepEqual([resumed.log, timed.log, future.log], [["ADDED a", "ADDED b", "AbortError"], ["ADDED a", null], [410, null]]);
   });
 });
+
+// It blocks the event loop, so it runs after the others.
+it("a Watch whose program was blocked gives what waits before it ends on time", async (test) => {
+  const { config, path, create } = await stage(test);
+  const names = Array.from({ length: 40 }, (_, number) => `object-${number}`);
+  for (const name of names) await create(name);
+  let calls = 0;
+  const callback = () => calls++ === 0 && Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 6100);
+  const error = await new Promise((done) => new Watch(config).watch(path, { timeoutSeconds: 6 }, callback, done));
+  assert.deepEqual([calls, error], [names.length, null]);
+});

@@ -1,8 +1,11 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
+import { copyFileSync } from "node:fs";
+import { createRequire } from "node:module";
 import { describe, it } from "node:test";
 import { promisify } from "node:util";
+import { Worker } from "node:worker_threads";
 import { cache, waitUntil, watch } from "kube-vigil";
 import { stage, summarize, until } from "./stage.mts";
 
@@ -37,7 +40,10 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     await maps.catchUp();
     assert.equal(maps.fresh().get(namespace, "b").data.value, "first");
     assert.deepEqual(maps.list({ labelSelector: "app=web" }).map((it) => it.metadata.name), ["a"]);
-    assert.deepEqual([maps.size, maps.list({ namespace: "other" }), maps.get("", "a")], [2, [], undefined]);
+    assert.equal(maps.size, 2);
+    for (const read of [() => maps.get("other", "a"), () => maps.get("a"), () => maps.list("other"), () => maps.list({ name: "a" })]) {
+      assert.throws(read, { kind: "InvalidInput" });
+    }
 
     link.cut();
     await remove("a");
@@ -91,13 +97,47 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
       ["cm", { maxStaleness: 30 }, /5s or more/],
       ["cm", { maxStaleness: Number.NaN }, /maxStaleness/],
       ["cm", { giveUpAfter: -1 }, /giveUpAfter/],
+      ["cm", { labelSelector: () => "a" }, /labelSelector/],
       ["cm", { context: "none" }, /none/],
     ]) {
       await assert.rejects(cache(kind, { kubeconfig, ...options }), { name: "VigilError", message });
     }
     await assert.rejects(waitUntil("cm", "redy", { kubeconfig }), { kind: "InvalidInput", message: /redy/ });
+    await assert.rejects(waitUntil("cm", "create", { kubeconfig, metadataOnly: true }), /metadataOnly/);
     const powerless = await stage(test, { token: process.env.POWERLESS_TOKEN });
     await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig: powerless.kubeconfig })), { statusCode: 403 });
+  });
+
+  it("an outage at the start is waited out, up to the timeout", async (test) => {
+    const { kubeconfig, link, create } = await stage(test);
+    await create("a");
+    link.cut();
+    const patient = waitUntil("cm", "create", { kubeconfig });
+    await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 4000 }), { kind: "Network" });
+    link.heal();
+    assert.equal((await patient).length, 1);
+  });
+
+  it("a cache that gives up says so", async (test) => {
+    const { kubeconfig, link } = await stage(test);
+    const maps = await cache("cm", { kubeconfig, maxStaleness: 5000, giveUpAfter: 100 });
+    link.cut();
+    assert.equal((await once(maps, "error"))[0].kind, "GaveUp");
+  });
+
+  it("each call finds its cluster anew, in a worker by the worker's variables", async (test) => {
+    const [first, second] = [await stage(test), await stage(test)];
+    await second.create("a");
+    const open = await cache("cm", { kubeconfig: first.kubeconfig });
+    copyFileSync(second.kubeconfig, first.kubeconfig);
+    const found = await waitUntil("cm", "create", { kubeconfig: first.kubeconfig, timeout: 0 }).finally(() => open.close());
+    assert.equal(found[0].metadata.namespace, second.namespace);
+
+    const script = `require(${JSON.stringify(createRequire(import.meta.url).resolve("kube-vigil"))})
+      .waitUntil("cm", "create", { name: "a", timeout: 0 })
+      .then(([object]) => require("node:worker_threads").parentPort.postMessage(object.metadata.namespace))`;
+    const worker = new Worker(script, { eval: true, env: { ...process.env, KUBECONFIG: second.kubeconfig } });
+    assert.deepEqual(await once(worker, "message"), [second.namespace]);
   });
 
   it("from CommonJS, an open cache keeps the process alive and a closed one does not", async (test) => {

@@ -59,6 +59,30 @@ describe("kube-vigil/fluent", () => {
     assert.deepEqual(calls.filter((call) => call !== "ADDED first"), ["ADDED second", "ADDED second"]);
   });
 
+  it("a successor waits for the deletion that the callback threw on, and a stuck callback shows as lag", async (test) => {
+    const { namespace, create, remove } = await stageAsDefault(test);
+    await create("a");
+    const taken = [];
+    let isFailing = true;
+    const callback = (object, phase) => {
+      if (object.metadata.name === "stuck") return new Promise(() => {});
+      if (phase === "DELETED" && isFailing) throw new Error("not yet");
+      taken.push(summarize(phase, object));
+    };
+    const watcher = new Watcher(kind.ConfigMap, { namespace }, callback, { resyncDelaySec: 0.1 });
+    await watcher.start();
+    await remove("a");
+    await create("a");
+    await create("b");
+    await until(() => taken.includes("ADDED b"));
+    isFailing = false;
+    await until(() => taken.length === 4);
+    assert.deepEqual(taken, ["ADDED a", "ADDED b", "DELETED a", "ADDED a"]);
+    await create("stuck");
+    await until(() => watcher.health().consumerLagSeconds > 1);
+    watcher.close();
+  });
+
   it("it gives up on a refusal, and on a label that is none", async (test) => {
     const { namespace } = await stageAsDefault(test, { token: process.env.POWERLESS_TOKEN });
     const watcher = new Watcher(kind.Secret, { namespace }, () => {});
@@ -66,5 +90,6 @@ describe("kube-vigil/fluent", () => {
     await assert.rejects(watcher.start(), { statusCode: 403 });
     assert.equal((await gaveUp)[0].statusCode, 403);
     await assert.rejects(new Watcher(kind.Pod, { labels: { a: "b,c" } }, () => {}).start(), /not a label/);
+    await assert.rejects(new Watcher(kind.Pod, { labelSelector: "a" }, () => {}).start(), /labelSelector/);
   });
 });

@@ -12,6 +12,8 @@ struct Settings {
     kubeconfig: String,
     kubeconfig_text: Option<String>,
     context: String,
+    /// A worker thread has variables of its own, which only JavaScript can see.
+    variables: Vec<(String, String)>,
 }
 
 #[napi]
@@ -21,8 +23,11 @@ pub struct Connection {
 
 #[napi]
 pub async fn connect(settings: String) -> napi::Result<Connection> {
-    let Settings { kubeconfig, kubeconfig_text, context } = parse(&settings)?;
-    let mut builder = Client::builder().kubeconfig(kubeconfig).context(context);
+    let Settings { kubeconfig, kubeconfig_text, context, variables } = parse(&settings)?;
+    let variables: Vec<_> = variables.iter().map(|(name, value)| (&**name, &**value)).collect();
+    let builder = Client::builder().kubeconfig(kubeconfig).context(context);
+    let mut builder =
+        internal::with_environment(builder, &variables, internal::SERVICE_ACCOUNT.as_ref());
     if let Some(text) = kubeconfig_text {
         builder = internal::with_kubeconfig_text(builder, text);
     }

@@ -1,10 +1,13 @@
 //! Events, which JavaScript pulls in batches. Nothing is pushed, so a blocked event loop is backpressure.
 
+use std::time::Duration;
+
 use futures_util::{Stream, StreamExt, stream::BoxStream};
 use kube_vigil::{ApiKind, Event};
 use napi_derive::napi;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use crate::{Object, monitor::Monitor, text};
 
@@ -13,11 +16,16 @@ const BATCH: usize = 32;
 
 type Item = kube_vigil::Result<Event<Value>>;
 
+/// How long events have waited for a cache's subscriber. The watch's health does not know that.
+type Lag = Box<dyn Fn() -> Duration + Send + Sync>;
+
 #[napi]
 pub struct Feed {
     kind: ApiKind,
     monitor: kube_vigil::Monitor,
     batches: Mutex<BoxStream<'static, Vec<Item>>>,
+    lag: Lag,
+    finishing: CancellationToken,
 }
 
 #[napi]
@@ -26,15 +34,38 @@ impl Feed {
         kind: ApiKind,
         monitor: kube_vigil::Monitor,
         events: impl Stream<Item = Item> + Send + 'static,
+        lag: Lag,
     ) -> Self {
-        Self { kind, monitor, batches: Mutex::new(events.ready_chunks(BATCH).boxed()) }
+        Self {
+            kind,
+            monitor,
+            batches: Mutex::new(events.ready_chunks(BATCH).boxed()),
+            lag,
+            finishing: CancellationToken::new(),
+        }
     }
 
     /// The JSON of each event that waits, at least one. None after the end.
     #[napi]
     pub async fn next(&self) -> Option<Vec<String>> {
-        let batch = self.batches.lock().await.next().await?;
+        let mut batches = self.batches.lock().await;
+        let batch = tokio::select! {
+            biased;
+            batch = batches.next() => batch?,
+            () = self.finishing.cancelled() => return None,
+        };
         Some(batch.into_iter().filter_map(|item| self.render(item)).collect())
+    }
+
+    /// Has it end as soon as no event waits.
+    #[napi(catch_unwind)]
+    pub fn finish(&self) {
+        self.finishing.cancel();
+    }
+
+    #[napi(catch_unwind)]
+    pub fn lag_seconds(&self) -> f64 {
+        (self.lag)().as_secs_f64()
     }
 
     #[napi(catch_unwind)]

@@ -5,6 +5,7 @@
 
 pub mod connection;
 pub mod feed;
+mod lookup;
 pub mod monitor;
 pub mod query;
 pub mod store;

@@ -1,25 +1,22 @@
 //! What to watch, and the three things that can be done with it.
 
-use kube_vigil::{ApiKind, Client, ErrorKind, internal, wait::Condition};
+use std::time::Duration;
+
+use kube_vigil::{Client, ErrorKind, internal, wait::Condition};
 use napi_derive::napi;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::{duration, feed::Feed, invalid, parse, store::Store, text, thrown};
-
-#[derive(Deserialize)]
-#[serde(
-    untagged,
-    rename_all_fields = "camelCase",
-    expecting = "the kind must be a name, such as \"pods\""
-)]
-pub(crate) enum Kind {
-    /// Any name that kubectl takes.
-    Named(String),
-    /// Without `kind`, the server is asked for it.
-    Exact { api_version: String, plural: String, kind: Option<String> },
-}
+use crate::{
+    duration,
+    feed::Feed,
+    invalid,
+    lookup::{Kind, Lookup},
+    parse,
+    store::Store,
+    text, thrown,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -50,7 +47,7 @@ struct Goal {
 #[napi]
 pub struct Query {
     client: Client,
-    kind: Kind,
+    lookup: Lookup,
     options: Options,
     closed: CancellationToken,
 }
@@ -58,22 +55,30 @@ pub struct Query {
 #[napi]
 impl Query {
     pub(crate) fn new(client: Client, kind: Kind, options: Options) -> Self {
-        Self { client, kind, options, closed: CancellationToken::new() }
+        Self { client, lookup: Lookup::new(kind), options, closed: CancellationToken::new() }
+    }
+
+    /// Call it first, and again for as long as it gives a fault.
+    #[napi]
+    pub async fn look_up(&self, patience: Option<f64>) -> napi::Result<Option<String>> {
+        let patience = patience.map_or(Ok(Duration::MAX), |it| duration("a timeout", it))?;
+        let fault = self.unless_closed(self.lookup.attempt(&self.client, patience)).await?;
+        Ok(fault.map(|error| json!(error).to_string()))
     }
 
     #[napi]
     pub async fn watch(&self) -> napi::Result<Feed> {
-        let query = self.unless_closed(self.build()).await?;
+        let query = self.build()?;
         let watch = query.watch();
-        Ok(Feed::new(query.api_kind().clone(), watch.monitor(), watch))
+        Ok(Feed::new(query.api_kind().clone(), watch.monitor(), watch, Box::new(Duration::default)))
     }
 
     /// The store is incomplete until its `synced` has returned.
     #[napi]
     pub async fn cache(&self) -> napi::Result<Store> {
-        let query = self.unless_closed(self.build()).await?;
+        let query = self.build()?;
         let cache = internal::launch_cache(query.cache()).map_err(thrown)?;
-        Ok(Store::new(query.api_kind().clone(), cache))
+        Ok(Store::new(query.api_kind().clone(), self.namespace(query.api_kind()), cache))
     }
 
     /// Gives the objects that met the goal.
@@ -86,7 +91,7 @@ impl Query {
         let (mut conditions, fail_on) = (read(conditions)?.into_iter(), read(fail_on)?);
         let first = conditions.next().ok_or_else(|| invalid("no condition was given"))?;
         self.unless_closed(async {
-            let mut wait = self.build().await?.wait_until(first);
+            let mut wait = self.build()?.wait_until(first);
             wait = conditions.fold(wait, |wait, condition| wait.and(condition));
             wait = fail_on.into_iter().fold(wait, |wait, condition| wait.fail_on(condition));
             if let Some(objects) = at_least {
@@ -115,17 +120,22 @@ impl Query {
         self.closed.run_until_cancelled(work).await.ok_or_else(closed)?
     }
 
-    async fn build(&self) -> napi::Result<kube_vigil::Query<Value>> {
+    fn namespace(&self, kind: &kube_vigil::ApiKind) -> Option<String> {
+        let has_default = kind.is_namespaced() && !self.options.all_namespaces;
+        let default = has_default.then(|| self.client.default_namespace().to_owned());
+        self.options.namespace.clone().or(default)
+    }
+
+    fn build(&self) -> napi::Result<kube_vigil::Query<Value>> {
         let options = &self.options;
-        let mut query = self.client.dynamic(self.resolve().await?);
-        query = match (&options.namespace, options.all_namespaces) {
-            (Some(_), true) => return Err(invalid("give namespace or allNamespaces, not both")),
-            (Some(namespace), false) => query.in_namespace(namespace),
-            (None, false) if query.api_kind().is_namespaced() => {
-                query.in_namespace(self.client.default_namespace())
-            }
-            (None, _) => query,
-        };
+        let kind = self.lookup.found.get().ok_or_else(|| invalid("the kind was not looked up"))?;
+        let mut query = self.client.dynamic(kind.clone());
+        if options.namespace.is_some() && options.all_namespaces {
+            return Err(invalid("give namespace or allNamespaces, not both"));
+        }
+        if let Some(namespace) = self.namespace(kind) {
+            query = query.in_namespace(namespace);
+        }
         query = query.with_label_selector(&options.label_selector);
         query = query.with_field_selector(&options.field_selector);
         if let Some(name) = &options.name {
@@ -155,28 +165,5 @@ impl Query {
             query = query.retry_limit(retries);
         }
         Ok(query.cancel_on(self.closed.clone().cancelled_owned()))
-    }
-
-    async fn resolve(&self) -> napi::Result<ApiKind> {
-        match &self.kind {
-            Kind::Named(name) => self.client.resolve(name).await.map_err(thrown),
-            // Across all namespaces, the two scopes have the same path.
-            Kind::Exact { api_version, plural, kind: Some(kind) } => {
-                Ok(ApiKind::namespaced(api_version, kind, plural))
-            }
-            Kind::Exact { api_version, plural, kind: None } => {
-                let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-                let name = format!("{plural}.{version}.{group}");
-                let found = self.client.resolve(&name).await.map_err(thrown)?;
-                // A name may also match a short name, or the start of a group.
-                if found.api_version() != api_version || found.plural() != plural {
-                    let message = format!("the server has no {plural} in {api_version}");
-                    return Err(thrown(
-                        json!({"kind": ErrorKind::UnknownKind, "message": message}),
-                    ));
-                }
-                Ok(found)
-            }
-        }
     }
 }

@@ -1,9 +1,11 @@
 //! A cache. Its objects stay here, compressed, until JavaScript reads them.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use futures_util::{StreamExt, stream};
 use kube_vigil::{ApiKind, Cache, internal};
 use napi_derive::napi;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{duration, feed::Feed, monitor::Monitor, text, thrown};
@@ -11,6 +13,8 @@ use crate::{duration, feed::Feed, monitor::Monitor, text, thrown};
 #[napi]
 pub struct Store {
     kind: ApiKind,
+    /// None if it has them all.
+    namespace: Option<String>,
     cache: Cache<Value>,
     /// A cache has several only across chosen namespaces, which JavaScript cannot ask for.
     watch: kube_vigil::Monitor,
@@ -18,8 +22,9 @@ pub struct Store {
 
 #[napi]
 impl Store {
-    pub(crate) fn new(kind: ApiKind, cache: Cache<Value>) -> Self {
-        Self { kind, watch: cache.monitors()[0].clone(), cache }
+    pub(crate) fn new(kind: ApiKind, namespace: Option<String>, cache: Cache<Value>) -> Self {
+        let namespace = namespace.filter(|_| kind.is_namespaced());
+        Self { kind, namespace, watch: cache.monitors()[0].clone(), cache }
     }
 
     /// Without a timeout, only an error that retrying cannot mend ends the wait.
@@ -44,8 +49,15 @@ impl Store {
             Some(selector) => self.cache.select(&selector).map_err(thrown)?,
             None => self.cache.list(),
         };
-        objects.retain(|object| namespace.is_none() || object.namespace() == namespace.as_deref());
+        if let Some(namespace) = namespace {
+            objects.retain(|object| object.namespace().unwrap_or_default() == namespace);
+        }
         Ok(objects.iter().map(text).collect())
+    }
+
+    #[napi(catch_unwind)]
+    pub fn namespace(&self) -> Option<String> {
+        self.namespace.clone()
     }
 
     #[napi(catch_unwind)]
@@ -69,7 +81,15 @@ impl Store {
 
     #[napi(catch_unwind)]
     pub fn subscribe(&self) -> Feed {
-        Feed::new(self.kind.clone(), self.watch.clone(), self.cache.subscribe())
+        let reader = Arc::new(Mutex::new(self.cache.subscribe()));
+        let observer = Arc::clone(&reader);
+        let events = stream::poll_fn(move |cx| reader.lock().poll_next_unpin(cx));
+        Feed::new(
+            self.kind.clone(),
+            self.watch.clone(),
+            events,
+            Box::new(move || observer.lock().lag()),
+        )
     }
 
     #[napi(catch_unwind)]

@@ -15,7 +15,8 @@ pub use crate::{
     connect::{
         ResponseBody,
         internal::{
-            ping_bound, send, send_in_time, send_streaming, with_environment, with_kubeconfig_text,
+            SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming, with_environment,
+            with_kubeconfig_text,
         },
     },
     engine::Verb,

@@ -114,7 +114,7 @@ export class ListWatch<T extends Identified> {
       this.#told.restart(this.#store);
       this.#store = store;
       let isSynced = false;
-      for await (const event of session.events<T>(store.subscribe())) {
+      for await (const [event] of session.events<T>(store.subscribe())) {
         session.throwIfClosed();
         if (isSynced && event.type !== "SYNCED") this.#version = event.object.metadata?.resourceVersion ?? "";
         for (const [verb, object] of this.#told.changes(event)) {
@@ -129,7 +129,8 @@ export class ListWatch<T extends Identified> {
     } catch (error) {
       if (isClosing(error) || this.#running?.session !== session) return;
       await this.stop();
-      this.#emit("error", error);
+      if (this.#listeners.get("error")?.length) this.#emit("error", error);
+      else process.emitWarning(`an informer has stopped: ${error}`);
     }
   }
 

@@ -23,29 +23,29 @@ export class Watch extends EventEmitter<Record<"stale" | "live", [health: Health
   async watch(path: string, query: Query, callback: Callback, done: (error: Loose) => void): Promise<AbortController> {
     const [kind, source] = sourceOf(this.config, path);
     const { timeoutSeconds, ...selection } = query ?? {};
+    const seconds = Number(timeoutSeconds ?? 0);
+    if (!(seconds >= 0)) throw invalid(`timeoutSeconds must be a number, not ${timeoutSeconds}`);
     const controller = new AbortController();
     const session = new Session(
       kind,
       { ...source, ...optionsOf(selection), signal: controller.signal },
       { notice: () => {}, change: (state, health) => this.emit(state, health, path) },
     );
+    const feed = session.watch();
     let atTimeout: VigilError | null = null;
     const timeOut = (): void => {
-      // A clean end says that all is well.
       const { state } = session.health();
-      if (state !== "live") {
-        atTimeout = new VigilError({ kind: "Stale", message: `the watch was ${state} at its timeout` });
-      }
+      // A clean end says that all is well, and that the callback has had all that came.
+      if (state === "live") return void feed.then((events) => events.finish());
+      atTimeout = new VigilError({ kind: "Stale", message: `the watch was ${state} at its timeout` });
       session.close();
     };
-    const seconds = Number(timeoutSeconds);
     const timer = seconds > 0 ? setTimeout(timeOut, Math.min(seconds * 1000, 2 ** 31 - 1)) : undefined;
     const finish = (error: unknown): void => {
       clearTimeout(timer);
       session.close();
       shielded(() => done(controller.signal.aborted ? controller.signal.reason : (error ?? atTimeout)));
     };
-    const feed = session.watch();
     void deliver(session, feed, callback).then(() => finish(null), finish);
     await feed.catch(() => {});
     return controller;
@@ -54,7 +54,7 @@ export class Watch extends EventEmitter<Record<"stale" | "live", [health: Health
 
 async function deliver(session: Session, feed: Promise<Feed>, callback: Callback): Promise<void> {
   try {
-    for await (const event of session.events(await feed)) {
+    for await (const [event] of session.events(await feed)) {
       if (event.type !== "SYNCED" && !session.isClosed) shielded(() => callback(event.type, event.object, event));
     }
   } catch (error) {

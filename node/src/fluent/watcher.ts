@@ -9,6 +9,9 @@ export enum WatchPhase {
   Added = "ADDED",
   Modified = "MODIFIED",
   Deleted = "DELETED",
+  /** The callback never gets these two. They are here so that code which names them still compiles. */
+  Bookmark = "BOOKMARK",
+  Error = "ERROR",
 }
 
 export enum WatchEvent {
@@ -33,6 +36,16 @@ export enum WatchEvent {
 
 export type WatchAction<M extends Model> = (object: InstanceType<M>, phase: WatchPhase) => Promise<void> | void;
 
+interface Owed {
+  uid: string | undefined;
+  phase: WatchPhase;
+  /** The event's. A callback that fails may have changed the object that it was given. */
+  json: string;
+}
+
+/** Keeps a callback that always throws from taking a whole core. */
+const LEAST_DELAY = 100;
+
 const ERROR_EVENTS: Record<string, WatchEvent> = {
   NetworkError: WatchEvent.NETWORK_ERROR,
   ListFailed: WatchEvent.LIST_ERROR,
@@ -48,8 +61,8 @@ export class Watcher<M extends Model> {
   readonly #callback: WatchAction<M>;
   readonly #config: WatchCfg;
   readonly #controller = new AbortController();
-  /** What the callback threw on, by UID. */
-  readonly #failed = new Map<string, [KubernetesObject, WatchPhase]>();
+  /** What the callback has yet to take, by name and in order, so that no successor overtakes a deletion. */
+  readonly #owed = new Map<string, Owed[]>();
   #retry: NodeJS.Timeout | undefined;
   /** Calls of the callback wait for this, so that they never overlap. */
   #turn: Promise<void> = Promise.resolve();
@@ -93,9 +106,9 @@ export class Watcher<M extends Model> {
       this.#openAuditWindow();
       this.#store = await session.cache();
       this.#emitList();
-      for await (const event of session.events(this.#store.subscribe())) {
+      for await (const [event, json] of session.events(this.#store.subscribe())) {
         if (event.type === "SYNCED") onSynced();
-        else await this.#inTurn(() => this.#deliver(event.object, event.type as WatchPhase));
+        else await this.#inTurn(() => this.#take(event.object, event.type as WatchPhase, json));
       }
     } catch (error) {
       if (this.#controller.signal.aborted || isClosing(error)) return;
@@ -123,29 +136,46 @@ export class Watcher<M extends Model> {
     return this.#turn;
   }
 
-  async #deliver(object: KubernetesObject, given: WatchPhase): Promise<void> {
-    if (this.#controller.signal.aborted) return;
-    const uid = object.metadata?.uid ?? "";
-    // The callback has yet to take the object in.
-    const isStillNew = given === WatchPhase.Modified && this.#failed.get(uid)?.[1] === WatchPhase.Added;
-    const phase = isStillNew ? WatchPhase.Added : given;
-    this.#failed.delete(uid);
-    try {
-      await this.#callback(object as InstanceType<M>, phase);
-      this.#emit(WatchEvent.DATA, object, phase);
-    } catch (error) {
-      this.#failed.set(uid, [object, phase]);
-      this.#emit(WatchEvent.DATA_ERROR, error);
-      if (this.#controller.signal.aborted) return;
-      const delay = (this.#config.resyncDelaySec ?? 5) * 1000;
-      this.#retry ??= setTimeout(() => void this.#inTurn(() => this.#deliverAgain()), delay);
+  async #take(object: KubernetesObject, phase: WatchPhase, json: string): Promise<void> {
+    const { namespace, name, uid } = object.metadata ?? {};
+    const key = `${namespace}/${name}`;
+    const owed = this.#owed.get(key) ?? [];
+    const last = owed.at(-1);
+    if (last && last.uid === uid && last.phase !== WatchPhase.Deleted) {
+      // An object that the callback has not taken in is still new to it.
+      Object.assign(last, { json, phase: phase === WatchPhase.Modified ? last.phase : phase });
+    } else {
+      owed.push({ uid, phase, json });
     }
+    this.#owed.set(key, owed);
+    await this.#deliver(key, owed.length === 1 ? object : undefined);
   }
 
-  async #deliverAgain(): Promise<void> {
-    this.#retry = undefined;
-    // A copy, since those that fail again go back in.
-    for (const [object, phase] of Array.from(this.#failed.values())) await this.#deliver(object, phase);
+  /** `parsed` saves parsing the first one again. */
+  async #deliver(key: string, parsed?: KubernetesObject): Promise<void> {
+    const owed = this.#owed.get(key) ?? [];
+    for (let next = owed[0]; next && !this.#controller.signal.aborted; next = owed[0]) {
+      const object: InstanceType<M> = parsed ?? JSON.parse(next.json).object;
+      try {
+        await this.#callback(object, next.phase);
+      } catch (error) {
+        this.#emit(WatchEvent.DATA_ERROR, error);
+        return this.#retryLater();
+      }
+      owed.shift();
+      this.#emit(WatchEvent.DATA, object, next.phase);
+    }
+    this.#owed.delete(key);
+  }
+
+  #retryLater(): void {
+    if (this.#controller.signal.aborted) return;
+    const again = async (): Promise<void> => {
+      this.#retry = undefined;
+      for (const key of this.#owed.keys()) await this.#deliver(key);
+    };
+    const delay = Math.max((this.#config.resyncDelaySec ?? 5) * 1000, LEAST_DELAY);
+    this.#retry ??= setTimeout(() => void this.#inTurn(again), delay);
   }
 
   #hear({ type, error, version, attempt, count }: Notice): void {

@@ -9,13 +9,13 @@ use http_body::Body;
 use http_body_util::{BodyExt, StreamBody, combinators::UnsyncBoxBody};
 use tokio::time::timeout;
 
-pub use super::pool::ping_bound;
 use super::{
     body::{RequestBody, ResponseBody},
     builder::ClientBuilder,
     client::Client,
     pool::OnBehalf,
 };
+pub use super::{config::SERVICE_ACCOUNT, pool::ping_bound};
 use crate::{Error, ErrorKind, Result};
 
 /// Sends one request, whose URI is a path and a query. Any status is `Ok`.

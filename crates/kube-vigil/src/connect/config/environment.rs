@@ -9,7 +9,8 @@ use std::{
 use super::{Cluster, Material, User};
 use crate::connect::endpoint::host_and_port;
 
-const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+/// Where a pod has its service account.
+pub const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 const VARIABLES: [&str; 16] = [
     "KUBECONFIG",
     "KUBERC",

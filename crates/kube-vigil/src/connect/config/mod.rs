@@ -13,6 +13,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+pub use self::environment::SERVICE_ACCOUNT;
 pub(super) use self::{
     document::decode_text,
     entries::{Cluster, Exec, Interactive, Material, Oidc, User},

@@ -1,0 +1,32 @@
+// An option that is dropped in silence would widen a filter or lift a limit, so each is checked.
+import { invalid } from "./error.js";
+
+/** JSON would leave a function out, and turn NaN and Infinity into null. */
+export function toJson(settings: unknown): string {
+  return JSON.stringify(settings ?? null, (name, value: unknown) => {
+    const isLost = typeof value === "number" ? !Number.isFinite(value) : ["function", "symbol"].includes(typeof value);
+    if (isLost) throw invalid(`${name || "an argument"} cannot be ${typeof value === "number" ? value : `a ${typeof value}`}`);
+    return value;
+  });
+}
+
+export function refuseUnknown(options: unknown, known: readonly string[]): void {
+  if (typeof options !== "object" || options === null) throw invalid(`expected an object with ${known.join(", ")}`);
+  const [unknown] = Object.entries(options).find(([name, value]) => value !== undefined && !known.includes(name)) ?? [];
+  if (unknown !== undefined) throw invalid(`unknown option ${unknown}; expected one of ${known.join(", ")}`);
+}
+
+/** Those that `watch`, `cache` and `waitUntil` all take. */
+export const QUERY_OPTIONS = [
+  "namespace",
+  "allNamespaces",
+  "name",
+  "labelSelector",
+  "fieldSelector",
+  "maxStaleness",
+  "auditInterval",
+  "giveUpAfter",
+  "kubeconfig",
+  "context",
+  "signal",
+];
