@@ -46,7 +46,7 @@ mod writer;
 
 pub use admin::{Admin, Answer};
 pub use assets::{
-    Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, go, install_once,
+    Assets, KUBERNETES_VERSION, cache_dir, conda_environment, find_program, go, hex, install_once,
 };
 pub use controllers::{Controllers, controller_program};
 pub use etcd::Backup;

@@ -14,7 +14,7 @@ use super::{
     entries::{Entries, Entry},
     pod::Run,
     position::{Position, Replay, Verdict},
-    request::{Request, SILENCE},
+    request::{Request, SILENCE, unless_absent},
 };
 use crate::{
     Client, Error, ErrorKind, Result,
@@ -262,18 +262,13 @@ impl Follower {
 
     /// There is none if the kubelet no longer has that log.
     async fn read_previous(&mut self) -> Result<Option<Reading>> {
-        match self.read(Request::Previous).await {
-            Err(error) if error.code() == Some(400) || error.kind() == ErrorKind::BadData => {
-                Ok(None)
-            }
-            Ok(mut reading) => {
-                if let Some(entry) = reading.unfinished.take() {
-                    self.deliver(entry).await?;
-                }
-                Ok(Some(reading))
-            }
-            Err(error) => Err(error),
+        let Some(mut reading) = unless_absent(self.read(Request::Previous).await)? else {
+            return Ok(None);
+        };
+        if let Some(entry) = reading.unfinished.take() {
+            self.deliver(entry).await?;
         }
+        Ok(Some(reading))
     }
 
     async fn leave(&mut self, latest: Run) -> Result<()> {

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 use super::position::Position;
+use crate::{ErrorKind, Result};
 
 /// A quiet log cannot be told from a stalled one, so the server is asked again after this long.
 /// The time doubles while that shows nothing new.
@@ -45,5 +46,13 @@ impl Request {
             Self::Rest => None,
         };
         parameters
+    }
+}
+
+/// None if the kubelet has no log of a previous run.
+pub(super) fn unless_absent<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.code() == Some(400) || error.kind() == ErrorKind::BadData => Ok(None),
+        outcome => outcome.map(Some),
     }
 }

@@ -19,7 +19,7 @@ use super::{
     End, Origin,
     entries::{Entries, Entry},
     position::{Position, Replay, Verdict},
-    request::{Request, SILENCE},
+    request::{Request, SILENCE, unless_absent},
 };
 use crate::{
     Client, Error, ErrorKind, Result,
@@ -327,13 +327,5 @@ impl Log {
 
     fn name(&self) -> String {
         format!("the log of pod {}", self.origin.pod)
-    }
-}
-
-/// None if the kubelet has no log of a previous run.
-fn unless_absent<T>(outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if error.code() == Some(400) || error.kind() == ErrorKind::BadData => Ok(None),
-        outcome => outcome.map(Some),
     }
 }

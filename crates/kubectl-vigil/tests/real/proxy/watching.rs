@@ -13,6 +13,18 @@ use super::{Run, Sidecar, Stage, from_now, script_upstream, watch};
 const STREAMING: &str =
     "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 
+/// The first page holds one object, and the second never comes.
+fn stall_after_the_first_object(upstream: &testkit::Proxy) {
+    upstream.script(async |mut call| match call.request.param("continue") {
+        _ if call.request.is_streaming_list() => Reply::status(422, "Invalid"),
+        Some(_) => std::future::pending().await,
+        None => {
+            call.request.set_param("limit", "1");
+            call.forward().await
+        }
+    });
+}
+
 fn wrap_kubectl(stage: &Stage<'_>, line: &str) -> Run {
     Run::start(stage.command("proxy --").arg(stage.plane.kubectl()).args(line.split(' ')))
 }
@@ -317,15 +329,7 @@ async fn a_break_in_the_initial_events_is_mended_or_a_410() {
         for name in ["a", "b"] {
             stage.create(name).await;
         }
-        // The first page holds one object, and the second never comes.
-        upstream.script(async |mut call| match call.request.param("continue") {
-            _ if call.request.is_streaming_list() => Reply::status(422, "Invalid"),
-            Some(_) => std::future::pending().await,
-            None => {
-                call.request.set_param("limit", "1");
-                call.forward().await
-            }
-        });
+        stall_after_the_first_object(&upstream);
         let mut events = sidecar.get(&watch(&stage, "")).await;
         events.expect("ADDED a").await;
         eventually("the second page", async || upstream.lists().len() > 1).await;
@@ -434,14 +438,7 @@ async fn an_outage_amid_the_initial_events_is_a_410_since_a_resume_would_miss_th
     for name in ["a", "b"] {
         stage.create(name).await;
     }
-    upstream.script(async |mut call| match call.request.param("continue") {
-        _ if call.request.is_streaming_list() => Reply::status(422, "Invalid"),
-        Some(_) => std::future::pending().await,
-        None => {
-            call.request.set_param("limit", "1");
-            call.forward().await
-        }
-    });
+    stall_after_the_first_object(&upstream);
     let mut events = sidecar.get(&watch(&stage, "timeoutSeconds=8")).await;
     events.expect("ADDED a").await;
     stage.relay.refuse();

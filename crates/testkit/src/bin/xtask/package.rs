@@ -64,7 +64,7 @@ pub fn build(options: &Options, dist: &Path) -> Result<Artefacts> {
 }
 
 pub fn sha256(file: &Path) -> Result<String> {
-    Ok(Sha256::digest(fs::read(file)?).iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(testkit::hex(&Sha256::digest(fs::read(file)?)))
 }
 
 fn copy_stripped(from: &Path, to: &Path) -> Result<()> {
