@@ -20,7 +20,7 @@ pub use crate::{
         },
     },
     engine::Verb,
-    failure::{is_link_fault, may_pass},
+    failure::{is_link_fault, lookup_pause, may_pass},
     handler::ChangeFilter,
     kind::group_of,
     logs::{LOG_TARGET as LOGS_TARGET, LogRelay, LogRequest},
@@ -82,6 +82,11 @@ pub async fn resolve_once(
     names: &[&str],
 ) -> crate::Result<Vec<crate::ApiKind>> {
     client.resolve_names(names, false).await
+}
+
+/// [`Client::resolve`](crate::Client::resolve) in one attempt, for a caller that retries.
+pub async fn resolve_one_once(client: &crate::Client, name: &str) -> crate::Result<crate::ApiKind> {
+    client.resolve_name(name, false).await
 }
 
 /// Every kind that the server has, at each of its versions.

@@ -31,8 +31,12 @@ impl Client {
     /// preferred one. Each call asks the server. A name that it does not know gives
     /// [`ErrorKind::UnknownKind`], with near names in the message.
     pub async fn resolve(&self, name: &str) -> Result<ApiKind> {
+        self.resolve_name(name, true).await
+    }
+
+    pub(crate) async fn resolve_name(&self, name: &str, retries: bool) -> Result<ApiKind> {
         let name = Name::parse(name)?;
-        let catalog = self.discover(std::slice::from_ref(&name), true).await?;
+        let catalog = self.discover(std::slice::from_ref(&name), retries).await?;
         match catalog.find(&name) {
             Some(kind) => Ok(name.found(kind)),
             None if catalog.category(&name).is_empty() => Err(catalog.unknown(&name)),

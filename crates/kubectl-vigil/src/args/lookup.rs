@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use kube_vigil::{
     ApiKind, Client, Error, ErrorKind, Manifest,
-    internal::{Backoff, group_of, may_pass, resolve_once},
+    internal::{group_of, lookup_pause, may_pass, resolve_once},
 };
 use tokio::time::{sleep, timeout};
 
 use super::duration;
 use crate::{exit::Failure, terminal};
 
-const LONGEST_WAIT: Duration = Duration::from_secs(300);
 const INSTALL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// How long to keep asking a server that cannot be reached. The default is for good.
@@ -101,13 +100,7 @@ impl Patience<'_> {
                 if last_error.replace(text.clone()) != Some(text) {
                     terminal::say(format_args!("{error}; retrying"));
                 }
-                let first = self.retry_delay.unwrap_or(Duration::from_millis(500));
-                let backoff =
-                    Backoff { first, longest: first.max(Duration::from_secs(10)), jitter: 0.5 };
-                let asked =
-                    error.status().and_then(|status| status.retry_after).unwrap_or_default();
-                let least = asked.min(LONGEST_WAIT).max(self.retry_delay.unwrap_or_default());
-                sleep(backoff.delay(failures).max(least)).await;
+                sleep(lookup_pause(&error, failures, self.retry_delay)).await;
                 failures = failures.saturating_add(1);
             }
         };
