@@ -54,8 +54,10 @@ export async function stage(test, { token } = {}) {
 async function startLink(upstreamPort) {
   const sockets = new Set();
   let isDown = false;
+  let isMute = false;
   const server = createServer((client) => {
     if (isDown) return client.destroy();
+    if (isMute) return sockets.add(client.on("error", () => {}));
     const upstream = connect(upstreamPort, "127.0.0.1");
     sockets.add(client);
     for (const [from, to] of [[client, upstream], [upstream, client]]) {
@@ -72,5 +74,5 @@ async function startLink(upstreamPort) {
     cut();
     server.close();
   };
-  return { port: server.address().port, cut, heal: () => (isDown = false), close };
+  return { port: server.address().port, cut, mute: () => (isMute = true), heal: () => (isDown = false), close };
 }

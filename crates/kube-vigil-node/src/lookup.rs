@@ -1,25 +1,19 @@
 //! Asks the server which kind is meant, and goes on asking while it cannot be reached.
 
 use std::{
-    sync::{
-        OnceLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
-use kube_vigil::{
-    ApiKind, Client, Error, ErrorKind,
-    internal::{self, Backoff},
-};
+use kube_vigil::{ApiKind, Client, Error, ErrorKind, internal};
 use serde::Deserialize;
 use serde_json::json;
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout},
+};
 
 use crate::thrown;
-
-/// As a watch has after a connection failure.
-const BACKOFF: Backoff =
-    Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(10), jitter: 0.5 };
 
 #[derive(Deserialize)]
 #[serde(
@@ -37,13 +31,14 @@ pub(crate) enum Kind {
 pub(crate) struct Lookup {
     wanted: Kind,
     started: Instant,
-    failures: AtomicU32,
+    /// The last fault, and how many came before it.
+    fault: Mutex<Option<(Error, u32)>>,
     pub(crate) found: OnceLock<ApiKind>,
 }
 
 impl Lookup {
     pub(crate) fn new(wanted: Kind) -> Self {
-        Self { wanted, started: Instant::now(), failures: 0.into(), found: OnceLock::new() }
+        Self { wanted, started: Instant::now(), fault: Mutex::default(), found: OnceLock::new() }
     }
 
     /// Gives the fault if another attempt is due, and nothing once the kind is found.
@@ -52,16 +47,31 @@ impl Lookup {
         client: &Client,
         patience: Duration,
     ) -> napi::Result<Option<Error>> {
-        let time_left = || patience.saturating_sub(self.started.elapsed());
-        if let Some(earlier) = self.failures.fetch_add(1, Relaxed).checked_sub(1) {
-            tokio::time::sleep(BACKOFF.delay(earlier).min(time_left())).await;
-        }
-        let found = match self.ask(client).await {
-            Ok(found) => found,
-            Err(error) if internal::may_pass(&error) && !time_left().is_zero() => {
+        let mut fault = self.fault.lock().await;
+        let attempt = async {
+            if let Some((error, earlier)) = &*fault {
+                sleep(internal::lookup_pause(error, *earlier, None)).await;
+            }
+            self.ask(client).await
+        };
+        // A limit of zero asks for a single attempt, which the client's own timeout bounds.
+        let time_left = match patience {
+            Duration::ZERO => Duration::MAX,
+            _ => patience.saturating_sub(self.started.elapsed()),
+        };
+        let found = match timeout(time_left, attempt).await {
+            Ok(Ok(found)) => found,
+            Ok(Err(error)) if internal::may_pass(&error) && !patience.is_zero() => {
+                let earlier = fault.as_ref().map_or(0, |(_, earlier)| earlier.saturating_add(1));
+                *fault = Some((error.clone(), earlier));
                 return Ok(Some(error));
             }
-            Err(error) => return Err(thrown(error)),
+            Ok(Err(error)) => return Err(thrown(error)),
+            Err(_) => {
+                let message = format!("no answer from {} in {patience:?}", client.server());
+                let silence = json!({"kind": ErrorKind::Timeout, "message": message});
+                return Err(thrown(fault.as_ref().map_or(silence, |(error, _)| json!(error))));
+            }
         };
         // A name may also match a short name, or the start of a group.
         if let Kind::Exact { api_version, plural, .. } = &self.wanted
@@ -76,14 +86,14 @@ impl Lookup {
 
     async fn ask(&self, client: &Client) -> kube_vigil::Result<ApiKind> {
         match &self.wanted {
-            Kind::Named(name) => client.resolve(name).await,
+            Kind::Named(name) => internal::resolve_one_once(client, name).await,
             // Across all namespaces, the two scopes have the same path.
             Kind::Exact { api_version, plural, kind: Some(kind) } => {
                 Ok(ApiKind::namespaced(api_version, kind, plural))
             }
             Kind::Exact { api_version, plural, kind: None } => {
                 let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-                client.resolve(&format!("{plural}.{version}.{group}")).await
+                internal::resolve_one_once(client, &format!("{plural}.{version}.{group}")).await
             }
         }
     }

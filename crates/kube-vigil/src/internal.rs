@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-pub use kube_vigil_proto::{Backoff, Page, Pager, Turn};
+pub use kube_vigil_proto::{Page, Pager, Turn};
 
 #[cfg(feature = "reconcile")]
 use crate::lease::{Election, Term, Views};
