@@ -58,8 +58,16 @@ impl Comparison {
     }
 
     pub(super) fn reads_status(&self) -> bool {
-        self.left.path.is_in_status()
-            || matches!(&self.right, Some(Operand::Path(right)) if right.path.is_in_status())
+        self.has_path(JsonPath::is_in_status)
+    }
+
+    pub(super) fn leaves_metadata(&self) -> bool {
+        self.has_path(JsonPath::leaves_metadata)
+    }
+
+    fn has_path(&self, test: fn(&JsonPath) -> bool) -> bool {
+        test(&self.left.path)
+            || matches!(&self.right, Some(Operand::Path(right)) if test(&right.path))
     }
 
     /// The entry of `status.conditions` that the path leads into.

@@ -129,6 +129,17 @@ impl Condition {
         matches!(self.0, Rule::Ready)
     }
 
+    /// Whether it reads more than `metadata`. What a closure reads cannot be known.
+    pub(super) fn needs_whole_objects(&self) -> bool {
+        match &self.0 {
+            Rule::Exists | Rule::Deleted | Rule::Closure(_) => false,
+            Rule::JsonPath(comparison) => {
+                comparison.as_ref().is_ok_and(Comparison::leaves_metadata)
+            }
+            Rule::Condition { .. } | Rule::Phase(_) | Rule::Ready => true,
+        }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         match &self.0 {
             Rule::JsonPath(Err(error)) => Err(error.clone()),
@@ -175,9 +186,6 @@ impl Condition {
 
     fn find(&self, json: &[u8], object: &Value, reading: Reading) -> Result<Finding> {
         let unmet = match &self.0 {
-            Rule::Ready if object["kind"] == "PartialObjectMetadata" => {
-                return Err(invalid("readiness needs whole objects, so drop metadata_only"));
-            }
             Rule::Ready => return Ok(readiness::of(object, reading.check_generation)),
             Rule::Exists => return Ok(Finding::Holds),
             Rule::Deleted => match object["metadata"]["finalizers"].as_array() {

@@ -61,8 +61,17 @@ impl JsonPath {
 
     /// Whether all that it can find lies in `status`.
     pub(super) fn is_in_status(&self) -> bool {
+        self.is_in("status")
+    }
+
+    /// Whether it can find anything outside `metadata`.
+    pub(super) fn leaves_metadata(&self) -> bool {
+        !self.is_in("metadata")
+    }
+
+    fn is_in(&self, member: &str) -> bool {
         matches!(self.0.first(), Some(Step::Pick(picks))
-            if matches!(&picks[..], [Pick::Field(name)] if name == "status"))
+            if matches!(&picks[..], [Pick::Field(name)] if name == member))
     }
 
     /// What is missing, null or out of range is not found, and is no error: it may yet appear.

@@ -83,6 +83,13 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
     if subjects.iter().any(|subject| subject.spec.options.from_version.is_some()) {
         return Err(invalid("a wait judges the current state, and cannot start from a version"));
     }
+    // A `fail_on` that can never hold would let the wait pass over a failure.
+    if subjects.iter().any(|subject| subject.spec.options.metadata_only)
+        && let Some(condition) =
+            judge.goal.all_of.iter().chain(&judge.goal.fail_on).find(|it| it.needs_whole_objects())
+    {
+        return Err(invalid(format!("{condition} needs whole objects, so drop metadata_only")));
+    }
     let client = subjects
         .first()
         .ok_or_else(|| invalid("there is nothing to wait for"))?

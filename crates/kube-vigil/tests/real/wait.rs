@@ -70,6 +70,34 @@ impl Bench {
 }
 
 #[tokio::test]
+async fn a_wait_on_metadata_refuses_a_condition_that_it_could_never_see() {
+    let bench = Bench::new().await;
+    bench.add_waited_pod("a").await;
+    bench.set_phase("a", "Failed").await;
+    let metadata = || bench.waited_pods().metadata_only();
+    for text in [
+        "phase=Failed",
+        "condition=Ready",
+        "ready",
+        "jsonpath={.status.phase}=Failed",
+        "jsonpath={..phase}",
+        "jsonpath={.metadata.name}!={.spec.hostname}",
+    ] {
+        let unseen = text.parse::<Condition>().unwrap();
+        let as_failure = metadata().wait_until(exists()).fail_on(unseen.clone());
+        for wait in [as_failure, metadata().wait_until(unseen)] {
+            let error = soon(text, wait.into_future()).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+            assert_eq!(
+                error.to_string(),
+                format!("{text} needs whole objects, so drop metadata_only")
+            );
+        }
+    }
+    assert_eq!(metadata().wait_until(jsonpath("{.metadata.uid}")).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
 async fn what_is_not_there_yet_is_waited_for() {
     let bench = Bench::new().await;
     let pods = bench.waited_pods();
