@@ -160,6 +160,7 @@ fn table(title: &str, clients: &[Client], costs: &[Costs], columns: &[Column]) -
     for (name, ours, theirs) in [
         ("**kube-vigil ÷ client-go**", Client::Ours, Client::Go),
         ("**decoding all ÷ kube-rs**", Client::OursDecoding, Client::KubeRs),
+        ("**in Node.js ÷ client-node**", Client::OursInNode, Client::Node),
     ] {
         if let Some((ours, theirs)) = costs_of(ours).zip(costs_of(theirs)) {
             row(name, &|(_, of)| format!("**{}**", of(ours).ratio_to(of(theirs))));
