@@ -6,7 +6,7 @@ export interface Connection {
 }
 
 export interface Query {
-  lookUp(patience?: number): Promise<string | null>;
+  lookUp(timeout?: number): Promise<string | null>;
   watch(): Promise<Feed>;
   cache(): Promise<Store>;
   wait(goal: string): Promise<string[]>;

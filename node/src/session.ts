@@ -100,7 +100,7 @@ export class Session {
   async #run<T>(timeout: number | undefined, start: (query: Query) => Promise<T>): Promise<T> {
     try {
       const query = await this.#open();
-      await this.#lookUp(query, [timeout, this.#options.giveUpAfter]);
+      await this.#lookUp(query, timeout);
       const started = await start(query);
       this.throwIfClosed();
       return started;
@@ -125,10 +125,10 @@ export class Session {
     return query;
   }
 
-  async #lookUp(query: Query, limits: (number | undefined)[]): Promise<void> {
-    const given = limits.filter((limit) => typeof limit === "number" && limit >= 0) as number[];
-    const patience = given.length > 0 ? Math.min(...given) : undefined;
-    for (let json = await query.lookUp(patience); json; json = await query.lookUp(patience)) {
+  async #lookUp(query: Query, timeout: number | undefined): Promise<void> {
+    // What is no valid timeout is refused later, by the call that knows its name.
+    const limit = typeof timeout === "number" && timeout >= 0 ? timeout : undefined;
+    for (let json = await query.lookUp(limit); json; json = await query.lookUp(limit)) {
       const error: ErrorDetails = JSON.parse(json);
       this.#lookupFault = error;
       if (!this.isClosed) shielded(() => this.#listener?.notice({ type: "NetworkError", error }));

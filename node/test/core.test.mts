@@ -114,17 +114,17 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     link.cut();
     const patient = waitUntil("cm", "create", { kubeconfig });
     await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 4000 }), { kind: "Network" });
+    await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig, giveUpAfter: 300 })), { kind: "Network" });
     link.heal();
     assert.equal((await patient).length, 1);
   });
 
-  it("a server that never answers the lookup of the kind cannot outlast a limit", async (test) => {
+  it("a server that never answers the lookup of the kind cannot outlast a timeout", async (test) => {
     const { kubeconfig, link } = await stage(test);
     link.mute();
     const silence = { kind: "Timeout", message: /^no answer from \S+ in 300ms$/ };
     await assert.rejects(waitUntil("cm", "create", { kubeconfig, timeout: 300 }), silence);
     await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 300 }), silence);
-    await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig, giveUpAfter: 300 })), silence);
   });
 
   it("a cache that gives up says so", async (test) => {

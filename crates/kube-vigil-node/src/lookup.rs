@@ -45,7 +45,8 @@ impl Lookup {
     pub(crate) async fn attempt(
         &self,
         client: &Client,
-        patience: Duration,
+        limit: Duration,
+        give_up_after: Duration,
     ) -> napi::Result<Option<Error>> {
         let mut fault = self.fault.lock().await;
         let attempt = async {
@@ -54,21 +55,23 @@ impl Lookup {
             }
             self.ask(client).await
         };
-        // A limit of zero asks for a single attempt, which the client's own timeout bounds.
-        let time_left = match patience {
-            Duration::ZERO => Duration::MAX,
-            _ => patience.saturating_sub(self.started.elapsed()),
+        let patience = match *fault {
+            // As in a watch, only a lookup that has failed can give up.
+            Some(_) => limit.min(give_up_after),
+            // That asks for a single attempt, which the client's own timeout bounds.
+            None if limit.is_zero() => Duration::MAX,
+            None => limit,
         };
-        let found = match timeout(time_left, attempt).await {
+        let found = match timeout(patience.saturating_sub(self.started.elapsed()), attempt).await {
             Ok(Ok(found)) => found,
-            Ok(Err(error)) if internal::may_pass(&error) && !patience.is_zero() => {
+            Ok(Err(error)) if internal::may_pass(&error) && !limit.is_zero() => {
                 let earlier = fault.as_ref().map_or(0, |(_, earlier)| earlier.saturating_add(1));
                 *fault = Some((error.clone(), earlier));
                 return Ok(Some(error));
             }
             Ok(Err(error)) => return Err(thrown(error)),
             Err(_) => {
-                let message = format!("no answer from {} in {patience:?}", client.server());
+                let message = format!("no answer from {} in {limit:?}", client.server());
                 let silence = json!({"kind": ErrorKind::Timeout, "message": message});
                 return Err(thrown(fault.as_ref().map_or(silence, |(error, _)| json!(error))));
             }

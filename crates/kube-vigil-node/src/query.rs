@@ -60,9 +60,13 @@ impl Query {
 
     /// Call it first, and again for as long as it gives a fault.
     #[napi]
-    pub async fn look_up(&self, patience: Option<f64>) -> napi::Result<Option<String>> {
-        let patience = patience.map_or(Ok(Duration::MAX), |it| duration("a timeout", it))?;
-        let fault = self.unless_closed(self.lookup.attempt(&self.client, patience)).await?;
+    pub async fn look_up(&self, timeout: Option<f64>) -> napi::Result<Option<String>> {
+        let limit =
+            |name, given: Option<f64>| given.map_or(Ok(Duration::MAX), |it| duration(name, it));
+        let (timeout, give_up_after) =
+            (limit("a timeout", timeout)?, limit("giveUpAfter", self.options.give_up_after)?);
+        let fault =
+            self.unless_closed(self.lookup.attempt(&self.client, timeout, give_up_after)).await?;
         Ok(fault.map(|error| json!(error).to_string()))
     }
 
