@@ -1,7 +1,7 @@
 import { EventEmitter } from "node:events";
 import { VigilError, invalid, translate, translating } from "./error.js";
 import type { Store } from "./native.js";
-import { QUERY_OPTIONS, refuseUnknown } from "./options.js";
+import { QUERY_OPTIONS, checkDuration, refuseUnknown } from "./options.js";
 import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
 
@@ -16,6 +16,7 @@ export interface CacheOptions extends QueryOptions {
 export async function cache<T = KubernetesObject>(kind: string, options: CacheOptions = {}): Promise<Cache<T>> {
   refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "syncTimeout"]);
   const { syncTimeout = 30_000, ...query } = options;
+  checkDuration("syncTimeout", syncTimeout, 1);
   let started: Cache<T> | undefined;
   const session = new Session(kind, query, {
     notice: (notice) => {
@@ -43,7 +44,7 @@ export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents & { e
   /** For a kind with no namespace, give `""`. */
   get(namespace: string, name: string): T | undefined {
     if (typeof namespace !== "string" || typeof name !== "string") throw invalid("get takes a namespace and a name");
-    this.#refuseOther(namespace);
+    translating(() => this.#store.checkNamespace(namespace));
     const json = this.#store.get(namespace, name);
     return json === null ? undefined : JSON.parse(json);
   }
@@ -51,8 +52,9 @@ export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents & { e
   /** In no particular order. Only the objects that match are parsed. */
   list(filter: { namespace?: string; labelSelector?: string } = {}): T[] {
     refuseUnknown(filter, ["namespace", "labelSelector"]);
-    if (filter.namespace !== undefined) this.#refuseOther(filter.namespace);
-    return translating(() => this.#store.list(filter.namespace, filter.labelSelector)).map((json) => JSON.parse(json));
+    const { namespace, labelSelector } = filter;
+    if (namespace !== undefined) translating(() => this.#store.checkNamespace(namespace));
+    return translating(() => this.#store.list(namespace, labelSelector)).map((json) => JSON.parse(json));
   }
 
   get size(): number {
@@ -92,11 +94,5 @@ export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents & { e
   /** Stops watching. The objects stay readable, and `fresh()` throws. */
   close(): void {
     this.#session.close();
-  }
-
-  /** An empty answer would look like proof that there is no such object. */
-  #refuseOther(namespace: string): void {
-    const own = this.#store.namespace() ?? namespace;
-    if (own !== namespace) throw invalid(`this cache has the namespace ${own}, and not ${JSON.stringify(namespace)}`);
   }
 }

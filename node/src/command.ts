@@ -1,23 +1,22 @@
 #!/usr/bin/env node
-// Runs kubectl-vigil, and stands in for it towards whoever started us.
-import { spawn } from "node:child_process";
-import { constants } from "node:os";
-import { isatty } from "node:tty";
+// Becomes kubectl-vigil, so that signals and the exit code need no passing on.
+import { spawnSync } from "node:child_process";
+import { accessSync, constants } from "node:fs";
 import { platformFile } from "./platform.js";
 
 const program = platformFile(process.platform === "win32" ? "kubectl-vigil.exe" : "kubectl-vigil");
-const child = spawn(program, process.argv.slice(2), { stdio: "inherit" });
+const args = process.argv.slice(2);
 
-// A terminal sends these two to the command itself, and a second Ctrl-C often means "abort".
-const typed: NodeJS.Signals[] = ["SIGINT", "SIGQUIT"];
-for (const signal of [...typed, "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"] satisfies NodeJS.Signals[]) {
-  if (!(signal in constants.signals)) continue;
-  process.on(signal, () => {
-    if (!(isatty(0) && typed.includes(signal))) child.kill(signal);
-  });
-}
-child.on("error", (error) => {
-  console.error(`error: cannot run ${program}: ${error.message}`);
+try {
+  // An execve that fails aborts Node.js.
+  accessSync(program, constants.X_OK);
+  if (process.platform !== "win32") process.execve?.(program, [program, ...args], process.env);
+  // Windows cannot replace a process. Its console gives Ctrl-C to the command too.
+  process.on("SIGINT", () => {});
+  const { status, error } = spawnSync(program, args, { stdio: "inherit" });
+  if (error) throw error;
+  process.exit(status ?? 1);
+} catch (error) {
+  console.error(`error: cannot run ${program}: ${error instanceof Error ? error.message : error}`);
   process.exit(126);
-});
-child.on("exit", (code, signal) => process.exit(signal ? 128 + constants.signals[signal] : code));
+}

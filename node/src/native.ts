@@ -2,7 +2,7 @@
 import { platformFile } from "./platform.js";
 
 export interface Connection {
-  query(kind: string, options: string): Query;
+  query(kind: string, options: string, spent: number): Query;
 }
 
 export interface Query {
@@ -24,7 +24,7 @@ export interface Store {
   synced(timeout?: number): Promise<void>;
   get(namespace: string, name: string): string | null;
   list(namespace?: string, labelSelector?: string): string[];
-  namespace(): string | null;
+  checkNamespace(namespace: string): void;
   size(): number;
   ensureFresh(limit?: number): void;
   catchUp(timeout: number): Promise<void>;
@@ -37,4 +37,9 @@ export interface Monitor {
   nextNotice(): Promise<string | null>;
 }
 
-export const addon: { connect(settings: string): Promise<Connection> } = require(platformFile("kube-vigil.node"));
+interface Addon {
+  connect(settings: string): Promise<Connection>;
+  checkGoal(goal: string): void;
+}
+
+export const addon: Addon = require(platformFile("kube-vigil.node"));

@@ -1,4 +1,5 @@
 // An option that is dropped in silence would widen a filter or lift a limit, so each is checked.
+import { inspect } from "node:util";
 import { invalid } from "./error.js";
 
 /** JSON would leave a function out, and turn NaN and Infinity into null. */
@@ -14,6 +15,18 @@ export function refuseUnknown(options: unknown, known: readonly string[]): void 
   if (typeof options !== "object" || options === null) throw invalid(`expected an object with ${known.join(", ")}`);
   const [unknown] = Object.entries(options).find(([name, value]) => value !== undefined && !known.includes(name)) ?? [];
   if (unknown !== undefined) throw invalid(`unknown option ${unknown}; expected one of ${known.join(", ")}`);
+  const [empty] = Object.entries(options).find(([, value]) => value === null) ?? [];
+  if (empty !== undefined) throw invalid(`${empty} cannot be null; leave it out for the default`);
+}
+
+export function checkDuration(name: string, value: unknown, least: number): void {
+  if (typeof value === "number" && Number.isFinite(value) && value >= least) return;
+  throw invalid(`${name} must be a number of milliseconds, ${least} or more, and not ${inspect(value)}`);
+}
+
+/** Node would run a timer that is longer than 24 days at once. */
+export function startTimer(milliseconds: number, ring: () => void): NodeJS.Timeout {
+  return setTimeout(ring, Math.min(milliseconds, 2 ** 31 - 1));
 }
 
 /** Those that `watch`, `cache` and `waitUntil` all take. */

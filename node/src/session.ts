@@ -1,8 +1,8 @@
 // One query's life, from connecting until it is closed. Every public class stands on it.
 import { connect } from "./connection.js";
-import { VigilError, shielded, translate } from "./error.js";
-import type { Feed, Monitor, Query, Store } from "./native.js";
-import { toJson } from "./options.js";
+import { VigilError, shielded, translate, translating } from "./error.js";
+import { type Feed, type Monitor, type Query, type Store, addon } from "./native.js";
+import { startTimer, toJson } from "./options.js";
 import type { ErrorDetails, Health, KubernetesObject, Notice, QueryOptions, WatchEvent } from "./types.js";
 
 /** A name that kubectl takes, or a collection as its path has it. */
@@ -75,11 +75,9 @@ export class Session {
   }
 
   wait(goal: object, timeout: number | undefined): Promise<string[]> {
-    const started = performance.now();
-    // The time that the lookup took counts too. What is no valid timeout is left for the addon to refuse.
-    const left = (): number | undefined =>
-      typeof timeout === "number" && timeout > 0 ? Math.max(timeout - (performance.now() - started), 1) : timeout;
-    return this.#run(timeout, (query) => query.wait(toJson({ ...goal, timeout: left() })));
+    const json = toJson({ ...goal, timeout });
+    translating(() => addon.checkGoal(json));
+    return this.#run(timeout, (query) => query.wait(json));
   }
 
   /** Each event, and its JSON. It ends when the session is closed, and throws the error that ends the watch. */
@@ -99,7 +97,7 @@ export class Session {
 
   async #run<T>(timeout: number | undefined, start: (query: Query) => Promise<T>): Promise<T> {
     try {
-      const query = await this.#open();
+      const query = await this.#open(timeout);
       await this.#lookUp(query, timeout);
       const started = await start(query);
       this.throwIfClosed();
@@ -111,24 +109,28 @@ export class Session {
     }
   }
 
-  async #open(): Promise<Query> {
+  async #open(timeout: number | undefined): Promise<Query> {
+    const started = performance.now();
     this.throwIfClosed();
     const { kubeconfig, kubeconfigText, context, signal: _, ...options } = this.#options;
     const { signal } = this.#closing;
     const connecting = connect({ kubeconfig, kubeconfigText, context }, signal);
     // A credential plugin can take its time.
-    const closed = new Promise<never>((_resolve, reject) => signal.addEventListener("abort", reject));
-    const connection = await Promise.race([closed, connecting]);
+    let timer: NodeJS.Timeout | undefined;
+    const interrupted = new Promise<never>((_resolve, reject) => {
+      signal.addEventListener("abort", reject);
+      const message = `timed out after ${timeout}ms, reading the kubeconfig or waiting for its credential plugin`;
+      if (timeout) timer = startTimer(timeout, () => reject(new VigilError({ kind: "Timeout", message })));
+    });
+    const connection = await Promise.race([interrupted, connecting]).finally(() => clearTimeout(timer));
     this.throwIfClosed();
-    const query = connection.query(toJson(this.#kind), toJson(options));
+    const query = connection.query(toJson(this.#kind), toJson(options), performance.now() - started);
     signal.addEventListener("abort", () => query.close());
     return query;
   }
 
   async #lookUp(query: Query, timeout: number | undefined): Promise<void> {
-    // What is no valid timeout is refused later, by the call that knows its name.
-    const limit = typeof timeout === "number" && timeout >= 0 ? timeout : undefined;
-    for (let json = await query.lookUp(limit); json; json = await query.lookUp(limit)) {
+    for (let json = await query.lookUp(timeout); json; json = await query.lookUp(timeout)) {
       const error: ErrorDetails = JSON.parse(json);
       this.#lookupFault = error;
       if (!this.isClosed) shielded(() => this.#listener?.notice({ type: "NetworkError", error }));

@@ -1,4 +1,4 @@
-import { QUERY_OPTIONS, refuseUnknown } from "./options.js";
+import { QUERY_OPTIONS, checkDuration, refuseUnknown } from "./options.js";
 import { Session } from "./session.js";
 import type { KubernetesObject, QueryOptions } from "./types.js";
 
@@ -24,6 +24,7 @@ export async function waitUntil<T = KubernetesObject>(
 ): Promise<T[]> {
   refuseUnknown(options, [...QUERY_OPTIONS, "failOn", "atLeast", "timeout"]);
   const { failOn = [], atLeast, timeout, ...query } = options;
+  if (timeout !== undefined) checkDuration("timeout", timeout, 0);
   const session = new Session(kind, query);
   try {
     const objects = await session.wait({ conditions: [condition].flat(), failOn: [failOn].flat(), atLeast }, timeout);

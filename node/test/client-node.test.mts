@@ -1,4 +1,5 @@
 import assert from "node:assert/strict";
+import { once } from "node:events";
 import { writeFileSync } from "node:fs";
 import { describe, it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -88,6 +89,32 @@ describe("kube-vigil/client-node", { concurrency: true }, () => {
     await assert.rejects(new Watch(config).watch(path, { sendInitialEvents: true }), /sendInitialEvents/);
     config.addAuthenticator({});
     await assert.rejects(informer.start(), /custom authenticator/);
+  });
+
+  it("a Watch that cannot reach the server says so, and can be aborted", async (test) => {
+    const { config, path, link } = await stage(test);
+    link.cut();
+    const [watch, done] = [new Watch(config), Promise.withResolvers()];
+    const heard = once(watch, "notice");
+    const controller = await watch.watch(path, {}, assert.fail, done.resolve);
+    assert.equal((await heard)[0].error.kind, "Network");
+    controller.abort();
+    assert.equal((await done.promise).name, "AbortError");
+  });
+
+  it("an informer that was stopped while stale says live after its restart", async (test) => {
+    const { config, path, link } = await stage(test);
+    const informer = makeInformer(config, path, unused);
+    const log = [];
+    for (const state of ["stale", "live"]) informer.on(state, () => log.push(state));
+    await informer.start();
+    link.cut();
+    await until(() => log.length > 0);
+    await informer.stop();
+    link.heal();
+    await informer.start();
+    await informer.stop();
+    assert.deepEqual(log, ["stale", "live"]);
   });
 
   it("a Watch resumes, and ends once: at an abort, a timeout or a 410", async (test) => {

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
 import { once } from "node:events";
-import { copyFileSync } from "node:fs";
+import { copyFileSync, writeFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import { describe, it } from "node:test";
 import { promisify } from "node:util";
@@ -64,6 +64,7 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     await create("a");
     const is = (value) => `jsonpath={.data.value}=${value}`;
     await assert.rejects(waitUntil("cm", is("done"), { kubeconfig, timeout: 0 }), { kind: "Timeout", message: /another value/ });
+    await assert.rejects(waitUntil("cm", is("done"), { kubeconfig, timeout: 3000 }), { kind: "Timeout", message: /^timed out after 3s/ });
     await assert.rejects(waitUntil("cm", is("done"), { kubeconfig, failOn: is("first") }), { kind: "WaitFailed" });
     const done = waitUntil("cm", ["create", is("done")], { kubeconfig, name: "a" });
     await set("a", "done");
@@ -98,6 +99,8 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
       ["cm", { maxStaleness: Number.NaN }, /maxStaleness/],
       ["cm", { giveUpAfter: -1 }, /giveUpAfter/],
       ["cm", { labelSelector: () => "a" }, /labelSelector/],
+      ["cm", { name: null }, /name cannot be null/],
+      ["cm", { syncTimeout: 0 }, /syncTimeout/],
       ["cm", { context: "none" }, /none/],
     ]) {
       await assert.rejects(cache(kind, { kubeconfig, ...options }), { name: "VigilError", message });
@@ -113,8 +116,11 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     await create("a");
     link.cut();
     const patient = waitUntil("cm", "create", { kubeconfig });
-    await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 4000 }), { kind: "Network" });
-    await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig, giveUpAfter: 300 })), { kind: "Network" });
+    await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 4000 }), { kind: "Timeout", message: /^timed out after 4s, looking up the kind: .*127.0.0.1/ });
+    await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig, giveUpAfter: 300 })), { kind: "GaveUp" });
+    for (const [condition, options] of [["redy", {}], ["create", { failOn: "redy" }], ["create", { timeout: "2000" }], ["create", { timeout: -1 }]]) {
+      await assert.rejects(waitUntil("cm", condition, { kubeconfig, ...options }), { kind: "InvalidInput" });
+    }
     link.heal();
     assert.equal((await patient).length, 1);
   });
@@ -122,9 +128,28 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
   it("a server that never answers the lookup of the kind cannot outlast a timeout", async (test) => {
     const { kubeconfig, link } = await stage(test);
     link.mute();
-    const silence = { kind: "Timeout", message: /^no answer from \S+ in 300ms$/ };
-    await assert.rejects(waitUntil("cm", "create", { kubeconfig, timeout: 300 }), silence);
-    await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 300 }), silence);
+    const silence = { kind: "Timeout", message: /^timed out after 2s, looking up the kind: no answer from/ };
+    await assert.rejects(waitUntil("cm", "create", { kubeconfig, timeout: 2000 }), silence);
+    await assert.rejects(cache("cm", { kubeconfig, syncTimeout: 2000 }), silence);
+  });
+
+  it("a credential plugin cannot outlast a timeout", async (test) => {
+    const { config, kubeconfig } = await stage(test);
+    const exec = { apiVersion: "client.authentication.k8s.io/v1beta1", command: "sleep", args: ["5"] };
+    config.users[0] = { name: config.users[0].name, exec };
+    writeFileSync(kubeconfig, config.exportConfig());
+    const waited = waitUntil("cm", "create", { kubeconfig, timeout: 200 });
+    await assert.rejects(waited, { kind: "Timeout", message: /^timed out after 200ms, .* credential plugin/ });
+  });
+
+  it("a read names a namespace if, and only if, the kind has one", async (test) => {
+    const { kubeconfig, namespace } = await stage(test);
+    const caches = [cache("ns", { kubeconfig }), cache("cm", { kubeconfig, allNamespaces: true, name: "none" })];
+    const [namespaces, maps] = await Promise.all(caches);
+    test.after(() => [namespaces, maps].forEach((each) => each.close()));
+    assert.equal(namespaces.get("", namespace).metadata.name, namespace);
+    assert.throws(() => namespaces.get(namespace, namespace), { kind: "InvalidInput", message: /has no namespace/ });
+    assert.throws(() => maps.get("", "none"), { kind: "InvalidInput", message: /has a namespace/ });
   });
 
   it("a cache that gives up says so", async (test) => {

@@ -75,6 +75,8 @@ describe("kube-vigil/fluent", () => {
     await create("a");
     await create("b");
     await until(() => taken.includes("ADDED b"));
+    await sleep(600);
+    assert.ok(watcher.health().consumerLagSeconds >= 0.5);
     isFailing = false;
     await until(() => taken.length === 4);
     assert.deepEqual(taken, ["ADDED a", "ADDED b", "DELETED a", "ADDED a"]);

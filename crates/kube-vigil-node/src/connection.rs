@@ -3,8 +3,9 @@
 use kube_vigil::{Client, internal};
 use napi_derive::napi;
 use serde::Deserialize;
+use tokio::time::Instant;
 
-use crate::{parse, query::Query, thrown};
+use crate::{duration, parse, query::Query, thrown};
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -36,8 +37,11 @@ pub async fn connect(settings: String) -> napi::Result<Connection> {
 
 #[napi]
 impl Connection {
+    /// `spent` is the time that connecting took, which counts towards each timeout.
     #[napi(catch_unwind)]
-    pub fn query(&self, kind: String, options: String) -> napi::Result<Query> {
-        Ok(Query::new(self.client.clone(), parse(&kind)?, parse(&options)?))
+    pub fn query(&self, kind: String, options: String, spent: f64) -> napi::Result<Query> {
+        let now = Instant::now();
+        let started = now.checked_sub(duration("the time spent", spent)?).unwrap_or(now);
+        Ok(Query::new(self.client.clone(), parse(&kind)?, parse(&options)?, started))
     }
 }

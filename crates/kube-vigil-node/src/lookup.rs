@@ -1,16 +1,13 @@
 //! Asks the server which kind is meant, and goes on asking while it cannot be reached.
 
-use std::{
-    sync::OnceLock,
-    time::{Duration, Instant},
-};
+use std::{sync::OnceLock, time::Duration};
 
 use kube_vigil::{ApiKind, Client, Error, ErrorKind, internal};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::{
     sync::Mutex,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use crate::thrown;
@@ -30,15 +27,15 @@ pub(crate) enum Kind {
 
 pub(crate) struct Lookup {
     wanted: Kind,
-    started: Instant,
+    pub(crate) started: Instant,
     /// The last fault, and how many came before it.
     fault: Mutex<Option<(Error, u32)>>,
     pub(crate) found: OnceLock<ApiKind>,
 }
 
 impl Lookup {
-    pub(crate) fn new(wanted: Kind) -> Self {
-        Self { wanted, started: Instant::now(), fault: Mutex::default(), found: OnceLock::new() }
+    pub(crate) fn new(wanted: Kind, started: Instant) -> Self {
+        Self { wanted, started, fault: Mutex::default(), found: OnceLock::new() }
     }
 
     /// Gives the fault if another attempt is due, and nothing once the kind is found.
@@ -71,9 +68,16 @@ impl Lookup {
             }
             Ok(Err(error)) => return Err(thrown(error)),
             Err(_) => {
-                let message = format!("no answer from {} in {limit:?}", client.server());
-                let silence = json!({"kind": ErrorKind::Timeout, "message": message});
-                return Err(thrown(fault.as_ref().map_or(silence, |(error, _)| json!(error))));
+                let cause = match &*fault {
+                    Some((error, _)) => error.to_string(),
+                    None => format!("no answer from {}", client.server()),
+                };
+                let (kind, outcome) = match patience < limit {
+                    true => (ErrorKind::GaveUp, "gave up"),
+                    false => (ErrorKind::Timeout, "timed out"),
+                };
+                let message = format!("{outcome} after {patience:?}, looking up the kind: {cause}");
+                return Err(thrown(json!({"kind": kind, "message": message})));
             }
         };
         // A name may also match a short name, or the start of a group.

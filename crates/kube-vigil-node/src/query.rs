@@ -1,11 +1,12 @@
 //! What to watch, and the three things that can be done with it.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use kube_vigil::{Client, ErrorKind, internal, wait::Condition};
 use napi_derive::napi;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -44,6 +45,17 @@ struct Goal {
     timeout: Option<f64>,
 }
 
+/// Refuses a mistake in a goal before the server is needed, which may be down for long.
+#[napi(catch_unwind)]
+pub fn check_goal(goal: String) -> napi::Result<()> {
+    let Goal { conditions, fail_on, .. } = parse(&goal)?;
+    read(&conditions).and(read(&fail_on)).map(drop)
+}
+
+fn read(conditions: &[String]) -> napi::Result<Vec<Condition>> {
+    conditions.iter().map(|text| text.parse().map_err(thrown)).collect()
+}
+
 #[napi]
 pub struct Query {
     client: Client,
@@ -54,8 +66,13 @@ pub struct Query {
 
 #[napi]
 impl Query {
-    pub(crate) fn new(client: Client, kind: Kind, options: Options) -> Self {
-        Self { client, lookup: Lookup::new(kind), options, closed: CancellationToken::new() }
+    pub(crate) fn new(client: Client, kind: Kind, options: Options, started: Instant) -> Self {
+        Self {
+            client,
+            lookup: Lookup::new(kind, started),
+            options,
+            closed: CancellationToken::new(),
+        }
     }
 
     /// Call it first, and again for as long as it gives a fault.
@@ -89,13 +106,13 @@ impl Query {
     #[napi]
     pub async fn wait(&self, goal: String) -> napi::Result<Vec<String>> {
         let Goal { conditions, fail_on, at_least, timeout } = parse(&goal)?;
-        let read = |texts: Vec<String>| -> napi::Result<Vec<Condition>> {
-            texts.iter().map(|text| text.parse().map_err(thrown)).collect()
-        };
-        let (mut conditions, fail_on) = (read(conditions)?.into_iter(), read(fail_on)?);
+        let (mut conditions, fail_on) = (read(&conditions)?.into_iter(), read(&fail_on)?);
         let first = conditions.next().ok_or_else(|| invalid("no condition was given"))?;
         self.unless_closed(async {
-            let mut wait = self.build()?.wait_until(first);
+            let query = self.build()?;
+            let subjects = vec![(query.clone(), BTreeSet::new())];
+            let mut wait =
+                internal::widen_wait(query.wait_until(first), subjects, self.lookup.started);
             wait = conditions.fold(wait, |wait, condition| wait.and(condition));
             wait = fail_on.into_iter().fold(wait, |wait, condition| wait.fail_on(condition));
             if let Some(objects) = at_least {

@@ -8,7 +8,7 @@ use napi_derive::napi;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::{duration, feed::Feed, monitor::Monitor, text, thrown};
+use crate::{duration, feed::Feed, invalid, monitor::Monitor, text, thrown};
 
 #[napi]
 pub struct Store {
@@ -55,9 +55,19 @@ impl Store {
         Ok(objects.iter().map(text).collect())
     }
 
+    /// Refuses a namespace that no object here can have. An empty answer would look like proof
+    /// that there is no such object.
     #[napi(catch_unwind)]
-    pub fn namespace(&self) -> Option<String> {
-        self.namespace.clone()
+    pub fn check_namespace(&self, namespace: String) -> napi::Result<()> {
+        let kind = self.kind.kind();
+        match (&self.namespace, self.kind.is_namespaced(), namespace.is_empty()) {
+            (_, false, false) => Err(invalid(format!("a {kind} has no namespace, so give \"\""))),
+            (_, true, true) => Err(invalid(format!("a {kind} has a namespace, so give it"))),
+            (Some(own), ..) if *own != namespace => {
+                Err(invalid(format!("this cache has the namespace {own}, and not {namespace:?}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     #[napi(catch_unwind)]

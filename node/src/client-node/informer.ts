@@ -34,6 +34,7 @@ export class ListWatch<T extends Identified> {
   /** The last one that was complete. It stays readable after a stop. */
   #store: Store | undefined;
   #version = "";
+  #hasSaidStale = false;
 
   constructor(
     path: string,
@@ -49,7 +50,7 @@ export class ListWatch<T extends Identified> {
       return new Session(
         kind,
         { ...source, labelSelector, fieldSelector },
-        { notice: (notice) => this.#hear(notice), change: (state, health) => this.#emit(state, health) },
+        { notice: (notice) => this.#hear(notice), change: (state, health) => this.#change(state, health) },
       );
     };
     if (autoStart) this.#launch();
@@ -61,7 +62,7 @@ export class ListWatch<T extends Identified> {
     await this.#running?.started;
   }
 
-  /** No listener is called after this, until the next start. */
+  /** The event at hand still reaches its other listeners. No later one does, until the next start. */
   async stop(): Promise<void> {
     this.#running?.session.close();
     this.#running = undefined;
@@ -123,6 +124,9 @@ export class ListWatch<T extends Identified> {
         }
         if (event.type === "SYNCED") {
           isSynced = true;
+          // The session that went stale has been stopped, and this one has nothing to take back.
+          const health = session.health();
+          if (this.#hasSaidStale && health.state !== "stale") this.#change("live", health);
           onSynced();
         }
       }
@@ -132,6 +136,11 @@ export class ListWatch<T extends Identified> {
       if (this.#listeners.get("error")?.length) this.#emit("error", error);
       else process.emitWarning(`an informer has stopped: ${error}`);
     }
+  }
+
+  #change(state: "stale" | "live", health: Health): void {
+    this.#hasSaidStale = state === "stale";
+    this.#emit(state, health);
   }
 
   #hear({ type, error, version }: Notice): void {

@@ -1,8 +1,9 @@
 import { EventEmitter } from "node:events";
 import { VigilError, invalid, isClosing, shielded } from "../error.js";
 import type { Feed } from "../native.js";
+import { startTimer } from "../options.js";
 import { Session, type SessionOptions } from "../session.js";
-import type { Health } from "../types.js";
+import type { Health, Notice } from "../types.js";
 import { type KubeConfig, sourceOf } from "./source.js";
 
 type Query = Record<string, string | number | boolean | undefined>;
@@ -10,11 +11,17 @@ type Query = Record<string, string | number | boolean | undefined>;
 type Loose = any;
 type Callback = (phase: string, object: Loose, event?: Loose) => void;
 
+interface WatchEvents {
+  stale: [health: Health, path: string];
+  live: [health: Health, path: string];
+  notice: [notice: Notice, path: string];
+}
+
 /** These change nothing that the callback sees, bookmarks aside. */
 const WITHOUT_EFFECT = ["watch", "allowWatchBookmarks", "pretty", "limit"];
 
 /** In place of @kubernetes/client-node's `Watch`. A fault does not end its watches. */
-export class Watch extends EventEmitter<Record<"stale" | "live", [health: Health, path: string]>> {
+export class Watch extends EventEmitter<WatchEvents> {
   constructor(public config: KubeConfig) {
     super();
   }
@@ -29,7 +36,7 @@ export class Watch extends EventEmitter<Record<"stale" | "live", [health: Health
     const session = new Session(
       kind,
       { ...source, ...optionsOf(selection), signal: controller.signal },
-      { notice: () => {}, change: (state, health) => this.emit(state, health, path) },
+      { notice: (notice) => this.emit("notice", notice, path), change: (state, health) => this.emit(state, health, path) },
     );
     const feed = session.watch();
     let atTimeout: VigilError | null = null;
@@ -40,14 +47,13 @@ export class Watch extends EventEmitter<Record<"stale" | "live", [health: Health
       atTimeout = new VigilError({ kind: "Stale", message: `the watch was ${state} at its timeout` });
       session.close();
     };
-    const timer = seconds > 0 ? setTimeout(timeOut, Math.min(seconds * 1000, 2 ** 31 - 1)) : undefined;
+    const timer = seconds > 0 ? startTimer(seconds * 1000, timeOut) : undefined;
     const finish = (error: unknown): void => {
       clearTimeout(timer);
       session.close();
       shielded(() => done(controller.signal.aborted ? controller.signal.reason : (error ?? atTimeout)));
     };
     void deliver(session, feed, callback).then(() => finish(null), finish);
-    await feed.catch(() => {});
     return controller;
   }
 }

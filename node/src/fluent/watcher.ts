@@ -41,6 +41,7 @@ interface Owed {
   phase: WatchPhase;
   /** The event's. A callback that fails may have changed the object that it was given. */
   json: string;
+  since: number;
 }
 
 /** Keeps a callback that always throws from taking a whole core. */
@@ -97,7 +98,12 @@ export class Watcher<M extends Model> {
 
   /** Undefined before the start. */
   health(): Health | undefined {
-    return this.#session?.health();
+    const health = this.#session?.health();
+    if (!health) return undefined;
+    for (const { since } of [...this.#owed.values()].flat()) {
+      health.consumerLagSeconds = Math.max(health.consumerLagSeconds, (performance.now() - since) / 1000);
+    }
+    return health;
   }
 
   async #run(onSynced: () => void): Promise<void> {
@@ -145,7 +151,7 @@ export class Watcher<M extends Model> {
       // An object that the callback has not taken in is still new to it.
       Object.assign(last, { json, phase: phase === WatchPhase.Modified ? last.phase : phase });
     } else {
-      owed.push({ uid, phase, json });
+      owed.push({ uid, phase, json, since: performance.now() });
     }
     this.#owed.set(key, owed);
     await this.#deliver(key, owed.length === 1 ? object : undefined);

@@ -6,6 +6,7 @@ use crate::shell::{self, executable};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::{env, fs};
 use testkit::{ControlPlane, Node, Scratch};
 
@@ -43,6 +44,16 @@ pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
     let proxied = ["--offline", "kube-vigil", "proxy", "--", "node", "app.mjs"];
     sees_pods(plane, user(Path::new("npx")).current_dir(&project).args(proxied)).await?;
     println!("ok: the npm package watches a real server, through the proxy that it brings");
+    if cfg!(unix) {
+        let mut wrapped = user(&project.join("node_modules/.bin/kube-vigil"));
+        wrapped.args(["proxy", "--", "node", "--print", "String(process.ppid)"]);
+        let started = wrapped.stdout(Stdio::piped()).spawn()?;
+        let (pid, output) = (started.id(), started.wait_with_output()?);
+        ensure!(
+            output.stdout == format!("{pid}\n").as_bytes(),
+            "a process stands between the caller and the proxy, where signals can be lost"
+        );
+    }
 
     let environment = scratch.fresh("python");
     pip_install(&environment, &wheel.display().to_string())?;
