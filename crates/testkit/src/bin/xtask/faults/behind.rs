@@ -11,6 +11,9 @@ use tokio::time::sleep;
 /// Bytes a second. The kernel's buffers make the queue deep.
 const SLOW_LINK: f64 = 12_000.0;
 
+/// The server keeps 75 s of history, and clients take a while to come back.
+const LONGEST_BACKLOG: Duration = Duration::from_secs(60);
+
 pub async fn congested(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
     let until = Instant::now() + Duration::from_secs(if lab.quick { 16 } else { 60 });
     trial.each_relay(|relay| relay.throttle(SLOW_LINK));
@@ -35,9 +38,14 @@ pub async fn catch_up(lab: &Lab, trial: &Trial<'_>, turn: Turn<'_>) -> Row {
     sleep(Duration::from_secs(8).saturating_sub(began.elapsed())).await;
     trial.each_relay(|relay| relay.throttle(SLOW_LINK * if lab.quick { 40.0 } else { 18.0 }));
     trial.each_relay(Relay::heal);
+    // A client that gets a 410 lists again, which is quick and must not pass for catching up.
+    let title = if began.elapsed() < LONGEST_BACKLOG {
+        "Backlog after an outage, on a slow link"
+    } else {
+        "Backlog NOT MEASURED: the writes were so slow that it may have expired"
+    };
     let cells = trial.recoveries(&state, Instant::now(), turn).await;
-    Row::new("Backlog after an outage, on a slow link", cells, Target::Recovers)
-        .for_proxy(Target::Recovers)
+    Row::new(title, cells, Target::Recovers).for_proxy(Target::Recovers)
 }
 
 /// The changes come right after a watch has begun, which is the worst case.
