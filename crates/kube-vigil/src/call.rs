@@ -12,12 +12,12 @@ use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, ResponseBody},
     failure::{is_link_fault, may_pass},
+    selection::path::Address,
     wire::{media::JSON, status},
     writes::PendingWrite,
 };
 
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
-pub(crate) const FIELD_MANAGER: &str = "kube-vigil";
 /// Users filter their logs by this, so it does not follow the module.
 const LOG_TARGET: &str = "kube_vigil::fluent::call";
 /// About two seconds in all: enough for a lost connection, and quick to report a dead server.
@@ -45,7 +45,12 @@ pub(crate) struct Call {
     /// False for a caller that has a retry loop of its own.
     pub(crate) retries: bool,
     is_compressible: bool,
+    is_rehearsal: bool,
 }
+
+/// In the extensions of a dry run that we send to check a write, and that the user did not ask for.
+#[derive(Clone, Copy)]
+pub(crate) struct Rehearsal;
 
 /// A successful answer whose body is still to be read.
 pub(crate) struct Reply {
@@ -65,6 +70,7 @@ impl Call {
             repeatable: method.is_safe(),
             retries: true,
             is_compressible: false,
+            is_rehearsal: false,
             method,
             target: target.into(),
             headers: HeaderMap::new(),
@@ -85,6 +91,16 @@ impl Call {
     pub(crate) fn compressible(mut self) -> Self {
         self.is_compressible = true;
         self
+    }
+
+    /// For a write. The server then refuses a field that it does not know, where it would drop it.
+    pub(crate) fn written_by(self, field_manager: &str) -> Self {
+        self.param("fieldManager", field_manager).param("fieldValidation", "Strict")
+    }
+
+    /// The same write as a dry run, whose answer shows what the server would store.
+    pub(crate) fn rehearsal(&self) -> Self {
+        Self { is_rehearsal: true, repeatable: true, ..self.clone() }.param("dryRun", "All")
     }
 
     pub(crate) fn body(mut self, media_type: &'static str, body: impl Into<Bytes>) -> Self {
@@ -149,8 +165,9 @@ impl Call {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
             };
+            let may_retry = self.retries && !self.may_be_from_an_application(&error);
             match pause_before_retry(&error, self.repeatable, retries) {
-                Some(pause) if self.retries && pause < time_left() => {
+                Some(pause) if may_retry && pause < time_left() => {
                     tracing::debug!(target: LOG_TARGET, %error, ?pause, "retrying a request");
                     sleep(pause).await;
                 }
@@ -158,6 +175,13 @@ impl Call {
             }
             retries += 1;
         }
+    }
+
+    /// Behind the subresource `proxy`, an application answers, and may have acted before it refused.
+    /// It can imitate the API server's Status too, so that counts only where a repeat is harmless.
+    fn may_be_from_an_application(&self, error: &Error) -> bool {
+        let is_proxied = Address::parse(&self.target).is_some_and(|it| it.subresource == "proxy");
+        is_proxied && error.status().is_some_and(|it| it.reason.is_empty() || !self.repeatable)
     }
 
     async fn attempt(&self, time_left: Duration) -> Result<Reply> {
@@ -171,6 +195,9 @@ impl Call {
         if self.is_compressible {
             request.extensions_mut().insert(Compressible);
         }
+        if self.is_rehearsal {
+            request.extensions_mut().insert(Rehearsal);
+        }
 
         let write = PendingWrite::begin(&self.client, &self.method, &self.target);
         let (response, handle) = self.client.send_within(request, time_left, self.timeout).await?;
@@ -179,7 +206,14 @@ impl Call {
             if let Some(write) = write {
                 write.failed(response.status());
             }
-            return Err(without_quoted_object(status::from_response(response).await));
+            let error = without_quoted_object(status::from_response(response).await);
+            if names_unknown_fields(&error) {
+                return Err(error.context(
+                    "nothing was written, because the kind's schema lacks a field: mend its name, \
+                     leave it out, or add it to the schema",
+                ));
+            }
+            return Err(error);
         }
         let (head, body) = response.into_parts();
         let time_left = time_left.saturating_sub(started.elapsed());
@@ -223,6 +257,11 @@ pub(crate) fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
         Err(error) if names_the_object(&error) => Ok(None),
         result => result.map(Some),
     }
+}
+
+/// Whether the server refused a write for fields that it would have dropped.
+pub(crate) fn names_unknown_fields(error: &Error) -> bool {
+    error.status().is_some_and(|status| status.message.contains("unknown field \""))
 }
 
 /// A server that cannot decode a patched object quotes all of it, a Secret's data included.

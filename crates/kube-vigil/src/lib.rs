@@ -99,7 +99,7 @@ pub use duration::DurationExt;
 pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 pub use fluent::{
-    Apply, Delete, Deletion, List, ListStream, LogLines, Logs, Patch, Propagation, Query,
+    Apply, Delete, Deletion, EditOutcome, List, ListStream, LogLines, Logs, Patch, Propagation, Query,
     RawRequest, RawResponse,
 };
 pub use handler::{HandlerBuilder, HandlerFailure, Handling};

@@ -48,9 +48,9 @@ pub(crate) struct PendingWrite {
 }
 
 impl PendingWrite {
-    /// There is none for a read, or if nobody listens for this resource.
+    /// There is none for a read or a dry run, or if nobody listens for this resource.
     pub(crate) fn begin(client: &Client, method: &Method, target: &str) -> Option<Self> {
-        if method.is_safe() {
+        if method.is_safe() || target.split(['?', '&']).any(|part| part == "dryRun=All") {
             return None;
         }
         let Address { group, namespace, plural, .. } = Address::parse(target)?;

@@ -11,7 +11,7 @@ use super::{
     ingest::{Ingest, Recipe},
 };
 use crate::{
-    Error, ErrorKind, Monitor, Object, Result, State, engine::WatchSpec, object::decode_json,
+    Error, ErrorKind, Monitor, Object, Result, State, engine::WatchSpec, object::{Partial, decode_json, note_partial_reads, to_json},
 };
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
@@ -75,17 +75,19 @@ impl<K: 'static> CacheBuilder<K> {
     /// Edits each object before it is stored. It runs on the watch's task and must not block.
     ///
     /// An object that does not fit `K` is stored as it came. The name, namespace, UID and version
-    /// that the cache goes by are always the server's.
+    /// that the cache goes by are always the server's. An edited object is marked in its
+    /// `metadata.selfLink`, so that writing it back is refused.
     pub fn transform(mut self, edit: impl Fn(&mut K) + Send + Sync + 'static) -> Self
     where
         K: Serialize + DeserializeOwned,
     {
+        note_partial_reads::<K>();
         self.recipe.transforms.push(Box::new(move |json| {
             let mut object = decode_json(json)?;
             edit(&mut object);
-            serde_json::to_vec(&object).map_err(|_| {
-                Error::new(ErrorKind::Decode, "the edited object cannot be written as JSON")
-            })
+            let mut edited = to_json(&object)?;
+            Partial::Transformed.mark(&mut edited);
+            Ok(edited.to_string().into())
         }));
         self
     }

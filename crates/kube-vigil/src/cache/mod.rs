@@ -149,8 +149,8 @@ impl<K> Cache<K> {
         }
     }
 
-    /// Waits until the cache reflects the write that returned this resourceVersion. A deletion gives
-    /// one through [`Delete::with_version`](crate::Delete::with_version).
+    /// Waits until the cache reflects the write that returned this resourceVersion. A deletion
+    /// returns none, so [catch up](Self::catch_up) after one.
     ///
     /// A write outside the cache's filter sends it no event. If none comes soon, this
     /// [catches up](Self::catch_up) instead.

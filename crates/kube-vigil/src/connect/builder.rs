@@ -34,6 +34,7 @@ pub struct ClientBuilder {
     json_only: bool,
     obeys_kuberc: bool,
     user_agent: Option<String>,
+    field_manager: Option<String>,
     request_timeout: Option<Duration>,
     ping_interval: Option<Duration>,
 }
@@ -183,6 +184,13 @@ impl ClientBuilder {
         self
     }
 
+    /// Who owns the fields that this client's writes set. The default is the program's file name, so
+    /// that two programs that apply to one object keep each other's fields.
+    pub fn field_manager(mut self, name: impl Into<String>) -> Self {
+        self.field_manager = text(name);
+        self
+    }
+
     /// The deadline for each request that is not a stream. The default, and zero, mean 65 s.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
         self.request_timeout = (!timeout.is_zero()).then_some(timeout.min(LONGEST_TIMEOUT));
@@ -246,6 +254,7 @@ impl ClientBuilder {
             server,
             default_namespace: profile.namespace.clone(),
             headers,
+            field_manager: self.field_manager.unwrap_or_else(program_name),
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
             gzip_pays,
             json_only: self.json_only,
@@ -265,6 +274,16 @@ impl fmt::Debug for ClientBuilder {
             .field("context", &self.overrides.context)
             .finish_non_exhaustive()
     }
+}
+
+/// The name that the program was started by, as far as the server takes it for a field manager.
+fn program_name() -> String {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let file = path.file_name().unwrap_or_default().to_string_lossy();
+    let name = file.strip_suffix(".exe").unwrap_or(&file);
+    let mut name = name.replace(|c: char| !c.is_alphanumeric() && !c.is_ascii_graphic(), "_");
+    name.truncate(name.floor_char_boundary(128));
+    text(name).unwrap_or_else(|| "unnamed".into())
 }
 
 fn text(value: impl Into<String>) -> Option<String> {

@@ -27,6 +27,7 @@ pub(super) struct Shared {
     pub(super) default_namespace: String,
     /// The User-Agent and impersonation.
     pub(super) headers: HeaderMap,
+    pub(super) field_manager: String,
     pub(super) request_timeout: Duration,
     pub(super) gzip_pays: bool,
     pub(super) json_only: bool,
@@ -51,6 +52,10 @@ impl Client {
     /// The namespace that kubectl would use: the context's, the pod's own, or `default`.
     pub fn default_namespace(&self) -> &str {
         &self.0.default_namespace
+    }
+
+    pub(crate) fn field_manager(&self) -> &str {
+        &self.0.field_manager
     }
 
     /// The deadline for a request that is not a stream.

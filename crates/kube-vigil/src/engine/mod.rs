@@ -24,7 +24,7 @@ pub(crate) use self::{
     monitor::HandlerCounts,
     options::Options,
     sink::{Delivery, Sink},
-    source::{NO_NAME, Source, fnv1a},
+    source::{Source, fnv1a},
     start::{Engine, WatchSpec},
 };
 pub use self::{

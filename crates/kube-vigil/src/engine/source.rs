@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// No object of most kinds could have this name, and it does no harm if one has.
-pub(crate) const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
+const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
 
 /// In the extensions of a request whose answer is a Table.
 #[derive(Clone, Copy)]

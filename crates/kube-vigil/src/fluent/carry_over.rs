@@ -13,19 +13,32 @@ use crate::{Error, Result, error::invalid};
 pub(super) fn carry_over(stored: &Value, before: &Value, after: Value) -> Result<Value> {
     let mut edit = Edit::default();
     let result = edit.carry(stored, before, after, "")?;
-    // What is moved to another list or key arrives there with only the fields that the type has.
-    let was_moved =
-        |(_, removed): &&(String, Value)| edit.added.iter().any(|added| holds(added, removed));
-    match edit.removed.iter().find(was_moved) {
+    // What is moved arrives with only the fields that the type has. It may have been edited on its
+    // way, so anything new that is shaped like it may be it.
+    let was_moved = |(_, removed): &&(String, Value)| {
+        edit.added.iter().any(has_map)
+            || edit.rewritten.iter().any(|(_, new)| is_alike(new, removed))
+    };
+    // Two parts may also have traded places.
+    let was_swapped = |(place, old): &&(String, Value)| {
+        edit.rewritten.iter().any(|(other, new)| other != place && new == old)
+            || edit.added.iter().any(|added| holds(added, old))
+    };
+    match edit.removed.iter().find(was_moved).or(edit.displaced.iter().find(was_swapped)) {
         Some((place, _)) => Err(untraceable(place)),
         None => Ok(result),
     }
 }
 
+/// Parts of the object as the type sees them, each with its place.
 #[derive(Default)]
 struct Edit {
-    /// The parts that went and had fields that the type lacks, each with its place.
+    /// The parts that went, and had fields that the type lacks.
     removed: Vec<(String, Value)>,
+    /// The old values of the parts that were changed in place, and have such fields.
+    displaced: Vec<(String, Value)>,
+    /// The new values of the maps in which a plain value was changed.
+    rewritten: Vec<(String, Value)>,
     added: Vec<Value>,
 }
 
@@ -41,8 +54,17 @@ impl Edit {
             return Ok(stored.clone());
         }
         match (stored, before, after) {
-            (Value::Object(stored), Value::Object(before), Value::Object(after)) => {
-                self.carry_fields(stored, before, after, place)
+            (Value::Object(fields), Value::Object(old), Value::Object(new)) => {
+                if has_more(stored, before) {
+                    self.displaced.push((place.into(), before.clone()));
+                }
+                let is_new = |(key, value): (&String, &Value)| {
+                    !has_parts(value) && old.get(key) != Some(value)
+                };
+                if new.iter().any(is_new) {
+                    self.rewritten.push((place.into(), new.clone().into()));
+                }
+                self.carry_fields(fields, old, new, place)
             }
             (Value::Array(stored), Value::Array(before), Value::Array(after)) => {
                 self.carry_list(stored, before, after, place)
@@ -78,6 +100,8 @@ impl Edit {
             let before = before.get(&key).unwrap_or(&Value::Null);
             let value = match stored.get(&key) {
                 Some(stored) => self.carry(stored, before, after, &format!("{place}.{key}"))?,
+                // The type has filled in a default, and the edit has left it alone.
+                None if *before == after => continue,
                 None => self.add(after),
             };
             merged.insert(key, value);
@@ -92,9 +116,11 @@ impl Edit {
         after: Vec<Value>,
         place: &str,
     ) -> Result<Value> {
-        let is_flat = stored.len() == before.len() && !stored.iter().any(has_parts);
-        if is_flat || !is_in_step(stored, before) {
-            let is_whole = is_flat || stored.iter().all(|item| before.contains(item));
+        if !stored.iter().chain(before).any(has_parts) {
+            return carry_plain_list(stored, before, after).ok_or_else(|| untraceable(place));
+        }
+        if !is_in_step(stored, before) {
+            let is_whole = stored.iter().all(|item| before.contains(item));
             return if is_whole {
                 Ok(self.add(Value::Array(after)))
             } else {
@@ -131,12 +157,41 @@ fn has_parts(value: &Value) -> bool {
     value.is_object() || value.is_array()
 }
 
-/// Whether `part`, or something of its name, is anywhere in `whole`.
+fn has_map(value: &Value) -> bool {
+    value.is_object() || value.as_array().is_some_and(|items| items.iter().any(has_map))
+}
+
+/// Whether two maps have a field in common, and no names that tell them apart.
+fn is_alike(one: &Value, other: &Value) -> bool {
+    let mut fields = one.as_object().into_iter().flat_map(Map::keys);
+    one.get("name") == other.get("name") && fields.any(|key| other.get(key).is_some())
+}
+
+/// A type may round the numbers in a list, sort it, or spell its items in another way. Items that
+/// the edit keeps stay as they were stored. `None` if it cannot be told which those are.
+fn carry_plain_list(stored: &[Value], before: &[Value], after: Vec<Value>) -> Option<Value> {
+    let is_in_step =
+        stored.len() == before.len() && stored.iter().zip(before).all(|(a, b)| agrees(a, b));
+    if is_in_step {
+        let origins = origins(stored, before, &after)?;
+        let items = after.into_iter().zip(origins);
+        return Some(items.map(|(item, at)| at.map_or(item, |at| stored[at].clone())).collect());
+    }
+    if let Some(appended) = after.strip_prefix(before) {
+        return Some(stored.iter().chain(appended).cloned().collect());
+    }
+    // What is left is a set, unless the type has dropped or rewritten items.
+    let is_set = stored.iter().all(|item| before.contains(item));
+    let kept = stored.iter().filter(|item| after.contains(item));
+    let new = after.iter().filter(|item| !before.contains(item));
+    is_set.then(|| kept.chain(new).cloned().collect())
+}
+
+/// Whether `part` is anywhere in `whole`.
 fn holds(whole: &Value, part: &Value) -> bool {
-    let is_namesake = part.get("name").is_some_and(|name| whole.get("name") == Some(name));
     let fields = whole.as_object().into_iter().flat_map(Map::values);
     let mut children = fields.chain(whole.as_array().into_iter().flatten());
-    whole == part || is_namesake || children.any(|child| holds(child, part))
+    whole == part || children.any(|child| holds(child, part))
 }
 
 /// Which old item each new one was: an equal one, or else the only one left of its name. Position
@@ -205,8 +260,10 @@ fn agrees(stored: &Value, seen: &Value) -> bool {
         (Value::Array(stored), Value::Array(seen)) => {
             stored.len() == seen.len() && stored.iter().zip(seen).all(|(a, b)| agrees(a, b))
         }
-        // A float type writes 1 as 1.0.
-        (Value::Number(stored), Value::Number(seen)) => stored.as_f64() == seen.as_f64(),
+        // A float type writes 1 as 1.0, and an `f32` rounds.
+        (Value::Number(stored), Value::Number(seen)) if seen.is_f64() => {
+            stored.as_f64().map(|it| it as f32) == seen.as_f64().map(|it| it as f32)
+        }
         _ => stored == seen,
     }
 }
@@ -289,11 +346,18 @@ mod tests {
                 json!([{"v": 2}, {"v": 2, "new": 2}]),
             ),
             (
-                "the type sorts and rewrites",
+                "the type rewrites items, and one is appended",
                 json!(["B", "A"]),
                 json!(["a", "b"]),
-                json!(["b"]),
-                json!(["b"]),
+                json!(["a", "b", "c"]),
+                json!(["B", "A", "c"]),
+            ),
+            (
+                "the type rounds",
+                json!([0.123456789012, 1, 0.7]),
+                json!([0.12345679, 1.0, 0.7]),
+                json!([0.5, 0.12345679, 1.0]),
+                json!([0.5, 0.123456789012, 1]),
             ),
             ("the type is a set", json!(["b", "a"]), json!(["a", "b"]), json!(["a"]), json!(["a"])),
         ] {
@@ -313,6 +377,17 @@ mod tests {
         for (stored, before, after) in [
             (json!({"a": [stored]}), json!({"a": [seen]}), json!({"a": [], "b": [seen]})),
             (json!({"a": stored}), json!({"a": seen}), json!({"b": seen})),
+            (json!({"a": [{"v": 1, "new": 1}]}), json!({"a": [{"v": 1}]}), json!({"b": [{"v": 2}]})),
+            (
+                json!({"a": {"v": 1, "new": 1}, "b": {"v": 2}}),
+                json!({"a": {"v": 1}, "b": {"v": 2}}),
+                json!({"b": {"v": 3}}),
+            ),
+            (
+                json!({"a": {"v": 1, "new": 1}, "b": {"v": 2}}),
+                json!({"a": {"v": 1}, "b": {"v": 2}}),
+                json!({"a": {"v": 2}, "b": {"v": 1}}),
+            ),
         ] {
             let error = carry_over(&stored, &before, after).unwrap_err().to_string();
             assert!(error.contains("nothing was written: .a"), "{error}");
@@ -347,7 +422,8 @@ mod tests {
                 json!([{"v": 1.0}, {"v": 2.0}]),
                 json!([{"v": 2.0}]),
             ),
-            ("the type drops items", json!([1, "a"]), json!([1]), json!([1, 2])),
+            ("the type drops items", json!([1, "a"]), json!([1]), json!([2, 1])),
+            ("the type sorts and rewrites", json!(["B", "A"]), json!(["a", "b"]), json!(["b"])),
             (
                 "the type sorts items",
                 json!([{"v": 2, "new": 2}, {"v": 1, "new": 1}]),

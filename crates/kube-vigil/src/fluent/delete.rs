@@ -1,21 +1,19 @@
-//! `delete`, `delete_collection` and `evict`.
+//! `delete`, `delete_collection`, `delete_all` and `evict`.
 
 use std::{fmt, marker::PhantomData, time::Duration};
 
 use http::Method;
-use kube_vigil_proto::Format;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{BoxFuture, Query};
 use crate::{
-    Error, ErrorKind, Result,
+    Result,
     call::{Call, unless_missing},
-    engine::NO_NAME,
     error::invalid,
     object::decode_json,
-    selection::Selection,
-    wire::media::{self, Extent, JSON},
+    selection::Collection,
+    wire::media::JSON,
 };
 
 impl<K> Query<K> {
@@ -24,48 +22,23 @@ impl<K> Query<K> {
         Delete::new(self, Scope::Object)
     }
 
-    /// Deletes **every** object that the query matches. A namespaced kind needs a namespace.
+    /// Deletes the objects that the query's selectors match. A namespaced kind needs a namespace.
     ///
-    /// An empty selector matches everything, and only logs a warning. If the selector comes from
-    /// outside the program, call [`delete_matching`](Self::delete_matching).
+    /// It fails if there is no selector, or if one is blank, as from a variable that was not set.
     pub fn delete_collection(&self) -> Delete<()> {
-        Delete::new(self, Scope::Collection)
+        Delete::new(self, Scope::Matching)
     }
 
-    /// Like [`delete_collection`](Self::delete_collection), but it fails if the query has no label
-    /// or field selector, or was given an empty one.
-    pub fn delete_matching(&self) -> Delete<()> {
-        let Selection { labels, fields, has_blank_selector, .. } = &self.selection;
-        if *has_blank_selector || (labels.is_empty() && fields.is_empty()) {
-            return self
-                .clone()
-                .misused("delete_matching needs a selector that is not empty")
-                .delete_collection();
-        }
-        self.delete_collection()
+    /// Deletes **every** object of the kind. A namespaced kind needs a namespace, and the query may
+    /// have no selector.
+    pub fn delete_all(&self) -> Delete<()> {
+        Delete::new(self, Scope::All)
     }
 
     /// Deletes the named pod if its disruption budgets allow it; if not, the error has code 429.
     /// That the pod is already gone is success.
     pub fn evict(&self) -> Delete<()> {
         Delete::new(self, Scope::Eviction)
-    }
-}
-
-impl Query<()> {
-    /// By a consistent read of one key, which the deletion's own rights are likely to allow.
-    async fn current_version(&self) -> Result<String> {
-        let collection = self.collection()?;
-        let one_key = if collection.name.is_some() { &collection.field_selector } else { NO_NAME };
-        let list = self
-            .call(Method::GET, collection.path.clone())
-            .accept(&media::accept(Extent::MetadataList, Format::Json));
-        let list: Value =
-            decode_json(&list.param("limit", "1").param("fieldSelector", one_key).bytes().await?)?;
-        let version = list["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());
-        version
-            .map(Into::into)
-            .ok_or_else(|| Error::new(ErrorKind::BadData, "the list has no resourceVersion"))
     }
 }
 
@@ -105,7 +78,8 @@ pub struct Delete<T> {
 #[derive(Clone, Copy, Debug)]
 enum Scope {
     Object,
-    Collection,
+    Matching,
+    All,
     Eviction,
 }
 
@@ -149,32 +123,6 @@ impl<T> Delete<T> {
         self
     }
 
-    /// Deletes, and gives a resourceVersion for [`Cache::reach`](crate::Cache::reach) too.
-    ///
-    /// The answer to a deletion has none, so this reads the server's version afterwards. That takes
-    /// the right to list. If only the read fails, the error says that the deletion was made.
-    ///
-    /// ```no_run
-    /// # use kube_vigil::{Cache, DurationExt, Query};
-    /// # async fn example<K>(secrets: Query<K>, tokens: Cache<K>) -> kube_vigil::Result<()> {
-    /// let (_, version) = secrets.named("token").delete().with_version().await?;
-    /// tokens.reach(&version, 5.seconds()).await?;
-    /// # Ok(()) }
-    /// ```
-    pub async fn with_version(self) -> Result<(T, String)>
-    where
-        Self: IntoFuture<Output = Result<T>>,
-    {
-        let query = self.query.clone();
-        let outcome = self.await?;
-        let version = query.current_version().await;
-        Ok((
-            outcome,
-            version
-                .map_err(|error| error.context("deleted, but the version after that is unknown"))?,
-        ))
-    }
-
     fn call(self) -> Result<Call> {
         let Self { query, scope, options, .. } = self;
         // With a UID, a second attempt cannot hit a successor of the same name.
@@ -184,18 +132,8 @@ impl<T> Delete<T> {
             Scope::Object => query
                 .call(Method::DELETE, query.object_path("delete")?)
                 .body(JSON, options.to_string()),
-            Scope::Collection
-                if collection.kind.is_namespaced() && collection.namespace.is_none() =>
-            {
-                return Err(invalid("delete_collection needs a namespace: call in_namespace"));
-            }
-            Scope::Collection => {
-                if query.selection.has_blank_selector {
-                    tracing::warn!(
-                        "deleting from {} with an empty selector, which matches everything; delete_matching would refuse it",
-                        collection.path
-                    );
-                }
+            Scope::Matching | Scope::All => {
+                check_reach(scope, &collection, query.selection.has_blank_selector)?;
                 query
                     .call(Method::DELETE, collection.path)
                     .param("labelSelector", &collection.label_selector)
@@ -249,7 +187,7 @@ impl IntoFuture for Delete<()> {
             let answer = self.call()?.open().await.map(drop);
             match scope {
                 Scope::Eviction => unless_missing(answer).map(drop),
-                Scope::Object | Scope::Collection => answer,
+                Scope::Object | Scope::Matching | Scope::All => answer,
             }
         })
     }
@@ -259,6 +197,25 @@ impl<T> fmt::Debug for Delete<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Delete").field(&self.scope).field(&self.query).field(&self.options).finish()
     }
+}
+
+/// Refuses a deletion of many objects that may reach further than the caller meant.
+fn check_reach(scope: Scope, collection: &Collection, has_blank_selector: bool) -> Result<()> {
+    let has_selector =
+        !collection.label_selector.is_empty() || !collection.field_selector.is_empty();
+    let mistake = match scope {
+        _ if collection.kind.is_namespaced() && collection.namespace.is_none() => {
+            "deleting many objects needs a namespace: call in_namespace"
+        }
+        Scope::Matching if has_blank_selector || !has_selector => {
+            "delete_collection needs a selector that is not empty: call delete_all to delete every object"
+        }
+        Scope::All if has_blank_selector || has_selector => {
+            "delete_all takes no name or selector: call delete_collection"
+        }
+        _ => return Ok(()),
+    };
+    Err(invalid(mistake))
 }
 
 /// Depending on the kind, the answer is a Status or the object, whether it is gone or not.

@@ -1,8 +1,11 @@
 //! The chainable API.
 
+mod apply;
 mod carry_over;
 mod delete;
+mod ignored;
 mod logs;
+mod patch;
 mod raw;
 mod read;
 mod target;
@@ -13,11 +16,13 @@ mod write;
 use std::{fmt, marker::PhantomData};
 
 pub use self::{
+    apply::Apply,
     delete::{Delete, Deletion, Propagation},
     logs::{LogLines, Logs},
+    patch::Patch,
     raw::{RawRequest, RawResponse},
     read::{List, ListStream},
-    write::{Apply, Patch},
+    update::EditOutcome,
 };
 use crate::{
     ApiKind, Client, Kind, Result,
@@ -54,6 +59,7 @@ impl Client {
     pub(crate) fn query<K>(&self, kind: ApiKind, metadata_only: bool) -> Query<K> {
         let mut query = Query::new(self.clone(), kind);
         query.watch_options.metadata_only = metadata_only;
+        query.settings.type_holds_only_metadata = metadata_only;
         query
     }
 

@@ -18,7 +18,7 @@ use crate::{
     Object, Result,
     call::unless_missing,
     listing::Listing,
-    object::decode_json,
+    object::decode_marked,
     wire::media::{self, Extent},
 };
 
@@ -31,7 +31,7 @@ impl<K: DeserializeOwned> Query<K> {
         let call = self.object_path("get").map(|path| self.call(Method::GET, path).accept(&accept));
         async move {
             let call = call?;
-            decode_json(&call.bytes().await?).map_err(|error| call.blame(error))
+            decode_marked(&call.bytes().await?).map_err(|error| call.blame(error))
         }
     }
 

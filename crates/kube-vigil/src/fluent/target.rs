@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Query;
 use crate::{
     Client, Result,
-    call::{Call, FIELD_MANAGER},
+    call::Call,
     error::invalid,
     listing::PAGE_SIZE,
     selection::{Collection, path},
@@ -20,8 +20,8 @@ pub(super) struct Settings {
     pub(super) page_size: NonZeroU32,
     pub(super) dry_run: bool,
     pub(super) field_manager: String,
-    /// Reads leave out fields that the type has room for, so what was read looks whole and is not.
-    pub(super) hides_fields: bool,
+    /// So the answer to a write, which has the whole object, is partial once it is decoded.
+    pub(super) type_holds_only_metadata: bool,
 }
 
 impl Settings {
@@ -30,8 +30,8 @@ impl Settings {
             timeout: client.request_timeout(),
             page_size: PAGE_SIZE,
             dry_run: false,
-            hides_fields: false,
-            field_manager: FIELD_MANAGER.into(),
+            type_holds_only_metadata: false,
+            field_manager: client.field_manager().into(),
         }
     }
 }
@@ -60,7 +60,7 @@ impl<K> Query<K> {
         self
     }
 
-    /// Who owns the fields that writes set. The default is `kube-vigil`.
+    /// Who owns the fields that writes set. The default is [the client's](crate::ClientBuilder::field_manager).
     pub fn field_manager(mut self, name: impl Into<String>) -> Self {
         self.settings.field_manager = name.into();
         match self.settings.field_manager.len() {
@@ -77,7 +77,7 @@ impl<K> Query<K> {
 
     pub(super) fn write_call(&self, method: Method, path: String) -> Call {
         self.call(method, path)
-            .param("fieldManager", &self.settings.field_manager)
+            .written_by(&self.settings.field_manager)
             .param("dryRun", if self.settings.dry_run { "All" } else { "" })
     }
 
@@ -110,8 +110,11 @@ impl<K> Query<K> {
             object["metadata"] = Value::Object(Default::default());
         }
         let metadata = &mut object["metadata"];
+        self.check_scope(metadata)?;
         // Templates put a namespace on everything, and kubectl drops it likewise.
-        if let Some(metadata) = metadata.as_object_mut().filter(|_| !kind.is_namespaced()) {
+        if !kind.is_namespaced()
+            && let Value::Object(metadata) = metadata
+        {
             metadata.remove("namespace");
         }
         if let Some(namespace) = settle(metadata, "namespace", namespace.as_deref())? {
@@ -121,6 +124,22 @@ impl<K> Query<K> {
             query = query.named(name);
         }
         query.target(verb)
+    }
+
+    /// `set_owner` gives a child its owner's namespace. If the child's kind has none, the server
+    /// takes the reference all the same, and the child outlives its owner.
+    pub(super) fn check_scope(&self, metadata: &Value) -> Result<()> {
+        let has_namespace = metadata["namespace"].as_str().is_some_and(|it| !it.is_empty());
+        let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
+        let kind = self.api_kind();
+        if !kind.is_namespaced() && has_namespace && owners.any(|it| it["controller"] == true) {
+            return Err(invalid(format!(
+                "a {} is cluster-scoped, so an owner in a namespace would never take it along: \
+                 delete it in a finalizer instead, or remove its namespace if the owner has none",
+                kind.kind()
+            )));
+        }
+        Ok(())
     }
 }
 

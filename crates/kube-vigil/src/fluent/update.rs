@@ -4,107 +4,194 @@ use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Query, carry_over::carry_over, write::decode_written};
+use super::{
+    Query,
+    carry_over::carry_over,
+    ignored::{Part, is_default, rehearse},
+};
 use crate::{
     Error, Result,
     amend::{Contention, amend},
-    call::unless_missing,
+    call::{Call, unless_missing},
     error::invalid,
-    object::{decode_json, to_json},
+    object::{Partial, SERVER_METADATA, decode_json, may_hide_mark, to_json},
     wire::media::JSON,
 };
 
-/// What an update writes to.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
-    Object,
-    Status,
+/// What the closure of [`Query::update`] returns: `()`, or a `Result<(), E>` if it can fail.
+pub trait EditOutcome {
+    /// The error of the update, which takes this crate's errors too.
+    type Error: From<Error>;
+
+    /// An error ends the update, and nothing is written.
+    fn into_result(self) -> Result<(), Self::Error>;
+}
+
+impl EditOutcome for () {
+    type Error = Error;
+
+    fn into_result(self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<E: From<Error>> EditOutcome for Result<(), E> {
+    type Error = E;
+
+    fn into_result(self) -> Self {
+        self
+    }
 }
 
 impl<K: Serialize + DeserializeOwned> Query<K> {
     /// Reads the named object, lets `change` edit it, and writes it back. After a conflict it
     /// starts again, until the [deadline](Self::request_timeout), so `change` may run many times.
+    /// If it returns an error, or changes nothing, nothing is written.
     ///
-    /// Fields that `K` does not know are kept. If it is unclear which list item they belong to
-    /// after the edit, as after a rename, the call fails. If nothing changed, nothing is written.
-    ///
-    /// Most kinds ignore an edit of `status` here, which logs a warning: see
+    /// Fields that `K` does not know are kept. The call fails if it is unclear where they belong
+    /// after the edit, as after a rename, or if the edit is one for
     /// [`update_status`](Self::update_status).
-    // To outlive `self` it would need a named type parameter, which is a change of released API.
-    pub async fn update(&self, change: impl FnMut(&mut K)) -> Result<K> {
-        self.clone().edit(Part::Object, infallible(change)).await
-    }
-
-    /// Like [`update`](Self::update), but an error from `change` ends it, and nothing is written.
-    pub fn try_update<E: From<Error>, F: FnMut(&mut K) -> Result<(), E>>(
+    pub fn update<R: EditOutcome, F: FnMut(&mut K) -> R>(
         &self,
         change: F,
-    ) -> impl Future<Output = Result<K, E>> + use<K, E, F> {
-        self.clone().edit(Part::Object, change)
+    ) -> impl Future<Output = Result<K, R::Error>> + use<K, R, F> {
+        self.clone().edit("update", Part::Object, change)
     }
 
     /// Like [`update`](Self::update), for the `status` subresource. An edit of anything but
     /// `status` is an error, as the server would ignore it.
-    pub fn update_status<F: FnMut(&mut K)>(
+    pub fn update_status<R: EditOutcome, F: FnMut(&mut K) -> R>(
         &self,
         change: F,
-    ) -> impl Future<Output = Result<K>> + use<K, F> {
-        self.clone().edit(Part::Status, infallible(change))
+    ) -> impl Future<Output = Result<K, R::Error>> + use<K, R, F> {
+        self.clone().edit("update_status", Part::Status, change)
     }
 
-    async fn edit<E: From<Error>>(
+    /// Replaces all of the object that `K` knows. If it has a resourceVersion that is no longer the
+    /// server's, the write fails with a conflict.
+    ///
+    /// It reads the stored object first, and keeps the fields that `K` does not know as
+    /// [`update`](Self::update) does. An object that is not whole is refused, such as one from
+    /// [`metadata_only`](Self::metadata_only).
+    pub fn replace(&self, object: &K) -> impl Future<Output = Result<K>> + use<K> {
+        self.clone().replace_with(to_json(object))
+    }
+
+    async fn edit<R: EditOutcome>(
         self,
+        verb: &'static str,
         part: Part,
-        mut change: impl FnMut(&mut K) -> Result<(), E>,
-    ) -> Result<K, E> {
-        let (verb, subresource) = match part {
-            Part::Object => ("update", ""),
-            Part::Status => ("update_status", "/status"),
-        };
+        mut change: impl FnMut(&mut K) -> R,
+    ) -> Result<K, R::Error> {
         let path = self.object_path(verb)?;
         let mut contention = Contention::new(self.settings.timeout);
         loop {
             let json = self.call(Method::GET, path.clone()).bytes().await?;
-            let stored: Value = decode_json(&json)?;
-            let mut body = {
+            let (before, after) = {
                 let mut object: K = decode_json(&json)?;
                 let before = to_json(&object)?;
-                change(&mut object)?;
-                let after = to_json(&object)?;
-                if before == after {
-                    return Ok(object);
-                }
-                if part == Part::Status && without_status(&before) != without_status(&after) {
-                    let message = "update_status can change only status: call update for the rest";
-                    return Err(invalid(message).into());
-                }
-                carry_over(&stored, &before, after)?
+                change(&mut object).into_result()?;
+                (before, to_json(&object)?)
             };
+            if before == after {
+                return Ok(self.decode_whole(&json)?);
+            }
+            check_edit(verb, part, &before, &after)?;
+            let stored = decode_json(&json)?;
+            let mut body = carry_over(&stored, &before, after)?;
             self.target_of(verb, &mut body)?;
-            // Without it the write would be unconditional, whatever `change` did.
-            body["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
-            let call = self.write_call(Method::PUT, format!("{path}{subresource}"));
-            let call = call.body(JSON, body.to_string());
-            match call.bytes().await {
-                Ok(answer) => {
-                    if part == Part::Object && ignored_status(&stored, &body, &answer) {
-                        tracing::warn!(
-                            "the server ignored the change to the status of {path}: call update_status"
-                        );
-                    }
-                    return Ok(decode_written(&call, &answer)?);
-                }
+            match self.put(&path, part, &stored, body).await {
+                Ok(written) => return Ok(written),
                 Err(error) => contention.pause_after(error).await?,
             }
         }
     }
+
+    async fn replace_with(self, object: Result<Value>) -> Result<K> {
+        let mut object = object?;
+        if let Some(partial) = Partial::of(&object) {
+            return Err(partial.refusal("replace"));
+        }
+        if may_hide_mark::<K>(&object) {
+            return Err(invalid(
+                "replace would erase fields if this object came from metadata_only or a transform, \
+                 and its type has no metadata.selfLink to tell by: call update",
+            ));
+        }
+        let path = self.target_of("replace", &mut object)?.object_path("replace")?;
+        let version = object["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());
+        let unread = |error: Error| error.context("replace reads the object first, to lose no field");
+        let mut contention = Contention::new(self.settings.timeout);
+        loop {
+            let read = self.call(Method::GET, path.clone()).bytes().await;
+            let json = unless_missing(read).map_err(unread)?.unwrap_or_else(|| b"null".into());
+            let stored: Value = decode_json(&json)?;
+            // The server decides these: it answers 404 or 409, or for a few kinds creates the object.
+            if stored.is_null() || version.is_some_and(|it| stored["metadata"]["resourceVersion"] != it)
+            {
+                return self.send(&self.put_call(&path, Part::Object, &object)).await;
+            }
+            let mut before = to_json(&decode_json::<K>(&json).map_err(unread)?)?;
+            self.target_of("replace", &mut before)?;
+            let body = carry_over(&stored, &before, object.clone())?;
+            // An object without a status of its own does not ask for the stored one to be cleared.
+            let outcome = if is_default(&object["status"]) {
+                self.send(&self.put_call(&path, Part::Object, &pinned(body, &stored))).await
+            } else {
+                self.put(&path, Part::Object, &stored, body).await
+            };
+            match outcome {
+                Err(error) if version.is_none() => contention.pause_after(error).await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Writes `body` in place of `stored`, unless the server would ignore its new status.
+    async fn put(&self, path: &str, part: Part, stored: &Value, body: Value) -> Result<K> {
+        let body = pinned(body, stored);
+        let call = self.put_call(path, part, &body);
+        let edits_status = part == Part::Object
+            && body["status"] != stored["status"]
+            && !(is_blank(&body["status"]) && is_blank(&stored["status"]));
+        if edits_status && rehearse(&call).await?["status"] == stored["status"] {
+            return Err(part.refusal());
+        }
+        self.send(&call).await
+    }
+
+    fn put_call(&self, path: &str, part: Part, body: &Value) -> Call {
+        let path = format!("{path}{}", part.subresource());
+        self.write_call(Method::PUT, path).body(JSON, body.to_string())
+    }
 }
 
-fn infallible<K>(mut change: impl FnMut(&mut K)) -> impl FnMut(&mut K) -> Result<()> {
-    move |object| {
-        change(object);
-        Ok(())
+/// Makes the write fail if `stored` is no longer the server's state, whatever the edit did.
+fn pinned(mut body: Value, stored: &Value) -> Value {
+    body["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
+    body
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null() || value.as_object().is_some_and(|fields| fields.values().all(is_blank))
+}
+
+fn check_edit(verb: &str, part: Part, before: &Value, after: &Value) -> Result<()> {
+    if let Some(partial) = Partial::of(after) {
+        return Err(partial.refusal(verb));
     }
+    // Clearing such a field asks for nothing, and the version is ours to set.
+    let is_changed = |field: &&str| {
+        let (old, new) = (&before["metadata"][field], &after["metadata"][field]);
+        *field != "resourceVersion" && !new.is_null() && old != new
+    };
+    if let Some(field) = SERVER_METADATA.into_iter().find(is_changed) {
+        return Err(invalid(format!("only the server can change metadata.{field}: leave it as it is")));
+    }
+    if part == Part::Status && without_status(before) != without_status(after) {
+        return Err(part.refusal());
+    }
+    Ok(())
 }
 
 fn without_status(object: &Value) -> Value {
@@ -113,12 +200,6 @@ fn without_status(object: &Value) -> Value {
         fields.remove("status");
     }
     object
-}
-
-/// Whether we sent a new status, and the server's answer has the old one.
-fn ignored_status(stored: &Value, sent: &Value, answer: &[u8]) -> bool {
-    sent["status"] != stored["status"]
-        && decode_json::<Value>(answer).is_ok_and(|answer| answer["status"] == stored["status"])
 }
 
 impl<K> Query<K> {

@@ -10,6 +10,7 @@ use crate::CacheBuilder;
 use crate::{
     Event, HandlerBuilder, Result, Watch,
     engine::WatchSpec,
+    object::note_partial_reads,
     wait::{IntoCondition, Wait},
 };
 
@@ -120,7 +121,7 @@ impl<K> Query<K> {
     /// unset; if `K` needs one of those, read them with [`view`](crate::Object::view).
     pub fn metadata_only(mut self) -> Self {
         self.watch_options.metadata_only = true;
-        self.settings.hides_fields = true;
+        note_partial_reads::<K>();
         self
     }
 

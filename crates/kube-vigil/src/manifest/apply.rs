@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     ApiKind, Client, Error, ErrorKind, Query, Result,
-    call::{BACKOFF, FIELD_MANAGER},
+    call::BACKOFF,
     error::invalid,
     object::strip_server_metadata,
 };
@@ -37,7 +37,7 @@ impl Client {
             client: self.clone(),
             manifests: manifests.to_vec(),
             namespace: None,
-            field_manager: FIELD_MANAGER.into(),
+            field_manager: self.field_manager().into(),
             force: false,
         }
     }
@@ -70,7 +70,7 @@ impl ApplyManifests {
         self
     }
 
-    /// Who owns the fields that are applied. The default is `kube-vigil`.
+    /// Who owns the fields that are applied. The default is [the client's](crate::ClientBuilder::field_manager).
     pub fn field_manager(mut self, name: impl Into<String>) -> Self {
         self.field_manager = name.into();
         self
@@ -147,7 +147,7 @@ impl ApplyManifests {
         }
         let (started, mut attempts) = (Instant::now(), 0);
         loop {
-            let apply = step.query.apply(&object);
+            let apply = step.query.apply(&object).as_kubectl_does();
             let outcome = if self.force { apply.force() } else { apply }.await;
             let definition = match (&outcome, step.definition) {
                 (Err(error), Some(definition)) if is_unserved(error) => definition,

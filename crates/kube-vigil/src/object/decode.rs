@@ -3,6 +3,7 @@
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
+use super::partial::{METADATA_KIND, Partial};
 use crate::{Error, ErrorKind, Result};
 
 /// Dropping, cloning and printing a decoded value recurse on the caller's stack.
@@ -22,7 +23,7 @@ pub(crate) fn decode_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 /// metadata. False if this is no such object.
 pub(crate) fn strip_metadata_kind(object: &mut Value) -> bool {
     let Value::Object(fields) = object else { return false };
-    let is_metadata = fields.get("kind").is_some_and(|kind| kind == "PartialObjectMetadata");
+    let is_metadata = fields.get("kind").is_some_and(|kind| kind == METADATA_KIND);
     if is_metadata {
         fields.retain(|key, _| key != "kind" && key != "apiVersion");
     }
@@ -36,6 +37,7 @@ fn decode_as_bare_metadata<T: DeserializeOwned>(json: &[u8], refusal: Error) -> 
     if !strip_metadata_kind(&mut object) {
         return Err(refusal);
     }
+    Partial::MetadataOnly.mark(&mut object);
     decode_carefully(object.to_string().as_bytes()).map_err(|error| {
         error.context(
             "only metadata was fetched, so drop metadata_only or use a type that needs no more",
@@ -43,10 +45,12 @@ fn decode_as_bare_metadata<T: DeserializeOwned>(json: &[u8], refusal: Error) -> 
     })
 }
 
+/// It goes by way of text, because `serde_json::to_value` widens the `f32` 0.1 to 0.10000000149.
 pub(crate) fn to_json(value: &impl Serialize) -> Result<Value> {
-    serde_json::to_value(value).map_err(|error| {
+    let text = serde_json::to_vec(value).map_err(|error| {
         Error::caused_by(ErrorKind::InvalidInput, "cannot write the value as JSON", &error)
-    })
+    })?;
+    decode_json(&text)
 }
 
 /// The slow path: for more than serde_json's 128 levels, and to learn where a failure lies.

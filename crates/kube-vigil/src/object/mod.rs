@@ -9,6 +9,7 @@ mod key;
 mod metadata;
 #[cfg(not(kube_vigil_without = "cache"))]
 mod packing;
+mod partial;
 mod patch;
 mod view;
 
@@ -24,14 +25,13 @@ use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
-#[cfg(feature = "testing")]
-pub(crate) use self::metadata::SERVER_METADATA;
 #[cfg(not(kube_vigil_without = "cache"))]
 pub(crate) use self::packing::Packer;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
     decode::{decode_json, on_growing_stack, strip_metadata_kind, to_json},
-    metadata::strip_server_metadata,
+    metadata::{SERVER_METADATA, strip_server_metadata},
+    partial::{Partial, decode_marked, may_hide_mark, note_partial_reads},
 };
 pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};
 use crate::Result;
@@ -95,11 +95,22 @@ impl<K> Object<K> {
     }
 
     /// Decodes the whole object. If it does not fit `K`, the error names the object and the field.
+    ///
+    /// An object of which only the metadata was read, or that a cache has transformed, says so in
+    /// `metadata.selfLink`. [`replace`](crate::Query::replace) and `apply` refuse it by that.
     pub fn decode(&self) -> Result<K>
     where
         K: DeserializeOwned,
     {
-        self.view()
+        let bytes = self.stored.body.bytes();
+        let may_be_metadata = match self.stored.encoding {
+            Encoding::Json(_) => partial::may_be_metadata(&bytes),
+            Encoding::Protobuf(schema) => schema.kind() == partial::METADATA_KIND,
+        };
+        if may_be_metadata {
+            return self.blame(decode_marked(&self.stored.encoding.to_json(bytes)));
+        }
+        self.decode_bytes(&bytes)
     }
 
     /// Like [`decode`](Self::decode), but a cache that [keeps objects
@@ -134,14 +145,20 @@ impl<K> Object<K> {
     /// }
     /// ```
     pub fn view<T: DeserializeOwned>(&self) -> Result<T> {
-        let bytes = self.stored.body.bytes();
-        let decoded = match self.stored.encoding {
-            Encoding::Json(outline) => view::decode_outlined(&bytes, outline),
-            Encoding::Protobuf(schema) => match schema.decode(&bytes) {
+        self.decode_bytes(&self.stored.body.bytes())
+    }
+
+    fn decode_bytes<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        self.blame(match self.stored.encoding {
+            Encoding::Json(outline) => view::decode_outlined(bytes, outline),
+            Encoding::Protobuf(schema) => match schema.decode(bytes) {
                 Some(decoded) => Ok(decoded),
-                None => decode_json(&schema.to_json(&bytes)),
+                None => decode_json(&schema.to_json(bytes)),
             },
-        };
+        })
+    }
+
+    fn blame<T>(&self, decoded: Result<T>) -> Result<T> {
         decoded.map_err(|error| error.context(format_args!("cannot decode {}", self.id())))
     }
 

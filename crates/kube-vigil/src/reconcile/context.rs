@@ -12,11 +12,12 @@ use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+use super::owner::with_owner;
 use crate::{
     Client, Object, OwnerReference, Result,
     amend::{Stored, amend},
     cache::{Origin, OwnWrites},
-    call::{Call, FIELD_MANAGER, unless_missing},
+    call::{Call, names_unknown_fields, unless_missing},
     error::invalid,
     object::{decode_json, to_json},
     selection::path,
@@ -70,7 +71,8 @@ impl Context {
     /// then deletes the child with it, and [`owns`](super::Reconciler::owns) finds it.
     ///
     /// A child with no namespace gets the owner's. It fails if the child is in another namespace,
-    /// or names another controller. What is stored under the child's name is not looked at.
+    /// or names another controller. A cluster-scoped child cannot have an owner in a namespace: that
+    /// fails here for a built-in kind, and otherwise at the write. What is stored under the child's name is not looked at.
     pub fn set_owner<T: Serialize + DeserializeOwned>(&self, child: &mut T) -> Result<()> {
         let Shared { origin, object, .. } = &*self.0;
         let ours = OwnerReference {
@@ -82,7 +84,12 @@ impl Context {
             block_owner_deletion: true,
         };
         let owned = with_owner(to_json(child)?, &ours, object.namespace())?;
-        *child = decode_json(owned.to_string().as_bytes())?;
+        let typed: T = decode_json(owned.to_string().as_bytes())?;
+        let owners = &to_json(&typed)?["metadata"]["ownerReferences"];
+        if !owners.as_array().into_iter().flatten().any(|owner| owner["uid"] == ours.uid) {
+            return Err(invalid("the child's type has no metadata.ownerReferences: add that field"));
+        }
+        *child = typed;
         Ok(())
     }
 
@@ -104,11 +111,9 @@ impl Context {
         if let Some(generation) = self.0.object.generation() {
             wanted["observedGeneration"] = generation.into();
         }
-        let patch_for =
-            |stored: &Stored| condition_patch(&stored.status, &wanted, jiff::Timestamp::now());
-        let is_written = match self.amend("/status", patch_for).await {
+        let is_written = match self.write_condition(wanted).await {
             Err(error) if error.is_not_found() => false,
-            outcome => outcome?.is_some(),
+            outcome => outcome?,
         };
         // For a custom kind, the server says the same of a missing object and a missing subresource.
         if !is_written && unless_missing(self.request(Method::GET, "")?.bytes().await)?.is_some() {
@@ -118,6 +123,33 @@ impl Context {
             )));
         }
         Ok(())
+    }
+
+    /// Tells whether the server has found the object's status.
+    async fn write_condition(&self, mut wanted: Value) -> Result<bool> {
+        let now = jiff::Timestamp::now();
+        let mut has_times = true;
+        loop {
+            let patch_for =
+                |stored: &Stored| condition_patch(&stored.status, &wanted, has_times.then_some(now));
+            let error = match self.amend("/status", patch_for).await {
+                Err(error) if names_unknown_fields(&error) => error,
+                outcome => return Ok(outcome?.is_some()),
+            };
+            // A schema may do without the fields that we add, and those that the caller left empty.
+            let text = error.status().map_or("", |status| &status.message);
+            let is_unknown = |field: &str| text.contains(&format!("].{field}\""));
+            let before = (wanted.clone(), has_times);
+            has_times &= !is_unknown("lastTransitionTime");
+            if let Value::Object(fields) = &mut wanted {
+                fields.retain(|field, value| {
+                    !is_unknown(field) || field != "observedGeneration" && *value != ""
+                });
+            }
+            if before == (wanted.clone(), has_times) {
+                return Err(error);
+            }
+        }
     }
 
     /// The cache then gets an event, be it of this write or of one that made it needless.
@@ -155,7 +187,7 @@ impl Context {
             let state = if latest.id() == object.id() { object } else { &latest };
             state.view().ok()
         });
-        let write = self.request(Method::PATCH, subresource)?.param("fieldManager", FIELD_MANAGER);
+        let write = self.request(Method::PATCH, subresource)?.written_by(origin.client.field_manager());
         let patch_for =
             |stored: &Stored| patch_for(stored).filter(|_| stored.metadata.uid == object.uid());
         unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)
@@ -175,33 +207,8 @@ impl fmt::Debug for Context {
     }
 }
 
-fn with_owner(mut child: Value, ours: &OwnerReference, namespace: Option<&str>) -> Result<Value> {
-    if !child.is_object() || !(child["metadata"].is_object() || child["metadata"].is_null()) {
-        return Err(invalid("a child and its metadata must each be a JSON object"));
-    }
-    let metadata = &mut child["metadata"];
-    match (metadata["namespace"].as_str().filter(|it| !it.is_empty()), namespace) {
-        (Some(theirs), Some(namespace)) if theirs != namespace => {
-            return Err(invalid(format!(
-                "an owner in {namespace:?} cannot have a child in {theirs:?}"
-            )));
-        }
-        (None, Some(namespace)) => metadata["namespace"] = namespace.into(),
-        _ => {}
-    }
-    let mut owners = metadata["ownerReferences"].as_array().cloned().unwrap_or_default();
-    // A reference to an earlier object of our name is ours to replace.
-    owners.retain(|owner| owner["kind"] != ours.kind || owner["name"] != ours.name);
-    if let Some(other) = owners.iter().find(|owner| owner["controller"] == true) {
-        let (kind, name) = (&other["kind"], &other["name"]);
-        return Err(invalid(format!("the child is controlled by {kind} {name} already")));
-    }
-    owners.push(to_json(ours)?);
-    metadata["ownerReferences"] = owners.into();
-    Ok(child)
-}
-
-fn condition_patch(status: &Value, wanted: &Value, now: jiff::Timestamp) -> Option<Value> {
+/// There is no `now` if the schema has no `lastTransitionTime`.
+fn condition_patch(status: &Value, wanted: &Value, now: Option<jiff::Timestamp>) -> Option<Value> {
     let mut conditions = status["conditions"].as_array().cloned().unwrap_or_default();
     let at = conditions.iter().position(|it| it["type"] == wanted["type"]).unwrap_or_else(|| {
         conditions.push(json!({}));
@@ -215,7 +222,9 @@ fn condition_patch(status: &Value, wanted: &Value, now: jiff::Timestamp) -> Opti
     if fields.iter().all(is_set) {
         return None;
     }
-    if condition["status"] != wanted["status"] || condition["lastTransitionTime"].is_null() {
+    if let Some(now) = now
+        && (condition["status"] != wanted["status"] || condition["lastTransitionTime"].is_null())
+    {
         condition["lastTransitionTime"] = format!("{now:.0}").into();
     }
     condition.as_object_mut()?.extend(fields.clone());
@@ -228,7 +237,7 @@ mod tests {
 
     #[test]
     fn a_condition_keeps_its_neighbours_and_its_time_until_its_status_changes() {
-        let now = jiff::Timestamp::from_millisecond(60_500).unwrap();
+        let now = jiff::Timestamp::from_millisecond(60_500).ok();
         let ready = |status, reason| json!({"type": "Ready", "status": status, "reason": reason, "message": ""});
         let old = json!({"type": "Ready", "status": "True", "reason": "A", "lastTransitionTime": "then", "more": 1});
         let status = json!({"conditions": [{"type": "Other"}, old]});
@@ -240,37 +249,6 @@ mod tests {
             (new["lastTransitionTime"], new["more"]) = (time.into(), 1.into());
             let expected = json!({"status": {"conditions": [{"type": "Other"}, new]}});
             assert_eq!(condition_patch(&status, &wanted, now), Some(expected));
-        }
-    }
-
-    #[test]
-    fn a_child_has_one_controller_in_its_own_namespace() {
-        let ours = OwnerReference {
-            kind: "Site".into(),
-            name: "a".into(),
-            controller: true,
-            ..Default::default()
-        };
-        let own = |metadata| with_owner(json!({"metadata": metadata}), &ours, Some("web"));
-        let (other, earlier) = (
-            json!({"kind": "Team", "name": "a"}),
-            json!({"kind": "Site", "name": "a", "uid": "old"}),
-        );
-        let owned = own(json!({"ownerReferences": [other, earlier]})).unwrap();
-        assert_eq!(
-            owned["metadata"],
-            json!({"namespace": "web", "ownerReferences": [other, ours]})
-        );
-        assert_eq!(own(Value::Null).unwrap()["metadata"]["ownerReferences"], json!([ours]));
-        for (metadata, cause) in [
-            (json!({"namespace": "ci"}), "cannot have a child in \"ci\""),
-            (
-                json!({"ownerReferences": [{"kind": "Site", "name": "b", "controller": true}]}),
-                "already",
-            ),
-            (json!("text"), "JSON object"),
-        ] {
-            assert!(own(metadata).unwrap_err().to_string().contains(cause), "{cause}");
         }
     }
 }

@@ -28,6 +28,7 @@ mod builder;
 mod call;
 mod context;
 mod driver;
+mod owner;
 mod run;
 mod stats;
 mod triggers;

@@ -15,7 +15,7 @@ use super::{
     values::name_of,
 };
 use crate::{
-    Error, ObjectKey, Result, connect::ResponseBody, error::invalid, object::strip_server_metadata,
+    Error, ObjectKey, Result, call::Rehearsal, connect::ResponseBody, error::invalid, object::strip_server_metadata,
     wire::media,
 };
 
@@ -57,10 +57,12 @@ impl Writer {
         body: &[u8],
     ) -> Result<Response<ResponseBody>> {
         let write = Write::of(request, body)?;
-        self.log.push(write.clone());
-        self.check_for_a_loop(&write)?;
-        if let Some(error) = collection.next_write_fails_with.take() {
-            return Err(error);
+        if request.head.extensions.get::<Rehearsal>().is_none() {
+            self.log.push(write.clone());
+            self.check_for_a_loop(&write)?;
+            if let Some(error) = collection.next_write_fails_with.take() {
+                return Err(error);
+            }
         }
         let Write { verb, key, body, .. } = write;
         let (code, answer) = match (verb, request.address.subresource) {

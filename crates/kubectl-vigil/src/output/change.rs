@@ -46,7 +46,7 @@ impl Change {
     /// An object that is nested too deeply to be decoded gives its name alone.
     pub fn value(&self) -> Value {
         let whole = match &self.subject {
-            Subject::Whole(object) => object.decode().ok(),
+            Subject::Whole(object) => object.view().ok(),
             Subject::Known(_) => None,
         };
         whole.unwrap_or_else(|| self.stub())

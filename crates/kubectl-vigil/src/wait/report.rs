@@ -88,7 +88,7 @@ pub fn success(met: &[Object<Untyped>], args: &WaitArgs) -> Result<Vec<u8>, Fail
                 output::object(&object.json(), matches!(format, Format::Yaml))
             }
             (Some(Format::JsonPath(template)), _) => {
-                output::render(template, &object.decode()?).into()
+                output::render(template, &object.view()?).into()
             }
             (Some(_), _) => line(&name),
             (None, Some(place)) if args.targets.all_namespaces => {

@@ -24,7 +24,7 @@ impl Fields {
 
     /// Each path's values, as JSON. An object that cannot be decoded changes with each version.
     pub fn values(&self, object: &Object<Untyped>) -> Vec<String> {
-        let Ok(whole) = object.decode() else { return vec![object.resource_version().into()] };
+        let Ok(whole) = object.view() else { return vec![object.resource_version().into()] };
         let values = self.0.iter().map(|field| {
             let found = field.path.find(&whole);
             field.was_found.fetch_or(!found.is_empty(), Ordering::Relaxed);
