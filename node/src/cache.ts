@@ -2,67 +2,103 @@ import { EventEmitter } from "node:events";
 import { VigilError, invalid, translate, translating } from "./error.js";
 import type { Store } from "./native.js";
 import { QUERY_OPTIONS, checkDuration, refuseUnknown } from "./options.js";
-import { Session } from "./session.js";
+import { type Listener, Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
 
 export interface CacheOptions extends QueryOptions {
   /** Asks the server for each object's `metadata` alone. */
   metadataOnly?: boolean;
+  /** Lets reads go by an age that is only presumed, on a server that allows no proof. */
+  acceptUnprovenAge?: boolean;
   /** How long the first sync may go without progress before it fails with the cause. The default is 30 s. */
   syncTimeout?: number;
 }
 
 /** Keeps the objects of a kind in memory, and resolves once it has them all. */
 export async function cache<T = KubernetesObject>(kind: string, options: CacheOptions = {}): Promise<Cache<T>> {
-  refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "syncTimeout"]);
+  refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "acceptUnprovenAge", "syncTimeout"]);
   const { syncTimeout = 30_000, ...query } = options;
   checkDuration("syncTimeout", syncTimeout, 1);
   let started: Cache<T> | undefined;
-  const session = new Session(kind, query, {
+  const listener: Listener = {
     notice: (notice) => {
       started?.emit("notice", notice);
       if (notice.type === "GaveUp" && notice.error) started?.emit("error", new VigilError(notice.error));
     },
     change: (state, health) => started?.emit(state, health),
-  });
+  };
+  const session = new Session(kind, { ...query, awaitsKind: true }, listener);
   started = new Cache(session, await session.cache(syncTimeout));
   return started;
 }
 
 /** The objects stay compressed outside the JavaScript heap, so each read gives a new copy. */
-export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents & { error: [error: VigilError] }> {
+export interface Reader<T> {
+  /** For a kind with no namespace, give `""`. It throws for a namespace or a name that the cache leaves out. */
+  get(namespace: string, name: string): T | undefined;
+  /** In no particular order. Only the objects that match are parsed. */
+  list(filter?: { namespace?: string; labelSelector?: string }): T[];
+  readonly size: number;
+}
+
+function readerOf<T>(store: Store): Reader<T> {
+  return {
+    get(namespace, name) {
+      if (typeof namespace !== "string" || typeof name !== "string") throw invalid("get takes a namespace and a name");
+      const json = translating(() => store.get(namespace, name));
+      return json === null ? undefined : JSON.parse(json);
+    },
+    list(filter = {}) {
+      refuseUnknown(filter, ["namespace", "labelSelector"]);
+      return translating(() => store.list(filter.namespace, filter.labelSelector)).map((json) => JSON.parse(json));
+    },
+    get size() {
+      return translating(() => store.size());
+    },
+  };
+}
+
+/** A read throws a `VigilError` of kind `Stale` while the view is stale, or its age is unproven. */
+export class Cache<T = KubernetesObject>
+  extends EventEmitter<HealthEvents & { error: [error: VigilError] }>
+  implements Reader<T>
+{
   readonly #session: Session;
   readonly #store: Store;
+  readonly #checked: Reader<T>;
+  readonly #lastKnown: Reader<T>;
 
   /** @internal */
   constructor(session: Session, store: Store) {
     super();
     this.#session = session;
     this.#store = store;
+    this.#checked = readerOf(store);
+    this.#lastKnown = readerOf(store.lastKnown());
   }
 
-  /** For a kind with no namespace, give `""`. */
   get(namespace: string, name: string): T | undefined {
-    if (typeof namespace !== "string" || typeof name !== "string") throw invalid("get takes a namespace and a name");
-    translating(() => this.#store.checkNamespace(namespace));
-    const json = this.#store.get(namespace, name);
-    return json === null ? undefined : JSON.parse(json);
+    this.#session.throwIfClosed();
+    return this.#checked.get(namespace, name);
   }
 
-  /** In no particular order. Only the objects that match are parsed. */
-  list(filter: { namespace?: string; labelSelector?: string } = {}): T[] {
-    refuseUnknown(filter, ["namespace", "labelSelector"]);
-    const { namespace, labelSelector } = filter;
-    if (namespace !== undefined) translating(() => this.#store.checkNamespace(namespace));
-    return translating(() => this.#store.list(namespace, labelSelector)).map((json) => JSON.parse(json));
+  list(filter?: { namespace?: string; labelSelector?: string }): T[] {
+    this.#session.throwIfClosed();
+    return this.#checked.list(filter);
   }
 
   get size(): number {
-    return this.#store.size();
+    this.#session.throwIfClosed();
+    return this.#checked.size;
+  }
+
+  /** Reads what is there, however old: `tokens.lastKnown().get(namespace, name)`. */
+  lastKnown(): Reader<T> {
+    return this.#lastKnown;
   }
 
   /**
-   * This cache, if it is current. Call it for each read: `tokens.fresh().get(namespace, name)`.
+   * This cache, if a read would pass now.
    * It throws a `VigilError` of kind `Stale` if the view is older than `limit` milliseconds or
    * than `maxStaleness`, or is known to be wrong.
    */
@@ -91,7 +127,7 @@ export class Cache<T = KubernetesObject> extends EventEmitter<HealthEvents & { e
     return this.#session.health();
   }
 
-  /** Stops watching. The objects stay readable, and `fresh()` throws. */
+  /** Stops watching. Reads then throw, but for those of `lastKnown()`. */
   close(): void {
     this.#session.close();
   }

@@ -1,4 +1,4 @@
-export { type Cache, type CacheOptions, cache } from "./cache.js";
+export { type Cache, type CacheOptions, type Reader, cache } from "./cache.js";
 export { VigilError } from "./error.js";
 export type { Health, KubernetesObject, Notice, QueryOptions, WatchEvent } from "./types.js";
 export { type WaitOptions, waitUntil } from "./wait.js";

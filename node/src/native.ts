@@ -22,9 +22,9 @@ export interface Feed {
 
 export interface Store {
   synced(timeout?: number): Promise<void>;
+  lastKnown(): Store;
   get(namespace: string, name: string): string | null;
   list(namespace?: string, labelSelector?: string): string[];
-  checkNamespace(namespace: string): void;
   size(): number;
   ensureFresh(limit?: number): void;
   catchUp(timeout: number): Promise<void>;

@@ -11,6 +11,8 @@ export type Kind = string | { apiVersion: string; plural: string; kind?: string 
 export interface SessionOptions extends QueryOptions {
   kubeconfigText?: string;
   metadataOnly?: boolean;
+  acceptUnprovenAge?: boolean;
+  awaitsKind?: boolean;
   fromVersion?: string;
   retryDelay?: number;
   retryLimit?: number;

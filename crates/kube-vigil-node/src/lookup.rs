@@ -27,6 +27,7 @@ pub(crate) enum Kind {
 
 pub(crate) struct Lookup {
     wanted: Kind,
+    awaits_crd: bool,
     pub(crate) started: Instant,
     /// The last fault, and how many came before it.
     fault: Mutex<Option<(Error, u32)>>,
@@ -34,8 +35,8 @@ pub(crate) struct Lookup {
 }
 
 impl Lookup {
-    pub(crate) fn new(wanted: Kind, started: Instant) -> Self {
-        Self { wanted, started, fault: Mutex::default(), found: OnceLock::new() }
+    pub(crate) fn new(wanted: Kind, started: Instant, awaits_crd: bool) -> Self {
+        Self { wanted, awaits_crd, started, fault: Mutex::default(), found: OnceLock::new() }
     }
 
     /// Gives the fault if another attempt is due, and nothing once the kind is found.
@@ -61,7 +62,7 @@ impl Lookup {
         };
         let found = match timeout(patience.saturating_sub(self.started.elapsed()), attempt).await {
             Ok(Ok(found)) => found,
-            Ok(Err(error)) if internal::may_pass(&error) && !limit.is_zero() => {
+            Ok(Err(error)) if self.may_pass(&error) && !limit.is_zero() => {
                 let earlier = fault.as_ref().map_or(0, |(_, earlier)| earlier.saturating_add(1));
                 *fault = Some((error.clone(), earlier));
                 return Ok(Some(error));
@@ -72,9 +73,12 @@ impl Lookup {
                     Some((error, _)) => error.to_string(),
                     None => format!("no answer from {}", client.server()),
                 };
-                let (kind, outcome) = match patience < limit {
-                    true => (ErrorKind::GaveUp, "gave up"),
-                    false => (ErrorKind::Timeout, "timed out"),
+                let (kind, outcome) = match &*fault {
+                    _ if patience < limit => (ErrorKind::GaveUp, "gave up"),
+                    Some((error, _)) if error.kind() == ErrorKind::UnknownKind => {
+                        (ErrorKind::UnknownKind, "timed out")
+                    }
+                    _ => (ErrorKind::Timeout, "timed out"),
                 };
                 let message = format!("{outcome} after {patience:?}, looking up the kind: {cause}");
                 return Err(thrown(json!({"kind": kind, "message": message})));
@@ -89,6 +93,11 @@ impl Lookup {
         }
         self.found.get_or_init(|| found);
         Ok(None)
+    }
+
+    fn may_pass(&self, error: &Error) -> bool {
+        internal::may_pass(error)
+            || matches!(&self.wanted, Kind::Named(name) if self.awaits_crd && internal::may_be_installed(error, name))
     }
 
     async fn ask(&self, client: &Client) -> kube_vigil::Result<ApiKind> {

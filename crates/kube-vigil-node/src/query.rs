@@ -28,6 +28,9 @@ pub(crate) struct Options {
     label_selector: String,
     field_selector: String,
     metadata_only: bool,
+    accept_unproven_age: bool,
+    /// A kind whose CRD is not installed yet is looked up again.
+    awaits_kind: bool,
     from_version: Option<String>,
     max_staleness: Option<f64>,
     audit_interval: Option<f64>,
@@ -69,7 +72,7 @@ impl Query {
     pub(crate) fn new(client: Client, kind: Kind, options: Options, started: Instant) -> Self {
         Self {
             client,
-            lookup: Lookup::new(kind, started),
+            lookup: Lookup::new(kind, started, options.awaits_kind),
             options,
             closed: CancellationToken::new(),
         }
@@ -99,7 +102,7 @@ impl Query {
     pub async fn cache(&self) -> napi::Result<Store> {
         let query = self.build()?;
         let cache = internal::launch_cache(query.cache()).map_err(thrown)?;
-        Ok(Store::new(query.api_kind().clone(), self.namespace(query.api_kind()), cache))
+        Ok(Store::new(query.api_kind().clone(), cache))
     }
 
     /// Gives the objects that met the goal.
@@ -164,6 +167,9 @@ impl Query {
         }
         if options.metadata_only {
             query = query.metadata_only();
+        }
+        if options.accept_unproven_age {
+            query = query.accept_unproven_age();
         }
         if let Some(version) = &options.from_version {
             query = query.from_version(version);

@@ -8,13 +8,11 @@ use napi_derive::napi;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::{duration, feed::Feed, invalid, monitor::Monitor, text, thrown};
+use crate::{duration, feed::Feed, monitor::Monitor, text, thrown};
 
 #[napi]
 pub struct Store {
     kind: ApiKind,
-    /// None if it has them all.
-    namespace: Option<String>,
     cache: Cache<Value>,
     /// A cache has several only across chosen namespaces, which JavaScript cannot ask for.
     watch: kube_vigil::Monitor,
@@ -22,9 +20,8 @@ pub struct Store {
 
 #[napi]
 impl Store {
-    pub(crate) fn new(kind: ApiKind, namespace: Option<String>, cache: Cache<Value>) -> Self {
-        let namespace = namespace.filter(|_| kind.is_namespaced());
-        Self { kind, namespace, watch: cache.monitors()[0].clone(), cache }
+    pub(crate) fn new(kind: ApiKind, cache: Cache<Value>) -> Self {
+        Self { kind, watch: cache.monitors()[0].clone(), cache }
     }
 
     /// Without a timeout, only an error that retrying cannot mend ends the wait.
@@ -34,9 +31,15 @@ impl Store {
         internal::until_synced(&self.cache, patience).await.map_err(thrown)
     }
 
+    /// The same objects, to be read however old they are.
     #[napi(catch_unwind)]
-    pub fn get(&self, namespace: String, name: String) -> Option<String> {
-        self.cache.get(&namespace, &name).as_ref().map(text)
+    pub fn last_known(&self) -> Self {
+        Self::new(self.kind.clone(), self.cache.last_known())
+    }
+
+    #[napi(catch_unwind)]
+    pub fn get(&self, namespace: String, name: String) -> napi::Result<Option<String>> {
+        Ok(self.cache.get(&namespace, &name).map_err(thrown)?.as_ref().map(text))
     }
 
     #[napi(catch_unwind)]
@@ -45,34 +48,17 @@ impl Store {
         namespace: Option<String>,
         label_selector: Option<String>,
     ) -> napi::Result<Vec<String>> {
-        let mut objects = match label_selector {
-            Some(selector) => self.cache.select(&selector).map_err(thrown)?,
-            None => self.cache.list(),
-        };
+        let mut objects = self.cache.select(&label_selector.unwrap_or_default()).map_err(thrown)?;
         if let Some(namespace) = namespace {
+            internal::check_namespace(&self.cache, &namespace).map_err(thrown)?;
             objects.retain(|object| object.namespace().unwrap_or_default() == namespace);
         }
         Ok(objects.iter().map(text).collect())
     }
 
-    /// Refuses a namespace that no object here can have. An empty answer would look like proof
-    /// that there is no such object.
     #[napi(catch_unwind)]
-    pub fn check_namespace(&self, namespace: String) -> napi::Result<()> {
-        let kind = self.kind.kind();
-        match (&self.namespace, self.kind.is_namespaced(), namespace.is_empty()) {
-            (_, false, false) => Err(invalid(format!("a {kind} has no namespace, so give \"\""))),
-            (_, true, true) => Err(invalid(format!("a {kind} has a namespace, so give it"))),
-            (Some(own), ..) if *own != namespace => {
-                Err(invalid(format!("this cache has the namespace {own}, and not {namespace:?}")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    #[napi(catch_unwind)]
-    pub fn size(&self) -> f64 {
-        self.cache.len() as f64
+    pub fn size(&self) -> napi::Result<f64> {
+        Ok(self.cache.len().map_err(thrown)? as f64)
     }
 
     #[napi(catch_unwind)]

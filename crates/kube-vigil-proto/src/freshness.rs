@@ -112,6 +112,12 @@ impl Freshness {
         self.evidence.last().map(|best| Claim { at: best.moment.at, basis: best.basis })
     }
 
+    /// As of when the view is proven current, and when that proof runs out.
+    pub(crate) fn proof(&self) -> Option<(Time, Time)> {
+        let proof = self.evidence.iter().rfind(|it| !matches!(it.basis, Basis::Presumed(_)))?;
+        Some((proof.moment.at, self.excused(proof.moment) + self.limit()))
+    }
+
     pub(crate) fn as_of(&self) -> Option<Time> {
         self.claim().map(|claim| claim.at)
     }
@@ -160,9 +166,13 @@ impl Freshness {
         if self.as_of().is_some_and(|best| best > moment.at) {
             return false;
         }
-        if !matches!(basis, Basis::Audit | Basis::DrainedClose) {
-            self.evidence.clear();
-        } else if self.evidence.len() == MOST_EVIDENCE {
+        match basis {
+            Basis::Audit | Basis::DrainedClose => {}
+            // The last proof holds until it runs out.
+            Basis::Presumed(_) => self.evidence.retain(|it| !matches!(it.basis, Basis::Presumed(_))),
+            _ => self.evidence.clear(),
+        }
+        if self.evidence.len() == MOST_EVIDENCE {
             self.evidence.remove(1);
         }
         self.evidence.push(Evidence { moment, basis, version: version.to_owned() });

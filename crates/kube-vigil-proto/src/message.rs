@@ -52,6 +52,8 @@ pub struct Probed {
     pub sent_at: Time,
     pub answered_at: Time,
     pub route: Route,
+    /// False if the server refused the read as a list, and answered it as a streaming list.
+    pub may_list: bool,
 }
 
 /// Part of the response to one request.

@@ -22,6 +22,8 @@ pub struct Settings {
     pub streaming_lists: StreamingLists,
     /// The query has selectors, so the server may scan far more objects than it returns.
     pub is_selective: bool,
+    /// A 404 before the first sync is retried, because the kind's CRD may be on its way.
+    pub awaits_kind: bool,
 }
 
 /// Whether to try a streaming list before a paged one.
@@ -59,6 +61,7 @@ impl Default for Settings {
             give_up_after: None,
             streaming_lists: StreamingLists::Try,
             is_selective: false,
+            awaits_kind: false,
         }
     }
 }

@@ -21,6 +21,8 @@ pub struct Snapshot {
     pub is_proof_pending: bool,
     pub objects: usize,
     pub claim: Option<Claim>,
+    /// The time of the last claim that was not only presumed, and when that one runs out.
+    pub proof: Option<(Time, Time)>,
     /// When the view will be stale, or since when it is. It stands still while paused.
     pub stale_at: Time,
     pub limit: Duration,
@@ -38,6 +40,11 @@ pub enum Standing {
 }
 
 impl Snapshot {
+    /// Whether a proof, and not only a presumption, puts the age within the limit.
+    pub fn is_proven(&self, now: Time) -> bool {
+        self.proof.is_some_and(|(_, until)| self.paused_at.unwrap_or(now) < until)
+    }
+
     /// This goes by the reader's clock, so that staleness shows even if the machine is not run.
     pub fn standing(&self, now: Time) -> Standing {
         if !self.synced {

@@ -28,6 +28,13 @@ pub fn lookup_pause(error: &Error, failures: u32, retry_delay: Option<Duration>)
     backoff.delay(failures).max(asked.min(LONGEST_ASKED)).max(retry_delay.unwrap_or_default())
 }
 
+/// Whether the lookup of this name may work once a CRD is installed. A name that is close to a known
+/// one, and has no group, is far more likely a slip.
+pub fn may_be_installed(error: &Error, name: &str) -> bool {
+    error.kind() == ErrorKind::UnknownKind
+        && (!error.to_string().contains("did you mean") || name.matches('.').count() > 1)
+}
+
 /// Whether the request or its answer was lost on the way. A timeout may be a dial's or a PING's.
 pub fn is_link_fault(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout)

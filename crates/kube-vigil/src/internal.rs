@@ -20,7 +20,7 @@ pub use crate::{
         },
     },
     engine::Verb,
-    failure::{is_link_fault, lookup_pause, may_pass},
+    failure::{is_link_fault, lookup_pause, may_be_installed, may_pass},
     handler::ChangeFilter,
     kind::group_of,
     logs::{LOG_TARGET as LOGS_TARGET, LogRelay, LogRequest},
@@ -123,6 +123,12 @@ pub async fn until_synced<K>(
     patience: std::time::Duration,
 ) -> crate::Result<()> {
     crate::cache::until_synced(cache, patience).await
+}
+
+/// Fails for a namespace that the cache leaves out.
+#[cfg(not(kube_vigil_without = "cache"))]
+pub fn check_namespace<K>(cache: &crate::Cache<K>, namespace: &str) -> crate::Result<()> {
+    cache.check_namespace(namespace)
 }
 
 /// A handler that falls behind then holds the watch up, and misses no event. It must not fail.

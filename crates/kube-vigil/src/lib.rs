@@ -19,7 +19,7 @@
 //! let secrets = Client::infer().await?.kind::<Secret>().in_namespace("auth");
 //! let tokens = secrets.max_staleness(30.seconds()).cache().await?;
 //! // While the view is stale this is an error, and not old data.
-//! let token = tokens.fresh()?.get("auth", "token");
+//! let token = tokens.get("auth", "token")?;
 //! # Ok(()) }
 //! ```
 //!
@@ -55,6 +55,7 @@ mod amend;
 mod cache;
 mod call;
 mod checkpoint;
+mod clock;
 mod connect;
 mod discovery;
 mod duration;

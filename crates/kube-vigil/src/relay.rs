@@ -78,6 +78,7 @@ pub fn relay(client: &Client, request: RelayRequest) -> Relay {
     let source = Source {
         kind: None,
         probe_forms_refused: 0,
+        list_refused_at: None,
         path,
         label_selector,
         field_selector,

@@ -1,13 +1,16 @@
 //! Tells caches of the writes that their client makes, so that they can say when they show them.
 
-use std::sync::{Arc, Weak};
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicBool, Ordering},
+};
 
 use http::Method;
 use kube_vigil_proto::Identity;
 use parking_lot::RwLock;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{ApiKind, Client, selection::path::Address};
+use crate::{ApiKind, Client, Object, ObjectId, clock::Instant, selection::path::Address};
 
 /// What a write did.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,69 +23,120 @@ pub(crate) enum Effect {
     Unknown,
 }
 
-pub(crate) trait WriteListener: Send + Sync {
+/// A cache of any kind, as far as its client's writes go.
+pub(crate) trait OwnWrites: Send + Sync {
     /// How many changes it has seen so far.
     fn changes(&self) -> u64;
 
     /// The namespace is empty for a cluster-scoped kind. `changes` is from before the request.
     fn wrote(&self, namespace: &str, effect: Effect, changes: u64);
+
+    /// When the oldest write that the cache does not show was answered.
+    fn oldest_unseen(&self) -> Option<Instant>;
+
+    /// Asks for a proof, if the writes up to this time will not show without one.
+    fn hasten(&self, up_to: Instant);
+
+    /// The latest state of this very object, unless one of our writes may have changed it since.
+    fn latest(&self, id: &ObjectId) -> Option<Object<()>>;
+
+    /// Anything may have been written, by any client.
+    fn expect_anything(&self);
 }
 
-/// A client's listeners, each with its kind.
+/// All caches of one client, each with its kind.
 #[derive(Default)]
-struct Listeners(RwLock<Vec<(ApiKind, Weak<dyn WriteListener>)>>);
+pub(crate) struct Caches {
+    all: RwLock<Vec<(ApiKind, Weak<dyn OwnWrites>)>>,
+    /// Only reconcilers ask for it, so other programs' writes cost nothing.
+    is_tracking: AtomicBool,
+}
 
-pub(crate) fn listen(client: &Client, kind: ApiKind, listener: Weak<dyn WriteListener>) {
-    let listeners = client.extension::<Listeners>();
-    let mut listeners = listeners.0.write();
-    listeners.retain(|(_, listener)| listener.strong_count() > 0);
-    listeners.push((kind, listener));
+impl Caches {
+    /// From now on, each cache of this client knows which of its writes it does not show yet.
+    pub(crate) fn tracking(client: &Client) -> Arc<Self> {
+        let caches = client.extension::<Self>();
+        caches.is_tracking.store(true, Ordering::Relaxed);
+        caches
+    }
+
+    pub(crate) fn live(&self) -> Vec<Arc<dyn OwnWrites>> {
+        self.all.read().iter().filter_map(|(_, cache)| cache.upgrade()).collect()
+    }
+
+    fn of(&self, Address { group, plural, .. }: &Address<'_>) -> Vec<Arc<dyn OwnWrites>> {
+        let all = self.all.read();
+        let ours = all.iter().filter(|(kind, _)| (kind.group(), kind.plural()) == (group, plural));
+        ours.filter_map(|(_, cache)| cache.upgrade()).collect()
+    }
+}
+
+pub(crate) fn listen(client: &Client, kind: ApiKind, cache: Weak<dyn OwnWrites>) {
+    let caches = client.extension::<Caches>();
+    let mut all = caches.all.write();
+    all.retain(|(_, cache)| cache.strong_count() > 0);
+    all.push((kind, cache));
 }
 
 /// A write on its way. If it is dropped with no verdict, its effect is unknown.
 pub(crate) struct PendingWrite {
-    listeners: Vec<(u64, Arc<dyn WriteListener>)>,
-    namespace: String,
+    caches: Arc<Caches>,
+    target: String,
+    /// The caches of its kind before the request, with the changes that each had seen.
+    earlier: Vec<(u64, Arc<dyn OwnWrites>)>,
     is_deletion: bool,
-    effect: Effect,
+    /// There is none if nothing was written.
+    effect: Option<Effect>,
 }
 
 impl PendingWrite {
-    /// There is none for a read or a dry run, or if nobody listens for this resource.
+    /// There is none for a read or a dry run, or if no reconciler has run on this client.
     pub(crate) fn begin(client: &Client, method: &Method, target: &str) -> Option<Self> {
         if method.is_safe() || target.split(['?', '&']).any(|part| part == "dryRun=All") {
             return None;
         }
-        let Address { group, namespace, plural, .. } = Address::parse(target)?;
-        let all = client.extension::<Listeners>();
-        let all = all.0.read();
-        let ours = all.iter().filter(|(kind, _)| (kind.group(), kind.plural()) == (group, plural));
-        let ours = ours.filter_map(|(_, listener)| listener.upgrade());
-        let listeners: Vec<_> = ours.map(|listener| (listener.changes(), listener)).collect();
-        (!listeners.is_empty()).then(|| Self {
-            listeners,
-            namespace: namespace.into(),
+        let caches = client.extension::<Caches>();
+        if !caches.is_tracking.load(Ordering::Relaxed) {
+            return None;
+        }
+        let earlier = caches.of(&Address::parse(target)?);
+        Some(Self {
+            caches,
+            target: target.into(),
+            earlier: earlier.into_iter().map(|cache| (cache.changes(), cache)).collect(),
             is_deletion: method == Method::DELETE,
-            effect: Effect::Unknown,
+            effect: Some(Effect::Unknown),
         })
+    }
+
+    /// Whether a cache wants to hear what the answer says.
+    pub(crate) fn is_awaited(&self) -> bool {
+        !self.earlier.is_empty()
     }
 
     /// After a 4xx nothing was written. After a 5xx something may have been.
     pub(crate) fn failed(mut self, status: http::StatusCode) {
         if status.is_client_error() {
-            self.listeners.clear();
+            self.effect = None;
         }
     }
 
     pub(crate) fn answered(mut self, body: &[u8]) {
-        self.effect = effect_of(body, &self.namespace, self.is_deletion);
+        if let Some(address) = Address::parse(&self.target).filter(|_| self.is_awaited()) {
+            self.effect = Some(effect_of(body, address.namespace, self.is_deletion));
+        }
     }
 }
 
+/// A cache that was started while the write was on its way may have listed without it.
 impl Drop for PendingWrite {
     fn drop(&mut self) {
-        for (changes, listener) in &self.listeners {
-            listener.wrote(&self.namespace, self.effect.clone(), *changes);
+        let (Some(effect), Some(address)) = (&self.effect, Address::parse(&self.target)) else {
+            return;
+        };
+        for cache in self.caches.of(&address) {
+            let earlier = self.earlier.iter().find(|(_, known)| Arc::ptr_eq(known, &cache));
+            cache.wrote(address.namespace, effect.clone(), earlier.map_or(0, |(changes, _)| *changes));
         }
     }
 }

@@ -1,4 +1,4 @@
-import { VigilError, isClosing, shielded } from "../error.js";
+import { VigilError, isClosing, shielded, translate } from "../error.js";
 import type { Store } from "../native.js";
 import { Session } from "../session.js";
 import type { Health, Notice } from "../types.js";
@@ -23,6 +23,17 @@ export function makeInformer<T extends Identified>(
   labelSelector?: string,
 ): ListWatch<T> {
   return new ListWatch(path, { config }, listFn, false, labelSelector);
+}
+
+/** client-node finds nothing in a namespace that the informer does not watch. */
+function unlessOutside<T>(read: () => T): T | undefined {
+  try {
+    return read();
+  } catch (error) {
+    const cause = translate(error);
+    if (cause instanceof VigilError && cause.kind === "InvalidInput") return undefined;
+    throw cause;
+  }
 }
 
 /** In place of @kubernetes/client-node's informer. A fault does not stop it. */
@@ -85,12 +96,12 @@ export class ListWatch<T extends Identified> {
   }
 
   get(name: string, namespace?: string): T | undefined {
-    const json = this.#store?.get(namespace ?? "", name);
+    const json = unlessOutside(() => this.#store?.get(namespace ?? "", name));
     return json ? JSON.parse(json) : undefined;
   }
 
   list(namespace?: string): ReadonlyArray<T> {
-    return this.#store?.list(namespace || undefined).map((json) => JSON.parse(json)) ?? [];
+    return unlessOutside(() => this.#store?.list(namespace || undefined))?.map((json) => JSON.parse(json)) ?? [];
   }
 
   latestResourceVersion(): string {
@@ -110,7 +121,8 @@ export class ListWatch<T extends Identified> {
 
   async #run(session: Session, onSynced: () => void): Promise<void> {
     try {
-      const store = await session.cache();
+      // client-node's reads never throw, so they answer from a stale view too.
+      const store = (await session.cache()).lastKnown();
       session.throwIfClosed();
       this.#told.restart(this.#store);
       this.#store = store;

@@ -85,7 +85,7 @@ impl Machine {
             && self.audit_cost() <= self.freshness.limit()
             && self.delivery == Delivery::Differences
             && self.has_ordered_versions()
-            && !self.probes.is_refused()
+            && self.probes.may_list()
     }
 
     /// Whether the last audit went well enough for another so soon.
@@ -137,7 +137,7 @@ impl Machine {
 
     /// When the next audit of the usual sort starts.
     pub(super) fn routine_audit_at(&self) -> Option<Time> {
-        let may_list = self.version().is_some() && !self.probes.is_refused();
+        let may_list = self.version().is_some() && self.probes.may_list();
         let is_ready = self.freshness.is_synced() || self.audits.holds_sync;
         let due = if self.audits.demanded { Some(Time::ZERO) } else { self.audits.due };
         Some(due.filter(|_| may_list && is_ready)?.max(self.audits.not_before))

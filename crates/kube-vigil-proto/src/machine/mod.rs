@@ -334,6 +334,7 @@ impl Machine {
             is_proof_pending: self.is_proof_pending(),
             objects: self.known.len(),
             claim: self.freshness.claim(),
+            proof: self.freshness.proof(),
             stale_at: self.freshness.stale_at().unwrap_or(Time::MAX),
             limit: self.freshness.limit(),
             paused_at: self.paused_at,
@@ -451,7 +452,7 @@ impl Machine {
 
     /// A resumed watch has its initial state once it has caught up, and has passed an overdue audit.
     fn sync_if_ready(&mut self, now: Time) {
-        let awaits_audit = self.audits.holds_sync && !self.probes.is_refused();
+        let awaits_audit = self.audits.holds_sync && self.probes.may_list();
         if self.freshness.claim().is_some() && !awaits_audit {
             self.mark_synced(now);
         }

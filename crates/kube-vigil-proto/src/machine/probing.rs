@@ -33,6 +33,8 @@ pub(super) struct Probes {
     check_owed_since: Option<Time>,
     pub(super) barrier: Option<Barrier>,
     last_outcome: Outcome,
+    /// The last answer came by a streaming list, because the role may only watch.
+    is_watch_only: bool,
     /// Failures and refusals since the last answer, and the earliest time for the next probe.
     backoff: Streaks,
     refusals: u32,
@@ -120,6 +122,11 @@ impl Probes {
 
     pub(super) fn is_refused(&self) -> bool {
         self.last_outcome == Outcome::Refused
+    }
+
+    /// Whether an audit can be had, as far as probes have shown.
+    pub(super) fn may_list(&self) -> bool {
+        !self.is_refused() && !self.is_watch_only
     }
 
     pub(super) fn is_refused_for_good(&self) -> bool {
@@ -240,6 +247,7 @@ impl Machine {
         self.freshness.protocol = answer.route.protocol;
         let probes = &mut self.probes;
         (probes.last_outcome, probes.backoff, probes.refusals) = Default::default();
+        self.probes.is_watch_only = !answer.may_list;
         self.probes.check_owed_since.take_if(|since| *since <= answer.sent_at);
         let version = if self.quirks.false_rollbacks < 2 { &*answer.version } else { "" };
         // Another watch's probe may be older than our position, and then it may well be lower.

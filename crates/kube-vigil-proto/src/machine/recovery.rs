@@ -18,6 +18,8 @@ const STRIKES: u32 = 3;
 const HEALTHY_AFTER: Duration = Duration::from_secs(5);
 /// Between attempts in a run of early ends, however short of time the view is.
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
+/// Between attempts while the kind is not served yet. A 404 costs the server next to nothing.
+const KIND_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) struct Recovery {
     link: Link,
@@ -242,7 +244,8 @@ impl Machine {
         let version_is_gone = self.strike_version(step, failure);
         self.notify(Notice::Failed(step, failure));
         if !version_is_gone {
-            return self.back_off(failure, final_at, now);
+            let look_again_at = self.is_kind_awaited(failure).then_some(now + KIND_INTERVAL);
+            return self.back_off(failure, final_at.or(look_again_at), now);
         }
         let was_healthy = self.freshness.is_synced() && self.recovery.failures() == 0;
         if failure == Failure::Expired && step == Step::Watch && was_healthy {
@@ -254,6 +257,11 @@ impl Machine {
         self.relist(Plan::Current, Relist::Unexpected(failure), now);
     }
 
+    fn is_kind_awaited(&self, failure: Failure) -> bool {
+        let is_missing = matches!(failure, Failure::Refused { code: 404, .. });
+        is_missing && self.settings.awaits_kind && !self.freshness.is_synced()
+    }
+
     /// From when this failure ends the watch, if it is one that retrying cannot mend.
     fn final_at(&mut self, step: Step, failure: Failure, now: Time) -> Option<Time> {
         let code = match failure {
@@ -262,8 +270,9 @@ impl Machine {
         };
         // Kinds that cannot be watched, such as those of the metrics API, list without versions.
         let is_unwatchable = step == Step::List && failure == Failure::BadData(BadData::NoVersion);
-        let cannot_start =
-            !self.freshness.is_synced() && (failure.is_permanent() || is_unwatchable);
+        let cannot_start = !self.freshness.is_synced()
+            && (failure.is_permanent() || is_unwatchable)
+            && !self.is_kind_awaited(failure);
         // A list alone gives the first sync, and does not show that we may watch.
         let may_only_list =
             step == Step::Watch && !self.recovery.has_watched && matches!(code, 403 | 405);

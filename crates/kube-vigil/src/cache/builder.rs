@@ -11,7 +11,7 @@ use super::{
     ingest::{Ingest, Recipe},
 };
 use crate::{
-    Error, ErrorKind, Monitor, Object, Result, State, engine::WatchSpec, object::{Partial, decode_json, note_partial_reads, to_json},
+    Error, ErrorKind, Monitor, Object, Result, State, engine::WatchSpec, object::{Partial, decode_json, note_partial_reads, to_json}, writes,
 };
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
@@ -28,7 +28,9 @@ pub struct CacheBuilder<K> {
 }
 
 impl<K> CacheBuilder<K> {
-    pub(crate) fn new(spec: WatchSpec) -> Self {
+    pub(crate) fn new(mut spec: WatchSpec) -> Self {
+        // Only a group with a dot can have CRDs.
+        spec.options.settings.awaits_kind = spec.selection.kind.group().contains('.');
         Self {
             spec,
             namespaces: None,
@@ -100,7 +102,8 @@ impl<K: 'static> CacheBuilder<K> {
     }
 
     /// How long the first sync may fail without progress before awaiting it fails with the cause.
-    /// The default is 30 s. An error that retrying cannot mend fails it at once.
+    /// The default is 30 s. An error that retrying cannot mend fails it at once, but a kind whose
+    /// CRD is not installed yet is waited for.
     pub fn sync_timeout(mut self, patience: Duration) -> Self {
         self.sync_timeout = patience;
         self
@@ -138,9 +141,10 @@ impl<K: 'static> CacheBuilder<K> {
         let monitors = engines.iter().map(|engine| engine.monitor().clone()).collect();
         let WatchSpec { client, selection, options } = self.spec;
         let is_verbatim = !options.metadata_only && self.recipe.transforms.is_empty();
-        let origin = Origin { client, kind: selection.kind, is_verbatim };
-        let store = Arc::new(Store::new(origin, monitors, self.index_names));
-        let cache = Cache(Arc::new(Running(store.clone())));
+        let origin = Origin { client: client.clone(), kind: selection.kind.clone(), is_verbatim };
+        let store = Arc::new(Store::new(origin, selection, monitors, self.index_names));
+        writes::listen(&client, store.origin.kind.clone(), Arc::<Store<K>>::downgrade(&store));
+        let cache = Cache { running: Arc::new(Running(store.clone())), is_checked: true };
         let ingest = Ingest::new(store, self.recipe);
         for (feed, engine) in engines.into_iter().enumerate() {
             engine.start(ingest.feed(feed));

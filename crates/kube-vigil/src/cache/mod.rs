@@ -4,6 +4,7 @@ mod backlog;
 mod builder;
 mod contents;
 mod ingest;
+mod read;
 mod reclaim;
 mod store;
 mod subscription;
@@ -13,16 +14,14 @@ use std::{fmt, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{TryFutureExt, future::try_join_all};
 use kube_vigil_proto::version;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 pub(crate) use self::builder::until_synced;
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
-pub(crate) use self::{store::Origin, unseen::OwnWrites};
-use crate::{
-    Error, ErrorKind, Health, Monitor, Object, ObjectKey, Result, State,
-    selection::labels::LabelSelector, writes,
-};
+pub(crate) use self::{read::noting_refusals, store::Origin};
+use crate::clock::Instant;
+use crate::{Error, ErrorKind, Health, Monitor, Result, State, writes::OwnWrites};
 
 /// How long a write's own event gets before we spend a probe.
 const EVENT_GRACE: Duration = Duration::from_millis(100);
@@ -30,7 +29,8 @@ const EVENT_GRACE: Duration = Duration::from_millis(100);
 /// The objects that match a query, kept current by a watch. Clones share it, and the watch stops
 /// when the last clone and the last subscription are dropped.
 ///
-/// Reads give what is there, however old: go through [`fresh`](Self::fresh) to be sure. They never
+/// A read fails where its answer could be wrong: while the view is stale or its age is unproven, and
+/// for a key that the query leaves out. [`last_known`](Self::last_known) gives old data. Reads never
 /// see half a relist.
 ///
 /// ```no_run
@@ -39,104 +39,19 @@ const EVENT_GRACE: Duration = Duration::from_millis(100);
 ///
 /// # async fn example(k8s: Client) -> kube_vigil::Result<()> {
 /// let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
-/// let token = tokens.fresh()?.get("auth", "token");
+/// let token = tokens.get("auth", "token")?;
 /// # Ok(()) }
 /// ```
-pub struct Cache<K>(Arc<Running<K>>);
+pub struct Cache<K> {
+    running: Arc<Running<K>>,
+    /// Whether reads need a current view.
+    is_checked: bool,
+}
 
 /// The watches' tasks hold the store, and only users hold this.
 struct Running<K>(Arc<Store<K>>);
 
 impl<K> Cache<K> {
-    /// One object. For a kind with no namespace, give [`ObjectKey::cluster_scoped`] to
-    /// [`find`](Self::find); `""` works here too.
-    pub fn get(&self, namespace: &str, name: &str) -> Option<Object<K>> {
-        self.store().contents.read().get((namespace, name)).cloned()
-    }
-
-    /// The object with this key.
-    pub fn find(&self, key: &ObjectKey) -> Option<Object<K>> {
-        self.get(key.namespace().unwrap_or_default(), key.name())
-    }
-
-    /// All objects, in no particular order.
-    pub fn list(&self) -> Vec<Object<K>> {
-        self.store().contents.read().objects().cloned().collect()
-    }
-
-    /// The objects that match a label selector, such as `app=web,tier in (a,b)`.
-    pub fn select(&self, label_selector: &str) -> Result<Vec<Object<K>>> {
-        let selector = LabelSelector::parse(label_selector)?;
-        let mut objects = self.list();
-        objects.retain(|object| selector.matches(|key| object.label(key)));
-        Ok(objects)
-    }
-
-    /// The objects that an [index](CacheBuilder::index) files under `key`.
-    pub fn by_index(&self, index: &str, key: &str) -> Result<Vec<Object<K>>> {
-        let names = &self.store().index_names;
-        let position = names.iter().position(|name| name == index).ok_or_else(|| {
-            Error::new(
-                ErrorKind::InvalidInput,
-                format!("the cache has no index {index:?}: it has {names:?}"),
-            )
-        })?;
-        Ok(self.store().contents.read().indexed(position, key).cloned().collect())
-    }
-
-    /// How many objects there are.
-    pub fn len(&self) -> usize {
-        self.store().contents.read().len()
-    }
-
-    /// Whether there are none.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// The cache, if its view is no older than `max_staleness` and is not known to be wrong.
-    /// Otherwise the error is [`ErrorKind::Stale`], or the one that ended the watch. Call it for
-    /// each read.
-    pub fn fresh(&self) -> Result<&Self> {
-        for monitor in self.monitors() {
-            match monitor.state() {
-                State::Live | State::Reconnecting if !monitor.is_closing() => {}
-                State::Stale | State::Syncing => {
-                    let message =
-                        format!("the cache of {} is {}", monitor.subject().0, monitor.health());
-                    return Err(Error::new(ErrorKind::Stale, message));
-                }
-                _ => return Err(self.store().why_ended()),
-            }
-        }
-        Ok(self)
-    }
-
-    /// Like [`fresh`](Self::fresh), with a stricter limit on the [age](Health::age) for this read.
-    ///
-    /// It asks the server nothing, and a healthy cache's age swings up to nearly `max_staleness`.
-    /// When it fails, [`catch_up`](Self::catch_up) renews the proof.
-    ///
-    /// ```
-    /// # use kube_vigil::{Cache, DurationExt};
-    /// # async fn example(tokens: Cache<serde_json::Value>) -> kube_vigil::Result<()> {
-    /// if tokens.fresh_within(5.seconds()).is_err() {
-    ///     tokens.catch_up(3.seconds()).await?;
-    /// }
-    /// let token = tokens.get("auth", "token");
-    /// # Ok(()) }
-    /// ```
-    pub fn fresh_within(&self, limit: Duration) -> Result<&Self> {
-        let health = self.fresh()?.health();
-        if health.age().is_some_and(|age| age <= limit) {
-            return Ok(self);
-        }
-        let resource = self.monitors()[0].subject().0;
-        let message =
-            format!("the cache of {resource} may be older than {limit:?}: it is {health}");
-        Err(Error::new(ErrorKind::Stale, message))
-    }
-
     /// A barrier: once it returns, the cache shows every write that was committed before the call,
     /// by any client, deletions included. See [`Monitor::catch_up`] for its cost and its errors.
     pub async fn catch_up(&self, deadline: Duration) -> Result<()> {
@@ -240,7 +155,8 @@ impl<K> Cache<K> {
         &self.store().monitors
     }
 
-    /// Stops watching, for all clones. The objects stay readable, and [`fresh`](Self::fresh) fails.
+    /// Stops watching, for all clones. Reads then fail, but for those of
+    /// [`last_known`](Self::last_known).
     pub fn close(&self) {
         self.store().close();
     }
@@ -249,20 +165,21 @@ impl<K> Cache<K> {
         &self.store().origin
     }
 
-    /// From now on, the cache knows which of its client's writes it does not show yet.
     pub(crate) fn own_writes(&self) -> Arc<dyn OwnWrites>
     where
         K: 'static,
     {
-        let (store, Origin { client, kind, .. }) = (&self.0.0, &**self.origin());
-        store
-            .listening
-            .call_once(|| writes::listen(client, kind.clone(), Arc::<Store<K>>::downgrade(store)));
-        store.clone()
+        self.running.0.clone()
+    }
+
+    /// Whether an object can leave the cache and still exist.
+    pub(crate) fn has_selector(&self) -> bool {
+        let selection = &self.store().selection;
+        !selection.labels.is_empty() || !selection.fields.is_empty()
     }
 
     fn store(&self) -> &Store<K> {
-        &self.0.0
+        &self.running.0
     }
 }
 
@@ -274,14 +191,14 @@ impl<K> Drop for Running<K> {
 
 impl<K> Clone for Cache<K> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { running: self.running.clone(), is_checked: self.is_checked }
     }
 }
 
 impl<K> fmt::Debug for Cache<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cache")
-            .field("len", &self.len())
+            .field("len", &self.store().contents.read().len())
             .field("monitors", &self.monitors())
             .finish()
     }

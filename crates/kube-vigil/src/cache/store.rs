@@ -1,6 +1,6 @@
 //! What a cache's watches write, and its readers and subscribers share.
 
-use std::sync::{Arc, Once, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
@@ -12,6 +12,7 @@ use super::{
 use crate::{
     ApiKind, Client, Error, ErrorKind, Event, Monitor, Object, ObjectId,
     engine::{Change, Verb},
+    selection::Selection,
 };
 
 /// Where a cache's objects come from.
@@ -25,25 +26,25 @@ pub(crate) struct Origin {
 /// `contents` is locked before `unseen` or `subscribers`, and that before a backlog.
 pub(super) struct Store<K> {
     pub(super) origin: Arc<Origin>,
+    /// Its namespaces are those of the monitors.
+    pub(super) selection: Selection,
     pub(super) contents: RwLock<Contents<K>>,
     pub(super) index_names: Vec<String>,
     pub(super) monitors: Vec<Monitor>,
     pub(super) unseen: Mutex<UnseenWrites>,
-    /// Only a cache that a reconciler reads listens for writes.
-    pub(super) listening: Once,
     subscribers: Mutex<Vec<Weak<Mutex<Backlog<K>>>>>,
     /// How the first watch to end did so. A close has no error.
     pub(super) end: OnceLock<Option<Error>>,
 }
 
 impl<K> Store<K> {
-    pub(super) fn new(origin: Origin, monitors: Vec<Monitor>, index_names: Vec<String>) -> Self {
+    pub(super) fn new(origin: Origin, selection: Selection, monitors: Vec<Monitor>, index_names: Vec<String>) -> Self {
         let contents = RwLock::new(Contents::new(monitors.len(), index_names.len()));
         Self {
             origin: origin.into(),
             contents,
             unseen: Mutex::default(),
-            listening: Once::new(),
+            selection,
             index_names,
             monitors,
             subscribers: Mutex::default(),

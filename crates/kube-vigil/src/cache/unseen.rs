@@ -6,12 +6,12 @@
 use std::{collections::VecDeque, time::Duration};
 
 use kube_vigil_proto::Identity;
-use tokio::time::Instant;
 
 use super::{Store, contents::Contents};
+use crate::clock::Instant;
 use crate::{
     Monitor, Object, ObjectId, State,
-    writes::{Effect, WriteListener},
+    writes::{Effect, OwnWrites},
 };
 
 /// Past this many, the writes are no longer told apart, and only a proof settles them.
@@ -33,21 +33,6 @@ struct Write {
     /// When it was answered. For several that are not told apart, the first and the last time.
     since: Instant,
     until: Instant,
-}
-
-/// A cache of any kind, as far as its client's writes go.
-pub(crate) trait OwnWrites: Send + Sync {
-    /// When the oldest write that the cache does not show was answered.
-    fn oldest_unseen(&self) -> Option<Instant>;
-
-    /// Asks for a proof, if the writes up to this time will not show without one.
-    fn hasten(&self, up_to: Instant);
-
-    /// The latest state of this very object, unless one of our writes may have changed it since.
-    fn latest(&self, id: &ObjectId) -> Option<Object<()>>;
-
-    /// Anything may have been written, by any client.
-    fn expect_anything(&self);
 }
 
 impl UnseenWrites {
@@ -87,14 +72,18 @@ impl<K> Contents<K> {
     }
 }
 
-impl<K> WriteListener for Store<K> {
+impl<K> OwnWrites for Store<K> {
     fn changes(&self) -> u64 {
         self.contents.read().changes
     }
 
     fn wrote(&self, namespace: &str, effect: Effect, changes: u64) {
-        let covers = |monitor: &&Monitor| monitor.subject().1.is_none_or(|ours| ours == namespace);
-        let Some(monitor) = self.monitors.iter().find(covers) else { return };
+        let Some(monitor) = self.monitor_of(namespace) else { return };
+        if let Effect::Stored(id) | Effect::Removed(id) = &effect
+            && !self.selection.admits(namespace, id.name())
+        {
+            return;
+        }
         let is_unbroken = monitor.state() == State::Live;
         // The lock keeps the write's event from coming between the look and the push.
         let contents = self.contents.read();
@@ -105,10 +94,12 @@ impl<K> WriteListener for Store<K> {
             self.unseen.lock().push(effect);
         }
     }
-}
 
-impl<K> OwnWrites for Store<K> {
     fn oldest_unseen(&self) -> Option<Instant> {
+        // A cache that has ended refuses every read.
+        if self.end.get().is_some() {
+            return None;
+        }
         let writes = &mut self.unseen.lock().writes;
         writes.front()?;
         let as_of = self.monitors.iter().map(Monitor::current_as_of).min().flatten();

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
-    Barrier, Event, Failure, Format, Identity, Input, Machine, Notice, Output, Page, Probed,
+    Barrier, Basis, Event, Failure, Format, Identity, Input, Machine, Notice, Output, Page, Probed,
     Request, RequestId, Scanned, Standing, StreamingLists, Time,
 };
 use tokio::time::Sleep;
@@ -171,7 +171,7 @@ impl Driver {
     fn tick(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> bool {
         let Some(deadline) = self.core.machine.deadline() else { return false };
         let monitor = &self.core.reporter.monitor;
-        let (now, wake_at) = (monitor.now(), monitor.instant(deadline));
+        let (now, wake_at) = (monitor.now(), monitor.instant(deadline).for_timer());
         if now >= deadline {
             self.renewal = self.core.client.renewal_under_way();
             self.core.reporter.cause = self.renewal.as_ref().map(|_| {
@@ -316,8 +316,11 @@ impl Core {
             Event::Claimed => Some(Delivery::Claimed {
                 version: self.machine.claimed_version(),
                 current_until: self.current_until(),
+                is_presumed: self.machine.snapshot().claim.is_some_and(|claim| {
+                    matches!(claim.basis, Basis::Presumed(_))
+                }),
             }),
-            Event::Withdrawn => Some(Delivery::Claimed { version: "", current_until: None }),
+            Event::Withdrawn => Some(Delivery::Claimed { version: "", current_until: None, is_presumed: false }),
             Event::Verified => Some(Delivery::Verified),
             Event::Reached => self.machine.version().map(Delivery::Reached),
         };
@@ -365,15 +368,16 @@ impl Listener for Answer<'_> {
     }
 
     fn probed(&mut self, answer: probe::Answer) {
-        let probe::Answer { version, sent_at, answered_at, route, forms_refused } = answer;
+        let probe::Answer { version, sent_at, answered_at, route, forms_refused, may_list } = answer;
         let core = &mut *self.core;
         core.source.probe_forms_refused += forms_refused;
+        core.source.note_probe(may_list);
         core.commands.push_back(Command::Follow { connection: route.connection });
         let [sent_at, answered_at] =
             [sent_at, answered_at].map(|at| core.reporter.monitor.time(at));
         // The answer is read after the turn began.
         self.now = self.now.max(answered_at);
-        self.input(Input::Probed(&Probed { version, sent_at, answered_at, route }), None);
+        self.input(Input::Probed(&Probed { version, sent_at, answered_at, route, may_list }), None);
     }
 
     fn failed(&mut self, failure: Failure, error: Error) {

@@ -82,12 +82,13 @@ pub enum Confirmation {
     Probe,
 }
 
-/// Why a view's age cannot be proven. The watch then goes by streams that end as healthy ones do.
+/// Why a view's age cannot be proven. The watch then goes by streams that end as healthy ones do,
+/// and a cache refuses reads unless [that is accepted](crate::Query::accept_unproven_age).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Unproven {
-    /// The server refuses probes, which take the right to list.
+    /// The server refuses probes: the user may not list, and the server has no streaming lists.
     MayNotList,
     /// The kind's versions are no numbers, and its stream is never idle.
     UnorderedVersions,

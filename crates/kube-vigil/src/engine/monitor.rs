@@ -16,10 +16,11 @@ use kube_vigil_proto::{Barrier, Snapshot, Time};
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     sync::Notify,
-    time::{Instant, timeout},
+    time::timeout,
 };
 
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
+use crate::clock::Instant;
 use crate::{Error, ErrorKind, Result, duration::LONGEST_TIMEOUT};
 
 const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
@@ -33,6 +34,8 @@ struct Shared {
     resource: String,
     namespace: Option<String>,
     origin: Instant,
+    /// An age that is only presumed passes for current.
+    accepts_unproven: AtomicBool,
     published: RwLock<Published>,
     on_publish: Notify,
     backlog_since: Mutex<Option<Time>>,
@@ -184,6 +187,7 @@ impl Monitor {
             resource,
             namespace,
             origin: Instant::now(),
+            accepts_unproven: AtomicBool::new(false),
             published: RwLock::default(),
             on_publish: Notify::new(),
             backlog_since: Mutex::default(),
@@ -215,13 +219,37 @@ impl Monitor {
         self.0.published.read().state(self.now())
     }
 
+    /// Whether the view may be read and acted on.
     pub(crate) fn is_current(&self) -> bool {
-        matches!(self.state(), State::Live | State::Reconnecting) && !self.is_closing()
+        let (now, published) = (self.now(), self.0.published.read());
+        matches!(published.state(now), State::Live | State::Reconnecting)
+            && (published.snapshot.is_proven(now) || self.accepts_unproven())
+            && !self.is_closing()
     }
 
-    /// The time from which the age counts, be it proven or presumed.
+    /// The time from which the age counts.
+    #[cfg(not(kube_vigil_without = "cache"))]
     pub(crate) fn current_as_of(&self) -> Option<Instant> {
-        self.0.published.read().snapshot.claim.map(|claim| self.instant(claim.at))
+        let snapshot = &self.0.published.read().snapshot;
+        let as_of = if self.accepts_unproven() {
+            snapshot.claim.map(|claim| claim.at)
+        } else {
+            snapshot.proof.map(|(as_of, _)| as_of)
+        };
+        as_of.map(|time| self.instant(time))
+    }
+
+    pub(crate) fn accepts_unproven(&self) -> bool {
+        self.0.accepts_unproven.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn accept_unproven(&self) {
+        self.0.accepts_unproven.store(true, Ordering::Relaxed);
+    }
+
+    /// Has the task look at its deadlines, whose timer stood still if the machine was suspended.
+    pub(crate) fn wake(&self) {
+        self.0.task.wake();
     }
 
     /// Whether both are handles on one watch. Equal ids only mean equal queries.
@@ -275,7 +303,7 @@ impl Monitor {
     }
 
     pub(super) fn time(&self, instant: Instant) -> Time {
-        instant.saturating_duration_since(self.0.origin)
+        instant - self.0.origin
     }
 
     pub(super) fn take_orders(&self, cx: &Context<'_>) -> Orders {

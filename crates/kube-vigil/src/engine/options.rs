@@ -16,6 +16,7 @@ pub(crate) struct Options {
     pub(crate) as_table: bool,
     pub(crate) from_version: Option<String>,
     pub(crate) relist_if_expired: bool,
+    pub(crate) accepts_unproven: bool,
     pub(crate) settings: Settings,
     pub(crate) cancellation: Option<Cancellation>,
 }

@@ -8,15 +8,17 @@ use futures_util::{
     future::{BoxFuture, Shared, WeakShared},
 };
 use http_body_util::BodyExt;
-use kube_vigil_proto::{ListFramer, Protocol, Route};
+use kube_vigil_proto::{EventFramer, Format, ListFramer, Protocol, Route, WatchFrame};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep;
 
 use super::exchange::route_of;
+use crate::clock::Instant;
 use crate::{
-    Client, Result,
-    connect::{ConnectionHandle, Preference},
-    error::bad_data,
+    Client, Error, Result,
+    connect::{ConnectionHandle, Preference, ResponseBody},
+    error::{bad_answer, bad_data},
+    failure::is_link_fault,
     wire::{media::format_of, status},
 };
 
@@ -30,10 +32,20 @@ pub(super) struct Probe {
     /// Equal for probes whose answers are as good as each other.
     pub(super) subject: String,
     /// If the server cannot take one, the next is tried. There is at least one.
-    pub(super) forms: Vec<http::Request<Bytes>>,
+    pub(super) forms: Vec<Form>,
+    /// The server has refused this watch a list a short while ago.
+    pub(super) is_watch_only: bool,
     /// The stream's connection. Only a probe over it speaks for the stream's server.
     pub(super) connection: Option<u64>,
     pub(super) not_before: Instant,
+}
+
+/// One consistent read, in the two ways to ask for it.
+pub(super) struct Form {
+    pub(super) list: http::Request<Bytes>,
+    /// A streaming list is a watch, so it serves a role that may not list. There is none where it
+    /// would bring many objects.
+    pub(super) stream: Option<http::Request<Bytes>>,
 }
 
 #[derive(Clone)]
@@ -44,6 +56,7 @@ pub(super) struct Answer {
     pub(super) route: Route,
     /// How many of the forms the server could not take.
     pub(super) forms_refused: usize,
+    pub(super) may_list: bool,
 }
 
 type Key = (String, Option<u64>);
@@ -77,7 +90,7 @@ impl Probe {
         if let Some(entry) = usable
             && let Some(theirs) = entry.outcome()
         {
-            let is_the_same = entry.uri == *self.forms[0].uri();
+            let is_the_same = entry.uri == *self.forms[0].list.uri();
             let handle = entry.handle.clone();
             return (self.join(theirs, is_the_same, client.clone()).boxed(), handle);
         }
@@ -85,7 +98,7 @@ impl Probe {
         let unanswered = entries.get(&key).filter(|entry| entry.running().is_some());
         let now = Instant::now();
         let sent_at = unanswered.map_or(now, |entry| now.max(entry.sent_at + SPACING));
-        let (handle, uri) = (ConnectionHandle::default(), self.forms[0].uri().clone());
+        let (handle, uri) = (ConnectionHandle::default(), self.forms[0].list.uri().clone());
         let record = {
             let (board, key) = (Arc::clone(&board), key.clone());
             move |outcome: &Result<Answer>| {
@@ -98,7 +111,7 @@ impl Probe {
         let send = self.send(client.clone(), handle.clone());
         let run = async move {
             if sent_at > now {
-                sleep_until(sent_at).await;
+                sleep(sent_at - now).await;
             }
             send.await
         };
@@ -118,7 +131,9 @@ impl Probe {
     ) -> Result<Answer> {
         match theirs.await {
             Ok(answer) if answer.route.protocol == Protocol::Http2 => {
-                Ok(Answer { forms_refused: 0, ..answer })
+                // Their rights may differ from ours, in another namespace.
+                let may_list = if is_the_same { answer.may_list } else { !self.is_watch_only };
+                Ok(Answer { forms_refused: 0, may_list, ..answer })
             }
             // A refusal may be about their namespace or selectors.
             Err(error) if is_the_same || !matches!(error.code(), Some(400..429)) => Err(error),
@@ -129,13 +144,30 @@ impl Probe {
 
     async fn send(self, client: Client, handle: ConnectionHandle) -> Result<Answer> {
         let (mut forms, mut forms_refused) = (self.forms, 0);
-        loop {
-            let mut request = forms.remove(0);
+        let ask = async |mut request: http::Request<Bytes>, may_list| {
             request.extensions_mut().insert(handle.clone());
             if let Some(connection) = self.connection {
                 request.extensions_mut().insert(Preference { connection, is_brief: true });
             }
-            match ask(&client, request, &handle).await {
+            ask(&client, request, &handle, may_list).await
+        };
+        loop {
+            let Form { list, mut stream } = forms.remove(0);
+            if self.is_watch_only
+                && let Some(stream) = stream.take()
+                && let Ok(answer) = ask(stream, false).await
+            {
+                return Ok(Answer { forms_refused, ..answer });
+            }
+            let answer = match (ask(list, true).await, stream) {
+                // On a server without streaming lists, the first refusal says more than the second.
+                (Err(refusal), Some(stream)) if refusal.is_forbidden() => {
+                    let keep_refusal = |error| if may_pass_soon(&error) { error } else { refusal };
+                    ask(stream, false).await.map_err(keep_refusal)
+                }
+                (answer, _) => answer,
+            };
+            match answer {
                 Ok(answer) => return Ok(Answer { forms_refused, ..answer }),
                 Err(error)
                     if matches!(error.code(), Some(400 | 404 | 422)) && !forms.is_empty() =>
@@ -161,22 +193,57 @@ impl Entry {
     }
 }
 
+/// A server that cannot stream a list says so by 400, 422 or 500, or never marks the list's end.
+fn may_pass_soon(error: &Error) -> bool {
+    is_link_fault(error) || matches!(error.code(), Some(429 | 502..=504))
+}
+
 async fn ask(
     client: &Client,
     request: http::Request<Bytes>,
     handle: &ConnectionHandle,
+    is_list: bool,
 ) -> Result<Answer> {
     let sent_at = Instant::now();
     let response = client.send(request).await?;
     if !response.status().is_success() {
         return Err(status::from_response(response).await);
     }
-    let route = route_of(&response, handle);
-    let mut framer = ListFramer::new(format_of(response.headers()));
-    let mut body = response.into_body();
+    let (route, format) = (route_of(&response, handle), format_of(response.headers()));
+    let body = response.into_body();
+    let version =
+        if is_list { version_of_list(body, format).await } else { version_of_stream(body, format).await }?;
+    let answered_at = Instant::now();
+    Ok(Answer { version, sent_at, answered_at, route, forms_refused: 0, may_list: is_list })
+}
+
+async fn version_of_list(mut body: ResponseBody, format: Format) -> Result<String> {
+    let mut framer = ListFramer::new(format);
     while let Some(frame) = body.frame().await {
         framer.push(&frame?.into_data().unwrap_or_default(), |_| {}).map_err(bad_data)?;
     }
-    let version = framer.finish(|_| {}).map_err(bad_data)?.version;
-    Ok(Answer { version, sent_at, answered_at: Instant::now(), route, forms_refused: 0 })
+    Ok(framer.finish(|_| {}).map_err(bad_data)?.version)
+}
+
+/// That of the bookmark which ends the list. The watch that would follow it is dropped.
+async fn version_of_stream(mut body: ResponseBody, format: Format) -> Result<String> {
+    let unmarked = || bad_answer("the streaming list did not mark its end");
+    let (mut framer, mut outcome) = (EventFramer::new(format), None);
+    while let Some(frame) = body.frame().await {
+        let read = |frame: WatchFrame<'_>| match frame {
+            WatchFrame::Bookmark(object) if object.ends_initial_events() => {
+                outcome.get_or_insert(Ok(object.version().into_owned()));
+            }
+            WatchFrame::Error(json) => {
+                let refusal = status::parse_status(json).map_or_else(unmarked, Error::from_status);
+                outcome.get_or_insert(Err(refusal));
+            }
+            WatchFrame::Bookmark(_) | WatchFrame::Change(..) => {}
+        };
+        framer.push(&frame?.into_data().unwrap_or_default(), read).map_err(bad_data)?;
+        if let Some(outcome) = outcome {
+            return outcome;
+        }
+    }
+    Err(unmarked())
 }

@@ -79,6 +79,7 @@ impl Requests {
                 let probe = source.probe_forms().map(|forms| Probe {
                     subject: source.probe_subject(),
                     forms,
+                    is_watch_only: source.is_watch_only(),
                     connection: self.stream.usable_connection(),
                     not_before: monitor.instant(not_before),
                 });

@@ -24,6 +24,7 @@ pub(crate) enum Delivery<'a> {
         version: &'a str,
         /// By [`Monitor::now`](super::Monitor::now). `None` if the view is not current now.
         current_until: Option<Time>,
+        is_presumed: bool,
     },
     /// A list or an audit has compared all that was delivered with the server's state.
     Verified,

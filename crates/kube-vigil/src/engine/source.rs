@@ -1,5 +1,7 @@
 //! What is watched, and the HTTP requests for it.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderValue,
@@ -7,8 +9,10 @@ use http::{
 };
 use kube_vigil_proto::{Format, Request, Schema};
 
+use super::probe::Form;
 use crate::{
     ApiKind, Error, ErrorKind, Result,
+    clock::Instant,
     object::TypeFields,
     selection::{Collection, path},
     wire::{
@@ -19,6 +23,10 @@ use crate::{
 
 /// No object of most kinds could have this name, and it does no harm if one has.
 const NO_NAME: &str = "metadata.name=kube-vigil-probe-";
+/// A role that may only watch can gain the right to list, and with it the audit.
+const LIST_REST: Duration = Duration::from_secs(600);
+/// A server that ignores the request for a streaming list ends it after this long.
+const STREAMED_PROBE_SECONDS: u64 = 2;
 
 /// In the extensions of a request whose answer is a Table.
 #[derive(Clone, Copy)]
@@ -29,6 +37,8 @@ pub(crate) struct Source {
     pub(crate) kind: Option<ApiKind>,
     /// How many forms of the probe the server cannot take.
     pub(crate) probe_forms_refused: usize,
+    /// When the server last refused a probe as a list, and took it as a watch.
+    pub(crate) list_refused_at: Option<Instant>,
     pub(crate) path: String,
     pub(crate) label_selector: String,
     pub(crate) field_selector: String,
@@ -55,6 +65,7 @@ impl Source {
         Self {
             kind: Some(kind),
             probe_forms_refused: 0,
+            list_refused_at: None,
             path,
             label_selector,
             field_selector,
@@ -117,7 +128,7 @@ impl Source {
     /// A name within one namespace is a single key, so the server reads no other object. Roles can
     /// be limited to a name or a node, so the query's own selectors stay. Not every aggregated API
     /// selects by name, and then it is a list of one object.
-    pub(super) fn probe_forms(&self) -> Result<Vec<http::Request<Bytes>>> {
+    pub(super) fn probe_forms(&self) -> Result<Vec<Form>> {
         let fields = match &*self.field_selector {
             fields if self.is_named() => fields.to_owned(),
             "" => NO_NAME.to_owned(),
@@ -135,11 +146,35 @@ impl Source {
         // A relay's kind may have no namespaces, and with no selector one object is cheap enough.
         let skips_name =
             self.kind.is_none() && self.namespace.is_none() && self.field_selector.is_empty();
-        let mut forms = vec![self.get_metadata(&self.path, &of_one)?];
-        if !skips_name && self.probe_forms_refused == 0 {
-            forms.insert(0, self.get_metadata(&path, &by_name)?);
+        let streaming = Request::Watch { from: None, timeout_seconds: STREAMED_PROBE_SECONDS };
+        let streaming = streaming.parameters();
+        let streaming = streaming.iter().map(|(name, value)| (*name, &**value));
+        let parameters: Vec<_> = streaming.chain(by_name.into_iter().skip(1)).collect();
+        let accept = media::accept(Extent::Metadata, self.best_format);
+        let streamed_from = if skips_name { &self.path } else { &path };
+        let stream = Some(self.get(streamed_from, &parameters, Some(accept))?);
+
+        let list = self.get_metadata(&self.path, &of_one)?;
+        Ok(if skips_name {
+            vec![Form { list, stream }]
+        } else if self.probe_forms_refused == 0 {
+            let first = Form { list: self.get_metadata(&path, &by_name)?, stream };
+            vec![first, Form { list, stream: None }]
+        } else {
+            vec![Form { list, stream: None }]
+        })
+    }
+
+    pub(super) fn is_watch_only(&self) -> bool {
+        self.list_refused_at.is_some_and(|at| at.elapsed() < LIST_REST)
+    }
+
+    pub(super) fn note_probe(&mut self, may_list: bool) {
+        if may_list {
+            self.list_refused_at = None;
+        } else if !self.is_watch_only() {
+            self.list_refused_at = Some(Instant::now());
         }
-        Ok(forms)
     }
 
     /// The format to ask for. Metadata has the same schema for every kind.
@@ -172,7 +207,7 @@ impl Source {
             Request::Count if self.is_selective() => {
                 return self.get_metadata(&self.path, &[("limit", "1")]);
             }
-            Request::Count | Request::Probe { .. } => return Ok(self.probe_forms()?.remove(0)),
+            Request::Count | Request::Probe { .. } => return Ok(self.probe_forms()?.remove(0).list),
             Request::List { metadata_only, .. } if *metadata_only || self.metadata_only => {
                 Extent::MetadataList
             }

@@ -30,12 +30,16 @@ impl WatchSpec {
         let Self { client, selection, options } = self;
         let mut source = Source::of(selection.collection()?, options.metadata_only);
         source.as_table = options.as_table;
-        Ok(Engine::new(
+        let engine = Engine::new(
             client.clone(),
             source,
             options.to_settings()?,
             options.cancellation.clone(),
-        ))
+        );
+        if options.accepts_unproven {
+            engine.monitor.accept_unproven();
+        }
+        Ok(engine)
     }
 }
 

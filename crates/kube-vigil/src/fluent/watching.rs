@@ -153,6 +153,13 @@ impl<K> Query<K> {
         self
     }
 
+    /// Lets reads, reconcilers and waits go by an age that is [only presumed](crate::Unproven), on a
+    /// server that allows no proof. Such a view may be older than its limit.
+    pub fn accept_unproven_age(mut self) -> Self {
+        self.watch_options.accepts_unproven = true;
+        self
+    }
+
     /// How often to compare the view with a consistent list. The default is 10 minutes. It
     /// stretches so that the audit reads at most 20 objects a second on average.
     pub fn audit_interval(mut self, interval: Duration) -> Self {

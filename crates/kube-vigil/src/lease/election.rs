@@ -3,17 +3,14 @@
 use std::{fmt, future::pending, sync::Arc};
 
 use futures_util::FutureExt;
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep_until},
-};
+use tokio::sync::Mutex;
 
 use super::{
     LeaseSettings, Term, Views,
     api::{Access, LeaseApi},
     lock::Lock,
 };
-use crate::{Client, Monitor, Result, Watch};
+use crate::{Client, Monitor, Result, Watch, clock::{Instant, sleep_until}};
 
 /// One candidate for a Lease. See the [module](super) for an example.
 ///

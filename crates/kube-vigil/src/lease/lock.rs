@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use tokio::time::Instant;
 
 use super::{
     api::LeaseApi,
     record::{Record, Sighting},
 };
+use crate::clock::Instant;
 use crate::Result;
 
 pub(super) struct Lock {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use kube_vigil_proto::version::precedes;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::Instant;
+
+use crate::clock::Instant;
 
 /// A Lease as the server gave it. What we do not know is kept for the next write.
 #[derive(Clone, Deserialize)]

@@ -13,7 +13,6 @@ use std::{
 use tokio::{
     sync::{Mutex, OwnedMutexGuard},
     task::JoinSet,
-    time::{Instant, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -24,6 +23,7 @@ use super::{
     lock::Lock,
     record::{Record, Sighting},
 };
+use crate::clock::{Instant, sleep_until};
 use crate::{
     Error, ObjectKey, Result,
     engine::fnv1a,

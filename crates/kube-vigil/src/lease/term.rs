@@ -10,11 +10,12 @@ use std::{
 
 use tokio::{
     sync::{OwnedMutexGuard, watch},
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{Timing, lock::Lock, views::Views};
+use crate::clock::{Instant, sleep_until};
 
 /// The right to lead, from [`Election::campaign`](super::Election::campaign). It is renewed in the
 /// background, and once it has ended it never comes back.
@@ -142,7 +143,8 @@ impl Shared {
         while self.is_held() {
             let ends_at = *changes.borrow_and_update();
             tokio::select! {
-                () = sleep_until(ends_at) => {}
+                // A timer stands still while the machine is suspended, so no nap is long.
+                () = sleep_until(ends_at.min(Instant::now() + self.timing.renewal())) => {}
                 _ = changes.changed() => {}
             }
         }

@@ -3,8 +3,9 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use futures_util::future::{select_all, try_join_all};
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
+use crate::clock::Instant;
 use crate::{Error, ErrorKind, Health, Monitor, Result, State};
 
 const PROOF_DEADLINE: Duration = Duration::from_secs(10);
@@ -36,7 +37,7 @@ impl Views {
         Ok(())
     }
 
-    /// The barrier. Where no proof can be had, it waits for the best evidence that there is.
+    /// The barrier. Where an unproven age is accepted, it waits for the best evidence that there is.
     pub(crate) async fn catch_up(&self) -> Result<()> {
         let now = Instant::now();
         let each = self.0.iter().map(|monitor| async move {

@@ -151,7 +151,7 @@ impl Supervisor {
                     tracing::info!(target: LOG_TARGET, "waiting for a pod");
                 }
             }
-            Step::Whole(_) | Step::CurrentUntil(_) => {}
+            Step::Whole(_) | Step::CurrentUntil(_) | Step::Unproven => {}
         }
         Ok(())
     }

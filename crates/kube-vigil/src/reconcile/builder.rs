@@ -83,7 +83,8 @@ impl<K: 'static> Reconciler<K> {
     }
 
     /// Reconciles the objects that `keys_of` names when one of these comes, changes or goes. For a
-    /// modification it is asked about both states. It may read caches, and must not block.
+    /// modification it is asked about both states. It must not block. It may read caches: if one
+    /// refuses a read for being stale, every object is reconciled.
     pub fn watches<T: 'static, I: IntoIterator<Item = ObjectKey>>(
         self,
         others: &Cache<T>,
@@ -105,8 +106,8 @@ impl<K: 'static> Reconciler<K> {
         self
     }
 
-    /// Names a cache that calls read, and whose changes need no call. It gets the same promises as
-    /// the others: it is never stale at the start of a call, and shows the last call's writes.
+    /// Names a cache that calls read, and whose changes need no call. No call then starts while it
+    /// is stale, where a read of it would fail.
     pub fn reads<T: 'static>(mut self, others: &Cache<T>) -> Self {
         self.plan.sources.push(Source::silent(others));
         self

@@ -16,11 +16,12 @@ use super::owner::with_owner;
 use crate::{
     Client, Object, OwnerReference, Result,
     amend::{Stored, amend},
-    cache::{Origin, OwnWrites},
+    cache::Origin,
     call::{Call, names_unknown_fields, unless_missing},
     error::invalid,
     object::{decode_json, to_json},
     selection::path,
+    writes::OwnWrites,
 };
 
 /// The client, and helpers that act for the object of one call.

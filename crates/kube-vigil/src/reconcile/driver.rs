@@ -11,7 +11,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{Backoff, Time};
 use tokio::{
     task::{JoinSet, coop},
-    time::{Instant, sleep},
+    time::sleep,
 };
 
 use super::{
@@ -20,12 +20,13 @@ use super::{
     run::{Member, Post},
     triggers::{Predicate, Source, Trigger, Triggers},
 };
+use crate::clock::Instant;
 use crate::{
     Cache, Error, ErrorKind, Monitor, Object, ObjectKey, Result,
-    cache::OwnWrites,
     error::invalid,
     lease::{Term, Views, shard_of},
     queue::{Policy, Priority, Started, WorkQueue},
+    writes::{Caches, OwnWrites},
 };
 
 const REST: Backoff = Backoff {
@@ -56,7 +57,8 @@ struct Driver<K> {
     calls: Arc<Calls<K>>,
     concurrency: usize,
     views: Views,
-    writes: Vec<Arc<dyn OwnWrites>>,
+    /// By client. A call may read a cache that the reconciler was not told of.
+    caches: Vec<Arc<Caches>>,
     post: Post,
     origin: Instant,
     queue: WorkQueue<ObjectKey>,
@@ -70,6 +72,8 @@ struct Driver<K> {
     /// They take up no worker.
     parked: BTreeMap<(Instant, ObjectKey), (Time, Started<ObjectKey>)>,
     is_held_up: bool,
+    /// Every object is to be queued, once the views are current.
+    owes_everything: bool,
 }
 
 impl<K: 'static> Member for Plan<K> {
@@ -105,18 +109,20 @@ impl<K: 'static> Member for Plan<K> {
                     .is_some_and(|name| !has_finalizer(old, name) || !has_finalizer(new, name))
         };
         sources.push(Source::primary(&objects, resync, matters));
-        let writes = sources.iter().filter_map(|source| source.writes.clone()).collect();
+        let mut caches: Vec<_> = sources.iter().filter_map(|it| it.caches.clone()).collect();
+        caches.dedup_by(|one, other| Arc::ptr_eq(one, other));
         let triggers = stream::select_all(sources.into_iter().map(|source| (source.open)()));
         let mut figures = post.figures.lock();
         (figures.name, figures.concurrency) = (name.clone(), concurrency);
         drop(figures);
         let driver = Driver {
             name,
-            objects,
+            // No call starts on a stale view, and the queue may be filled from one.
+            objects: objects.last_known(),
             calls: Arc::new(calls),
             concurrency,
             views,
-            writes,
+            caches,
             post,
             origin: Instant::now(),
             queue: WorkQueue::new(Policy {
@@ -130,6 +136,7 @@ impl<K: 'static> Member for Plan<K> {
             oldest_unseen: None,
             parked: BTreeMap::new(),
             is_held_up: false,
+            owes_everything: false,
         };
         Ok(driver.run(triggers.boxed()).boxed())
     }
@@ -183,22 +190,18 @@ impl<K: 'static> Driver<K> {
             Trigger::Changed(keys) => {
                 // Only keys of objects are queued, so the queue is no larger than the cache.
                 for key in keys {
-                    if self.objects.find(&key).is_some() {
+                    if self.find(&key).is_some() {
                         self.add(key, Priority::Change);
                     }
                 }
             }
             Trigger::Listed(key) => self.add(key, Priority::Routine),
             Trigger::Deleted(key) => {
-                if !self.queue.is_running(&key) && self.objects.find(&key).is_none() {
+                if !self.queue.is_running(&key) && self.find(&key).is_none() {
                     self.queue.remove(&key);
                 }
             }
-            Trigger::Everything => {
-                for key in self.all_keys() {
-                    self.add(key, Priority::Routine);
-                }
-            }
+            Trigger::Everything => self.owes_everything = true,
             Trigger::Ended(error) => return Err(error),
         }
         Ok(())
@@ -225,7 +228,16 @@ impl<K: 'static> Driver<K> {
     }
 
     fn all_keys(&self) -> Vec<ObjectKey> {
-        self.objects.list().iter().map(Object::key).collect()
+        self.objects.list().iter().flatten().map(Object::key).collect()
+    }
+
+    /// A mapper or a trigger may name a key outside the cache, which is none of our objects.
+    fn find(&self, key: &ObjectKey) -> Option<Object<K>> {
+        self.objects.find(key).ok().flatten()
+    }
+
+    fn all_caches(&self) -> impl Iterator<Item = Arc<dyn OwnWrites>> {
+        self.caches.iter().flat_map(|caches| caches.live())
     }
 
     fn add(&mut self, key: ObjectKey, priority: Priority) {
@@ -247,6 +259,11 @@ impl<K: 'static> Driver<K> {
         if self.waits_for_a_view() {
             return;
         }
+        if std::mem::take(&mut self.owes_everything) {
+            for key in self.all_keys() {
+                self.add(key, Priority::Routine);
+            }
+        }
         self.forget_seen_writes();
         while self.running.len() < self.concurrency {
             let is_seen = |ended_at: Instant| self.oldest_unseen.is_none_or(|at| ended_at < at);
@@ -265,12 +282,12 @@ impl<K: 'static> Driver<K> {
             }
         }
         if let Some(((latest, _), _)) = self.parked.last_key_value() {
-            self.writes.iter().for_each(|writes| writes.hasten(*latest));
+            self.all_caches().for_each(|cache| cache.hasten(*latest));
         }
     }
 
     fn waits_for_a_view(&mut self) -> bool {
-        let has_work = self.queue.ready() > 0 || !self.parked.is_empty();
+        let has_work = self.queue.ready() > 0 || !self.parked.is_empty() || self.owes_everything;
         let behind = self.views.first_not_current().filter(|_| has_work);
         match (std::mem::replace(&mut self.is_held_up, behind.is_some()), behind) {
             (false, Some(view)) => {
@@ -287,7 +304,7 @@ impl<K: 'static> Driver<K> {
     }
 
     fn forget_seen_writes(&mut self) {
-        let oldest = self.writes.iter().filter_map(|writes| writes.oldest_unseen()).min();
+        let oldest = self.all_caches().filter_map(|cache| cache.oldest_unseen()).min();
         if std::mem::replace(&mut self.oldest_unseen, oldest) != oldest || oldest.is_none() {
             self.ended_at.retain(|_, ended_at| oldest.is_some_and(|at| at <= *ended_at));
         }
@@ -296,7 +313,7 @@ impl<K: 'static> Driver<K> {
     fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
         let term = self.term_for(&key);
         let is_ours = self.post.terms.is_none() || term.is_some();
-        let Some(object) = self.objects.find(&key).filter(|_| is_ours).map(Object::unpacked) else {
+        let Some(object) = self.find(&key).filter(|_| is_ours).map(Object::unpacked) else {
             return self.queue.remove(&key);
         };
         self.post.figures.lock().began(key.clone(), waited);
@@ -315,7 +332,7 @@ impl<K: 'static> Driver<K> {
 
     fn settle(&mut self, key: ObjectKey, cx: &Context, outcome: Outcome) {
         if cx.wrote_elsewhere() {
-            self.writes.iter().for_each(|writes| writes.expect_anything());
+            self.all_caches().for_each(|cache| cache.expect_anything());
         }
         self.ended_at.insert(key.clone(), Instant::now());
         self.post.figures.lock().ended(&key, &outcome);

@@ -22,7 +22,7 @@
 //!
 //! - Calls for one object never overlap. After a failure it is tried again, with backoff.
 //! - No call starts while one of the caches that it was given is stale.
-//! - In those caches, a call sees the writes of the call before it.
+//! - In every cache of the same client, a call sees the writes of the call before it.
 
 mod builder;
 mod call;

@@ -14,7 +14,7 @@ use futures_util::{
 
 use crate::{
     ApiKind, Cache, Error, ErrorKind, Event, Monitor, Object, ObjectKey, Subscription,
-    cache::OwnWrites, kind::group_of, queue::Mishap,
+    cache::noting_refusals, kind::group_of, queue::Mishap, writes::Caches,
 };
 
 pub(super) type Predicate<T> = Box<dyn Fn(&Object<T>, &Object<T>) -> bool + Send + Sync>;
@@ -34,7 +34,8 @@ pub(super) enum Trigger {
 /// A cache that calls read, or a stream from outside.
 pub(super) struct Source {
     pub(super) monitors: Vec<Monitor>,
-    pub(super) writes: Option<Arc<dyn OwnWrites>>,
+    /// All caches of the client that this one came from.
+    pub(super) caches: Option<Arc<Caches>>,
     /// A subscription would collect events from its start, so it is made when the reconciler runs.
     pub(super) open: Box<dyn FnOnce() -> Triggers + Send>,
 }
@@ -93,16 +94,16 @@ impl Source {
     }
 
     pub(super) fn outside(triggers: Triggers) -> Self {
-        Self { monitors: Vec::new(), writes: None, open: Box::new(|| triggers) }
+        Self { monitors: Vec::new(), caches: None, open: Box::new(|| triggers) }
     }
 
     fn of<T: 'static>(
         cache: &Cache<T>,
         open: impl FnOnce(Cache<T>) -> Triggers + Send + 'static,
     ) -> Self {
-        let (monitors, writes, cache) =
-            (cache.monitors().into(), cache.own_writes(), cache.clone());
-        Self { monitors, writes: Some(writes), open: Box::new(move || open(cache)) }
+        let (monitors, caches) = (cache.monitors().into(), Caches::tracking(&cache.origin().client));
+        let cache = cache.clone();
+        Self { monitors, caches: Some(caches), open: Box::new(move || open(cache)) }
     }
 }
 
@@ -131,7 +132,13 @@ fn translate<T: 'static>(
             let trigger = match ready!(events.poll_next_unpin(cx)).unwrap_or_else(closed) {
                 Ok(event) => {
                     is_synced |= matches!(event, Event::Synced);
-                    let trigger = catch_unwind(AssertUnwindSafe(|| trigger_of(event, is_synced)));
+                    let (trigger, was_refused) = noting_refusals(|| {
+                        catch_unwind(AssertUnwindSafe(|| trigger_of(event, is_synced)))
+                    });
+                    // Without that read, the closure could not tell which objects are affected.
+                    if was_refused {
+                        return Poll::Ready(Some(Trigger::Everything));
+                    }
                     trigger.unwrap_or_else(|panic| {
                         let mishap = Mishap::panicked(&*panic);
                         tracing::error!(

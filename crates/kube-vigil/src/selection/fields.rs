@@ -45,12 +45,14 @@ impl FieldSelector {
         self.0.is_empty()
     }
 
-    /// `value_of` gives a field's value, which is empty if it is not set.
-    #[cfg(feature = "testing")]
-    pub(crate) fn matches(&self, value_of: impl Fn(&str) -> String) -> bool {
+    /// `value_of` gives a field's value, which is empty if it is not set. A term holds if it gives
+    /// none, for a field that it knows nothing of.
+    pub(crate) fn may_match<V: AsRef<str>>(&self, value_of: impl Fn(&str) -> Option<V>) -> bool {
         self.0.iter().filter_map(|term| term.split_once('=')).all(|(field, value)| {
-            let is_equal = |field| unescape(value).is_ok_and(|value| value == value_of(field));
-            field.strip_suffix('!').map_or_else(|| is_equal(field), |field| !is_equal(field))
+            let (field, must_equal) = field.strip_suffix('!').map_or((field, true), |it| (it, false));
+            value_of(field).is_none_or(|found| {
+                unescape(value).is_ok_and(|value| value == found.as_ref()) == must_equal
+            })
         })
     }
 

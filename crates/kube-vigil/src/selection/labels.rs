@@ -55,6 +55,20 @@ impl LabelSelector {
         })
     }
 
+    /// Whether no object can match both. It looks only for a label that the two disagree on.
+    pub(crate) fn contradicts(&self, other: &Self) -> bool {
+        let excludes = |one: &Test, other: &Test| match (one, other) {
+            (Test::Absent, Test::Exists | Test::In(_) | Test::Above(_) | Test::Below(_)) => true,
+            (Test::In(values), Test::In(others)) => values.is_disjoint(others),
+            (Test::In(values), Test::NotIn(others)) => values.is_subset(others),
+            _ => false,
+        };
+        self.0.iter().any(|(key, ours)| {
+            let mut theirs = other.0.iter().filter(|(their_key, _)| their_key == key);
+            theirs.any(|(_, theirs)| excludes(ours, theirs) || excludes(theirs, ours))
+        })
+    }
+
     pub(crate) fn add(&mut self, key: &str, test: Test) -> Result<()> {
         check_key(key)?;
         if let Test::In(values) | Test::NotIn(values) = &test {

@@ -70,6 +70,16 @@ impl Selection {
         set_once(&mut self.name, "names", name)
     }
 
+    /// Whether the name and the field selector leave room for an object of this name.
+    pub(crate) fn admits(&self, namespace: &str, name: &str) -> bool {
+        self.name.as_deref().is_none_or(|ours| ours == name)
+            && self.fields.may_match(|field| match field {
+                "metadata.name" => Some(name),
+                "metadata.namespace" => Some(namespace),
+                _ => None,
+            })
+    }
+
     /// The collection, or the first misuse in the chain.
     pub(crate) fn collection(&self) -> Result<Collection> {
         let Self { kind, namespace, name, labels, fields, misuse, .. } = self;

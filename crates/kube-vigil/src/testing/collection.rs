@@ -117,7 +117,7 @@ impl Scope {
         };
         (self.namespace.is_empty() || metadata["namespace"] == self.namespace)
             && self.labels.matches(|key| metadata["labels"][key].as_str())
-            && self.fields.matches(field)
+            && self.fields.may_match(|name| Some(field(name)))
     }
 
     pub(super) fn render(&self, object: &Value) -> Value {

@@ -7,9 +7,9 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::time::Instant;
 
 use self::poller::Poller;
+use crate::clock::Instant;
 use crate::{
     Error, ErrorKind, Event, Health, Object, ObjectId, ObjectKey, Result, State,
     engine::{Delivery, WatchSpec},
@@ -23,6 +23,8 @@ pub(crate) enum Step<K> {
     /// Until when the events so far are current enough. The health is ahead of the events that
     /// still wait in the queue, so this comes with them.
     CurrentUntil(Option<Instant>),
+    /// No proof can be had from the watch, so that time stands.
+    Unproven,
 }
 
 pub(crate) struct Tracker<K> {
@@ -41,9 +43,11 @@ impl<K: 'static> Tracker<K> {
     pub(crate) fn start(spec: WatchSpec) -> Self {
         let engine = spec.engine();
         let monitor = engine.as_ref().ok().map(|engine| engine.monitor().clone());
+        let needs_proof = !spec.options.accepts_unproven;
         let queue = Queue::start(engine, move |delivery| match delivery {
             Delivery::ListStarted => Some((Step::Whole(false), 0)),
             Delivery::ListEnded => Some((Step::Whole(true), 0)),
+            Delivery::Claimed { is_presumed: true, .. } if needs_proof => Some((Step::Unproven, 0)),
             Delivery::Claimed { current_until, .. } => {
                 let until = monitor.as_ref().zip(current_until).map(|(it, time)| it.instant(time));
                 Some((Step::CurrentUntil(until), 0))
@@ -72,7 +76,7 @@ impl<K: 'static> Tracker<K> {
         match &step {
             Step::Event(Event::Deleted { id, .. }) => drop(self.known.remove(&id.key())),
             Step::Event(event) => self.known.extend(event.id().map(|id| (id.key(), id.clone()))),
-            Step::Whole(_) | Step::CurrentUntil(_) => {}
+            Step::Whole(_) | Step::CurrentUntil(_) | Step::Unproven => {}
         }
         Poll::Ready(Ok(step))
     }

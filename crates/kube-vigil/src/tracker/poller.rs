@@ -9,9 +9,10 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use http::Method;
 use kube_vigil_proto::{Format, scan_object};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::{Step, cancelled};
+use crate::clock::Instant;
 use crate::{
     Error, ErrorKind, Event, Object, ObjectId, ObjectKey, Result, State,
     call::{Call, unless_missing},

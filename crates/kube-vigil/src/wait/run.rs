@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     Client, Error, ErrorKind, Event, Object, Result, State,
+    clock,
     error::invalid,
     tracker::{Step, Tracker},
 };
@@ -60,7 +61,9 @@ struct Run<K> {
 /// What a wait knows of one of its watches.
 struct View<K> {
     tracker: Tracker<K>,
-    current_until: Option<Instant>,
+    current_until: Option<clock::Instant>,
+    /// Its latest age is only presumed, so a condition that holds needs a list to prove it.
+    is_unproven: bool,
     last_list: LastList,
     /// What follows a single check's list is of no account, not even a refused watch.
     is_done: bool,
@@ -103,7 +106,7 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
             subject.spec.options.settings.streaming_lists = StreamingLists::Never;
         }
         let tracker = Tracker::start(subject.spec);
-        View { tracker, current_until: None, last_list: LastList::NotAwaited, is_done: false }
+        View { tracker, current_until: None, is_unproven: false, last_list: LastList::NotAwaited, is_done: false }
     });
     let limit = if is_single_check { Some(client.request_timeout()) } else { timeout };
     // Where some objects are enough, one that is stuck decides nothing.
@@ -169,6 +172,9 @@ impl<K: 'static> Run<K> {
             if self.is_met() {
                 return Ok(true);
             }
+            if self.judge.is_met() {
+                self.list_where_unproven();
+            }
             let has_last_lists =
                 self.views.iter().all(|view| view.last_list == LastList::NotAwaited);
             if self.is_single_check && self.judge.is_whole() || self.has_timed_out && has_last_lists
@@ -190,11 +196,12 @@ impl<K: 'static> Run<K> {
                 self.accept_unreported();
             }
             Step::CurrentUntil(until) => {
-                view.current_until = until;
+                (view.current_until, view.is_unproven) = (until, false);
                 if view.last_list == LastList::Ended {
                     view.last_list = LastList::NotAwaited;
                 }
             }
+            Step::Unproven => view.is_unproven = true,
             Step::Event(event) => {
                 if let Some(object) = event.object() {
                     self.judge.observe(index, object.clone())?;
@@ -243,12 +250,19 @@ impl<K: 'static> Run<K> {
     }
 
     fn is_current(&self) -> bool {
-        let now = Instant::now();
+        let now = clock::Instant::now();
         self.views.iter().all(|view| view.current_until.is_some_and(|until| now < until))
     }
 
     fn is_met(&self) -> bool {
         self.judge.is_met() && (self.is_single_check || self.is_current())
+    }
+
+    /// A list is a proof where the watch can give none.
+    fn list_where_unproven(&mut self) {
+        for view in self.views.iter_mut().filter(|view| view.is_unproven) {
+            view.is_unproven = !view.tracker.list_again();
+        }
     }
 
     /// An event may be held up on its way, so only a list can say that the condition is not met.

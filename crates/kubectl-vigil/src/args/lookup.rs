@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube_vigil::{
     ApiKind, Client, Error, ErrorKind, Manifest,
-    internal::{group_of, lookup_pause, may_pass, resolve_once},
+    internal::{group_of, lookup_pause, may_be_installed, may_pass, resolve_once},
 };
 use tokio::time::{sleep, timeout};
 
@@ -29,11 +29,7 @@ impl Patience<'_> {
         client: &Client,
         names: &[&str],
     ) -> Result<Vec<ApiKind>, Failure> {
-        // A name that is close to a known one, and has no group, is far more likely a slip.
-        let may_come = async |error: &Error| {
-            !error.to_string().contains("did you mean")
-                || names.iter().any(|name| name.matches('.').count() > 1)
-        };
+        let may_come = async |error: &Error| names.iter().any(|name| may_be_installed(error, name));
         self.ask(client, async || resolve_once(client, names).await, may_come).await
     }
 

@@ -65,12 +65,12 @@ async fn forward(
         head.extensions.insert(Http1Only);
     }
     let limit = client.request_timeout();
-    let write = PendingWrite::begin(&client, &head.method, head.uri.path());
+    let write = PendingWrite::begin(&client, &head.method, head.uri.path_and_query().map_or("", |it| it.as_str()));
     let (response, _) = client.send_within(Request::from_parts(head, body), limit, limit).await?;
     log_warnings(response.headers());
     match write {
         // A cache waits to hear what was written, so the answer is read here.
-        Some(write) if response.status().is_success() => {
+        Some(write) if write.is_awaited() && response.status().is_success() => {
             let (head, body) = response.into_parts();
             let body = body.collect().await?.to_bytes();
             write.answered(&body);

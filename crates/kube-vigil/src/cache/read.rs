@@ -1,0 +1,183 @@
+//! Reads of a cache, and the checks that keep them from answering what they cannot know.
+
+use std::{cell::Cell, time::Duration};
+
+use parking_lot::RwLockReadGuard;
+
+use super::{Cache, Store, contents::Contents};
+use crate::{
+    Error, ErrorKind, Monitor, Object, ObjectKey, Result, State, error::invalid,
+    selection::labels::LabelSelector,
+};
+
+thread_local! {
+    static WAS_REFUSED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs the user's code, and tells whether a cache refused it a read for not being current. Code
+/// that cannot return an error takes such a refusal for an empty answer.
+pub(crate) fn noting_refusals<T>(code: impl FnOnce() -> T) -> (T, bool) {
+    WAS_REFUSED.set(false);
+    (code(), WAS_REFUSED.get())
+}
+
+impl<K> Cache<K> {
+    /// One object, or `None` if the cache's selectors match none of that name.
+    ///
+    /// It fails with [`ErrorKind::InvalidInput`] for a namespace or a name that the cache leaves out.
+    /// For a kind with no namespace, give `""`, or [`ObjectKey::cluster_scoped`] to
+    /// [`find`](Self::find).
+    pub fn get(&self, namespace: &str, name: &str) -> Result<Option<Object<K>>> {
+        self.store().check_key(namespace, name)?;
+        Ok(self.contents()?.get((namespace, name)).cloned())
+    }
+
+    /// The object with this key, as [`get`](Self::get) gives it.
+    pub fn find(&self, key: &ObjectKey) -> Result<Option<Object<K>>> {
+        self.get(key.namespace().unwrap_or_default(), key.name())
+    }
+
+    /// All objects, in no particular order.
+    pub fn list(&self) -> Result<Vec<Object<K>>> {
+        Ok(self.contents()?.objects().cloned().collect())
+    }
+
+    /// The cache's objects that match a label selector, such as `app=web,tier in (a,b)`. It fails
+    /// for a selector that contradicts the cache's own.
+    pub fn select(&self, label_selector: &str) -> Result<Vec<Object<K>>> {
+        let (selector, ours) = (LabelSelector::parse(label_selector)?, &self.store().selection.labels);
+        if selector.contradicts(ours) {
+            return Err(invalid(format!(
+                "the cache has only objects with {ours}, and so knows nothing of those with {selector}"
+            )));
+        }
+        let mut objects = self.list()?;
+        objects.retain(|object| selector.matches(|key| object.label(key)));
+        Ok(objects)
+    }
+
+    /// The objects that an [index](super::CacheBuilder::index) files under `key`.
+    pub fn by_index(&self, index: &str, key: &str) -> Result<Vec<Object<K>>> {
+        let names = &self.store().index_names;
+        let position = names
+            .iter()
+            .position(|name| name == index)
+            .ok_or_else(|| invalid(format!("the cache has no index {index:?}: it has {names:?}")))?;
+        Ok(self.contents()?.indexed(position, key).cloned().collect())
+    }
+
+    /// How many objects there are.
+    pub fn len(&self) -> Result<usize> {
+        Ok(self.contents()?.len())
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.len()? == 0)
+    }
+
+    /// The same cache, with reads that give what is there, however old. What the cache leaves out is
+    /// still an error.
+    pub fn last_known(&self) -> Self {
+        Self { running: self.running.clone(), is_checked: false }
+    }
+
+    /// The cache, if a read would pass now: its view is proven to be no older than `max_staleness`,
+    /// and is not known to be wrong. Otherwise the error is [`ErrorKind::Stale`], or the one that
+    /// ended the watch.
+    pub fn fresh(&self) -> Result<&Self> {
+        let Some(monitor) = self.monitors().iter().find(|monitor| !monitor.is_current()) else {
+            return Ok(self);
+        };
+        WAS_REFUSED.set(true);
+        monitor.wake();
+        let (resource, health) = (monitor.subject().0, monitor.health());
+        let remedy = match health.state {
+            _ if monitor.is_closing() => return Err(self.store().why_ended()),
+            State::Ended => return Err(self.store().why_ended()),
+            State::Live | State::Reconnecting if health.unproven.is_some() => {
+                "; to go by such an age, call accept_unproven_age"
+            }
+            _ => "",
+        };
+        Err(Error::new(ErrorKind::Stale, format!("the cache of {resource} is {health}{remedy}")))
+    }
+
+    /// Like [`fresh`](Self::fresh), with a stricter limit on the [age](crate::Health::age).
+    ///
+    /// It asks the server nothing, and a healthy cache's age swings up to nearly `max_staleness`.
+    /// When it fails, [`catch_up`](Self::catch_up) renews the proof.
+    ///
+    /// ```
+    /// # use kube_vigil::{Cache, DurationExt};
+    /// # async fn example(tokens: Cache<serde_json::Value>) -> kube_vigil::Result<()> {
+    /// if tokens.fresh_within(5.seconds()).is_err() {
+    ///     tokens.catch_up(3.seconds()).await?;
+    /// }
+    /// let token = tokens.get("auth", "token")?;
+    /// # Ok(()) }
+    /// ```
+    pub fn fresh_within(&self, limit: Duration) -> Result<&Self> {
+        let is_within = |it: &Monitor| it.current_as_of().is_some_and(|at| at.elapsed() <= limit);
+        if self.fresh()?.monitors().iter().all(is_within) {
+            return Ok(self);
+        }
+        WAS_REFUSED.set(true);
+        let (resource, health) = (self.monitors()[0].subject().0, self.health());
+        let message =
+            format!("the cache of {resource} may be older than {limit:?}: it is {health}");
+        Err(Error::new(ErrorKind::Stale, message))
+    }
+
+    pub(crate) fn check_namespace(&self, namespace: &str) -> Result<()> {
+        self.store().check_namespace(namespace)
+    }
+
+    /// The check comes first: a proof is published only after the changes that it covers are stored.
+    fn contents(&self) -> Result<RwLockReadGuard<'_, Contents<K>>> {
+        if self.is_checked {
+            self.fresh()?;
+        }
+        Ok(self.store().contents.read())
+    }
+}
+
+impl<K> Store<K> {
+    /// The watch that has this namespace, which is empty for a cluster-scoped kind.
+    pub(super) fn monitor_of(&self, namespace: &str) -> Option<&Monitor> {
+        match &self.monitors[..] {
+            [only] if only.subject().1.is_none() => Some(only),
+            // The builder has sorted them.
+            all => all.get(all.binary_search_by_key(&Some(namespace), |it| it.subject().1).ok()?),
+        }
+    }
+
+    /// An empty answer for such a key would look like proof that there is no such object.
+    fn check_key(&self, namespace: &str, name: &str) -> Result<()> {
+        self.check_namespace(namespace)?;
+        if self.selection.admits(namespace, name) {
+            return Ok(());
+        }
+        let (key, selector) = (ObjectKey::new(namespace, name), self.selection.collection()?.field_selector);
+        Err(invalid(format!("the cache has only objects with {selector}, and so knows nothing of {key}")))
+    }
+
+    fn check_namespace(&self, namespace: &str) -> Result<()> {
+        let kind = self.origin.kind.kind();
+        match (self.origin.kind.is_namespaced(), namespace.is_empty()) {
+            (false, false) => Err(invalid(format!("a {kind} has no namespace, so give \"\""))),
+            (true, true) => Err(invalid(format!("a {kind} has a namespace, so give it"))),
+            _ if !self.selection.fields.may_match(|it| (it == "metadata.namespace").then_some(namespace)) => {
+                Err(invalid(format!("the cache's field selector leaves out the namespace {namespace:?}")))
+            }
+            _ if self.monitor_of(namespace).is_some() => Ok(()),
+            _ => {
+                let ours: Vec<_> = self.monitors.iter().filter_map(|it| it.subject().1).collect();
+                Err(invalid(format!(
+                    "this cache has the namespace {:.200}, and not {namespace:?}",
+                    ours.join(" and ")
+                )))
+            }
+        }
+    }
+}
