@@ -233,7 +233,7 @@ async fn health_and_notices_serialize() -> Result<()> {
     let expected = json!({
         "state": "stale", "synced": true, "objects": 1,
         "ageSeconds": health.age().unwrap().as_secs_f64(), "confirmedBy": "list", "unproven": null,
-        "silenceLimitSeconds": 20.0, "lastError": error, "failuresInARow": health.failures_in_a_row,
+        "maxStalenessSeconds": 20.0, "lastError": error, "failuresInARow": health.failures_in_a_row,
         "consumerLagSeconds": 0.0, "auditIntervalSeconds": 600.0, "counters": null,
     });
     assert_eq!(written, expected);

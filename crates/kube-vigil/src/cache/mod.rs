@@ -143,7 +143,7 @@ impl<K> Cache<K> {
             .expect("a cache has a watch");
         let worst = all.iter().max_by_key(|it| (severity(it), it.age())).unwrap_or(oldest);
         Health {
-            confirmed_ago: oldest.confirmed_ago,
+            age: oldest.age,
             confirmed_by: oldest.confirmed_by,
             unproven: all.iter().find_map(|health| health.unproven),
             ..worst.clone()

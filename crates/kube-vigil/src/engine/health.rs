@@ -20,16 +20,15 @@ pub struct Health {
     pub synced: bool,
     /// How many objects the view holds. During the first list, how many have come so far.
     pub objects: usize,
-    /// The same as [`age`](Self::age).
     #[serde(rename = "ageSeconds", serialize_with = "as_seconds")]
-    pub confirmed_ago: Option<Duration>,
-    /// What that age rests on.
+    pub(crate) age: Option<Duration>,
+    /// What the [age](Self::age) rests on.
     pub confirmed_by: Option<Confirmation>,
     /// Why the age is only presumed, if it is not proven.
     pub unproven: Option<Unproven>,
-    /// How old the view may be before it is stale: `max_staleness`, or the default.
-    #[serde(rename = "silenceLimitSeconds", serialize_with = "as_seconds")]
-    pub silence_limit: Duration,
+    /// How old the view may be before it is stale: what the query has set, or the default.
+    #[serde(rename = "maxStalenessSeconds", serialize_with = "as_seconds")]
+    pub max_staleness: Duration,
     /// The last fault, also after recovery from it.
     pub last_error: Option<Error>,
     /// Failures since the watch was last healthy.
@@ -102,7 +101,7 @@ impl Health {
     ///
     /// There is none before the first sync, and none while the view is known to be wrong.
     pub fn age(&self) -> Option<Duration> {
-        self.confirmed_ago
+        self.age
     }
 }
 
@@ -188,7 +187,7 @@ impl Published {
             state: self.state(now),
             synced: snapshot.synced,
             objects: snapshot.objects,
-            confirmed_ago: claim.map(|claim| now.saturating_sub(claim.at)),
+            age: claim.map(|claim| now.saturating_sub(claim.at)),
             confirmed_by: claim.map(|claim| match claim.basis {
                 Basis::Event => Confirmation::Event,
                 Basis::Bookmark => Confirmation::Bookmark,
@@ -201,7 +200,7 @@ impl Published {
                 Basis::Presumed(why) => Some(Unproven::of(why)),
                 _ => None,
             }),
-            silence_limit: snapshot.limit,
+            max_staleness: snapshot.limit,
             last_error: self.last_error.clone(),
             failures_in_a_row: snapshot.failures,
             consumer_lag: now.saturating_sub(waiting_since.unwrap_or(now)),
@@ -214,7 +213,7 @@ impl Published {
 impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.state)?;
-        match (self.state, self.confirmed_ago.zip(self.confirmed_by)) {
+        match (self.state, self.age.zip(self.confirmed_by)) {
             (State::Syncing, _) if self.synced => write!(f, ": catching up")?,
             (State::Syncing, _) => write!(f, ": {} objects so far", self.objects)?,
             (State::Ended, _) => {}
@@ -228,7 +227,7 @@ impl fmt::Display for Health {
                     Some(why) => write!(f, ", unproven as {why}")?,
                     None => write!(f, ", by {by}")?,
                 }
-                write!(f, " (limit {} s)", self.silence_limit.as_secs())?;
+                write!(f, " (limit {} s)", self.max_staleness.as_secs())?;
             }
         }
         if self.consumer_lag.as_secs() > 0 {

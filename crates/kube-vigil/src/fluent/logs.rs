@@ -28,7 +28,6 @@ impl<K> Query<K> {
         Logs {
             query: self.clone().cast(),
             options: Options::default(),
-            keeps_following: false,
             wrap_up: CancellationToken::new(),
         }
     }
@@ -40,7 +39,6 @@ impl<K> Query<K> {
 pub struct Logs {
     query: Query<Value>,
     options: Options,
-    keeps_following: bool,
     pub(crate) wrap_up: CancellationToken,
 }
 
@@ -57,26 +55,20 @@ impl Logs {
         self
     }
 
-    /// Goes on until the containers stop, with the pods' lines interleaved as they come.
-    /// Pods that appear later are not added, and a broken connection is an error.
-    ///
-    /// For a workload that has no pod yet, it is the same as [`keep_following`](Self::keep_following).
-    pub fn follow(self) -> Self {
-        self.param("follow", true)
-    }
-
     /// Follows through faults, with no line lost or repeated. It waits for the workload and its
     /// pods, and picks up new pods and restarted containers.
     ///
     /// It ends when a named pod or a Job has finished, or when the workload and its pods are gone.
     /// Where lines can no longer be had, as after a rotation, it yields
     /// [`LogGap`](crate::ErrorKind::LogGap) and goes on.
-    pub fn keep_following(mut self) -> Self {
-        self.keeps_following = true;
-        self
+    ///
+    /// With [`previous`](Self::previous) or [`limit_bytes`](Self::limit_bytes) there is nothing to
+    /// resume, so it reads the pods that exist now, and a broken connection is an error.
+    pub fn follow(self) -> Self {
+        self.param("follow", true)
     }
 
-    /// With [`keep_following`](Self::keep_following): fails if no container has started after this
+    /// With [`follow`](Self::follow): fails if no container has started after this
     /// long. By default it waits for ever.
     pub fn start_timeout(mut self, limit: Duration) -> Self {
         self.options.start_timeout = Some(limit);
@@ -135,14 +127,12 @@ impl Logs {
         if is_workload || collection.name.is_some() {
             self.query.object_path("logs")?;
         }
-        let pods = if self.keeps_following { Vec::new() } else { self.pods().await? };
-        let could_wait =
-            is_workload && self.has("follow") && !self.has("previous") && !self.has("limitBytes");
-        if self.keeps_following || pods.is_empty() && could_wait {
+        if self.has("follow") && !self.has("previous") && !self.has("limitBytes") {
             return Ok(LogLines(
                 logs::follow(self.query.watch_spec(), self.options, self.wrap_up)?.boxed(),
             ));
         }
+        let pods = self.pods().await?;
         let origins = pods.iter().flat_map(|pod| pod.origins(&self.options.containers));
         let mut sources = origins.map(|origin| self.source(origin)).collect::<Result<Vec<_>>>()?;
         if sources.len() == 1

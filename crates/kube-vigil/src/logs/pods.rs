@@ -65,9 +65,6 @@ pub(crate) fn follow(
     options: Options,
     wrap_up: CancellationToken,
 ) -> Result<impl Stream<Item = Result<LogLine>>> {
-    if ["previous", "limitBytes"].iter().any(|name| options.parameters.contains_key(name)) {
-        return Err(invalid("keep_following goes with neither previous nor limit_bytes"));
-    }
     let (lines, mut receiver) = mpsc::channel(WAITING_LINES);
     let shared = Arc::new(Shared {
         client: spec.client.clone(),

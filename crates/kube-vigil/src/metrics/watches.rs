@@ -13,7 +13,7 @@ const STATES: [State; 5] =
 type Gauge = (&'static str, &'static str, fn(&Health) -> Option<f64>);
 type Counter = (&'static str, &'static str, fn(&Counters) -> u64);
 
-const GAUGES: [Gauge; 10] = [
+const GAUGES: [Gauge; 9] = [
     ("synced", "Whether the initial state is complete.", |h| Some(h.synced.into())),
     ("stale", "Whether the view is older than its limit, known to be wrong, or given up.", |h| {
         Some(matches!(h.state, State::Stale | State::Ended).into())
@@ -22,9 +22,8 @@ const GAUGES: [Gauge; 10] = [
     ("age_proven", "Whether the view has an age, and that is proven.", |h| {
         Some((h.age().is_some() && h.unproven.is_none()).into())
     }),
-    ("confirmed_age_seconds", "The same as age_seconds.", |h| h.age().map(|age| age.as_secs_f64())),
     ("silence_limit_seconds", "How old the view may be before it is stale.", |h| {
-        Some(h.silence_limit.as_secs_f64())
+        Some(h.max_staleness.as_secs_f64())
     }),
     ("consumer_lag_seconds", "How long the oldest event not taken has waited.", |h| {
         Some(h.consumer_lag.as_secs_f64())

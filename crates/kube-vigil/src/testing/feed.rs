@@ -111,7 +111,7 @@ impl<K> Feed<K> {
         // A task that was just spawned gets to start its watches.
         self.cluster.settle().await;
         for monitor in self.monitors() {
-            let limit = monitor.health().silence_limit.saturating_add(PATIENCE);
+            let limit = monitor.health().max_staleness.saturating_add(PATIENCE);
             let reached = monitor.until(|health| health.state == state || is_excused(health));
             // The inner error says that the watch has ended, which its own consumer hears of.
             if timeout(limit, reached).await.is_err() {

@@ -183,7 +183,7 @@ pub fn proof(
             .remedy("mend the problems above; if there is none, look at the API server's etcd");
         }
     };
-    let limit = health.silence_limit.as_secs();
+    let limit = health.max_staleness.as_secs();
     let by = match health.confirmed_by {
         Some(Confirmation::OnTimeClose) => {
             "the weaker proof, a probe and a watch that closes on time"

@@ -137,14 +137,12 @@ impl LogsArgs {
         logs = self.pod_running_timeout.into_iter().fold(logs, Logs::start_timeout);
         let limit_bytes = self.limit_bytes.filter(|bytes| *bytes > 0);
         logs = limit_bytes.into_iter().fold(logs, Logs::limit_bytes);
-        let is_bounded = self.previous || limit_bytes.is_some();
-        let switches: [(bool, Switch); 6] = [
+        let switches: [(bool, Switch); 5] = [
             (self.all_containers, Logs::all_containers),
             (self.previous, Logs::previous),
             (self.timestamps, Logs::timestamps),
             (self.insecure_skip_tls_verify_backend, internal::insecure_skip_tls_verify_backend),
-            (self.follow && is_bounded, Logs::follow),
-            (self.follow && !is_bounded, Logs::keep_following),
+            (self.follow, Logs::follow),
         ];
         Ok(switches
             .into_iter()

@@ -95,7 +95,7 @@ async fn an_outage_shows_as_stale_and_then_gives_up_if_asked() {
     relay.refuse();
     let health =
         soon("staleness", monitor.until(|health| health.state == State::Stale)).await.unwrap();
-    assert!(health.confirmed_ago.unwrap() >= 5.seconds());
+    assert!(health.age().unwrap() >= 5.seconds());
     assert!(health.to_string().contains("last error"), "{health}");
     assert!(monitor.is_responsive().await);
     assert_eq!(
