@@ -73,6 +73,14 @@ pub(super) fn encode(
             .map(|(name, figures)| (vec![("controller", name), ("name", name)], read(figures)));
         Reading::encode_all(&format!("workqueue_{metric}"), help, series, encoder)?;
     }
+    let left =
+        each().map(|(name, it)| (vec![("controller", name)], Reading::Counter(it.left_selector)));
+    Reading::encode_all(
+        "kube_vigil_reconcile_left_selector",
+        "Objects that left the selector with the finalizer on them, and got no cleanup.",
+        left,
+        encoder,
+    )?;
     let failing =
         each().map(|(name, it)| (vec![("controller", name)], Reading::Gauge(it.failing as f64)));
     Reading::encode_all(

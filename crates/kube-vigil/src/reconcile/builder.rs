@@ -125,6 +125,9 @@ impl<K: 'static> Reconciler<K> {
     /// Puts this finalizer on each object before its first call. Once the object is being deleted,
     /// `cleanup` is called in place of the reconcile function. When that gives [`Next::done`], the
     /// finalizer comes off. It needs the rights to get and patch the objects.
+    ///
+    /// An object that leaves the cache's selector may be another installation's now. It keeps the
+    /// finalizer and gets no cleanup, which the log, a metric and an annotation on it tell.
     pub fn finalizer<F>(
         mut self,
         name: impl Into<String>,

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 
-use super::{Context, Failure, Next};
+use super::{Context, Failure, Next, departure};
 use crate::{
     Object,
     lease::Term,
@@ -27,6 +27,8 @@ pub(super) struct Finalizer<K> {
 
 pub(super) enum Outcome {
     Succeeded(Next),
+    /// The object has gone from the cache. If it still exists with our finalizer, that was told.
+    Departed { keeps_finalizer: bool },
     Failed(Failure),
     Mishap(Mishap),
     /// The term ended. Whoever has the next one reconciles every object.
@@ -34,10 +36,11 @@ pub(super) enum Outcome {
 }
 
 impl<K> Calls<K> {
-    /// The call keeps its Lease from being released until it has ended.
+    /// The call keeps its Lease from being released until it has ended. There is no object if it has
+    /// gone from the cache.
     pub(super) async fn make(
         &self,
-        object: Object<K>,
+        object: Option<Object<K>>,
         cx: Context,
         term: Option<Arc<Term>>,
     ) -> Outcome {
@@ -53,12 +56,22 @@ impl<K> Calls<K> {
         }
     }
 
-    async fn steps(&self, object: Object<K>, cx: Context) -> Result<Outcome, Failure> {
-        let Some(Finalizer { name, cleanup }) = &self.finalizer else {
-            return (self.reconcile)(object, cx).await.map(Outcome::Succeeded);
+    async fn steps(&self, object: Option<Object<K>>, cx: Context) -> Result<Outcome, Failure> {
+        let (object, Finalizer { name, cleanup }) = match (object, &self.finalizer) {
+            (Some(object), Some(finalizer)) => (object, finalizer),
+            (Some(object), None) => return (self.reconcile)(object, cx).await.map(Outcome::Succeeded),
+            (None, Some(Finalizer { name, .. })) => {
+                return Ok(Outcome::Departed { keeps_finalizer: departure::tell(&cx, name).await? });
+            }
+            (None, None) => return Ok(Outcome::Departed { keeps_finalizer: false }),
         };
         let next = match (has_finalizer(&object, name), object.is_being_deleted()) {
-            (true, false) => (self.reconcile)(object, cx).await?,
+            (true, false) => {
+                if departure::is_told(&object, name) {
+                    departure::take_back(&cx).await?;
+                }
+                (self.reconcile)(object, cx).await?
+            }
             (false, false) => {
                 // Its event sets off the first real call.
                 cx.add_finalizer(name).await?;

@@ -64,6 +64,10 @@ impl Context {
         self.0.wrote_elsewhere.store(true, Ordering::Relaxed);
     }
 
+    pub(super) fn object(&self) -> &Object<()> {
+        &self.0.object
+    }
+
     pub(super) fn wrote_elsewhere(&self) -> bool {
         self.0.wrote_elsewhere.load(Ordering::Relaxed)
     }
@@ -174,7 +178,7 @@ impl Context {
     }
 
     /// There is none if the server finds no such thing. A successor of the same name is left alone.
-    async fn amend(
+    pub(super) async fn amend(
         &self,
         subresource: &str,
         patch_for: impl Fn(&Stored) -> Option<Value>,

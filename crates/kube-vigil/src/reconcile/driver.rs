@@ -17,6 +17,7 @@ use tokio::{
 use super::{
     Context, Failure,
     call::{Calls, Outcome, has_finalizer},
+    departure::{self, Departures},
     run::{Member, Post},
     triggers::{Predicate, Source, Trigger, Triggers},
 };
@@ -71,6 +72,8 @@ struct Driver<K> {
     /// Keys whose turn has come and that wait for such a write, with the time since which they do.
     /// They take up no worker.
     parked: BTreeMap<(Instant, ObjectKey), (Time, Started<ObjectKey>)>,
+    /// There are none unless an object can leave the cache with our finalizer on it.
+    departures: Departures,
     is_held_up: bool,
     /// Every object is to be queued, once the views are current.
     owes_everything: bool,
@@ -106,7 +109,7 @@ impl<K: 'static> Member for Plan<K> {
                 || old.is_being_deleted() != new.is_being_deleted()
                 || finalizer
                     .as_ref()
-                    .is_some_and(|name| !has_finalizer(old, name) || !has_finalizer(new, name))
+                    .is_some_and(|name| !has_finalizer(old, name) || !has_finalizer(new, name) || departure::is_told(new, name))
         };
         sources.push(Source::primary(&objects, resync, matters));
         let mut caches: Vec<_> = sources.iter().filter_map(|it| it.caches.clone()).collect();
@@ -135,6 +138,7 @@ impl<K: 'static> Member for Plan<K> {
             ended_at: HashMap::new(),
             oldest_unseen: None,
             parked: BTreeMap::new(),
+            departures: Departures::default(),
             is_held_up: false,
             owes_everything: false,
         };
@@ -196,7 +200,13 @@ impl<K: 'static> Driver<K> {
                 }
             }
             Trigger::Listed(key) => self.add(key, Priority::Routine),
-            Trigger::Deleted(key) => {
+            Trigger::Deleted(last) if self.calls.finalizer.is_some() && self.objects.has_selector() => {
+                let key = last.key();
+                self.departures.insert(last);
+                self.add(key, Priority::Change);
+            }
+            Trigger::Deleted(last) => {
+                let key = last.key();
                 if !self.queue.is_running(&key) && self.find(&key).is_none() {
                     self.queue.remove(&key);
                 }
@@ -228,7 +238,8 @@ impl<K: 'static> Driver<K> {
     }
 
     fn all_keys(&self) -> Vec<ObjectKey> {
-        self.objects.list().iter().flatten().map(Object::key).collect()
+        let objects = self.objects.list().unwrap_or_default();
+        objects.iter().map(Object::key).chain(self.departures.keys()).collect()
     }
 
     /// A mapper or a trigger may name a key outside the cache, which is none of our objects.
@@ -313,16 +324,15 @@ impl<K: 'static> Driver<K> {
     fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
         let term = self.term_for(&key);
         let is_ours = self.post.terms.is_none() || term.is_some();
-        let Some(object) = self.find(&key).filter(|_| is_ours).map(Object::unpacked) else {
-            return self.queue.remove(&key);
-        };
-        self.post.figures.lock().began(key.clone(), waited);
-        let cx = Context::new(
-            self.objects.origin().clone(),
-            self.objects.own_writes(),
-            object.untyped(),
-            failures,
-        );
+        let object = self.find(&key).map(Object::unpacked);
+        let subject = object.as_ref().map(Object::untyped).or(self.departures.get(&key).cloned());
+        let Some(subject) = subject.filter(|_| is_ours) else { return self.queue.remove(&key) };
+        if object.is_some() {
+            self.departures.remove(&key);
+            self.post.figures.lock().began(key.clone(), waited);
+        }
+        let (origin, cache) = (self.objects.origin().clone(), self.objects.own_writes());
+        let cx = Context::new(origin, cache, subject, failures);
         let calls = self.calls.clone();
         self.running.spawn(async move {
             let outcome = calls.make(object, cx.clone(), term).await;
@@ -339,6 +349,20 @@ impl<K: 'static> Driver<K> {
         let now = self.now();
         let failure = match outcome {
             Outcome::Succeeded(next) => return self.queue.done(key, next.0, now),
+            Outcome::Departed { keeps_finalizer } => {
+                if keeps_finalizer {
+                    tracing::warn!(
+                        reconciler = self.name,
+                        "{key} has left the selector with our finalizer on it; it may be another \
+                         installation's now, so no cleanup runs"
+                    );
+                }
+                // It may have come back and left again meanwhile.
+                if self.departures.get(&key).is_some_and(|it| it.id() == cx.object().id()) {
+                    self.departures.remove(&key);
+                }
+                return self.queue.done(key, None, now);
+            }
             Outcome::Cancelled => return self.queue.done(key, None, now),
             Outcome::Failed(failure) => failure,
             Outcome::Mishap(mishap) => mishap.into(),

@@ -27,6 +27,7 @@
 mod builder;
 mod call;
 mod context;
+mod departure;
 mod driver;
 mod owner;
 mod run;

@@ -33,6 +33,8 @@ pub(crate) struct Figures {
     pub(crate) terminal_errors: u64,
     pub(crate) panics: u64,
     pub(crate) timeouts: u64,
+    /// Objects that left the selector with the finalizer on them.
+    pub(crate) left_selector: u64,
     pub(crate) adds: u64,
     pub(crate) depth: usize,
     pub(crate) failing: usize,
@@ -90,6 +92,7 @@ impl Figures {
             Outcome::Succeeded(Next(None)) => self.successes += 1,
             Outcome::Succeeded(Next(Some(_))) => self.requeues += 1,
             Outcome::Failed(_) | Outcome::Mishap(_) => self.errors += 1,
+            Outcome::Departed { keeps_finalizer } => self.left_selector += u64::from(*keeps_finalizer),
             Outcome::Cancelled => {}
         }
         match outcome {

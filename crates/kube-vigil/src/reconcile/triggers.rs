@@ -24,8 +24,8 @@ pub(super) enum Trigger {
     Changed(Vec<ObjectKey>),
     /// An object of the reconciled kind, from the first list or a resync.
     Listed(ObjectKey),
-    /// Such an object is gone.
-    Deleted(ObjectKey),
+    /// Such an object has gone from the cache, in this state.
+    Deleted(Object<()>),
     /// States were skipped, so any object may have been affected.
     Everything,
     Ended(Error),
@@ -55,7 +55,7 @@ impl Source {
             Event::Modified { object, old } => old
                 .is_none_or(|old| matters(&old, &object))
                 .then(|| Trigger::Changed(vec![object.key()])),
-            Event::Deleted { id, .. } => Some(Trigger::Deleted(id.key())),
+            Event::Deleted { last, .. } => last.map(|last| Trigger::Deleted(last.untyped())),
             Event::Synced => None,
         };
         Self::of(objects, move |cache| {

@@ -1,0 +1,73 @@
+//! Objects that leave the cache's selector with our finalizer on them.
+//!
+//! Such an object may now be another installation's, so no cleanup runs. But if it is nobody's, its
+//! deletion will hang, and so we say what happened. An installation that takes it over removes our
+//! note again.
+
+use std::{collections::HashMap, time::Duration};
+
+use serde_json::{Value, json};
+
+use super::Context;
+use crate::{Object, ObjectKey, Result, amend::Stored, clock::Instant};
+
+const ANNOTATION: &str = "kube-vigil/left-selector";
+/// A standby keeps a departure for this long, in case that it takes over before the leader has told.
+const KEPT: Duration = Duration::from_secs(300);
+
+/// The objects that have gone from the cache, and may or may not have been deleted.
+#[derive(Default)]
+pub(super) struct Departures {
+    objects: HashMap<ObjectKey, (Object<()>, Instant)>,
+    /// Old ones are looked for when there are this many.
+    next_sweep: usize,
+}
+
+impl Departures {
+    pub(super) fn insert(&mut self, object: Object<()>) {
+        if self.objects.len() >= self.next_sweep {
+            self.objects.retain(|_, (_, since)| since.elapsed() < KEPT);
+            self.next_sweep = 2 * self.objects.len() + 64;
+        }
+        self.objects.insert(object.key(), (object, Instant::now()));
+    }
+
+    pub(super) fn get(&self, key: &ObjectKey) -> Option<&Object<()>> {
+        self.objects.get(key).map(|(object, _)| object)
+    }
+
+    pub(super) fn remove(&mut self, key: &ObjectKey) {
+        self.objects.remove(key);
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = ObjectKey> {
+        self.objects.keys().cloned()
+    }
+}
+
+/// Annotates the call's object if it still exists and has the finalizer. Tells whether it does.
+pub(super) async fn tell(cx: &Context, finalizer: &str) -> Result<bool> {
+    let note = format!(
+        "{finalizer} stays on this object, and no cleanup has run, because the object has left the \
+         selector of {}. Let it match again, or remove the finalizer.",
+        cx.client().field_manager()
+    );
+    let has_finalizer = |stored: &Stored| stored.finalizer_patch(finalizer, true).is_none();
+    let patch_for = |stored: &Stored| has_finalizer(stored).then(|| annotation_patch(json!(note)));
+    let stored = cx.amend("", patch_for).await?;
+    Ok(stored.is_some_and(|it| it.metadata.uid == cx.object().uid() && has_finalizer(&it)))
+}
+
+pub(super) fn is_told<K>(object: &Object<K>, finalizer: &str) -> bool {
+    let annotations = object.annotations();
+    annotations.get(ANNOTATION).is_some_and(|note| note.split(' ').next() == Some(finalizer))
+}
+
+/// The object is in the care of a reconciler again.
+pub(super) async fn take_back(cx: &Context) -> Result<()> {
+    cx.amend("", |_| Some(annotation_patch(Value::Null))).await.map(drop)
+}
+
+fn annotation_patch(value: Value) -> Value {
+    json!({"metadata": {"annotations": {ANNOTATION: value}}})
+}
