@@ -5,17 +5,16 @@ use std::collections::BTreeSet;
 
 pub use kube_vigil_proto::{Page, Pager, Turn};
 
-#[cfg(feature = "reconcile")]
-use crate::lease::{Election, Term, Views};
 use crate::{
     HandlerBuilder, Logs, Monitor, Query,
     wait::{Progress, Subject, Wait},
 };
 pub use crate::{
+    checkpoint::is_locked,
     connect::{
         ResponseBody,
         internal::{
-            SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming, with_environment,
+            Export, Exporter, SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming, with_environment,
             with_kubeconfig_text,
         },
     },
@@ -60,20 +59,6 @@ pub fn wrap_up_on(mut logs: Logs, token: tokio_util::sync::CancellationToken) ->
 /// Has the API server accept any certificate from the kubelet, as kubectl's flag of that name does.
 pub fn insecure_skip_tls_verify_backend(logs: Logs) -> Logs {
     logs.param("insecureSkipTLSVerifyBackend", true)
-}
-
-/// A query's path and selectors, as checkpoints hold them.
-pub fn describe<K>(query: &crate::Query<K>) -> crate::Result<String> {
-    crate::checkpoint::describe(&query.watch_spec())
-}
-
-/// Opens the state file of a command that has these queries, as [`describe`] gives them.
-#[cfg(not(kube_vigil_without = "file-checkpoint"))]
-pub async fn open_state(
-    path: &std::path::Path,
-    queries: Vec<String>,
-) -> crate::Result<crate::FileCheckpoint> {
-    crate::FileCheckpoint::open_for_queries(path.into(), queries).await
 }
 
 /// [`Client::resolve_all`](crate::Client::resolve_all) in one attempt, for a caller that retries.
@@ -133,13 +118,7 @@ pub fn check_namespace<K>(cache: &crate::Cache<K>, namespace: &str) -> crate::Re
 
 /// A handler that falls behind then holds the watch up, and misses no event. It must not fail.
 pub fn without_merging<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
-    handler.is_lossless = true;
-    handler
-}
-
-/// A restart then gives the differences from the checkpoint, and not each event since.
-pub fn without_replay<K>(mut handler: HandlerBuilder<K>) -> HandlerBuilder<K> {
-    handler.never_replays = true;
+    handler.plan.is_lossless = true;
     handler
 }
 
@@ -170,19 +149,4 @@ pub async fn serve_page(
     page: impl Fn() -> String + Send + Sync + 'static,
 ) {
     crate::admin::serve_page(listener, path, std::sync::Arc::new(page)).await;
-}
-
-/// Competes only while these watches are current, and does not tie the term to them.
-#[cfg(feature = "reconcile")]
-pub async fn campaign_while_current(
-    election: &Election,
-    monitors: &[Monitor],
-) -> crate::Result<Term> {
-    election.campaign_while(&Views::new(monitors)).await
-}
-
-/// Ties a term to watches that were started during it, for as long as this is polled.
-#[cfg(feature = "reconcile")]
-pub async fn end_term_when_stale(term: &Term, monitors: &[Monitor]) {
-    term.end_when_stale(&Views::new(monitors)).await;
 }

@@ -103,7 +103,7 @@ pub use fluent::{
     Apply, Delete, Deletion, EditOutcome, List, ListStream, LogLines, Logs, Patch, Propagation, Query,
     RawRequest, RawResponse,
 };
-pub use handler::{HandlerBuilder, HandlerFailure, Handling};
+pub use handler::{HandlerBuilder, HandlerFailure, Handling, Role};
 pub use kind::{ApiKind, Kind};
 pub use logs::LogLine;
 #[cfg(feature = "manifests")]

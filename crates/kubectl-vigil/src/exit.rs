@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use kube_vigil::{Error, ErrorKind};
+use kube_vigil::{Error, ErrorKind, internal::is_locked};
 
 use crate::terminal;
 
@@ -84,11 +84,6 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
-/// Whether another process has the state file.
-pub fn is_locked(error: &Error) -> bool {
-    error.kind() == ErrorKind::Checkpoint && error.to_string().contains("locked by another")
-}
-
 fn remedy(error: &Error) -> Option<&'static str> {
     Some(match (error.kind(), error.status().map(|status| status.code)) {
         (ErrorKind::Config, _) => {
@@ -109,6 +104,9 @@ fn remedy(error: &Error) -> Option<&'static str> {
         (ErrorKind::UnknownKind, _) => "`kubectl api-resources` lists what this server has",
         (ErrorKind::VersionExpired, _) => {
             "leave out --resource-version, or add --relist-if-expired to start from the current state"
+        }
+        (_, Some(403)) if error.status().is_some_and(|it| it.message.starts_with("leases.")) => {
+            "--leader-elect needs get, create, update, list and watch on leases"
         }
         (_, Some(403)) => {
             "watching needs the verbs list and watch; `kubectl auth can-i --list` shows yours"

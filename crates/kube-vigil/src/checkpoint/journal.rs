@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use kube_vigil_proto::Backoff;
 
 use super::{Claim, Cluster, Header, Progress, Record, Saved, Store, failure};
@@ -11,7 +12,7 @@ const BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30), jitter: 0.5 };
 
 pub(crate) struct Journal {
-    store: Box<dyn Store>,
+    store: Arc<dyn Store>,
     _claim: Claim,
     client: Client,
     watch: String,
@@ -22,7 +23,7 @@ pub(crate) struct Journal {
 
 impl Journal {
     pub(crate) async fn load(
-        store: Box<dyn Store>,
+        store: Arc<dyn Store>,
         spec: &WatchSpec,
         watch: &str,
     ) -> Result<(Self, Saved)> {
@@ -56,18 +57,19 @@ impl Journal {
     }
 
     /// A record of `None` is removed.
-    pub(crate) async fn save(
+    pub(crate) fn save(
         &self,
         progress: Progress,
         records: HashMap<Arc<str>, Option<Record>>,
-    ) -> Result<()> {
+    ) -> BoxFuture<'static, Result<()>> {
         let header =
             Header::new(self.query.clone(), self.cluster.clone().unwrap_or_default(), progress);
         let encode = |(key, record): (Arc<str>, Option<Record>)| {
             (key.to_string(), record.map(|it| it.encode()))
         };
         let changes = records.into_iter().map(encode).chain([header.encode()]).collect();
-        self.store.save(&self.watch, changes).await
+        let (store, watch) = (self.store.clone(), self.watch.clone());
+        Box::pin(async move { store.save(&watch, changes).await })
     }
 }
 

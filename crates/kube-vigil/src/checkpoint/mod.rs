@@ -4,6 +4,8 @@ mod cluster;
 #[cfg(not(kube_vigil_without = "file-checkpoint"))]
 mod file;
 mod journal;
+#[cfg(feature = "reconcile")]
+mod memory;
 mod records;
 #[cfg(not(kube_vigil_without = "file-checkpoint"))]
 mod storage;
@@ -15,6 +17,8 @@ pub(crate) use cluster::Cluster;
 pub use file::FileCheckpoint;
 use futures_util::{FutureExt, future::BoxFuture};
 pub(crate) use journal::{Journal, describe};
+#[cfg(feature = "reconcile")]
+pub(crate) use memory::Memory;
 pub(crate) use records::{Header, Progress, Record, Saved};
 
 use crate::{Error, ErrorKind, Result};
@@ -77,6 +81,13 @@ impl<C: Checkpoint> Store for C {
     fn save<'a>(&'a self, watch: &'a str, changes: Changes) -> BoxFuture<'a, Result<()>> {
         Checkpoint::save(self, watch, changes).map(|saved| saved.map_err(failure)).boxed()
     }
+}
+
+/// Whether another process has the file.
+pub fn is_locked(error: &Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
+    error.kind() == ErrorKind::Checkpoint
+        && cause.is_some_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
 }
 
 pub(crate) fn failure(cause: impl std::fmt::Display) -> Error {

@@ -35,6 +35,9 @@ pub(crate) struct Progress {
     /// neither wrote nor reads it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) verified_at: Option<u64>,
+    /// Under a Lease: the term that wrote this, once the records hold all that its handler may know.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) term: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

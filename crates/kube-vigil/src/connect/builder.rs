@@ -253,6 +253,7 @@ impl ClientBuilder {
         Ok(Client(Arc::new(Shared {
             server,
             default_namespace: profile.namespace.clone(),
+            loader: loader.clone(),
             headers,
             field_manager: self.field_manager.unwrap_or_else(program_name),
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::{
     body::{RequestBody, ResponseBody},
+    config::Loader,
     credentials::{CredentialStore, Credentials},
     endpoint::Endpoint,
     gzip::{self, Compressible},
@@ -25,6 +26,8 @@ pub struct Client(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub(super) server: Endpoint,
     pub(super) default_namespace: String,
+    /// How the configuration was found, unless it was given.
+    pub(super) loader: Option<Loader>,
     /// The User-Agent and impersonation.
     pub(super) headers: HeaderMap,
     pub(super) field_manager: String,

@@ -15,8 +15,15 @@ use super::{
     client::Client,
     pool::OnBehalf,
 };
-pub use super::{config::SERVICE_ACCOUNT, pool::ping_bound};
+pub use super::{config::{Export, Exporter, SERVICE_ACCOUNT}, pool::ping_bound};
 use crate::{Error, ErrorKind, Result};
+
+impl Exporter {
+    /// Nothing is read or written until [`changed`](Self::changed) is called.
+    pub fn of(client: &Client) -> Self {
+        Self { loader: client.0.loader.clone(), is_exported: false }
+    }
+}
 
 /// Sends one request, whose URI is a path and a query. Any status is `Ok`.
 ///

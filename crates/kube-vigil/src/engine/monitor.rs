@@ -252,6 +252,12 @@ impl Monitor {
         self.0.task.wake();
     }
 
+    /// Whether the first list has failed, and not worked since.
+    pub(crate) fn has_failed_to_sync(&self) -> bool {
+        let snapshot = &self.0.published.read().snapshot;
+        !snapshot.synced && snapshot.failures > 0
+    }
+
     /// Whether both are handles on one watch. Equal ids only mean equal queries.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -262,8 +268,10 @@ impl Monitor {
         *self.0.backlog_since.lock() = since;
     }
 
+    /// Those who wait for the consumer's lag to fall look again.
     pub(crate) fn set_handler_counts(&self, counts: HandlerCounts) {
         *self.0.handler.lock() = Some(counts);
+        self.0.on_publish.notify_waiters();
     }
 
     #[cfg(feature = "metrics")]

@@ -73,7 +73,7 @@ impl<K: Send + Sync + 'static> Query<K> {
         F: Future<Output = Result<(), E>> + Send + 'static,
         E: fmt::Display,
     {
-        HandlerBuilder::new(self.watch_spec(), handler)
+        HandlerBuilder::for_each([self.clone()], move |_, event| handler(event))
     }
 
     /// Like [`watch_with`](Self::watch_with), but each call gets all the events that wait, oldest
@@ -87,7 +87,42 @@ impl<K: Send + Sync + 'static> Query<K> {
         F: Future<Output = Result<(), E>> + Send + 'static,
         E: fmt::Display,
     {
-        HandlerBuilder::batched(self.watch_spec(), handler)
+        HandlerBuilder::for_batches([self.clone()], move |events| {
+            handler(events.into_iter().map(|(_, event)| event).collect())
+        })
+    }
+}
+
+/// One handler for several queries. For several kinds, make them with
+/// [`Client::dynamic`](crate::Client::dynamic). Each query has a watch and a `Synced` of its own.
+impl<K: Send + Sync + 'static> HandlerBuilder<K> {
+    /// Like [`Query::watch_with`]. The handler also gets the position of the event's query.
+    pub fn for_each<F, E>(
+        queries: impl IntoIterator<Item = Query<K>>,
+        handler: impl Fn(usize, Event<K>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        let specs = queries.into_iter().map(|query| query.watch_spec()).collect();
+        Self::new(specs, false, move |mut events| {
+            let (query, event) = events.swap_remove(0);
+            handler(query, event)
+        })
+    }
+
+    /// Like [`Query::watch_in_batches`]. A call has the waiting events of all queries, each with
+    /// the position of its query. It does not wait for a query that cannot be listed.
+    pub fn for_batches<F, E>(
+        queries: impl IntoIterator<Item = Query<K>>,
+        handler: impl Fn(Vec<(usize, Event<K>)>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        Self::new(queries.into_iter().map(|query| query.watch_spec()).collect(), true, handler)
     }
 }
 

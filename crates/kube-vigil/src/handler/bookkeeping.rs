@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use kube_vigil_proto::{Identity, Time};
+use kube_vigil_proto::{Identity, Time, version::precedes};
 
 use super::backlog::{Key, key};
 use crate::{
@@ -24,6 +24,14 @@ pub(super) struct Books {
     received: u64,
     latest_done: u64,
     position: Position,
+    /// The server's version at the last proof, which the stream need not have reached.
+    proven: String,
+    /// The events up to this number are deletions that the last leader may have left undone.
+    inherited: u64,
+    /// What the checkpoint is to hold for a name once such a deletion is done.
+    successors: HashMap<Key, Record>,
+    /// The term of the Lease that this run is in.
+    term: Option<String>,
     /// There is none without a checkpoint.
     unsaved: Option<Unsaved>,
 }
@@ -33,6 +41,8 @@ pub(super) struct Books {
 struct Position {
     version: Option<Arc<str>>,
     covers: u64,
+    /// The watch has reached it, and it is not only what the checkpoint had.
+    is_of_this_run: bool,
     /// When a list or an audit last agreed with the events so far, in Unix seconds.
     verified_at: Option<u64>,
 }
@@ -72,8 +82,13 @@ impl Books {
             position: Position {
                 version: version.map(Into::into),
                 covers: 0,
+                is_of_this_run: false,
                 verified_at: header.and_then(|header| header.progress.verified_at),
             },
+            proven: String::new(),
+            inherited: 0,
+            successors: HashMap::new(),
+            term: None,
             unsaved: saved.map(|_| Unsaved::default()),
         }
     }
@@ -109,6 +124,31 @@ impl Books {
     /// Every event up to this version has been opened.
     pub(super) fn reached(&mut self, version: &str) {
         (self.position.version, self.position.covers) = (Some(version.into()), self.received);
+        self.position.is_of_this_run = true;
+    }
+
+    /// Every event up to this version has been opened, though no watch could resume from it.
+    pub(super) fn proved(&mut self, version: &str) {
+        version.clone_into(&mut self.proven);
+    }
+
+    /// The version that the watch had reached before this outstanding event, or with none, by now.
+    pub(super) fn version_before(&self, number: Option<u64>) -> Option<&str> {
+        let position = match number {
+            Some(number) => &self.outstanding.get(&number)?.0,
+            None => &self.position,
+        };
+        let version = position.version.as_deref().filter(|_| position.is_of_this_run)?;
+        Some(if number.is_none() && precedes(version, &self.proven) { &self.proven } else { version })
+    }
+
+    /// The events so far are all that this term takes over from the last.
+    pub(super) fn begin_term(&mut self, term: String, seeds: Vec<Record>, successors: Vec<Record>) {
+        (self.term, self.inherited) = (Some(term), self.received);
+        self.successors = successors.into_iter().map(|it| (key(&it.identity), it)).collect();
+        for record in seeds {
+            self.record(&key(&record.identity), Some(record));
+        }
     }
 
     /// The events so far add up to the server's state. That is saved once they are done.
@@ -135,6 +175,7 @@ impl Books {
     /// `number` is that of the last event that went into the change.
     pub(super) fn record_done<B>(&mut self, key: &Key, change: &Change<B>, number: u64) {
         let record = match change.verb {
+            Verb::Deleted { .. } if number <= self.inherited => self.successors.get(key).cloned(),
             Verb::Deleted { .. } => None,
             Verb::Added | Verb::Modified => {
                 Some(Record { identity: change.id.clone(), pending: false })
@@ -186,6 +227,8 @@ impl Books {
             version,
             ahead: self.latest_done > position.covers,
             verified_at: position.verified_at,
+            // The records lack an inherited deletion, so they are whole only once it is done.
+            term: self.term.clone().filter(|_| self.oldest().is_none_or(|(it, _)| it > self.inherited)),
         }
     }
 

@@ -1,147 +1,181 @@
 //! The task that calls the handler, times its retries and saves the checkpoint.
 
-use std::{sync::Arc, time::Duration};
-
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, Fuse, FusedFuture},
+use std::{
+    fmt,
+    future::{pending, poll_fn},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
 };
-use tokio::{task::JoinSet, time::sleep};
-use tokio_util::sync::CancellationToken;
+
+use futures_util::future::{BoxFuture, try_join_all};
+use tokio::{sync::Notify, task::JoinSet, time::sleep};
 
 use super::{
-    Calls, HandlerFailure,
     backlog::Key,
+    handling::{Orders, Tenure},
     intake::{Intake, to_event},
+    source::Source,
 };
-use crate::{Event, ObjectId, Result, checkpoint::Journal, engine::HandlerCounts, queue::attempt};
+use crate::{Error, ErrorKind, Event, ObjectId, Result, queue::attempt};
 
-/// Finished work waits this long for company. That leaves most of a second for the disk.
-const SAVE_DELAY: Duration = Duration::from_millis(200);
+/// Each event comes with the position of its watch. There is one, unless calls are batched.
+type Handler<K> =
+    dyn Fn(Vec<(usize, Event<K>)>) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
 
-/// The ways to end a handling, from the mildest.
-#[derive(Clone, Default)]
-pub(super) struct Orders {
-    /// Once the watch has ended, handle what waits.
-    pub(super) drain: CancellationToken,
-    /// Start no more calls.
-    pub(super) finish: CancellationToken,
-    /// Drop the running ones too.
-    pub(super) cancel: CancellationToken,
+/// How the handler is called.
+pub(super) struct Calls<K> {
+    pub(super) handler: Arc<Handler<K>>,
+    pub(super) is_batched: bool,
+    pub(super) concurrency: usize,
+    pub(super) timeout: Option<Duration>,
+    pub(super) on_failure: Arc<dyn Fn(&HandlerFailure) + Send + Sync>,
+}
+
+/// A call of a handler that returned an error, panicked or timed out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HandlerFailure {
+    /// The position of the event's query. For a batch, that of the first that has events in it.
+    pub query: usize,
+    /// The event's object. `None` for [`Event::Synced`], and for a batch.
+    pub id: Option<ObjectId>,
+    /// The text of the error or the panic.
+    pub cause: String,
+    /// Failures in a row for this object.
+    pub attempt: u32,
+    /// How long the object now rests.
+    pub retry_in: Duration,
+    is_batch: bool,
 }
 
 pub(super) struct Dispatcher<K> {
-    intake: Arc<Intake<K>>,
+    sources: Vec<Source<K>>,
+    news: Arc<Notify>,
     calls: Calls<K>,
     orders: Orders,
-    /// The user closes the watch. One that gave up no longer tells of that.
-    closed: Fuse<BoxFuture<'static, ()>>,
+    tenure: Tenure,
     running: JoinSet<Finished>,
-    counts: HandlerCounts,
+    /// The source that was last given a call, so that a busy one starves no other.
+    turn: usize,
 }
 
 struct Finished {
-    key: Key,
+    /// The sources that the call had events of, each with its key there.
+    parts: Vec<(usize, Key)>,
     id: Option<ObjectId>,
-    outcome: Result<(), String>,
+    /// There is none if the term ended first.
+    outcome: Option<Result<(), String>>,
 }
 
 impl<K: Send + Sync + 'static> Dispatcher<K> {
     pub(super) fn new(
-        intake: Arc<Intake<K>>,
+        sources: Vec<Source<K>>,
+        news: Arc<Notify>,
         calls: Calls<K>,
         orders: Orders,
-        closed: BoxFuture<'static, ()>,
+        tenure: Tenure,
     ) -> Self {
-        let (closed, running, counts) = (closed.fuse(), JoinSet::new(), HandlerCounts::default());
-        Self { intake, calls, orders, closed, running, counts }
+        Self { sources, news, calls, orders, tenure, running: JoinSet::new(), turn: 0 }
     }
 
-    pub(super) async fn run(mut self, mut journal: Option<Journal>) -> Result<()> {
-        if let Some(journal) = &mut journal
-            && !Self::check_cluster(&self.intake, journal).await?
-        {
-            return self.ending();
-        }
-        self.work(journal.as_ref()).await?;
-        let last = self.intake.ledger().books.begin_save();
-        if let Some((journal, save)) = journal.zip(last) {
-            journal.save(save.progress, save.records).await?;
-        }
-        self.ending()
+    pub(super) fn intakes(&self) -> Vec<Arc<Intake<K>>> {
+        self.sources.iter().map(|source| source.intake.clone()).collect()
     }
 
-    /// False if the watch ends first. Until the server answers the watch, it alone retries.
-    async fn check_cluster(intake: &Intake<K>, journal: &mut Journal) -> Result<bool> {
-        intake.news.notified().await;
-        let ended = async {
-            while intake.end.get().is_none() {
-                intake.report(HandlerCounts::default());
-                intake.news.notified().await;
+    pub(super) async fn run(mut self) -> Result<()> {
+        if self.check_cluster().await? {
+            self.work().await?;
+            for source in &mut self.sources {
+                source.save_at_the_end().await?;
+            }
+        }
+        if let Some(error) = self.sources.iter().find_map(Source::error) {
+            return Err(error);
+        }
+        let undone: usize = self.sources.iter().map(|it| it.intake.ledger().undone()).sum();
+        let is_kept = self.sources.iter().all(|source| source.journal.is_some());
+        let fate = match (undone, is_kept) {
+            (0, _) => return Ok(()),
+            (_, true) if !self.orders.drain.is_cancelled() => return Ok(()),
+            (_, true) => "the next start gets them",
+            (_, false) => "no checkpoint keeps them",
+        };
+        Err(Error::new(ErrorKind::Unfinished, format!("{undone} event(s) were not handled; {fate}")))
+    }
+
+    /// False if the session ends first. Until the server answers a watch, those alone retry.
+    async fn check_cluster(&mut self) -> Result<bool> {
+        let (intakes, news) = (self.intakes(), &self.news);
+        let mut journals = self.sources.iter_mut().filter_map(|it| it.journal.as_mut()).peekable();
+        if journals.peek().is_none() {
+            return Ok(true);
+        }
+        let has_ended = || intakes.iter().any(|intake| intake.end.get().is_some());
+        let check = async {
+            news.notified().await;
+            let checks = try_join_all(journals.map(|it| it.check_cluster()));
+            let ended = async {
+                while !has_ended() {
+                    intakes.iter().for_each(|intake| intake.report(Default::default()));
+                    news.notified().await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = ended => Ok(false),
+                checked = checks => checked.map(|_| true),
             }
         };
         tokio::select! {
             biased;
-            () = ended => Ok(false),
-            checked = journal.check_cluster() => checked.map(|()| true),
+            () = self.orders.given() => Ok(false),
+            checked = self.tenure.run(check) => checked.unwrap_or(Ok(false)),
         }
     }
 
-    async fn work(&mut self, journal: Option<&Journal>) -> Result<()> {
-        let mut saving: Fuse<BoxFuture<Result<()>>> = Fuse::terminated();
-        let mut save_at = None;
-        let mut outcome = Ok(());
-        let mut is_cancelled = false;
-        let Orders { drain, finish, cancel } = self.orders.clone();
+    async fn work(&mut self) -> Result<()> {
+        let (orders, tenure) = (self.orders.clone(), self.tenure.clone());
+        let (mut outcome, mut is_cancelled) = (Ok(()), false);
         loop {
-            let end = self.intake.end.get();
-            let has_ended = end.is_some();
-            let was_closed = (matches!(end, Some(None)) || self.closed.is_terminated())
-                && !finish.is_cancelled()
-                && !drain.is_cancelled();
-            if !is_cancelled && (was_closed || cancel.is_cancelled()) {
+            let was_closed = self.sources.iter().any(Source::was_closed) && !orders.is_given();
+            if !is_cancelled && (was_closed || orders.cancel.is_cancelled() || !tenure.is_held()) {
                 is_cancelled = true;
                 self.running.abort_all();
             }
-            let is_stopping = is_cancelled || finish.is_cancelled() || outcome.is_err();
-            let now = self.intake.monitor.now();
-            if has_ended {
-                self.intake.ledger().queue.close(now);
+            let errors: Vec<_> = self.sources.iter().filter_map(Source::error).collect();
+            // A watch that gives up has the others' events handled. One that cannot start does not.
+            let cannot_start =
+                self.sources.len() > 1 && errors.iter().any(|it| it.kind() != ErrorKind::GaveUp);
+            let is_stopping =
+                is_cancelled || orders.finish.is_cancelled() || outcome.is_err() || cannot_start;
+            let is_ending = is_stopping || orders.is_given() || !errors.is_empty();
+            for source in &mut self.sources {
+                source.advance(is_ending);
             }
             if !is_stopping {
                 self.start_calls();
             }
-            let is_drained = has_ended && self.intake.ledger().queue.ready() == 0;
-            if (is_stopping || is_drained) && self.running.is_empty() && saving.is_terminated() {
+            let is_over = is_stopping || self.sources.iter().all(Source::is_drained);
+            if is_over && self.running.is_empty() && !self.sources.iter().any(Source::is_saving) {
                 return outcome;
             }
 
-            if let Some(journal) = journal.filter(|_| saving.is_terminated() && outcome.is_ok()) {
-                let mut ledger = self.intake.ledger();
-                if save_at.is_none() && ledger.books.has_unsaved() {
-                    save_at = Some(now + SAVE_DELAY);
-                }
-                if ledger.is_waiting_for_save() || save_at.is_some_and(|at| at <= now) {
-                    save_at = None;
-                    if let Some(save) = ledger.books.begin_save() {
-                        saving = journal.save(save.progress, save.records).boxed().fuse();
-                    }
-                }
+            let mut pause = None;
+            for source in &mut self.sources {
+                let next_save = if outcome.is_ok() { source.save_if_due() } else { None };
+                let next_call = if is_stopping { None } else { source.next_call_in() };
+                pause = [pause, next_save, next_call].into_iter().flatten().min();
+                source.intake.report(source.counts);
             }
-            self.intake.report(self.counts);
-
-            let due_at = self.intake.ledger().queue.deadline().filter(|_| !is_stopping);
-            let wake_at = due_at.into_iter().chain(save_at.filter(|_| outcome.is_ok())).min();
             tokio::select! {
-                () = self.intake.news.notified() => {}
-                () = &mut self.closed => {}
-                () = finish.cancelled(), if !is_stopping => {}
-                () = cancel.cancelled(), if !is_cancelled => {}
-                () = sleep(wake_at.unwrap_or(now).saturating_sub(now)), if wake_at.is_some() => {}
-                saved = &mut saving => match saved {
-                    Ok(()) => self.intake.ledger().books.saved(),
-                    Err(error) => outcome = Err(error),
-                },
+                () = self.news.notified() => {}
+                () = orders.drain.cancelled(), if !is_ending => {}
+                () = orders.finish.cancelled(), if !is_stopping => {}
+                () = orders.cancel.cancelled(), if !is_cancelled => {}
+                _ = tenure.run(pending::<()>()), if !is_cancelled => {}
+                () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                polled = poll_fn(|cx| poll_sources(&mut self.sources, cx)) => outcome = outcome.and(polled),
                 Some(joined) = self.running.join_next() => {
                     let mut next = Some(joined);
                     while let Some(joined) = next {
@@ -151,52 +185,95 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
                         }
                         next = self.running.try_join_next();
                     }
-                    self.intake.held_up.wake();
                 }
             }
         }
     }
 
     fn start_calls(&mut self) {
-        let now = self.intake.monitor.now();
-        let mut ledger = self.intake.ledger();
-        ledger.queue.advance(now);
-        while self.running.len() < self.calls.concurrency
-            && let Some((key, jobs)) = ledger.start(now)
-        {
-            let events: Vec<Event<K>> = jobs.into_iter().map(to_event).collect();
-            let id = events.first().and_then(Event::id).filter(|_| !self.calls.is_batched).cloned();
-            let (handler, limit) = (self.calls.handler.clone(), self.calls.timeout);
-            self.running.spawn(async move {
-                let outcome = attempt(limit, || handler(events)).await;
-                let outcome = outcome.unwrap_or_else(|mishap| Err(mishap.to_string()));
-                Finished { key, id, outcome }
-            });
+        if self.calls.is_batched {
+            return self.start_batch();
+        }
+        let mut without_work = 0;
+        while self.running.len() < self.calls.concurrency && without_work < self.sources.len() {
+            self.turn = (self.turn + 1) % self.sources.len();
+            if self.sources[self.turn].take_part() {
+                without_work = 0;
+                self.call();
+            } else {
+                without_work += 1;
+            }
         }
     }
 
-    fn settle(&mut self, Finished { key, id, outcome }: Finished) {
-        let now = self.intake.monitor.now();
-        self.counts.calls += 1;
-        let Err(cause) = outcome else { return self.intake.ledger().done(key, now) };
-        self.counts.failures += 1;
-        let (attempt, retry_in) = self.intake.ledger().failed(key, now);
-        let failure =
-            HandlerFailure { id, cause, attempt, retry_in, is_batch: self.calls.is_batched };
-        tracing::warn!(watch = self.intake.monitor.id(), "{failure}");
-        (self.calls.on_failure)(&failure);
+    /// Each source collects its own part, and the batch starts once no other part is on its way.
+    fn start_batch(&mut self) {
+        if !self.running.is_empty() {
+            return;
+        }
+        let mut has_parts = false;
+        for source in &mut self.sources {
+            has_parts |= source.take_part();
+        }
+        if has_parts && !self.sources.iter().any(Source::has_part_coming) {
+            self.call();
+        }
     }
 
-    fn ending(&self) -> Result<()> {
-        self.intake.end.get().cloned().flatten().map_or(Ok(()), Err)
+    /// Calls the handler with the parts that the sources have taken.
+    fn call(&mut self) {
+        let (mut parts, mut events) = (Vec::new(), Vec::new());
+        for (position, source) in self.sources.iter_mut().enumerate() {
+            let Some((key, jobs)) = source.part.take() else { continue };
+            parts.push((position, key));
+            events.extend(jobs.into_iter().map(|job| (position, to_event(job))));
+        }
+        let first = events.first().filter(|_| !self.calls.is_batched);
+        let id = first.and_then(|(_, event)| event.id()).cloned();
+        let (handler, limit) = (self.calls.handler.clone(), self.calls.timeout);
+        let tenure = self.tenure.clone();
+        self.running.spawn(async move {
+            let outcome = tenure.run(attempt(limit, || handler(events))).await;
+            let outcome = outcome.map(|it| it.unwrap_or_else(|mishap| Err(mishap.to_string())));
+            Finished { parts, id, outcome }
+        });
+    }
+
+    fn settle(&mut self, Finished { parts, id, outcome }: Finished) {
+        let Some(outcome) = outcome else { return };
+        let mut first_retry = None;
+        for (query, key) in parts {
+            let retry = self.sources[query].settle(key, outcome.is_ok());
+            first_retry = first_retry.or(retry.map(|retry| (query, retry)));
+        }
+        let (Err(cause), Some((query, (attempt, retry_in)))) = (outcome, first_retry) else { return };
+        let is_batch = self.calls.is_batched;
+        let failure = HandlerFailure { query, id, cause, attempt, retry_in, is_batch };
+        tracing::warn!(watch = self.sources[query].intake.monitor.id(), "{failure}");
+        (self.calls.on_failure)(&failure);
     }
 }
 
-/// However the task ends, the watch does not go on filling a ledger that nobody reads.
-impl<K> Drop for Dispatcher<K> {
-    fn drop(&mut self) {
-        if self.intake.end.get().is_none() {
-            self.intake.monitor.close();
-        }
+fn poll_sources<K>(sources: &mut [Source<K>], cx: &mut Context<'_>) -> Poll<Result<()>> {
+    let ready = sources.iter_mut().map(|source| source.poll(cx)).find(Poll::is_ready);
+    ready.unwrap_or(Poll::Pending)
+}
+
+impl<K> Clone for Calls<K> {
+    fn clone(&self) -> Self {
+        Self { handler: self.handler.clone(), on_failure: self.on_failure.clone(), ..*self }
+    }
+}
+
+impl fmt::Display for HandlerFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, cause, attempt, retry_in, is_batch, .. } = self;
+        let no_object = if *is_batch { "a batch" } else { "Synced" };
+        let subject = id.as_ref().map_or_else(|| no_object.into(), ObjectId::to_string);
+        let seconds = retry_in.as_secs_f64();
+        let text =
+            format!("the handler failed for {subject}: {cause}; retry {attempt} in {seconds:.1} s");
+        // An error's text escapes control characters.
+        Error::new(ErrorKind::Closed, text).fmt(f)
     }
 }

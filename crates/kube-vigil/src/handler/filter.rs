@@ -3,12 +3,13 @@
 use std::{
     collections::HashMap,
     hash::{BuildHasher, Hash, RandomState},
+    sync::Arc,
 };
 
 use super::backlog::{Key, key};
 use crate::{Object, ObjectId, engine::Verb};
 
-type Fingerprint<K> = Box<dyn Fn(&Object<K>) -> u64 + Send + Sync>;
+type Fingerprint<K> = Arc<dyn Fn(&Object<K>) -> u64 + Send + Sync>;
 
 /// Remembers a hash of the part of each object that matters.
 pub struct ChangeFilter<K> {
@@ -21,8 +22,13 @@ impl<K> ChangeFilter<K> {
     pub fn new<T: Hash>(part: impl Fn(&Object<K>) -> T + Send + Sync + 'static) -> Self {
         // With a random key, nobody can choose two values whose hashes are equal.
         let hasher = RandomState::new();
-        let fingerprint = Box::new(move |object: &Object<K>| hasher.hash_one(part(object)));
+        let fingerprint = Arc::new(move |object: &Object<K>| hasher.hash_one(part(object)));
         Self { fingerprint, known: HashMap::new() }
+    }
+
+    /// One that looks at the same part, and has seen no object.
+    pub(super) fn renewed(&self) -> Self {
+        Self { fingerprint: self.fingerprint.clone(), known: HashMap::new() }
     }
 
     /// False only for a modification that is known to leave that part as it was. It must be shown

@@ -21,8 +21,8 @@ pub(super) struct Intake<K> {
     ledger: Mutex<Ledger<Object<K>>>,
     filter: Option<Mutex<ChangeFilter<K>>>,
     pub(super) monitor: Monitor,
-    /// There is something new in the ledger, or the watch has ended.
-    pub(super) news: Notify,
+    /// There is something new in the ledger, or the watch has ended. A handler's watches share it.
+    news: Arc<Notify>,
     /// The engine, while the ledger is full.
     pub(super) held_up: AtomicWaker,
     /// A close has no error.
@@ -34,12 +34,13 @@ impl<K> Intake<K> {
         ledger: Ledger<Object<K>>,
         filter: Option<ChangeFilter<K>>,
         monitor: Monitor,
+        news: Arc<Notify>,
     ) -> Arc<Self> {
         Arc::new(Self {
             ledger: Mutex::new(ledger),
             filter: filter.map(Mutex::new),
             monitor,
-            news: Notify::new(),
+            news,
             held_up: AtomicWaker::new(),
             end: OnceLock::new(),
         })
@@ -53,8 +54,12 @@ impl<K> Intake<K> {
     pub(super) fn report(&self, counts: HandlerCounts) {
         let ledger = self.ledger();
         let (backlog, failing) = (ledger.books.outstanding(), ledger.queue.failing());
-        self.monitor.set_backlog_since(ledger.books.oldest().map(|(_, since)| since));
+        self.report_lag(&ledger);
         self.monitor.set_handler_counts(HandlerCounts { backlog, failing, ..counts });
+    }
+
+    fn report_lag(&self, ledger: &Ledger<Object<K>>) {
+        self.monitor.set_backlog_since(ledger.books.oldest().map(|(_, since)| since));
     }
 }
 
@@ -70,10 +75,14 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
                         change.body.as_ref(),
                     )
                 });
-                self.ledger().push(Job::Change(change), is_wanted, self.monitor.now());
+                let mut ledger = self.ledger();
+                ledger.push(Job::Change(change), is_wanted, self.monitor.now());
+                // Whoever hears that the view is live again may look at the lag next.
+                self.report_lag(&ledger);
             }
             Delivery::Synced => self.ledger().push(Job::Synced, true, self.monitor.now()),
             Delivery::Reached(version) => self.ledger().books.reached(version),
+            Delivery::Claimed { version, .. } => return self.ledger().books.proved(version),
             Delivery::Verified => {
                 self.ledger().books.verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
             }

@@ -3,14 +3,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use kube_vigil_proto::{Backoff, Time};
+use kube_vigil_proto::{Backoff, Identity, Time};
 
 use super::{
     backlog::{Backlog, Body, Job, Key, Waiting, key},
     bookkeeping::Books,
 };
 use crate::{
-    engine::Verb,
+    engine::{Change, Verb},
     queue::{Policy, Priority, WorkQueue},
 };
 
@@ -46,6 +46,8 @@ pub(super) struct Ledger<B> {
     /// Of all bodies in the backlogs.
     bytes: usize,
     is_synced: bool,
+    /// The watch has ended.
+    is_closed: bool,
     /// The number of `Synced`, until all that came before it is done.
     withheld: Option<u64>,
     /// The next call shows the handler a UID that only this save will make known to the checkpoint.
@@ -63,6 +65,7 @@ impl<B: Body> Ledger<B> {
             backlogs: HashMap::new(),
             bytes: 0,
             is_synced: false,
+            is_closed: false,
             withheld: None,
             awaited_save: None,
         }
@@ -90,10 +93,24 @@ impl<B: Body> Ledger<B> {
         };
 
         let is_wanted = is_wanted || job.change().is_none_or(|it| it.verb != Verb::Modified);
-        self.bytes += job.bytes();
         let (first, last, turn) = (number, number, self.queue.draw_turn());
+        self.enqueue(key, Waiting { job, first, last, turn, priority, exposed, is_wanted }, now);
+    }
+
+    /// A deletion that the last leader may have left undone. These come before the watch's events.
+    pub(super) fn inherit_deletion(&mut self, id: Identity, now: Time) {
+        let (key, number, turn) = (key(&id), self.books.open(now), self.queue.draw_turn());
+        let job = Job::Change(Change { verb: Verb::Deleted { inferred: true }, id, body: None });
+        let priority = if self.pacing.is_lossless { Priority::Change } else { Priority::Routine };
+        let (first, last, exposed, is_wanted) = (number, number, true, true);
+        self.enqueue(key, Waiting { job, first, last, turn, priority, exposed, is_wanted }, now);
+    }
+
+    fn enqueue(&mut self, key: Key, job: Waiting<B>, now: Time) {
+        let is_wanted = job.is_wanted;
+        self.bytes += job.job.bytes();
         let backlog = self.backlogs.entry(key.clone()).or_default();
-        backlog.jobs.push_back(Waiting { job, first, last, turn, priority, exposed, is_wanted });
+        backlog.jobs.push_back(job);
         let (waiting, has_failed) = (backlog.jobs.len(), backlog.has_failed);
         if waiting == 1 {
             return self.promote(&key, now);
@@ -171,6 +188,33 @@ impl<B: Body> Ledger<B> {
             self.merge(&member, now);
         }
         self.queue.failed(key, now)
+    }
+
+    /// No more events come. Each that waits gets one last call without delay.
+    pub(super) fn close(&mut self, now: Time) {
+        self.is_closed = true;
+        self.queue.close(now);
+    }
+
+    /// Whether no further call can start.
+    pub(super) fn is_drained(&self) -> bool {
+        self.is_closed && self.queue.ready() == 0
+    }
+
+    pub(super) fn is_synced(&self) -> bool {
+        self.is_synced
+    }
+
+    /// How many events are not done. `Synced` is no change, so it counts only once it has failed.
+    pub(super) fn undone(&self) -> usize {
+        let is_untried = self.backlogs.get(NO_OBJECT).is_some_and(|synced| !synced.has_failed);
+        self.books.outstanding() - usize::from(is_untried)
+    }
+
+    /// The changes that are not done, each with the number of its first event, in no order.
+    pub(super) fn waiting(&self) -> impl Iterator<Item = (u64, &Change<B>)> {
+        let jobs = self.backlogs.values().flat_map(|backlog| &backlog.jobs);
+        jobs.filter_map(|waiting| Some((waiting.first, waiting.job.change()?)))
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -30,6 +30,17 @@ const REFUSAL_PATIENCE: Duration = Duration::from_secs(3);
 /// Whether we hold each Lease, by its name.
 pub(crate) type Seats = Arc<Mutex<BTreeMap<String, bool>>>;
 
+/// An annotation that each holder of a Lease keeps up to date for the next.
+pub(crate) trait Handover: Send + Sync {
+    fn key(&self) -> &'static str;
+
+    /// What a look at the Lease has found.
+    fn saw(&self, note: &str);
+
+    /// What a write is to leave there.
+    fn note(&self) -> String;
+}
+
 pub(super) struct LeaseApi {
     client: Client,
     selection: Selection,
@@ -39,6 +50,7 @@ pub(super) struct LeaseApi {
     pub(super) timing: Timing,
     /// Labels and annotations for each Lease that we write.
     pub(super) marks: Vec<(&'static str, &'static str, String)>,
+    pub(super) handover: Option<Arc<dyn Handover>>,
     pub(super) seats: Seats,
     /// The tasks that renew and release.
     pub(super) holders: TaskTracker,
@@ -84,6 +96,7 @@ impl LeaseApi {
             identity: format!("{}_{:016x}", host.display(), fastrand::u64(..)),
             timing: Timing(*duration),
             marks: Vec::new(),
+            handover: None,
             seats: Seats::default(),
             holders: TaskTracker::new(),
             trouble: Mutex::default(),
@@ -97,7 +110,12 @@ impl LeaseApi {
     pub(super) async fn get(&self, name: &str) -> Result<Option<Record>> {
         let answer = unless_missing(self.call(Method::GET, name).bytes().await)?;
         self.succeeded(Access::Read);
-        answer.map(|answer| checked(decode_json(&answer)?)).transpose()
+        let Some(answer) = answer else { return Ok(None) };
+        let record = checked(decode_json(&answer)?)?;
+        if let Some(handover) = &self.handover {
+            handover.saw(record.0["metadata"]["annotations"][handover.key()].as_str().unwrap_or_default());
+        }
+        Ok(Some(record))
     }
 
     pub(super) async fn list(&self, label_selector: &str) -> Result<Vec<Record>> {
@@ -115,6 +133,9 @@ impl LeaseApi {
     pub(super) async fn write(&self, mut record: Record) -> Result<Option<Record>> {
         for (map, key, value) in &self.marks {
             record.0["metadata"][map][key] = value.clone().into();
+        }
+        if let Some(handover) = &self.handover {
+            record.0["metadata"]["annotations"][handover.key()] = handover.note().into();
         }
         let call = match record.is_stored() {
             true => self.call(Method::PUT, record.text("name")),

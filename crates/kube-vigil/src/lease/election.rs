@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 
 use super::{
     LeaseSettings, Term, Views,
-    api::{Access, LeaseApi},
+    api::{Access, Handover, LeaseApi},
     lock::Lock,
 };
 use crate::{Client, Monitor, Result, Watch, clock::{Instant, sleep_until}};
@@ -27,8 +27,18 @@ pub struct Election {
 impl Election {
     /// Nothing is sent yet, and a mistake in `lease` is returned by [`campaign`](Self::campaign).
     pub fn new(client: &Client, lease: impl Into<LeaseSettings>) -> Self {
-        let lease = lease.into();
-        let api = LeaseApi::new(client, &lease).map(Arc::new);
+        Self::with_handover(client, lease.into(), None)
+    }
+
+    pub(crate) fn with_handover(
+        client: &Client,
+        lease: LeaseSettings,
+        handover: Option<Arc<dyn Handover>>,
+    ) -> Self {
+        let api = LeaseApi::new(client, &lease).map(|mut api| {
+            api.handover = handover;
+            Arc::new(api)
+        });
         Self {
             #[cfg(feature = "metrics")]
             seats: api.as_ref().map(|api| api.seats.clone()).unwrap_or_default(),
@@ -53,6 +63,11 @@ impl Election {
     /// refuses a request that has never worked, as for a lack of rights.
     pub async fn campaign(&self) -> Result<Term> {
         self.campaign_while(&self.views).await
+    }
+
+    /// Reads the Lease, and does not take it.
+    pub(crate) async fn look(&self) -> Result<()> {
+        self.lock.clone()?.lock().await.look().await
     }
 
     pub(crate) async fn campaign_while(&self, views: &Views) -> Result<Term> {

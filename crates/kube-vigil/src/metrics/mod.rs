@@ -16,7 +16,7 @@ use prometheus_client::{
 
 use self::names::SeriesNames;
 use crate::{
-    Monitor, State,
+    Handling, Monitor, State,
     lease::{Election, Seats},
     reconcile::{Figures, Reconciler, Report},
 };
@@ -56,6 +56,12 @@ impl Metrics {
     /// Reports whether this candidate leads.
     pub fn add_election(&self, election: &Election) {
         self.0.lock().seats.push(election.seats.clone());
+    }
+
+    /// Reports whether this handler leads, if it runs [under a Lease](crate::HandlerBuilder::leader_elect).
+    /// Its watches change with its [role](Handling::roles), and are added on their own.
+    pub fn add_handling(&self, handling: &Handling) {
+        self.0.lock().seats.push(handling.seats.clone());
     }
 
     /// The metrics as text for Prometheus. Those of watches start with `kube_vigil_`.

@@ -1,190 +1,196 @@
-//! Runs the watches whose events are handled and not just printed, as with `--state` and
-//! `-- HANDLER`.
+//! Runs the watches whose events are handled and not just printed, as with `--state`,
+//! `--leader-elect` and `-- HANDLER`.
 
 use std::{
     future::{pending, ready},
-    path::Path,
-    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::{
-    StreamExt,
-    future::{join_all, select_all},
-    stream,
+use futures_util::{StreamExt, stream};
+use kube_vigil::{
+    Client, ErrorKind, HandlerBuilder, Handling, Role, internal, lease::LeaseSettings,
 };
-use kube_vigil::{FileCheckpoint, Handling, internal};
-use tokio::sync::{Semaphore, mpsc, watch};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Job, batch,
+    Job,
     news::{self, News},
-    outlet::{Outlet, STOPPING, Sender},
+    outlet::{Outlet, STOPPING},
     program::Program,
-    replica::Lead,
 };
 use crate::{
+    args::{Target, Untyped},
     exit::{self, Failure, Outcome},
-    output::stdout,
-    signals::Signals,
+    output::{Status, stdout},
+    signals::{Signal, Signals},
     terminal,
 };
 
 /// Events on their way to stdout at once, so that many share one flush.
 const PRINTS_IN_FLIGHT: usize = 256;
-/// How long a new leader waits for its predecessor to let go of the state file.
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
-const LOCK_RETRY: Duration = Duration::from_millis(200);
+/// After `--timeout`, how long handlers go on being started for the events that wait.
+const LAST_EVENTS: Duration = Duration::from_secs(30);
 
-pub async fn run(job: &Job, lead: Option<Lead>, signals: &mut Signals) -> Outcome {
+pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     let Job { args, targets, admin, .. } = job;
     let (stdout, mut to_print) = mpsc::unbounded_channel();
-    let (batches, parts) = mpsc::unbounded_channel();
+    let (role, roles) = watch::channel(Role::default());
     let outlet = Arc::new(Outlet {
-        program: Program::new(args, job.formatter().names_resource)?,
-        permits: Semaphore::new(args.concurrency.into()),
+        program: Program::new(args, client, job.formatter().names_resource)?,
+        sources: targets.iter().map(|it| (Arc::new(it.query.api_kind().clone()), it.label())).collect(),
+        // With no state to go by, objects may have been deleted unseen, and that calls for a run too.
+        runs_for_nothing: args.batch && args.state.is_none() && !args.watch_only,
+        running: Default::default(),
         stdout,
-        batches: args.batch.then_some(batches),
-        lead,
+        role: roles.clone(),
         status_events: args.status_events,
         started_at: Instant::now(),
         stopping: CancellationToken::new(),
     });
-    let handlings = match signals.unless_signalled(start(job, &outlet)).await {
-        Ok(handlings) => handlings?,
+    let handling = match signals.unless_signalled(builder(job, &outlet).start()).await {
+        Ok(handling) => handling?,
         Err(signal) => return Ok(signal.exit_code()),
     };
-    let monitors: Vec<_> = handlings.iter().map(Handling::monitor).collect();
-    let _news = News::start(job, &monitors);
-    // With no state to go by, objects may have been deleted unseen, and that calls for a run too.
-    let must_run = args.state.is_none() && !args.watch_only;
-    let _batches = AbortOnDropHandle::new(tokio::spawn(batch::gather(
-        parts,
-        monitors.clone(),
-        must_run,
-        outlet.clone(),
-    )));
+    admin.metrics().add_handling(&handling);
 
+    let (status, mut statuses) = mpsc::unbounded_channel();
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
-    let statuses = news::statuses(args, targets, &monitors);
+    let items = news::interleave(events, stream::poll_fn(move |cx| statuses.poll_recv(cx)));
     // Events can wait for a slow reader until long after their term.
-    let term = outlet.lead.as_ref().map(|lead| lead.term.clone());
-    let is_ours = move |_: &_| ready(term.as_ref().is_none_or(|term| term.is_held()));
-    let items = news::interleave(events, statuses).filter(is_ours);
+    let items = items.filter(move |_| ready(roles.borrow().is_leader()));
     let printing = stdout::print(items, job.formatter());
-    let resigning = async {
-        if let Some(lead) = &outlet.lead {
-            internal::end_term_when_stale(&lead.term, &monitors).await;
+    let ending = async {
+        let signal = signals.next().await;
+        if signal != Signal::Deadline(exit::DONE) {
+            return signal;
         }
-        pending().await
+        // That code promises every change so far.
+        handling.drain();
+        signals.unless_signalled(timeout(LAST_EVENTS, pending::<()>())).await.err().unwrap_or(signal)
     };
+    let mut signal = None;
     let outcome = tokio::select! {
-        outcome = ended(&handlings) => outcome,
+        never = follow_roles(job, &handling, &role, status) => never,
+        _ = handling.ended() => Ok(exit::DONE),
         outcome = printing => outcome,
         () = stdout::closed() => Ok(exit::DONE),
-        signal = signals.next() => Ok(signal.exit_code()),
-        never = resigning => never,
+        last = ending => Ok(signal.insert(last).exit_code()),
     };
+    let signal = signal.or(signals.last());
+    // Without a signal to explain it, a handler's undone event is an error, wherever it is kept.
+    if signal.is_none() && outlet.program.is_some() {
+        handling.drain();
+    }
+    shut_down(job, handling, &outlet, signals, outcome, signal).await
+}
 
-    admin.set_unready(STOPPING);
+async fn shut_down(
+    job: &Job,
+    handling: Handling,
+    outlet: &Outlet,
+    signals: &mut Signals,
+    outcome: Outcome,
+    signal: Option<Signal>,
+) -> Outcome {
+    job.admin.set_unready(STOPPING);
     outlet.stopping.cancel();
-    let running = usize::from(args.concurrency) - outlet.permits.available_permits();
-    if running > 0 {
-        terminal::say(format_args!(
-            "waiting for {running} running handler(s); a signal kills them"
-        ));
+    if let running @ 1.. = outlet.running_programs() {
+        terminal::say(format_args!("waiting for {running} running handler(s); a signal kills them"));
     }
-    let mut shutdowns = pin!(join_all(handlings.into_iter().map(Handling::shutdown)));
-    match signals.unless_signalled(&mut shutdowns).await {
-        Ok(saved) => {
-            let code = outcome?;
-            saved.into_iter().collect::<Result<(), _>>()?;
-            Ok(code)
-        }
-        Err(signal) => outcome.and(Ok(signal.exit_code())),
-    }
-}
-
-/// When one watch gives up, the events that wait in the others are still handled.
-async fn ended(handlings: &[Handling]) -> Outcome {
-    let (first, _, others) = select_all(handlings.iter().map(|it| Box::pin(it.ended()))).await;
-    if first.as_ref().is_err_and(|error| error.kind() == kube_vigil::ErrorKind::GaveUp) {
-        handlings.iter().for_each(Handling::drain);
-        join_all(others).await;
-    }
-    Ok(first.map(|()| exit::DONE)?)
-}
-
-async fn start(job: &Job, outlet: &Arc<Outlet>) -> Result<Vec<Handling>, Failure> {
-    let Job { args, targets, .. } = job;
-    let checkpoint = match &args.state {
-        Some(path) => Some(open_state(job, path).await?),
-        None => None,
+    let ended = match signals.unless_signalled(handling.shutdown()).await {
+        Ok(ended) => ended,
+        Err(signal) => return outcome.and(Ok(signal.exit_code())),
     };
+    let code = outcome?;
+    match (ended, signal) {
+        (Ok(()), _) => Ok(code),
+        (Err(error), _) if error.kind() != ErrorKind::Unfinished => Err(error.into()),
+        (Err(error), Some(Signal::Deadline(_))) => {
+            Err(Failure::new(exit::TIMEOUT, format!("the time is up, and {error}")))
+        }
+        (Err(error), Some(signal)) => Err(Failure::new(signal.exit_code(), error)),
+        // A reader that has had enough is no error.
+        (Err(_), None) if outlet.program.is_none() => Ok(code),
+        (Err(error), None) => Err(error.into()),
+    }
+}
 
-    let memory = outlet.lead.as_ref().map(|lead| lead.memory.clone());
-    let only_prints = outlet.program.is_none();
-    let concurrency = if only_prints { PRINTS_IN_FLIGHT } else { args.concurrency.into() };
-    let mut handlings = Vec::new();
-    for (number, target) in targets.iter().enumerate() {
-        let (started, monitor) = watch::channel(None);
-        let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
-        let (outlet, from) =
-            (outlet.clone(), Arc::new(Sender { number, kind, label: label.clone(), monitor }));
-        let handle = move |events| outlet.clone().handle(from.clone(), events);
-        let mut builder = match args.batch {
-            true => target.query.watch_in_batches(handle),
-            false => target.query.watch_with(move |event| handle(vec![event])),
+/// Tells of each role, and reports on its watches.
+async fn follow_roles(
+    job: &Job,
+    handling: &Handling,
+    current: &watch::Sender<Role>,
+    statuses: mpsc::UnboundedSender<Status>,
+) -> Outcome {
+    let (mut roles, mut was_leader) = (handling.roles(), None);
+    let mut next = roles.next().await;
+    while let Some(role) = next {
+        let is_leader = role.is_leader();
+        if let Some(lease) = &job.args.leader_elect
+            && was_leader.replace(is_leader) != Some(is_leader)
+        {
+            let state = if is_leader { "leading, with" } else { "standing by for" };
+            terminal::say(format_args!("{state} the Lease {lease}"));
+        }
+        current.send_replace(role.clone());
+        let monitors = role.monitors();
+        let _news = if is_leader { News::start(job, monitors) } else { News::of_standby(job, monitors) };
+        let telling = async {
+            let mut news = news::statuses(&job.args, &job.targets, monitors, true);
+            while let Some(status) = news.next().await {
+                let _ = statuses.send(status);
+            }
+            pending().await
         };
-        builder = builder.concurrency(concurrency).on_failure(move |failure| {
+        next = tokio::select! {
+            next = roles.next() => next,
+            never = telling => never,
+        };
+    }
+    pending().await
+}
+
+fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
+    let Job { args, targets, .. } = job;
+    let (only_prints, outlet) = (outlet.program.is_none(), outlet.clone());
+    let queries = targets.iter().map(|target| target.query.clone());
+    let mut builder = if args.batch {
+        HandlerBuilder::for_batches(queries, move |events| outlet.clone().handle(events))
+    } else {
+        HandlerBuilder::for_each(queries, move |from, event| outlet.clone().handle(vec![(from, event)]))
+    };
+    let labels: Vec<_> = targets.iter().map(Target::label).collect();
+    builder = builder
+        .concurrency(if only_prints { PRINTS_IN_FLIGHT } else { args.concurrency.into() })
+        .on_failure(move |failure| {
             if failure.cause != STOPPING {
-                terminal::say(format_args!("{label}: {failure}"));
+                terminal::say(format_args!("{}: {failure}", labels[failure.query]));
             }
         });
-        match args.debounce.filter(|quiet| !quiet.is_zero()) {
-            Some(quiet) => builder = builder.debounce(quiet),
-            None if only_prints => builder = internal::without_merging(builder),
-            None => {}
-        }
-        if let Some(fields) = job.fields.clone() {
-            builder = builder.when_changed(move |object| fields.values(object));
-        }
-        if args.watch_only {
-            builder = builder.changes_only();
-        }
-        if let Some(checkpoint) = &checkpoint {
-            builder = builder.checkpoint(checkpoint.clone());
-        } else if let Some(memory) = memory.clone() {
-            // Another replica may have led meanwhile, and a replay would undo its work.
-            builder = internal::without_replay(builder.checkpoint(memory));
-        }
-        let handling = builder.start().await?;
-        started.send_replace(Some(handling.monitor()));
-        handlings.push(handling);
+    match args.debounce.filter(|quiet| !quiet.is_zero()) {
+        Some(quiet) => builder = builder.debounce(quiet),
+        None if only_prints => builder = internal::without_merging(builder),
+        None => {}
     }
-    Ok(handlings)
-}
-
-async fn open_state(job: &Job, path: &Path) -> Result<FileCheckpoint, Failure> {
-    let queries = job.targets.iter().map(|target| internal::describe(&target.query));
-    let (queries, since) = (queries.collect::<Result<Vec<_>, _>>()?, Instant::now());
-    let mut has_waited = false;
-    loop {
-        let error = match internal::open_state(path, queries.clone()).await {
-            Ok(checkpoint) => return Ok(checkpoint),
-            Err(error) => error,
-        };
-        if job.args.leader_elect.is_none()
-            || !exit::is_locked(&error)
-            || since.elapsed() > LOCK_PATIENCE
-        {
-            return Err(error.into());
-        }
-        if !std::mem::replace(&mut has_waited, true) {
-            terminal::say(format_args!("{error}; waiting for the last leader to let go"));
-        }
-        tokio::time::sleep(LOCK_RETRY).await;
+    if let Some(fields) = job.fields.clone() {
+        builder = builder.when_changed(move |object| fields.values(object));
     }
+    if args.watch_only {
+        builder = builder.changes_only();
+    }
+    if let Some(path) = &args.state {
+        builder = builder.checkpoint_file(path);
+    }
+    if let Some(lease) = &args.leader_elect {
+        builder = builder.leader_elect(match lease.split_once('/') {
+            Some((namespace, name)) => LeaseSettings::named(name).in_namespace(namespace),
+            None => LeaseSettings::named(lease),
+        });
+    }
+    builder
 }

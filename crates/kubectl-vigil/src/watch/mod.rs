@@ -1,21 +1,19 @@
 //! `watch`: prints events, or hands them to a program.
 
 mod args;
-mod batch;
 mod fields;
 mod handled;
-mod memory;
+mod kubeconfig;
 mod news;
 mod outlet;
 mod plain;
 mod program;
-mod replica;
 
 use std::{sync::Arc, time::Duration};
 
 pub use args::{WatchArgs, staleness};
 use futures_util::future::try_join_all;
-use kube_vigil::{Client, ErrorKind, Monitor, State};
+use kube_vigil::{Client, Monitor, State};
 use parking_lot::Mutex;
 
 use self::fields::Fields;
@@ -65,13 +63,12 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
         Err(signal) => return Ok(signal.exit_code()),
     };
 
-    let is_handled = args.state.is_some() || args.debounce.is_some() || !args.handler.is_empty();
+    let is_handled = args.state.is_some()
+        || args.debounce.is_some()
+        || args.leader_elect.is_some()
+        || !args.handler.is_empty();
     let job = Job { args, targets, fields, admin, monitors };
-    match &job.args.leader_elect {
-        Some(lease) => replica::run(&job, &client, lease, signals).await,
-        None if is_handled => handled::run(&job, None, signals).await,
-        None => plain::run(&job, signals).await,
-    }
+    if is_handled { handled::run(&job, &client, signals).await } else { plain::run(&job, signals).await }
 }
 
 impl Job {
@@ -103,9 +100,8 @@ async fn verdict_after(limit: Duration, monitors: Arc<Mutex<Vec<Monitor>>>) -> u
     let mut healths = monitors.iter().map(Monitor::health);
     let trouble = match proofs {
         _ if monitors.is_empty() => Some("the server was never reached".into()),
-        Err(error) if error.kind() == ErrorKind::Timeout => Some(error.to_string()),
-        // Where no proof can be had, the presumed age has to do.
-        _ => healths
+        Err(error) => Some(error.to_string()),
+        Ok(_) => healths
             .find(|health| health.state != State::Live)
             .map(|health| format!("the view is {health}")),
     };

@@ -4,11 +4,11 @@ use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     task::Poll,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::{Stream, StreamExt, future, stream};
-use kube_vigil::{Error, ErrorKind, Monitor, Notice, State};
+use kube_vigil::{Error, ErrorKind, Health, Monitor, Notice, Notices, State};
 use tokio::task::JoinSet;
 
 use super::{Job, WatchArgs, fields::Fields};
@@ -113,31 +113,60 @@ pub fn interleave(
     })
 }
 
-/// STALE and LIVE, if they were asked for.
+/// STALE and LIVE, if they were asked for. Where events are handled, LIVE waits until those that
+/// came before it are done.
 pub fn statuses(
     args: &WatchArgs,
     targets: &[Target],
     monitors: &[Monitor],
+    is_handled: bool,
 ) -> impl Stream<Item = Status> + Unpin + use<> {
     let wanted = targets.iter().zip(monitors).filter(|_| args.status_events);
     stream::select_all(wanted.map(|(target, monitor)| {
-        let (resource, monitor) = (target.label(), monitor.clone());
-        monitor.notices().filter_map(move |notice| {
-            let kind = match notice {
-                Notice::Stale { .. } => StatusKind::Stale,
-                Notice::Live { .. } => StatusKind::Live,
-                _ => return future::ready(None),
-            };
-            let health = monitor.health();
-            let mut status = Status::new(kind, resource.clone(), &health);
-            if kind == StatusKind::Stale {
-                let is_still_stale = health.state == State::Stale;
-                status.reason =
-                    Some(if is_still_stale { health.to_string() } else { notice.to_string() });
-            }
-            future::ready(Some(status))
-        })
+        let (notices, monitor) = (monitor.notices(), monitor.clone());
+        let feed = StatusFeed { resource: target.label(), monitor, notices, is_handled };
+        stream::unfold(feed, async |mut feed| Some((feed.next().await?, feed))).boxed()
     }))
+}
+
+struct StatusFeed {
+    resource: String,
+    monitor: Monitor,
+    notices: Notices,
+    is_handled: bool,
+}
+
+impl StatusFeed {
+    async fn next(&mut self) -> Option<Status> {
+        let mut live_since: Option<Instant> = None;
+        loop {
+            let is_due = |health: &Health| {
+                live_since.is_some_and(|at| !self.is_handled || health.consumer_lag < at.elapsed())
+            };
+            tokio::select! {
+                biased;
+                Ok(health) = self.monitor.until(is_due), if live_since.is_some() => {
+                    return Some(Status::new(StatusKind::Live, self.resource.clone(), &health));
+                }
+                notice = self.notices.next() => match notice? {
+                    Notice::Live { .. } => live_since = Some(Instant::now()),
+                    // If LIVE was never printed, the last STALE still holds.
+                    notice @ Notice::Stale { .. } if live_since.take().is_none() => {
+                        return Some(self.stale(&notice));
+                    }
+                    _ => {}
+                },
+            }
+        }
+    }
+
+    fn stale(&self, notice: &Notice) -> Status {
+        let health = self.monitor.health();
+        let mut status = Status::new(StatusKind::Stale, self.resource.clone(), &health);
+        let is_still_stale = health.state == State::Stale;
+        status.reason = Some(if is_still_stale { health.to_string() } else { notice.to_string() });
+        status
+    }
 }
 
 /// A fault is told once, however many retries it takes and however many watches it hits.

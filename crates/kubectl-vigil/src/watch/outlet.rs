@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-use kube_vigil::{ApiKind, Event, Monitor};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
-use tokio_util::sync::CancellationToken;
+use kube_vigil::{ApiKind, Event, Role};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{LAST_WRITE, batch::Part, program::Program, replica::Lead};
+use super::{LAST_WRITE, program::Program};
 use crate::{
     args::Untyped,
     output::{Change, Status, stdout::Item},
@@ -15,69 +15,61 @@ use crate::{
 /// The cause of a call that was not made because we are stopping. It is no failure to report.
 pub const STOPPING: &str = "stopping";
 
-/// The channels hold no more than the calls in flight.
 pub struct Outlet {
     pub program: Option<Program>,
-    /// `--concurrency`, over all watches.
-    pub permits: Semaphore,
+    /// The kind and the label of each watch.
+    pub sources: Vec<(Arc<ApiKind>, String)>,
+    /// The program runs for the initial state even if that is empty.
+    pub runs_for_nothing: bool,
+    pub running: TaskTracker,
+    /// It holds no more than the calls in flight.
     pub stdout: mpsc::UnboundedSender<Item>,
-    pub batches: Option<mpsc::UnboundedSender<Part>>,
-    pub lead: Option<Lead>,
+    pub role: watch::Receiver<Role>,
     pub status_events: bool,
     pub started_at: Instant,
     pub stopping: CancellationToken,
 }
 
-/// The watch that events come from.
-pub struct Sender {
-    pub number: usize,
-    pub kind: Arc<ApiKind>,
-    pub label: String,
-    /// The handler is made before its watch, and may be called before that has a monitor.
-    pub monitor: watch::Receiver<Option<Monitor>>,
-}
-
 impl Outlet {
-    /// There is one event, unless they come in batches.
-    pub async fn handle(
-        self: Arc<Self>,
-        from: Arc<Sender>,
-        events: Vec<Event<Untyped>>,
-    ) -> Result<(), String> {
-        let has_synced = events.iter().any(|event| matches!(event, Event::Synced));
+    /// There is one event, unless they come in batches. Each has the number of its watch.
+    pub async fn handle(self: Arc<Self>, events: Vec<(usize, Event<Untyped>)>) -> Result<(), String> {
+        let synced = events.iter().filter(|(_, event)| matches!(event, Event::Synced));
+        let synced: Vec<usize> = synced.map(|(from, _)| *from).collect();
+        let changes = events.into_iter();
         let mut changes: Vec<_> =
-            events.into_iter().filter_map(|it| Change::new(&from.kind, it)).collect();
-        if let Some(batches) = &self.batches {
-            let (outcome, finished) = oneshot::channel();
-            let _ = batches.send(Part { watch: from.number, changes, outcome });
-            finished.await.map_err(|_| STOPPING)??;
-        } else if let Some(change) = changes.pop() {
-            match self.program {
-                Some(_) => self.run_program(&[change]).await?,
-                None => self.print(Item::Change(change)).await?,
+            changes.filter_map(|(from, event)| Change::new(&self.sources[from].0, event)).collect();
+        match &self.program {
+            Some(program) if !changes.is_empty() || self.runs_for_nothing => {
+                self.running.track_future(program.run(&changes)).await?;
+            }
+            Some(_) => {}
+            None => {
+                if let Some(change) = changes.pop() {
+                    self.print(Item::Change(change)).await?;
+                }
             }
         }
-        if has_synced && self.status_events {
-            let mut monitor = from.monitor.clone();
-            let started = monitor.wait_for(Option::is_some).await.ok();
-            let health = started.and_then(|it| it.as_ref().map(Monitor::health)).ok_or(STOPPING)?;
-            self.print(Item::Status(Status::synced(from.label.clone(), &health, self.started_at)))
-                .await?;
+        for from in synced.into_iter().filter(|_| self.status_events) {
+            let health = self.leader().await?.monitors()[from].health();
+            let label = self.sources[from].1.clone();
+            self.print(Item::Status(Status::synced(label, &health, self.started_at))).await?;
         }
         Ok(())
     }
 
-    pub async fn run_program(&self, changes: &[Change]) -> Result<(), String> {
-        let permit = self.stopping.run_until_cancelled(self.permits.acquire()).await;
-        let _permit =
-            permit.filter(|_| !self.stopping.is_cancelled() && self.may_act()).ok_or(STOPPING)?;
-        self.program.as_ref().ok_or(STOPPING)?.run(changes).await
+    pub fn running_programs(&self) -> usize {
+        self.running.len()
+    }
+
+    /// The handler may be called a moment before the command has heard of its role.
+    async fn leader(&self) -> Result<Role, String> {
+        let mut roles = self.role.clone();
+        let role = roles.wait_for(Role::is_leader).await.map_err(|_| STOPPING)?;
+        Ok(role.clone())
     }
 
     async fn print(&self, item: Item) -> Result<(), String> {
-        if !self.may_act() {
-            return Err(STOPPING.into());
-        }
+        self.leader().await?;
         let (receipt, flushed) = oneshot::channel();
         // If the printer has ended, the receipt is dropped.
         let _ = self.stdout.send(item).and_then(|()| self.stdout.send(Item::Receipt(receipt)));
@@ -89,10 +81,5 @@ impl Outlet {
             flushed = flushed => flushed.map_err(|_| STOPPING.into()),
             () = too_late => Err(STOPPING.into()),
         }
-    }
-
-    /// After a pause of the process, a call can be woken before the end of its term is noticed.
-    fn may_act(&self) -> bool {
-        self.lead.as_ref().is_none_or(|lead| lead.term.is_held())
     }
 }

@@ -65,7 +65,7 @@ fn items(
         job.fields.clone().map(|fields| ChangeFilter::new(move |it| fields.values(it)));
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
     let monitor = watch.monitor();
-    let statuses = news::statuses(args, from_ref(target), from_ref(&monitor));
+    let statuses = news::statuses(args, from_ref(target), from_ref(&monitor), false);
     let events = watch.filter_map(move |event| {
         future::ready(match event {
             Ok(Event::Synced) => {

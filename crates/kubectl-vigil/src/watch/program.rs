@@ -7,12 +7,13 @@ use std::{
     time::Duration,
 };
 
+use kube_vigil::Client;
 use tokio::{
     io::AsyncWriteExt,
     process::{Child, Command},
 };
 
-use super::WatchArgs;
+use super::{WatchArgs, kubeconfig::Kubeconfig};
 use crate::{
     args::duration,
     exit::Failure,
@@ -27,6 +28,7 @@ const LONGEST_NAME: usize = 131_000;
 pub struct Program {
     path: OsString,
     args: Vec<OsString>,
+    kubeconfig: Kubeconfig,
     timeout: Duration,
     is_batched: bool,
     /// Whether the events of a batch must say which resource they are of.
@@ -35,7 +37,7 @@ pub struct Program {
 
 impl Program {
     /// None if there are no words. A program that does not exist would be retried for good.
-    pub fn new(flags: &WatchArgs, names_resource: bool) -> Result<Option<Self>, Failure> {
+    pub fn new(flags: &WatchArgs, client: &Client, names_resource: bool) -> Result<Option<Self>, Failure> {
         let Some((path, args)) = flags.handler.split_first() else { return Ok(None) };
         if !is_runnable(Path::new(path)) {
             let cause = format!("the handler {} is not an executable file", path.display());
@@ -48,6 +50,7 @@ impl Program {
         Ok(Some(Self {
             path: path.clone(),
             args: args.into(),
+            kubeconfig: Kubeconfig::of(client)?,
             timeout,
             is_batched,
             names_resource,
@@ -57,6 +60,10 @@ impl Program {
     pub async fn run(&self, changes: &[Change]) -> Result<(), String> {
         let mut command = Command::new(&self.path);
         command.args(&self.args).stdin(Stdio::piped()).kill_on_drop(true);
+        let kubeconfig = self.kubeconfig.current()?;
+        if let Some(file) = &kubeconfig {
+            command.env("KUBECONFIG", &file.path);
+        }
         if let ([change], false) = (changes, self.is_batched) {
             command.env("VIGIL_TYPE", change.verb.word());
             command.env("VIGIL_RESOURCE", resource_name(&change.kind));

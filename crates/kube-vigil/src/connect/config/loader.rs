@@ -1,6 +1,6 @@
 //! Merges kubeconfig files and picks a context. Only the entries in use have to be sound.
 
-use std::{io, path::PathBuf, time::SystemTime};
+use std::{io, path::PathBuf, sync::Arc, time::SystemTime};
 
 use super::{
     Cluster, Environment, Overrides, Profile, User,
@@ -10,14 +10,19 @@ use crate::{Error, ErrorKind, Result, error::misconfigured};
 
 #[derive(Clone)]
 pub(in crate::connect) struct Loader {
-    overrides: Overrides,
-    environment: Environment,
+    pub(super) overrides: Overrides,
+    pub(super) environment: Environment,
     paths: Vec<PathBuf>,
     /// Each file's time and size when it was last read.
     stamps: Vec<Option<(SystemTime, u64)>>,
+    /// The files as of the last load that worked. A pipe cannot be read again.
+    pub(super) merged: Arc<Merged>,
+    /// A later load has failed, so the files no longer say that.
+    is_outdated: bool,
 }
 
-struct Merged(Vec<Document>);
+#[derive(Default)]
+pub(super) struct Merged(pub(super) Vec<Document>);
 
 impl Loader {
     pub(in crate::connect) fn new(overrides: Overrides, environment: Environment) -> Self {
@@ -26,12 +31,12 @@ impl Loader {
             (None, Some(path)) => vec![path.clone()],
             (None, None) => environment.kubeconfigs(),
         };
-        Self { overrides, environment, paths, stamps: Vec::new() }
+        Self { overrides, environment, paths, stamps: Vec::new(), merged: Arc::default(), is_outdated: false }
     }
 
     /// The first load fixes the choice, so that `kubectl config use-context` moves no running client.
     pub(in crate::connect) fn load(&mut self) -> Result<Profile> {
-        self.stamps = self.stamp();
+        (self.stamps, self.is_outdated) = (self.stamp(), true);
         let merged = self.read()?;
         let mut chosen = self.overrides.clone();
         chosen.context = chosen.context.or(merged.current_context()?);
@@ -84,17 +89,26 @@ impl Loader {
         if chosen.context.is_none() && chosen.cluster.is_none() && chosen.user.is_none() {
             self.paths.clear();
         }
-        self.overrides.context = chosen.context;
+        (self.overrides.context, self.merged) = (chosen.context, Arc::new(merged));
+        self.is_outdated = false;
         Ok(profile)
     }
 
     /// Loads again if a file seems to have changed, or in any case if `thorough`.
     pub(in crate::connect) fn reload(&mut self, thorough: bool) -> Option<Result<Profile>> {
-        // A pipe, as from `--kubeconfig <(...)`, can be read only once.
-        let is_pipe = |path: &PathBuf| path.metadata().is_ok_and(|about| !about.is_file());
         let stamps = self.stamp();
-        let readable = stamps.iter().any(Option::is_some) && !self.paths.iter().any(is_pipe);
+        let readable = stamps.iter().any(Option::is_some) && !self.has_pipe();
         (readable && (thorough || stamps != self.stamps)).then(|| self.load())
+    }
+
+    /// A pipe, as from `--kubeconfig <(...)`, can be read only once.
+    fn has_pipe(&self) -> bool {
+        self.paths.iter().any(|path| path.metadata().is_ok_and(|about| !about.is_file()))
+    }
+
+    /// Whether another program can read what was last loaded.
+    pub(super) fn is_on_disk(&self) -> bool {
+        !self.is_outdated && !self.has_pipe() && self.overrides.kubeconfig_text.is_none()
     }
 
     fn stamp(&self) -> Vec<Option<(SystemTime, u64)>> {
@@ -175,7 +189,7 @@ impl Loader {
 }
 
 impl Merged {
-    fn current_context(&self) -> Result<Option<String>> {
+    pub(super) fn current_context(&self) -> Result<Option<String>> {
         self.0
             .iter()
             .find_map(|it| it.root().get("current-context").and_then(|it| it.text()).transpose())

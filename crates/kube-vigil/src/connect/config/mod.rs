@@ -3,6 +3,7 @@
 mod document;
 mod entries;
 mod environment;
+mod export;
 #[cfg(feature = "kube-5")]
 mod from_kube;
 pub(super) mod kuberc;
@@ -13,7 +14,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-pub use self::environment::SERVICE_ACCOUNT;
+pub use self::{environment::SERVICE_ACCOUNT, export::{Export, Exporter}};
 pub(super) use self::{
     document::decode_text,
     entries::{Cluster, Exec, Interactive, Material, Oidc, User},
@@ -33,7 +34,7 @@ pub(super) struct Profile {
     pub(super) headers: HeaderMap,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct Overrides {
     pub(super) kubeconfig: Option<PathBuf>,
     /// Stands in for every file.

@@ -359,7 +359,7 @@ fn crashes_lose_no_state_and_no_deletion() {
         assert_eq!(world.handled, world.server);
         assert_eq!(world.owed, world.server.values().map(|id| id.uid().into()).collect());
         let version = Some(world.history.len().to_string());
-        assert_eq!(world.progress, Some(Progress { version, ahead: false, verified_at: None }));
+        assert_eq!(world.progress, Some(Progress { version, ahead: false, ..Progress::default() }));
         assert_eq!(drain(&mut world.restart(true).ledger), [synced()]);
         assert_eq!((run.ledger.bytes, run.ledger.backlogs.len()), (0, 0));
     }

@@ -1,19 +1,14 @@
-//! Stands in for `--state` between the terms of one replica, so that an outage loses no deletion.
+//! Stands in for a checkpoint between the terms of one replica, so that an outage loses no deletion.
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc};
+use std::{collections::HashMap, convert::Infallible};
 
-use kube_vigil::Checkpoint;
 use parking_lot::Mutex;
 
-/// Keys and values, by watch.
-#[derive(Clone, Default)]
-pub struct Memory(Arc<Mutex<HashMap<String, HashMap<String, String>>>>);
+use super::Checkpoint;
 
-impl Memory {
-    pub fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
-    }
-}
+/// Keys and values, by watch.
+#[derive(Default)]
+pub(crate) struct Memory(Mutex<HashMap<String, HashMap<String, String>>>);
 
 impl Checkpoint for Memory {
     type Error = Infallible;

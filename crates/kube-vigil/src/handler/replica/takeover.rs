@@ -1,0 +1,62 @@
+//! Joins what a new leader inherits with what its checkpoint holds.
+
+use std::collections::{HashMap, HashSet};
+
+use kube_vigil_proto::Identity;
+
+use super::witness::Inheritance;
+use crate::{
+    checkpoint::{Record, Saved},
+    engine::Verb,
+    handler::{backlog::key, session::Takeover},
+};
+
+/// Leaves in `saved` one record for each object that exists, which the term's first list is
+/// compared with.
+pub(super) fn join(
+    saved: &mut Saved,
+    Inheritance { deletions, objects }: Inheritance,
+    changes_only: bool,
+) -> Takeover {
+    // A checkpoint that has been used says what this replica's handler knows. Without one, the
+    // handler gets every object, unless it wants only what the last leader left.
+    let goes_by_the_lease = changes_only && saved.header.is_none();
+    if let Some(header) = &mut saved.header {
+        // Another replica has led since, and a replay would undo its work.
+        header.progress.ahead = true;
+    }
+    let existing: HashSet<&str> = objects.iter().map(|(id, _)| id.uid()).collect();
+    let (own, gone): (Vec<_>, Vec<_>) =
+        saved.records.drain(..).partition(|it| existing.contains(it.identity.uid()));
+    let own: HashMap<_, _> = own.into_iter().map(|it| (key(&it.identity), it)).collect();
+    let occupied: HashSet<_> = gone.iter().map(|it| key(&it.identity)).collect();
+
+    let mut takeover = Takeover::default();
+    let mut uids = HashSet::new();
+    let deleted = gone.into_iter().map(|record| record.identity).chain(deletions);
+    takeover.deletions = deleted.filter(|id| uids.insert(id.uid().to_owned())).collect();
+    let vacated: HashSet<_> = takeover.deletions.iter().map(key).collect();
+
+    for (identity, verb) in objects {
+        let key = key(&identity);
+        // A deletion may be a repeat, and the handler must then hear again what has the name now.
+        let record = match (own.get(&key), verb) {
+            _ if vacated.contains(&key) => Record { identity, pending: true },
+            (Some(own), _) => own.clone(),
+            (None, None) if goes_by_the_lease => Record { identity, pending: false },
+            (None, Some(Verb::Modified)) if goes_by_the_lease => {
+                let (namespace, name, uid) = (identity.namespace(), identity.name(), identity.uid());
+                Record { identity: Identity::new(namespace, name, uid, ""), pending: false }
+            }
+            (None, _) => Record { identity, pending: true },
+        };
+        if vacated.contains(&key) {
+            takeover.successors.push(record.clone());
+        }
+        if own.get(&key) != Some(&record) && !occupied.contains(&key) {
+            takeover.seeds.push(record.clone());
+        }
+        saved.records.push(record);
+    }
+    takeover
+}

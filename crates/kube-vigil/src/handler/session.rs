@@ -1,0 +1,144 @@
+//! Starts a handler's watches from what its checkpoint holds.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use kube_vigil_proto::Identity;
+use tokio::sync::Notify;
+
+use super::{
+    ChangeFilter, Role,
+    bookkeeping::{self, Books},
+    dispatch::{Calls, Dispatcher},
+    handling::{Controls, Tenure},
+    intake::Intake,
+    ledger::{Ledger, Pacing},
+    source::Source,
+};
+use crate::{
+    Result,
+    checkpoint::{Journal, Record, Saved, Store},
+    engine::{Engine, WatchSpec},
+    error::invalid,
+};
+
+/// All that the user has chosen.
+pub(crate) struct Plan<K> {
+    pub(super) specs: Vec<WatchSpec>,
+    pub(super) calls: Calls<K>,
+    pub(super) changes_only: bool,
+    pub(crate) is_lossless: bool,
+    pub(super) debounce: Duration,
+    pub(super) filter: Option<ChangeFilter<K>>,
+    pub(super) keeping: Option<Keeping>,
+}
+
+/// Where progress is kept.
+pub(super) enum Keeping {
+    Given(Arc<dyn Store>),
+    #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+    File(std::path::PathBuf),
+}
+
+/// A watch that is ready to start.
+pub(super) struct Prepared {
+    engine: Engine,
+    journal: Option<Journal>,
+    pub(super) saved: Option<Saved>,
+    pub(super) takeover: Option<Takeover>,
+}
+
+/// What a term of a Lease begins with, beside its checkpoint.
+#[derive(Default)]
+pub(super) struct Takeover {
+    pub(super) term: String,
+    /// What the handler may know of, and is gone. Oldest first.
+    pub(super) deletions: Vec<Identity>,
+    /// Records that the checkpoint lacks.
+    pub(super) seeds: Vec<Record>,
+    /// The objects that have the name of one of those deletions now.
+    pub(super) successors: Vec<Record>,
+}
+
+impl<K: Send + Sync + 'static> Plan<K> {
+    pub(super) async fn open_checkpoint(&self) -> Result<Option<Arc<dyn Store>>> {
+        Ok(match &self.keeping {
+            None => None,
+            Some(Keeping::Given(store)) => Some(store.clone()),
+            #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+            Some(Keeping::File(path)) => {
+                let queries = self.specs.iter().map(crate::checkpoint::describe);
+                let queries = queries.collect::<Result<_>>()?;
+                Some(Arc::new(crate::FileCheckpoint::open_for_queries(path.clone(), queries).await?))
+            }
+        })
+    }
+
+    pub(super) async fn prepare(&self, store: Option<Arc<dyn Store>>) -> Result<Vec<Prepared>> {
+        let (mut watches, mut ids) = (Vec::new(), HashSet::new());
+        for spec in &self.specs {
+            let engine = spec.engine()?;
+            let (mut journal, mut saved) = (None, None);
+            if let Some(store) = &store {
+                let id = engine.monitor().id();
+                if !ids.insert(id.to_owned()) {
+                    return Err(invalid(format!("the handler has the same query twice: {spec:?}")));
+                }
+                (journal, saved) = Some(Journal::load(store.clone(), spec, id).await?).unzip();
+            }
+            watches.push(Prepared { engine, journal, saved, takeover: None });
+        }
+        Ok(watches)
+    }
+
+    /// Nothing is handled until the dispatcher runs.
+    pub(super) fn start(
+        &self,
+        watches: Vec<Prepared>,
+        controls: &Controls,
+        tenure: Option<Tenure>,
+    ) -> Dispatcher<K> {
+        let (news, tenure) = (Arc::new(Notify::new()), tenure.unwrap_or_default());
+        let each = watches.into_iter().map(|watch| self.open(watch, &news));
+        let (sources, engines): (Vec<_>, Vec<_>) = each.unzip();
+        let intakes: Vec<_> = sources.iter().map(|it| it.intake.clone()).collect();
+        let monitors = intakes.iter().map(|intake| intake.monitor.clone()).collect();
+        let counted = intakes.clone();
+        let backlog = move || counted.iter().map(|it| it.ledger().books.outstanding()).sum();
+        let role = Role { monitors, tenure: Some(tenure.clone()), backlog: Some(Arc::new(backlog)) };
+        controls.role.send_replace(role);
+        for (engine, intake) in engines.into_iter().zip(intakes) {
+            engine.start(intake);
+        }
+        Dispatcher::new(sources, news, self.calls.clone(), controls.orders.clone(), tenure)
+    }
+
+    fn open(&self, watch: Prepared, news: &Arc<Notify>) -> (Source<K>, Engine) {
+        let Prepared { mut engine, journal, saved, takeover } = watch;
+        let monitor = engine.monitor().clone();
+        // A term knows what it begins with, so it has no initial state to skip.
+        let is_restored = takeover.is_some() || saved.as_ref().is_some_and(|it| it.header.is_some());
+        let books = Books::new(saved.as_ref(), self.changes_only && !is_restored);
+        let Self { is_lossless, debounce, .. } = *self;
+        let pacing = Pacing { is_lossless, is_batched: self.calls.is_batched, debounce };
+        let mut ledger = Ledger::new(books, pacing);
+        if let Some(Takeover { term, deletions, seeds, successors }) = takeover {
+            for id in deletions {
+                ledger.inherit_deletion(id, monitor.now());
+            }
+            ledger.books.begin_term(term, seeds, successors);
+        }
+        let filter = self.filter.as_ref().map(ChangeFilter::renewed);
+        let intake = Intake::new(ledger, filter, monitor, news.clone());
+        intake.report(Default::default());
+        if let Some(saved) = saved.filter(|_| is_restored) {
+            let (version, verified_ago) =
+                (saved.resume_version().map(Into::into), saved.verified_ago());
+            engine.restore(bookkeeping::known(saved), version, verified_ago);
+        }
+        // A checkpoint is filed under the path, which has the API version in it.
+        if journal.is_some() {
+            engine.pin_api_version();
+        }
+        (Source::new(intake, journal, engine.closed()), engine)
+    }
+}

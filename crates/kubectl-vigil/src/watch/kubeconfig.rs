@@ -1,0 +1,74 @@
+//! Leads a handler's kubectl to the cluster that is watched, as the same user and in the same namespace.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use kube_vigil::{
+    Client,
+    internal::{Export, Exporter},
+};
+use parking_lot::Mutex;
+
+use crate::exit::Failure;
+
+pub struct Kubeconfig(Mutex<(Exporter, Option<Arc<File>>)>);
+
+/// It lasts for as long as a handler may read it.
+pub struct File {
+    pub path: PathBuf,
+    _keeper: Option<Keeper>,
+}
+
+#[cfg(target_os = "linux")]
+type Keeper = std::fs::File;
+#[cfg(not(target_os = "linux"))]
+type Keeper = tempfile::NamedTempFile;
+
+impl Kubeconfig {
+    pub fn of(client: &Client) -> Result<Self, Failure> {
+        let kubeconfig = Self(Mutex::new((Exporter::of(client), None)));
+        kubeconfig.current().map_err(Failure::error)?;
+        Ok(kubeconfig)
+    }
+
+    /// There is none while the handler would find the same by itself.
+    pub fn current(&self) -> Result<Option<Arc<File>>, String> {
+        let (exporter, file) = &mut *self.0.lock();
+        match exporter.changed() {
+            None => {}
+            Some(Export::Nothing) => *file = None,
+            Some(Export::File(path)) => *file = Some(Arc::new(File { path, _keeper: None })),
+            Some(Export::Text(text)) => match write(&text) {
+                Ok(written) => *file = Some(Arc::new(written)),
+                Err(error) => {
+                    exporter.forget();
+                    return Err(format!("cannot write the handler's kubeconfig: {error}"));
+                }
+            },
+        }
+        Ok(file.clone())
+    }
+}
+
+/// In memory, so that credentials reach no disk and a read-only container needs no directory.
+#[cfg(target_os = "linux")]
+fn write(text: &str) -> io::Result<File> {
+    use std::os::fd::AsRawFd;
+
+    use rustix::fs::{MemfdFlags, memfd_create};
+    let mut file = Keeper::from(memfd_create("kubeconfig", MemfdFlags::CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    // `/proc` may be of another PID namespace than ours, and then knows us by another number.
+    let process = std::fs::canonicalize("/proc/self")?;
+    Ok(File { path: process.join(format!("fd/{}", file.as_raw_fd())), _keeper: Some(file) })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn write(text: &str) -> io::Result<File> {
+    let mut file = Keeper::with_prefix("kube-vigil-")?;
+    file.write_all(text.as_bytes())?;
+    Ok(File { path: file.path().into(), _keeper: Some(file) })
+}
