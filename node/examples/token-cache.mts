@@ -22,7 +22,7 @@ tokens.on("live", () => console.error("live again"));
 
 const handleRequest = (): string => {
   try {
-    const secret = tokens.fresh().get(namespace, name);
+    const secret = tokens.get(namespace, name);
     if (!secret) return "there is no such Secret";
     const token = Buffer.from(secret.data?.token ?? "", "base64");
     return `serving a token of ${token.length} bytes from version ${secret.metadata?.resourceVersion}`;

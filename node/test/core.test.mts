@@ -50,13 +50,25 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     await assert.rejects(maps.catchUp(200), { name: "VigilError", kind: "Timeout" });
     assert.throws(() => maps.fresh(100), { kind: "Stale" });
     await until(() => maps.health().state === "stale");
-    assert.throws(() => maps.fresh(), { kind: "Stale" });
+    const reads = [(it) => it.get(namespace, "a"), (it) => it.get(namespace, "none"), (it) => it.list(), (it) => it.size];
+    for (const read of [...reads, (it) => it.fresh()]) assert.throws(() => read(maps), { kind: "Stale" });
+    assert.equal(maps.lastKnown().get(namespace, "a").data.value, "first");
+    assert.deepEqual([maps.lastKnown().list().length, maps.lastKnown().size], [2, 2]);
+    assert.throws(() => maps.lastKnown().list({ namespace: "other" }), { kind: "InvalidInput" });
     assert.ok(maps.age() >= 5000);
     link.heal();
     await once(maps, "live");
     assert.equal(maps.fresh().get(namespace, "a"), undefined);
     maps.close();
-    assert.throws(() => maps.fresh(), { kind: "Closed" });
+    for (const read of [...reads, (it) => it.fresh()]) assert.throws(() => read(maps), { kind: "Closed" });
+    assert.equal(maps.lastKnown().size, 1);
+  });
+
+  it("a cache waits for a kind that may yet be installed", async (test) => {
+    const { kubeconfig } = await stage(test);
+    const missing = cache("gadgets.late.example.com", { kubeconfig, syncTimeout: 2000 });
+    await assert.rejects(missing, { kind: "UnknownKind", message: /^timed out after 2s/ });
+    await assert.rejects(cache("configmapz", { kubeconfig }), { kind: "UnknownKind", message: /^(?!timed out).*did you mean/ });
   });
 
   it("a wait passes, fails and times out with the cause", async (test) => {

@@ -54,7 +54,7 @@ async fn run<K: Kind + DeserializeOwned + 'static>(namespace: &str) -> anyhow::R
         }
         seen += u64::from(event.object().is_some());
         if quiet && matches!(event, Event::Synced) {
-            println!("synced {}", cache.len());
+            println!("synced {}", cache.len()?);
         }
         if quiet && synced && target.take_if(|target| seen >= *target).is_some() {
             println!("done");

@@ -39,7 +39,7 @@ async fn main() -> Result<()> {
     let monitor = &cache.monitors()[0];
     monitor.audit_now();
     monitor.until(|health| health.counters.audits > 0).await?;
-    pause(cache.len())?;
+    pause(cache.len()?)?;
     drop(cache);
 
     let json_only = Client::builder().json_only().build().await?;
@@ -60,10 +60,10 @@ fn read_all<T>(
     rounds: usize,
     read: impl Fn(&Object<Pod>) -> Result<T>,
 ) -> Result<()> {
-    let ids: Vec<_> = cache.list().iter().map(|pod| pod.id().clone()).collect();
+    let ids: Vec<_> = cache.list()?.iter().map(|pod| pod.id().clone()).collect();
     pause(step)?;
     for id in ids.iter().cycle().take(rounds * ids.len()) {
-        let pod = cache.get(id.namespace().unwrap_or_default(), id.name());
+        let pod = cache.get(id.namespace().unwrap_or_default(), id.name())?;
         black_box(read(&pod.with_context(|| format!("{id} is gone"))?)?);
     }
     pause(rounds * ids.len())

@@ -19,7 +19,7 @@ async fn main() -> Result<()> {
     for name in io::stdin().lines() {
         let (name, began) = (name?, Instant::now());
         cache.catch_up(30.seconds()).await?;
-        let seen = cache.get(&namespace, &name);
+        let seen = cache.get(&namespace, &name)?;
         let version = seen.as_ref().map_or("gone", |object| object.resource_version());
         println!("{} {version}", began.elapsed().as_secs_f64());
     }

@@ -36,7 +36,7 @@ fn handle_request(
     namespace: &str,
     name: &str,
 ) -> kube_vigil::Result<String> {
-    let Some(secret) = tokens.fresh()?.get(namespace, name) else {
+    let Some(secret) = tokens.get(namespace, name)? else {
         return Ok("there is no such Secret".into());
     };
     let token = secret.decode()?.data.and_then(|mut data| data.remove("token")).unwrap_or_default();

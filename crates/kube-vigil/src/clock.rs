@@ -68,5 +68,19 @@ fn suspended() -> Duration {
     if steps > known {
         STEPS.fetch_max(steps, Ordering::Relaxed);
     }
-    Duration::from_millis(steps.max(known) * STEP.as_millis() as u64)
+    let total = Duration::from_millis(steps.max(known) * STEP.as_millis() as u64);
+    #[cfg(test)]
+    let total = total + PRETENDED.get();
+    total
+}
+
+#[cfg(test)]
+thread_local! {
+    static PRETENDED: std::cell::Cell<Duration> = const { std::cell::Cell::new(Duration::ZERO) };
+}
+
+/// This thread then sees what it would after a suspension: tokio's clock has not moved.
+#[cfg(test)]
+pub(crate) fn suspend(time: Duration) {
+    PRETENDED.set(PRETENDED.get() + time);
 }

@@ -110,8 +110,6 @@ async fn cache_4(tokens: Cache<Secret>, secrets: Query<Secret>, secret: Secret) 
     let written = secrets.create(&secret).await?;
     tokens.reach(written.metadata.resource_version.as_deref().unwrap_or_default(), 5.seconds()).await?;
 
-    let (_, version) = secrets.named("token").delete().with_version().await?;
-    tokens.reach(&version, 5.seconds()).await?;
     Ok(())
 }
 
@@ -139,7 +137,7 @@ async fn client_2(secrets: Query<Secret>) -> Result<()> {
 
 #[rustfmt::skip]
 async fn logs_1(web: Query<Deployment>) -> Result<()> {
-    let mut lines = web.logs().tail(20).keep_following().await?;
+    let mut lines = web.logs().tail(20).follow().await?;
     while let Some(line) = lines.next().await {
         let line = line?;
         println!("[{}] {}", line.pod(), line.text());
@@ -283,7 +281,7 @@ mod unit_tests_1 {
         let tokens = secrets.query().cache().await?;
 
         secrets.put(json!({"metadata": {"name": "api"}, "stringData": {"token": "abc"}})).await?;
-        assert!(tokens.fresh()?.get("default", "api").is_some());
+        assert!(tokens.get("default", "api")?.is_some());
 
         secrets.go_stale().await?;
         assert_eq!(tokens.fresh().unwrap_err().kind(), ErrorKind::Stale);

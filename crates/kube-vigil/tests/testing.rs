@@ -115,13 +115,13 @@ async fn a_cache_stays_live_for_hours_while_others_change_and_go_stale() -> Resu
     let ours = maps.query().in_namespace("ci").max_staleness(30.seconds()).cache().await?;
     let others = nodes.query().cache().await?;
     nodes.put(named("one")).await?;
-    assert!(others.find(&ObjectKey::cluster_scoped("one")).is_some());
+    assert!(others.find(&ObjectKey::cluster_scoped("one"))?.is_some());
     nodes.go_stale().await?;
     for hour in 0..3 {
         maps.put(named(&format!("elsewhere-{hour}"))).await?;
         ours.catch_up(1.seconds()).await?;
         sleep(60.minutes()).await;
-        assert!(ours.fresh()?.is_empty());
+        assert!(ours.is_empty()?);
     }
     let health = ours.health();
     assert_eq!((health.counters.errors, health.counters.cache_misses), (0, 0));
@@ -275,7 +275,7 @@ async fn a_feed_can_set_the_servers_metadata() -> Result<()> {
     let terminating =
         json!({"metadata": {"name": "a", "deletionTimestamp": "2026-01-01T00:00:00Z"}});
     let key = pods.put(terminating).await?.key();
-    assert!(cache.find(&key).unwrap().is_being_deleted());
+    assert!(cache.find(&key).unwrap().unwrap().is_being_deleted());
     assert_eq!(
         pods.patch(&key, json!({"metadata": {"generation": 7}})).await?.generation(),
         Some(7)
@@ -283,6 +283,6 @@ async fn a_feed_can_set_the_servers_metadata() -> Result<()> {
     let error = pods.put(json!({"metadata": {"name": "a", "uid": "new"}})).await.unwrap_err();
     assert!(error.to_string().contains("delete it first"), "{error}");
     pods.delete(&key).await?;
-    assert!(cache.is_empty());
+    assert!(cache.is_empty().unwrap());
     Ok(())
 }

@@ -98,7 +98,7 @@ async fn reconcile(
 
 /// What an earlier Website of this name has left is taken over, and nobody else's object is.
 fn child<K>(cache: &Cache<K>, site: &Object<Website>) -> Result<Option<Object<K>>, Failure> {
-    let Some(child) = cache.find(&site.key()) else { return Ok(None) };
+    let Some(child) = cache.find(&site.key())? else { return Ok(None) };
     if !child.owners().iter().any(|owner| owner.kind == "Website" && owner.name == site.name()) {
         return Err("an object of this name belongs to someone else".into());
     }

@@ -55,7 +55,7 @@ impl<K> Apply<K> {
 
     /// For a file, which says all that its author wants, and may have been exported with a status.
     #[cfg(feature = "manifests")]
-    pub(crate) fn as_kubectl_does(mut self) -> Self {
+    pub(crate) fn unchecked(mut self) -> Self {
         self.is_checked = false;
         self
     }

@@ -107,14 +107,14 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     /// False if the session ends first. Until the server answers a watch, those alone retry.
     async fn check_cluster(&mut self) -> Result<bool> {
         let (intakes, news) = (self.intakes(), &self.news);
-        let mut journals = self.sources.iter_mut().filter_map(|it| it.journal.as_mut()).peekable();
-        if journals.peek().is_none() {
+        let journals = self.sources.iter_mut().filter_map(|source| source.journal.as_mut());
+        let checks: Vec<_> = journals.map(|journal| journal.check_cluster()).collect();
+        if checks.is_empty() {
             return Ok(true);
         }
         let has_ended = || intakes.iter().any(|intake| intake.end.get().is_some());
         let check = async {
             news.notified().await;
-            let checks = try_join_all(journals.map(|it| it.check_cluster()));
             let ended = async {
                 while !has_ended() {
                     intakes.iter().for_each(|intake| intake.report(Default::default()));
@@ -124,7 +124,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             tokio::select! {
                 biased;
                 () = ended => Ok(false),
-                checked = checks => checked.map(|_| true),
+                checked = try_join_all(checks) => checked.map(|_| true),
             }
         };
         tokio::select! {

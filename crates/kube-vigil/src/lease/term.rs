@@ -229,4 +229,17 @@ mod tests {
         assert!(!term.is_held());
         assert_eq!(term.run(async {}).await, None);
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_term_counts_the_time_that_the_machine_is_suspended() {
+        let term = Term(Shared::new(Timing(Duration::from_secs(15)), Instant::now()));
+        let awake_since = tokio::time::Instant::now();
+        let nap = async {
+            sleep(Duration::from_secs(1)).await;
+            crate::clock::suspend(Duration::from_secs(11));
+            assert!(!term.is_held());
+        };
+        tokio::join!(term.ended(), nap);
+        assert_eq!(awake_since.elapsed(), Duration::from_secs(2));
+    }
 }

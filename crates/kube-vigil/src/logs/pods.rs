@@ -25,7 +25,6 @@ use crate::{
     Error, ErrorKind, Event, Object, Result,
     call::{Call, unless_missing},
     engine::WatchSpec,
-    error::invalid,
     failure::may_pass,
     listing::Listing,
     object::decode_json,

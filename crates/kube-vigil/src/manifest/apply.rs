@@ -147,7 +147,7 @@ impl ApplyManifests {
         }
         let (started, mut attempts) = (Instant::now(), 0);
         loop {
-            let apply = step.query.apply(&object).as_kubectl_does();
+            let apply = step.query.apply(&object).unchecked();
             let outcome = if self.force { apply.force() } else { apply }.await;
             let definition = match (&outcome, step.definition) {
                 (Err(error), Some(definition)) if is_unserved(error) => definition,

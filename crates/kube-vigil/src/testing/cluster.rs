@@ -80,3 +80,23 @@ fn is_clock_paused() -> bool {
     std::thread::sleep(Duration::from_micros(1));
     Instant::now() == before
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_cache_is_stale_after_a_suspension_and_soon_current_again() {
+        let secrets = Cluster::start().await.unwrap().feed::<Secret>();
+        let cache = secrets.query().cache().await.unwrap();
+        crate::clock::suspend(Duration::from_secs(3600));
+        assert_eq!(cache.len().unwrap_err().kind(), crate::ErrorKind::Stale);
+        assert!(cache.health().age() >= Some(Duration::from_secs(3600)));
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        assert_eq!(cache.len().unwrap(), 0);
+    }
+}

@@ -313,9 +313,7 @@ async fn a_file_of_format_1_is_recognised() {
             .unwrap();
     let file = bench.plane.scratch().write("state", &fixture);
     let query = bench.client.kind().in_namespace("default");
-    let purpose = kube_vigil::internal::describe(&query).unwrap();
-    let checkpoint = FileCheckpoint::open_shared(&file, &purpose).await.unwrap();
-    let handling = Log::default().handler(&query).checkpoint(checkpoint).start().await.unwrap();
+    let handling = Log::default().handler(&query).checkpoint_file(&file).start().await.unwrap();
     assert_fails(soon("the end", handling.ended()).await, ErrorKind::Checkpoint, "another cluster");
     assert!(std::fs::read(&file).unwrap() == fixture);
 }
@@ -349,4 +347,56 @@ async fn misuse_and_refusals_are_errors() {
     let handling = refused.checkpoint(memory.clone()).start().await.unwrap();
     assert_fails(soon("the end", handling.ended()).await, ErrorKind::Api, "spec.nope");
     assert!(memory.pairs.lock().is_empty());
+}
+
+#[tokio::test]
+async fn an_end_that_drops_events_is_an_error_unless_they_are_kept() {
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    for (is_kept, is_drained) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut handler = bench.configmaps().watch_with(async |_| Err("never"));
+        if is_kept {
+            handler = handler.checkpoint_file(bench.plane.scratch().fresh("state"));
+        }
+        let handling = handler.start().await.unwrap();
+        eventually("the event", async || handling.backlog() == 2).await;
+        if is_drained {
+            handling.drain();
+        }
+        match (is_kept && !is_drained, handling.shutdown().await) {
+            (true, outcome) => outcome.unwrap(),
+            (false, outcome) => assert_fails(outcome, ErrorKind::Unfinished, "1 event(s)"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn several_queries_share_one_limit_on_calls() {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    let (bench, other) = (Bench::new().await, Bench::new().await);
+    for name in ["a", "b", "c"] {
+        bench.add_configmap(name).await;
+        other.add_configmap(name).await;
+    }
+    let (running, seen) = (Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(Vec::new())));
+    let (queries, noted) = ([bench.configmaps(), other.configmaps()], seen.clone());
+    let handler = kube_vigil::HandlerBuilder::for_each(queries, move |query, event| {
+        let (running, noted) = (running.clone(), noted.clone());
+        async move {
+            let others = running.fetch_add(1, SeqCst);
+            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            let namespace = event.id().and_then(|id| id.namespace()).map(str::to_owned);
+            noted.lock().push((query, namespace, others));
+            running.fetch_sub(1, SeqCst);
+            anyhow::Ok(())
+        }
+    });
+    let handling = handler.concurrency(2).start().await.unwrap();
+    eventually("six objects, and Synced twice", async || seen.lock().len() == 8).await;
+    handling.shutdown().await.unwrap();
+    let namespaces = [&bench.namespace, &other.namespace];
+    for (query, namespace, others) in seen.lock().iter() {
+        assert!(*others < 2 && namespace.as_ref().is_none_or(|it| it == namespaces[*query]));
+    }
 }

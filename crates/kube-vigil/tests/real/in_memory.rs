@@ -110,7 +110,7 @@ async fn script(client: Client, namespace: String) -> Vec<String> {
     note("delete again", deleted(a.delete().await));
     a.remove_finalizer("example.com/hold").await.unwrap();
     note("released", deleted(a.delete().await));
-    toys.clone().with_label("size", "big").delete_matching().await.unwrap();
+    toys.clone().with_label("size", "big").delete_collection().await.unwrap();
     note("left", names(toys).await);
 
     watch.monitor().catch_up(20.seconds()).await.unwrap();

@@ -57,6 +57,29 @@ impl<'a> Stage<'a> {
         self.admin.create(&self.configmaps, &configmap(name, "1")).await
     }
 
+    pub fn leases(&self) -> String {
+        format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace)
+    }
+
+    /// Whether the Lease `lead`, of this many seconds, is renewed when that is next due.
+    pub async fn is_lease_renewed(&self, seconds: u64) -> bool {
+        let renewed = async || self.admin.get(&format!("{}/lead", self.leases())).await["spec"].take();
+        let (before, deadline) = (renewed().await, Instant::now() + Duration::from_secs(seconds) / 6);
+        while Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            if renewed().await != before {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Lets a standby take the Lease `lead` a second after its holder was killed.
+    pub async fn cut_lease_short(&self) {
+        let short = serde_json::json!({"spec": {"leaseDurationSeconds": 1}});
+        self.admin.patch(&self.leases(), "lead", &short).await;
+    }
+
     pub fn file(&self, name: &str) -> PathBuf {
         self.plane.scratch().fresh(name)
     }

@@ -22,6 +22,8 @@ mod wait;
 
 mod watch;
 
+mod chaos;
+
 mod crashes;
 
 mod handlers;
@@ -29,6 +31,8 @@ mod handlers;
 mod awkward;
 
 mod pacing;
+
+mod takeovers;
 
 mod deploy;
 mod proxy;

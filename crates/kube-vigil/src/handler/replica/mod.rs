@@ -29,7 +29,7 @@ use super::{
     Handling, Role,
     handling::{Controls, Tenure},
     intake::Intake,
-    session::{Plan, Prepared, Takeover},
+    session::{Plan, Prepared},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -158,21 +158,10 @@ impl<K: Send + Sync + 'static> Replica<K> {
             let sources = self.progress.0.lock();
             (sources.term.clone(), sources.inherited.clone())
         };
-        let (changes_only, inherited, term) = (self.plan.changes_only, &inherited, &term);
-        let each = watches.iter_mut().zip(standbys).map(async |(watch, standby)| {
-            let saved = watch.saved.get_or_insert_default();
-            let written_by = saved.header.as_ref().and_then(|it| it.progress.term.as_ref());
-            let (mut takeover, mut doubt) = (Takeover::default(), None);
-            if written_by != Some(&inherited.term) {
-                let mark = inherited.marks.get(standby.monitor.id()).cloned();
-                let (inheritance, cause) = standby.inherit(mark).await?;
-                takeover = takeover::join(saved, inheritance, changes_only);
-                doubt = cause.map(|cause| history_lost(standby, &cause));
-            }
-            watch.takeover = Some(Takeover { term: term.clone(), ..takeover });
-            Result::<_>::Ok(doubt)
-        });
-        let each: Vec<_> = each.collect();
+        let changes_only = self.plan.changes_only;
+        let each: Vec<_> = std::iter::zip(&mut watches, standbys)
+            .map(|(watch, standby)| takeover::prepare(watch, standby, &inherited, &term, changes_only))
+            .collect();
         for doubt in try_join_all(each).await?.into_iter().flatten() {
             tracing::warn!(target: LOG_TARGET, "{doubt}");
             self.doubt.get_or_insert(doubt);
@@ -217,13 +206,6 @@ impl<K: Send + Sync + 'static> Replica<K> {
         let message = format!("no leader has told of handling {undone} event(s); the next gets them");
         Err(Error::new(ErrorKind::Unfinished, message))
     }
-}
-
-fn history_lost(standby: &Standby, cause: &str) -> Error {
-    let resource = standby.monitor.subject().0;
-    let message =
-        format!("the handler may have missed deletions of {resource} since the last leader: {cause}");
-    Error::new(ErrorKind::HistoryLost, message)
 }
 
 impl<K> Sources<K> {

@@ -4,16 +4,40 @@ use std::collections::{HashMap, HashSet};
 
 use kube_vigil_proto::Identity;
 
-use super::witness::Inheritance;
+use super::{note::Note, standby::Standby, witness::Inheritance};
 use crate::{
+    Error, ErrorKind, Result,
     checkpoint::{Record, Saved},
     engine::Verb,
-    handler::{backlog::key, session::Takeover},
+    handler::{backlog::key, session::{Prepared, Takeover}},
 };
+
+/// Readies one watch for the term that follows the one in `inherited`. It gives the error to end
+/// with, if deletions may be missing.
+pub(super) async fn prepare(
+    watch: &mut Prepared,
+    standby: &Standby,
+    inherited: &Note,
+    term: &str,
+    changes_only: bool,
+) -> Result<Option<Error>> {
+    let saved = watch.saved.get_or_insert_default();
+    let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
+    let (mut takeover, mut doubt) = (Takeover::default(), None);
+    if written_by != Some(&inherited.term) {
+        let mark = inherited.marks.get(standby.monitor.id()).cloned();
+        let (inheritance, cause) = standby.inherit(mark).await?;
+        (takeover, doubt) = (join(saved, inheritance, changes_only), cause);
+    }
+    watch.takeover = Some(Takeover { term: term.into(), ..takeover });
+    let resource = standby.monitor.subject().0;
+    let what = format!("the handler may have missed deletions of {resource} since the last leader");
+    Ok(doubt.map(|cause| Error::new(ErrorKind::HistoryLost, format!("{what}: {cause}"))))
+}
 
 /// Leaves in `saved` one record for each object that exists, which the term's first list is
 /// compared with.
-pub(super) fn join(
+fn join(
     saved: &mut Saved,
     Inheritance { deletions, objects }: Inheritance,
     changes_only: bool,

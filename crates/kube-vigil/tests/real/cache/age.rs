@@ -38,7 +38,7 @@ impl<'a> Ticker<'a> {
     fn check(&self, cache: &Cache<ConfigMap>) -> bool {
         let now = Instant::now();
         let (age, is_fresh) = (cache.health().age(), cache.fresh().is_ok());
-        let data = cache.get(&self.stage.namespace, "ticker").unwrap().decode().unwrap().data;
+        let data = cache.last_known().get(&self.stage.namespace, "ticker").unwrap().unwrap().decode().unwrap().data;
         let count = data.unwrap().get("count").map_or(0, |count| count.parse().unwrap());
         let true_age = self.committed.get(count).map_or(Duration::ZERO, |lacked| now - *lacked);
         assert!(age.is_none_or(|age| true_age <= age), "{true_age:?} old, and said to be {age:?}");
@@ -87,7 +87,7 @@ async fn after_an_outage_a_deleted_object_is_never_served_as_fresh() {
     relay.throttle(200_000.0);
     relay.heal();
     eventually("freshness", async || ticker.check(&cache)).await;
-    assert!(cache.get(&stage.namespace, "revoked").is_none());
+    assert!(cache.get(&stage.namespace, "revoked").unwrap().is_none());
 }
 
 #[tokio::test]
@@ -149,11 +149,11 @@ async fn the_barrier_shows_a_thousand_writes_and_deletions_of_another_client() {
     for round in 0..500 {
         let created = stage.admin.create(&stage.path, &configmap("a", &"x".repeat(20_000))).await;
         cache.catch_up(PATIENCE).await.unwrap();
-        let seen = cache.get(&stage.namespace, "a").unwrap();
+        let seen = cache.get(&stage.namespace, "a").unwrap().unwrap();
         assert_eq!(seen.uid(), created["metadata"]["uid"], "round {round}");
         stage.delete("a").await;
         cache.catch_up(PATIENCE).await.unwrap();
-        assert!(cache.get(&stage.namespace, "a").is_none(), "round {round}");
+        assert!(cache.get(&stage.namespace, "a").unwrap().is_none(), "round {round}");
     }
     writer.stop().await;
 }
@@ -199,7 +199,7 @@ async fn watches_of_one_resource_share_their_probes() {
 }
 
 #[tokio::test]
-async fn reach_takes_a_probe_and_no_list_and_a_deletion_gives_it_a_version() {
+async fn neither_reach_nor_catch_up_takes_a_list() {
     let stage = Stage::shared().await;
     let proxy = Proxy::start(stage.plane);
     stage.create("a").await;
@@ -208,20 +208,36 @@ async fn reach_takes_a_probe_and_no_list_and_a_deletion_gives_it_a_version() {
     let outside = stage.create("b").await;
     cache.reach(outside["metadata"]["resourceVersion"].as_str().unwrap(), PATIENCE).await.unwrap();
 
-    let (outcome, version) = stage.direct().await.named("a").delete().with_version().await.unwrap();
-    cache.reach(&version, PATIENCE).await.unwrap();
-    assert_eq!((outcome, cache.len()), (Deletion::Removed, 0));
+    let outcome = stage.direct().await.named("a").delete().await.unwrap();
+    cache.catch_up(PATIENCE).await.unwrap();
+    assert_eq!((outcome, cache.len().unwrap()), (Deletion::Removed, 0));
     let is_light = |request: &Seen| request.is_watch() || request.param("limit") == Some("1");
     assert!(proxy.requests()[before..].iter().all(is_light));
 }
 
 #[tokio::test]
-async fn a_role_that_may_only_watch_stays_live_and_says_that_its_age_is_unproven() {
+async fn a_role_that_may_only_watch_proves_its_age_or_says_that_it_cannot() {
     let stage = Stage::shared().await;
     let user = stage.plane.user();
     stage.admin.grant(&user, &stage.namespace, "configmaps", &["list", "watch"]).await;
-    let cache = stage.as_user(&user).await.max_staleness(10.seconds()).cache().await.unwrap();
+    let query = stage.as_user(&user).await.max_staleness(10.seconds());
+    let cache = query.cache().await.unwrap();
     stage.admin.grant(&user, &stage.namespace, "configmaps", &["watch"]).await;
+    if stage.plane.has_current_etcd() && stage.admin.minor_version().await >= 34 {
+        for round in 0..4 {
+            stage.create(&format!("map-{round}")).await;
+            cache.catch_up(PATIENCE).await.unwrap();
+            assert_eq!(cache.len().unwrap(), round + 1);
+            tokio::time::sleep(4.seconds()).await;
+        }
+        let health = cache.health();
+        assert_eq!((health.unproven, health.counters.errors), (None, 0));
+        let is_probe = |request: &&String| request.contains("kube-vigil-probe");
+        let requests = stage.plane.requests(&user);
+        let mut refused = requests.iter().filter(is_probe).filter(|it| !it.contains("watch=true"));
+        assert!(refused.nth(1).is_none(), "{requests:#?}");
+        return;
+    }
     let health =
         soon("no proof", cache.monitors()[0].until(|it| it.unproven.is_some())).await.unwrap();
     assert_eq!((health.state, health.unproven), (State::Live, Some(Unproven::MayNotList)));
@@ -230,5 +246,6 @@ async fn a_role_that_may_only_watch_stays_live_and_says_that_its_age_is_unproven
     let error = cache.catch_up(PATIENCE).await.unwrap_err();
     assert!(error.kind() == ErrorKind::Stale && error.to_string().contains("list"), "{error}");
     stage.create("a").await;
-    eventually("the event", async || cache.fresh().is_ok_and(|cache| cache.len() == 1)).await;
+    eventually("the event", async || cache.last_known().len().unwrap() == 1).await;
+    eventually("a refusal", async || cache.len().is_err()).await;
 }

@@ -34,12 +34,12 @@ async fn fresh_holds_on_a_quiet_cache_and_fails_while_stale_or_closed() {
     let error = cache.fresh().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Stale);
     assert!(error.to_string().contains("last error"), "{error}");
-    assert_eq!(cache.len(), 1);
+    assert_eq!(cache.len().unwrap(), 1);
 
     stage.delete("a").await;
     relay.heal();
     eventually("freshness", async || cache.fresh().is_ok()).await;
-    assert!(cache.is_empty());
+    assert!(cache.is_empty().unwrap());
     cache.close();
     assert_eq!(cache.fresh().unwrap_err().kind(), ErrorKind::Closed);
 }
@@ -70,7 +70,7 @@ async fn fresh_fails_from_a_miss_until_its_repair() {
     assert_eq!(cache.reach("1", 200.milliseconds()).await.unwrap_err().kind(), ErrorKind::Timeout);
     may_repair.cancel();
     eventually("the repair", async || cache.fresh().is_ok()).await;
-    assert_eq!(cache.len(), 1);
+    assert_eq!(cache.len().unwrap(), 1);
 }
 
 #[tokio::test]
@@ -84,7 +84,7 @@ async fn a_version_from_before_a_restore_counts_as_reached_no_more() {
     }
     cache.reach(version(&last), PATIENCE).await.unwrap();
     plane.restore(&backup).await;
-    eventually("the relist", async || cache.is_empty()).await;
+    eventually("the relist", async || cache.is_empty().unwrap()).await;
     let error = cache.reach(version(&last), 1.seconds()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
 }
@@ -97,7 +97,7 @@ async fn a_write_is_read_back_and_one_outside_the_filter_does_not_hang() {
     for _ in 0..20 {
         let written = stage.touch("a").await;
         cache.reach(version(&written), PATIENCE).await.unwrap();
-        assert_eq!(cache.get(&stage.namespace, "a").unwrap().resource_version(), version(&written));
+        assert_eq!(cache.get(&stage.namespace, "a").unwrap().unwrap().resource_version(), version(&written));
     }
     // A bookmark would take a minute.
     for outside in [&stage, &elsewhere] {

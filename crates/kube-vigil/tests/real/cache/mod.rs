@@ -3,4 +3,5 @@
 mod age;
 mod freshness;
 mod reading;
+mod refusals;
 mod subscribers;

@@ -44,14 +44,14 @@ async fn gets_selections_and_indexes_follow_the_server() {
         object.decode().unwrap().data.unwrap()["value"].split(' ').map(Into::into).collect()
     };
     let cache = stage.direct().await.cache().index("word", words).await.unwrap();
-    assert_eq!(names(cache.list()), ["a", "b", "c"]);
+    assert_eq!(names(cache.list().unwrap()), ["a", "b", "c"]);
     assert_eq!(names(cache.select("tier in (web)").unwrap()), ["a", "b"]);
     assert_eq!(names(cache.by_index("word", "y").unwrap()), ["a", "b"]);
-    assert!(cache.get("elsewhere", "a").is_none());
+    assert_eq!(cache.get("elsewhere", "a").unwrap_err().kind(), ErrorKind::InvalidInput);
 
     stage.delete("b").await;
     reach(&cache, &set("a", "db", "z").await).await;
-    assert_eq!(cache.get(&stage.namespace, "a").unwrap().label("tier"), Some("db"));
+    assert_eq!(cache.get(&stage.namespace, "a").unwrap().unwrap().label("tier"), Some("db"));
     assert_eq!(names(cache.select("tier!=web").unwrap()), ["a", "c"]);
     assert_eq!(names(cache.by_index("word", "z").unwrap()), ["a", "c"]);
     assert!(cache.by_index("word", "y").unwrap().is_empty());
@@ -72,8 +72,8 @@ async fn compressed_objects_read_back_as_the_server_has_them() {
             .await;
     }
     let cache = stage.direct().await.cache().await.unwrap();
-    assert_eq!(cache.len(), 60);
-    for object in cache.list() {
+    assert_eq!(cache.len().unwrap(), 60);
+    for object in cache.list().unwrap() {
         assert_eq!(
             object.view::<Value>().unwrap(),
             stage.admin.get(&format!("{}/{}", stage.path, object.name())).await
@@ -95,7 +95,7 @@ async fn transforms_run_at_ingest_and_decoded_objects_can_be_kept() {
     }
     for name in ["listed", "watched"] {
         let decode = |cache: &Cache<ConfigMap>| {
-            cache.get(&stage.namespace, name).unwrap().decode_shared().unwrap()
+            cache.get(&stage.namespace, name).unwrap().unwrap().decode_shared().unwrap()
         };
         let whole = ConfigMap::clone(&decode(&plain));
         assert!(whole.metadata.managed_fields.is_some());
@@ -130,7 +130,7 @@ async fn readers_never_see_half_a_relist() {
     let cache = stage.via(proxy.addr()).await.cache().await.unwrap();
     let versions = || {
         let mut versions: Vec<_> =
-            cache.list().iter().map(|object| object.resource_version().to_owned()).collect();
+            cache.list().unwrap().iter().map(|object| object.resource_version().to_owned()).collect();
         versions.sort();
         versions
     };
@@ -146,7 +146,7 @@ async fn readers_never_see_half_a_relist() {
     assert_eq!(versions(), before);
     gate.add_permits(10);
     reach(&cache, &last).await;
-    assert_eq!(names(cache.list()), ["item-0000", "item-0001", "item-0003"]);
+    assert_eq!(names(cache.list().unwrap()), ["item-0000", "item-0001", "item-0003"]);
 }
 
 #[tokio::test]
@@ -171,7 +171,7 @@ async fn one_cache_spans_namespaces_without_cluster_wide_rights() {
     };
     let cache = span(&[&one, &two, &one]).await.unwrap();
     reach(&cache, &two.create("extra").await).await;
-    assert_eq!(names(cache.fresh().unwrap().list()), ["extra", "same-name", "same-name"]);
+    assert_eq!(names(cache.fresh().unwrap().list().unwrap()), ["extra", "same-name", "same-name"]);
 
     let error = span(&[&one, &forbidden]).await.unwrap_err();
     assert!(error.is_forbidden() && error.to_string().contains(&forbidden.namespace), "{error}");

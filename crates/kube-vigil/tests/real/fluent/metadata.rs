@@ -20,7 +20,7 @@ async fn a_type_for_metadata_fetches_no_more() {
     bench.add_configmap("a").await;
     let all = bench.client.kind::<PartialObjectMeta<ConfigMap>>().in_namespace(&bench.namespace);
     assert_bare(&all.list().await.unwrap()[0]);
-    assert_bare(&all.cache().await.unwrap().list()[0]);
+    assert_bare(&all.cache().await.unwrap().list().unwrap()[0]);
 
     let a = all.named("a");
     let mut read = a.get().await.unwrap();
@@ -44,12 +44,12 @@ async fn metadata_decodes_as_the_kinds_own_type() {
     assert_eq!((read.metadata.name.as_deref(), &read.data), (Some("a"), &None));
     assert_eq!(a.list().await.unwrap().decode().unwrap()[0], read);
     assert_eq!(
-        a.cache().await.unwrap().list()[0].decode().unwrap().metadata.uid,
+        a.cache().await.unwrap().list().unwrap()[0].decode().unwrap().metadata.uid,
         read.metadata.uid
     );
 
     let marked = a.cache().transform(|map| map.immutable = Some(true)).await.unwrap();
-    assert_eq!(marked.list()[0].decode().unwrap().immutable, Some(true));
+    assert_eq!(marked.list().unwrap()[0].decode().unwrap().immutable, Some(true));
     soon("the wait", a.wait_until(|map: &ConfigMap| map.metadata.uid.is_some())).await.unwrap();
 
     let edited = ConfigMap { data: Some([("new".into(), "1".into())].into()), ..read };

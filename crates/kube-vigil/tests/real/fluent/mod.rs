@@ -1,6 +1,7 @@
 //! The fluent client.
 
 mod discovery;
+mod exactness;
 mod examples;
 mod filters;
 mod interop;
@@ -9,6 +10,7 @@ mod kube_controller;
 mod manifests;
 mod metadata;
 mod pods;
+mod refusals;
 mod requests;
 mod updates;
 mod upgrades;

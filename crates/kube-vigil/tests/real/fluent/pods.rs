@@ -111,7 +111,7 @@ async fn logs_of_a_workload() {
             false => Reply::text(200, format!("{:?}\n", call.param("follow"))).then_stall(),
         }
     });
-    let followed = service.logs().follow().await.unwrap();
+    let followed = service.logs().follow().limit_bytes(1000).await.unwrap();
     let items =
         followed.take(3).map(|line| line.map_or("error".into(), |line| line.text().to_owned()));
     let mut items: Vec<String> = soon("a line or an error from each pod", items.collect()).await;

@@ -211,7 +211,7 @@ async fn a_status_needs_update_status() {
 }
 
 #[tokio::test]
-async fn deleting_by_an_empty_selector_is_refused_or_warned_of() {
+async fn deleting_by_an_empty_selector_is_refused() {
     let bench = Bench::new().await;
     bench.add_configmap("a").await;
     bench.add_configmap("b").await;
@@ -222,16 +222,15 @@ async fn deleting_by_an_empty_selector_is_refused_or_warned_of() {
         all().with_label_selector("").with_field("metadata.name", "a"),
         all().with_field_selector("").without_label("x"),
     ] {
-        assert_fails(query.delete_matching().await, ErrorKind::InvalidInput, "not empty");
+        assert_fails(query.delete_collection().await, ErrorKind::InvalidInput, "not empty");
     }
-    all().with_field_selector("metadata.name=a").delete_matching().await.unwrap();
+    all().with_field_selector("metadata.name=a").delete_collection().await.unwrap();
     assert_eq!(all().list().await.unwrap().len(), 1);
 
-    let _second = tracing::Dispatch::new(Warnings::default());
-    let warnings = Warnings::default();
-    let deletion = all().with_label_selector("").delete_collection().into_future();
-    deletion.with_subscriber(warnings.clone()).await.unwrap();
-    assert!(warnings.0.lock()[0].contains("empty selector"));
+    for query in [all().with_label_selector(""), all().without_label("x"), all().named("b")] {
+        assert_fails(query.delete_all().await, ErrorKind::InvalidInput, "no name or selector");
+    }
+    all().delete_all().await.unwrap();
     assert!(all().list().await.unwrap().is_empty());
 }
 
@@ -322,7 +321,7 @@ async fn calls_outlive_the_query_that_made_them() {
     try_join_all(names.map(|name| named(name).create(&empty))).await.unwrap();
     try_join_all(names.map(|name| named(name).add_finalizer("example.com/a"))).await.unwrap();
     try_join_all(names.map(|name| named(name).remove_finalizer("example.com/a"))).await.unwrap();
-    let freeze = named("a").try_update(|map| {
+    let freeze = named("a").update(|map| {
         map.immutable = Some(true);
         anyhow::Ok(())
     });

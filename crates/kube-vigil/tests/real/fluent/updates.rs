@@ -84,7 +84,7 @@ async fn a_change_that_fails_writes_nothing() {
     bench.add_configmap("a").await;
     let a = bench.configmaps().named("a");
     let freeze = |may: bool| {
-        a.try_update(move |map| {
+        a.update(move |map| {
             map.immutable = Some(true);
             if may { Ok(()) } else { Err(anyhow::anyhow!("not today")) }
         })

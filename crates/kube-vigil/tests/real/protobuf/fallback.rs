@@ -122,7 +122,7 @@ async fn a_server_or_a_front_that_cannot_carry_protobuf_is_asked_for_json() {
         let query = stage.client(proxy.addr()).await.dynamic(kind.clone());
         let cache = query.in_namespace(&stage.namespace).retry_limit(0).cache().await.unwrap();
         cache.catch_up(30.seconds()).await.unwrap();
-        assert_eq!((cache.len(), cache.health().counters.errors), (objects, 0));
+        assert_eq!((cache.len().unwrap(), cache.health().counters.errors), (objects, 0));
         assert!(!asks_for_protobuf(&proxy.requests().pop().unwrap()));
     }
 }

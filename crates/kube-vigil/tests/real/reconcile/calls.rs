@@ -76,7 +76,7 @@ async fn metadata_reads_alike_in_both_formats() {
         for query in [query.clone(), query.metadata_only()] {
             let cache = query.cache().await.unwrap();
             let [owner, child] = ["owner", "child"]
-                .map(|name| cache.find(&ObjectKey::new(&stage.namespace, name)).unwrap());
+                .map(|name| cache.find(&ObjectKey::new(&stage.namespace, name)).unwrap().unwrap());
             assert_eq!(child.key().to_string(), format!("{}/child", stage.namespace));
             assert_eq!(json!(child.annotations()), metadata["annotations"]);
             assert_eq!(child.finalizers(), ["example.com/keep"]);

@@ -2,6 +2,7 @@
 
 mod calls;
 mod leases;
+mod safety;
 mod views;
 
 use std::sync::Arc;

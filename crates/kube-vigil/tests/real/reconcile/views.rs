@@ -80,7 +80,7 @@ fn flip_flop(
             (k8s.clone(), cache.clone(), log.clone(), calls_left.clone());
         async move {
             let namespace = object.namespace().unwrap().to_owned();
-            let exists = cache.get(&namespace, "flag").is_some();
+            let exists = cache.get(&namespace, "flag").unwrap().is_some();
             log.note(if exists { "there" } else { "gone" });
             let flag: Secret = serde_json::from_value(json!({"metadata": {"name": "flag"}}))?;
             let (query, api) = (
