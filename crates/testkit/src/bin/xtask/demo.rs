@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use testkit::{Admin, Assets, ControlPlane, PATIENCE, Relay, Writer, path, pod};
 use tokio::time::sleep;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Options {
     /// Keep the server running afterwards, until Ctrl-C
     #[arg(long)]

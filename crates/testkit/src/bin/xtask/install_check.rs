@@ -1,7 +1,7 @@
 //! `cargo xtask install-check`: what a new user does, outside the checkout.
 
-use crate::outside::{K8S_OPENAPI, SMALLEST, crates_of, new_crate, sees_pods, snapshot};
-use crate::shell::{self, executable, root};
+use crate::outside::{K8S_OPENAPI, SMALLEST, cargo_in, crates_of, new_crate, sees_pods, snapshot, target_dir};
+use crate::shell::{self, executable};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
@@ -44,9 +44,9 @@ async fn main() -> Result<(), kube::Error> {
 
 #[derive(Args)]
 pub struct Options {
-    /// Also install from the crates that `cargo package --workspace` builds
+    /// Also install from the crates that `cargo package --workspace` builds, and beside kube
     #[arg(long)]
-    packaged: bool,
+    pub packaged: bool,
 }
 
 pub async fn run(options: &Options) -> Result<()> {
@@ -55,7 +55,7 @@ pub async fn run(options: &Options) -> Result<()> {
     let repository = snapshot(&scratch)?;
     let url = format!("file://{}", repository.display());
 
-    let mut commands = vec![("git", install(&scratch, &["--git", &url, "kubectl-vigil"])?)];
+    let mut commands = vec![("git", install(&scratch, &["--locked", "--git", &url, "kubectl-vigil"])?)];
     let mut library = format!("{{ git = {} }}", json!(url));
     let mut patches = Vec::new();
     if options.packaged {
@@ -73,10 +73,6 @@ pub async fn run(options: &Options) -> Result<()> {
         library = json!(VERSION).to_string();
     }
     let example = build_readme_example(&scratch, &repository, &library, &patches)?;
-    let dependencies = [&format!("kube-vigil = {library}"), K8S_OPENAPI, r#"kube = "5""#];
-    let beside_kube = new_crate(&scratch, "beside-kube", &dependencies, KUBE_PROGRAM)?;
-    let beside_kube = build(&beside_kube, "beside-kube", &patches)?;
-
     let plane = ControlPlane::private(&[]).await;
     for (source, program) in commands {
         let mut watch = plane.command(program, &plane.kubeconfig());
@@ -85,24 +81,14 @@ pub async fn run(options: &Options) -> Result<()> {
     }
     sees_pods(&plane, &mut plane.command(example, &plane.kubeconfig())).await?;
     println!("ok: the README's example watches a real server from a new crate");
-    sees_pods(&plane, &mut plane.command(beside_kube, &plane.kubeconfig())).await?;
-    println!("ok: a program on kube's default features still works with the library added");
+    if options.packaged {
+        let dependencies = [&format!("kube-vigil = {library}"), K8S_OPENAPI, r#"kube = "5""#];
+        let beside_kube = new_crate(&scratch, "beside-kube", &dependencies, KUBE_PROGRAM)?;
+        let beside_kube = build(&beside_kube, "beside-kube", &patches)?;
+        sees_pods(&plane, &mut plane.command(beside_kube, &plane.kubeconfig())).await?;
+        println!("ok: a program on kube's default features still works with the library added");
+    }
     crate::without_rust::check(&plane, &scratch).await
-}
-
-/// Cargo where the checkout's configuration does not apply. All builds share one target directory.
-fn cargo_in(dir: &Path) -> Command {
-    let mut cargo = shell::cargo();
-    cargo
-        .current_dir(dir)
-        .env("CARGO_TARGET_DIR", target_dir())
-        .env("CARGO_PROFILE_DEV_DEBUG", "false");
-    cargo.env("CARGO_INCREMENTAL", "0");
-    cargo
-}
-
-fn target_dir() -> PathBuf {
-    root().join("target/install-check")
 }
 
 fn install(scratch: &Scratch, source: &[&str]) -> Result<PathBuf> {

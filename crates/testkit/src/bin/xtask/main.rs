@@ -16,6 +16,7 @@ mod observer;
 mod outside;
 mod package;
 mod peers;
+mod release_check;
 mod schema;
 mod shell;
 mod sidecar;
@@ -55,6 +56,8 @@ enum Task {
     Package(package::Options),
     /// Check the API and the stored files against the released commit
     Compat,
+    /// Run the checks that a release needs beside .ci/run: the demo, compat, and the long installs and lints
+    ReleaseCheck,
     /// Time cold builds of a program that watches, beside kube and the released commit
     Weight,
     /// Write the protobuf table from Kubernetes' Go modules
@@ -90,6 +93,7 @@ async fn run(task: Task) -> Result<()> {
         Task::InstallCheck(options) => install_check::run(&options).await,
         Task::Package(options) => package::run(&options),
         Task::Compat => compat::run().await,
+        Task::ReleaseCheck => release_check::run().await,
         Task::Weight => weight::run().await,
         Task::Schema(options) => schema::run(&options),
         Task::Peers { peers } => peers::build_and_list(&peers),

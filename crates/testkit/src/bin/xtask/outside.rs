@@ -15,6 +15,21 @@ pub const K8S_OPENAPI: &str = r#"k8s-openapi = { version = "0.29", features = ["
 /// What docs/features.md tells a user to set, to leave out all that can be.
 pub const SMALLEST: &str = r#"--cfg kube_vigil_without="cache" --cfg kube_vigil_without="file-checkpoint" --cfg kube_vigil_tls="ring""#;
 
+/// Cargo where the checkout's configuration does not apply. All builds share one target directory.
+pub fn cargo_in(dir: &Path) -> Command {
+    let mut cargo = shell::cargo();
+    cargo
+        .current_dir(dir)
+        .env("CARGO_TARGET_DIR", target_dir())
+        .env("CARGO_PROFILE_DEV_DEBUG", "false");
+    cargo.env("CARGO_INCREMENTAL", "0");
+    cargo
+}
+
+pub fn target_dir() -> PathBuf {
+    root().join("target/install-check")
+}
+
 /// A repository whose one commit holds the files of the checkout that git does not ignore.
 pub fn snapshot(scratch: &Scratch) -> Result<PathBuf> {
     let repository = scratch.fresh("repository");

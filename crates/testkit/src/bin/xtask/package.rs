@@ -163,7 +163,13 @@ fn build_wheel(debug: bool, dist: &Path) -> Result<PathBuf> {
         "--strip",
         "--manifest-path=crates/kubectl-vigil/Cargo.toml",
     ]);
-    shell::run(maturin.args((!debug).then_some("--release")).arg("--out").arg(dist))?;
+    if debug {
+        // An install from outside the checkout has built the same dependencies there.
+        maturin.arg("--target-dir").arg(crate::outside::target_dir());
+    } else {
+        maturin.arg("--release");
+    }
+    shell::run(maturin.arg("--out").arg(dist))?;
     let mut files = fs::read_dir(dist)?.flatten().map(|entry| entry.path());
     files
         .find(|file| file.extension().is_some_and(|it| it == "whl"))

@@ -32,26 +32,25 @@ pub fn as_from_a_shell(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// Every debug build has the features that the tests have, so that nothing is compiled twice.
+pub const AS_FOR_TESTS: [&str; 5] = ["--workspace", "--all-features", "--lib", "--bins", "--examples"];
+
 /// Builds `kubectl-vigil`, and returns its path.
 pub fn build_command(release: bool) -> Result<PathBuf> {
-    let [command] = build(release, &["--package", "kubectl-vigil"], ["kubectl-vigil"])?;
+    let args = if release { &["--package", "kubectl-vigil"][..] } else { &AS_FOR_TESTS };
+    let [command] = build(release, args, ["kubectl-vigil"])?;
     Ok(command)
 }
 
 /// Builds the Node.js addon, and returns its path. The command's programs lie beside it.
 pub fn build_addon(release: bool) -> Result<PathBuf> {
-    let args = match release {
-        true => ["--package", "kubectl-vigil", "--package", "kube-vigil-node"],
-        // With the features that the tests use, so that nothing is compiled twice.
-        false => ["--workspace", "--all-features", "--lib", "--bins"],
-    };
-    let [command] = build(release, &args, ["kubectl-vigil"])?;
+    let both = ["--package", "kubectl-vigil", "--package", "kube-vigil-node"];
+    let [command] = build(release, if release { &both } else { &AS_FOR_TESTS }, ["kubectl-vigil"])?;
     Ok(command.with_file_name(testkit::addon_file()))
 }
 
 /// Builds examples of the library, and returns their paths.
 pub fn build_examples<const N: usize>(release: bool, names: [&str; N]) -> Result<[PathBuf; N]> {
-    // With the features that the tests use, so that nothing is compiled twice.
     let mut args = vec!["--workspace", "--all-features"];
     args.extend(names.iter().flat_map(|name| ["--example", name]));
     build(release, &args, names)

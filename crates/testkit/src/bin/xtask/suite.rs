@@ -1,13 +1,20 @@
 //! `cargo xtask test` and `cargo xtask matrix`.
 
 use crate::shell;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use serde_json::Value;
+use std::path::Path;
+use std::process::Command;
+use std::{env, thread};
 use testkit::{Assets, KUBERNETES_VERSION};
+
+/// The tests mostly wait for servers, so two cores can take more than two at a time.
+const THREADS_PER_BINARY: &str = "5";
 
 #[derive(Args)]
 pub struct Options {
-    /// Passed on to `cargo test`
+    /// Passed on to `cargo test`. With none, the test binaries run side by side
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     args: Vec<String>,
 }
@@ -73,14 +80,63 @@ pub fn matrix(options: &MatrixOptions) -> Result<()> {
 fn cargo_test(assets: &Assets, args: &[String]) -> Result<()> {
     // Tests run some examples, and `cargo test` builds those only when it is given no filter.
     // It does not build the addon at all.
-    let build = ["build", "--workspace", "--all-features", "--examples", "--lib"];
-    shell::run(shell::cargo().args(build))?;
+    shell::run(shell::cargo().arg("build").args(shell::AS_FOR_TESTS))?;
+    let etcd = if assets.has_current_etcd()? { "current" } else { "old" };
+    let with_servers = |mut command: Command| {
+        command.env("KUBEBUILDER_ASSETS", assets.dir()).env("KUBE_VIGIL_ETCD", etcd);
+        if env::var_os("RUST_TEST_THREADS").is_none() {
+            command.env("RUST_TEST_THREADS", THREADS_PER_BINARY);
+        }
+        command
+    };
     let mut cargo_args = args.iter().take_while(|arg| *arg != "--");
     let names_package = cargo_args.any(|arg| arg.starts_with("-p") || arg.starts_with("--package"));
-    let mut test = shell::cargo();
+    let mut test = with_servers(shell::cargo());
     test.args(["test", "--all-features", "--no-fail-fast"])
         .args((!names_package).then_some("--workspace"));
-    let etcd = if assets.has_current_etcd()? { "current" } else { "old" };
-    test.env("KUBEBUILDER_ASSETS", assets.dir()).env("KUBE_VIGIL_ETCD", etcd);
-    shell::run(test.args(args))
+    if !args.is_empty() {
+        return shell::run(test.args(args));
+    }
+    let binaries = test_binaries()?.into_iter().map(with_servers).collect();
+    let outcome = side_by_side(binaries);
+    outcome.and(shell::run(test.arg("--doc")))
+}
+
+/// Each test program, set to run in its package's directory.
+fn test_binaries() -> Result<Vec<Command>> {
+    let mut build = shell::cargo();
+    build.args(["test", "--workspace", "--all-features", "--no-run"]);
+    let messages = shell::read(build.args(["--message-format", "json-render-diagnostics"]))?;
+    let messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
+    let tests = messages.filter(|message| message["profile"]["test"] == true);
+    let binaries = tests.filter_map(|message| {
+        let mut binary = shell::as_from_a_shell(message["executable"].as_str()?);
+        binary.current_dir(Path::new(message["manifest_path"].as_str()?).parent()?);
+        Some(binary)
+    });
+    let binaries: Vec<_> = binaries.collect();
+    ensure!(!binaries.is_empty(), "cargo has built no test");
+    Ok(binaries)
+}
+
+/// cargo runs one binary after another, and most of their time is waiting. nextest would give each
+/// test a process, and so an API server, of its own.
+fn side_by_side(binaries: Vec<Command>) -> Result<()> {
+    let run = |mut binary: Command| {
+        let name = Path::new(binary.get_program()).file_name().unwrap_or_default().to_owned();
+        let dir = binary.get_current_dir().and_then(Path::file_name).unwrap_or_default();
+        let name = format!("{}: {}", dir.display(), name.display());
+        let output = binary.output().with_context(|| format!("cannot run {name}"))?;
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        println!("     Running {name}\n{stdout}{stderr}");
+        ensure!(output.status.success(), "{name} ended with {}", output.status);
+        Ok(())
+    };
+    let failures: Vec<String> = thread::scope(|scope| {
+        let threads: Vec<_> = binaries.into_iter().map(|it| scope.spawn(move || run(it))).collect();
+        let outcomes = threads.into_iter().map(|it| it.join().expect("running a binary cannot panic"));
+        outcomes.filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect()
+    });
+    ensure!(failures.is_empty(), "tests failed:\n{}", failures.join("\n"));
+    Ok(())
 }
