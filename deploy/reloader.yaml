@@ -1,6 +1,5 @@
 # Two replicas, of which one runs a script whenever the data of the namespace's ConfigMaps changes.
-# A new leader starts with one run. So the script should reload from the present state: the events
-# on its stdin lack what was deleted during the takeover.
+# A new leader starts with one run, for all that exists and all that was deleted during the takeover.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -56,7 +55,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: vigil
-          image: kubectl-vigil:0.1.0
+          image: kubectl-vigil:0.2.0
           args:
             - watch
             - configmaps

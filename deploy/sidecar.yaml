@@ -57,7 +57,7 @@ spec:
         - name: vigil
           # A sidecar (Kubernetes 1.29 or later): it starts before the application and stops after it.
           restartPolicy: Always
-          image: kubectl-vigil:0.1.0
+          image: kubectl-vigil:0.2.0
           args:
             - proxy
             - --write-service-account=/run/vigil
@@ -95,7 +95,7 @@ spec:
               readOnly: true
       containers:
         - name: app
-          image: kubectl-vigil:0.1.0
+          image: kubectl-vigil:0.2.0
           args: [watch, pods]
           env:
             - name: KUBERNETES_SERVICE_HOST

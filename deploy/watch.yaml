@@ -65,7 +65,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: vigil
-          image: kubectl-vigil:0.1.0
+          image: kubectl-vigil:0.2.0
           # Metadata only keeps the log small. Annotations are part of it, and one that
           # `kubectl apply` writes repeats the whole object.
           args:

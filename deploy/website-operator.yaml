@@ -68,7 +68,7 @@ spec:
       containers:
         - name: operator
           # An image of your own, with the operator as its entry point.
-          image: website-operator:0.1.0
+          image: website-operator:0.2.0
           args: ["0.0.0.0:9090"]
           ports:
             - name: admin

@@ -169,7 +169,9 @@ impl Freshness {
         match basis {
             Basis::Audit | Basis::DrainedClose => {}
             // The last proof holds until it runs out.
-            Basis::Presumed(_) => self.evidence.retain(|it| !matches!(it.basis, Basis::Presumed(_))),
+            Basis::Presumed(_) => {
+                self.evidence.retain(|it| !matches!(it.basis, Basis::Presumed(_)))
+            }
             _ => self.evidence.clear(),
         }
         if self.evidence.len() == MOST_EVIDENCE {

@@ -43,7 +43,8 @@ async fn main() -> anyhow::Result<()> {
     let (sender, mut lines) = tokio::sync::mpsc::unbounded_channel();
     std::thread::spawn(move || std::io::stdin().lines().try_for_each(|_| sender.send(())));
     let all = objects.clone();
-    let every_key = move |()| stream::iter(all.list().unwrap_or_default()).map(|object| object.key());
+    let every_key =
+        move |()| stream::iter(all.list().unwrap_or_default()).map(|object| object.key());
     let triggers = stream::poll_fn(move |cx| lines.poll_recv(cx)).flat_map(every_key);
 
     let worker = objects.reconcile(move |object: Object<ConfigMap>, cx| async move {

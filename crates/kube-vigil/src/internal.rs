@@ -14,8 +14,8 @@ pub use crate::{
     connect::{
         ResponseBody,
         internal::{
-            Export, Exporter, SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming, with_environment,
-            with_kubeconfig_text,
+            Export, Exporter, SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming,
+            with_environment, with_kubeconfig_text,
         },
     },
     engine::Verb,

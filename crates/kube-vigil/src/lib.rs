@@ -100,8 +100,8 @@ pub use duration::DurationExt;
 pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
 pub use error::{Error, ErrorKind, Result, Status, StatusCause};
 pub use fluent::{
-    Apply, Delete, Deletion, EditOutcome, List, ListStream, LogLines, Logs, Patch, Propagation, Query,
-    RawRequest, RawResponse,
+    Apply, Delete, Deletion, EditOutcome, List, ListStream, LogLines, Logs, Patch, Propagation,
+    Query, RawRequest, RawResponse,
 };
 pub use handler::{HandlerBuilder, HandlerFailure, Handling, Role};
 pub use kind::{ApiKind, Kind};

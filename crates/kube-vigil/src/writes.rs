@@ -136,7 +136,11 @@ impl Drop for PendingWrite {
         };
         for cache in self.caches.of(&address) {
             let earlier = self.earlier.iter().find(|(_, known)| Arc::ptr_eq(known, &cache));
-            cache.wrote(address.namespace, effect.clone(), earlier.map_or(0, |(changes, _)| *changes));
+            cache.wrote(
+                address.namespace,
+                effect.clone(),
+                earlier.map_or(0, |(changes, _)| *changes),
+            );
         }
     }
 }

@@ -83,7 +83,8 @@ mod readme {
 #[rustfmt::skip]
 async fn cache_1(k8s: Client) -> Result<()> {
     let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
-    let token = tokens.fresh()?.get("auth", "token");   // while stale: an error, not old data
+    let token = tokens.get("auth", "token")?;                // while stale: an error, not old data
+    let any_age = tokens.last_known().get("auth", "token")?;
     Ok(())
 }
 
@@ -173,7 +174,7 @@ async fn guarantees_1(k8s: Client) -> Result<()> {
     let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
 
     tokens.health().age();                 // Some(12 s): it has every change made more than 12 s ago
-    tokens.fresh()?;                       // an error once that age passes 30 s
+    tokens.get("auth", "api")?;            // an error once that age passes 30 s
     tokens.catch_up(3.seconds()).await?;   // it now has every change made before this line
     Ok(())
 }
@@ -284,7 +285,7 @@ mod unit_tests_1 {
         assert!(tokens.get("default", "api")?.is_some());
 
         secrets.go_stale().await?;
-        assert_eq!(tokens.fresh().unwrap_err().kind(), ErrorKind::Stale);
+        assert_eq!(tokens.get("default", "api").unwrap_err().kind(), ErrorKind::Stale);
         secrets.go_live().await?;
         assert!(tokens.fresh().is_ok());
         Ok(())

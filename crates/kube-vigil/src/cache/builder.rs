@@ -11,7 +11,10 @@ use super::{
     ingest::{Ingest, Recipe},
 };
 use crate::{
-    Error, ErrorKind, Monitor, Object, Result, State, engine::WatchSpec, object::{Partial, decode_json, note_partial_reads, to_json}, writes,
+    Error, ErrorKind, Monitor, Object, Result, State,
+    engine::WatchSpec,
+    object::{Partial, decode_json, note_partial_reads, to_json},
+    writes,
 };
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);

@@ -45,7 +45,8 @@ impl<K> Cache<K> {
     /// The cache's objects that match a label selector, such as `app=web,tier in (a,b)`. It fails
     /// for a selector that contradicts the cache's own.
     pub fn select(&self, label_selector: &str) -> Result<Vec<Object<K>>> {
-        let (selector, ours) = (LabelSelector::parse(label_selector)?, &self.store().selection.labels);
+        let (selector, ours) =
+            (LabelSelector::parse(label_selector)?, &self.store().selection.labels);
         if selector.contradicts(ours) {
             return Err(invalid(format!(
                 "the cache has only objects with {ours}, and so knows nothing of those with {selector}"
@@ -59,10 +60,9 @@ impl<K> Cache<K> {
     /// The objects that an [index](super::CacheBuilder::index) files under `key`.
     pub fn by_index(&self, index: &str, key: &str) -> Result<Vec<Object<K>>> {
         let names = &self.store().index_names;
-        let position = names
-            .iter()
-            .position(|name| name == index)
-            .ok_or_else(|| invalid(format!("the cache has no index {index:?}: it has {names:?}")))?;
+        let position = names.iter().position(|name| name == index).ok_or_else(|| {
+            invalid(format!("the cache has no index {index:?}: it has {names:?}"))
+        })?;
         Ok(self.contents()?.indexed(position, key).cloned().collect())
     }
 
@@ -158,8 +158,11 @@ impl<K> Store<K> {
         if self.selection.admits(namespace, name) {
             return Ok(());
         }
-        let (key, selector) = (ObjectKey::new(namespace, name), self.selection.collection()?.field_selector);
-        Err(invalid(format!("the cache has only objects with {selector}, and so knows nothing of {key}")))
+        let (key, selector) =
+            (ObjectKey::new(namespace, name), self.selection.collection()?.field_selector);
+        Err(invalid(format!(
+            "the cache has only objects with {selector}, and so knows nothing of {key}"
+        )))
     }
 
     fn check_namespace(&self, namespace: &str) -> Result<()> {
@@ -167,8 +170,14 @@ impl<K> Store<K> {
         match (self.origin.kind.is_namespaced(), namespace.is_empty()) {
             (false, false) => Err(invalid(format!("a {kind} has no namespace, so give \"\""))),
             (true, true) => Err(invalid(format!("a {kind} has a namespace, so give it"))),
-            _ if !self.selection.fields.may_match(|it| (it == "metadata.namespace").then_some(namespace)) => {
-                Err(invalid(format!("the cache's field selector leaves out the namespace {namespace:?}")))
+            _ if !self
+                .selection
+                .fields
+                .may_match(|it| (it == "metadata.namespace").then_some(namespace)) =>
+            {
+                Err(invalid(format!(
+                    "the cache's field selector leaves out the namespace {namespace:?}"
+                )))
             }
             _ if self.monitor_of(namespace).is_some() => Ok(()),
             _ => {

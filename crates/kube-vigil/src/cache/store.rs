@@ -38,7 +38,12 @@ pub(super) struct Store<K> {
 }
 
 impl<K> Store<K> {
-    pub(super) fn new(origin: Origin, selection: Selection, monitors: Vec<Monitor>, index_names: Vec<String>) -> Self {
+    pub(super) fn new(
+        origin: Origin,
+        selection: Selection,
+        monitors: Vec<Monitor>,
+        index_names: Vec<String>,
+    ) -> Self {
         let contents = RwLock::new(Contents::new(monitors.len(), index_names.len()));
         Self {
             origin: origin.into(),

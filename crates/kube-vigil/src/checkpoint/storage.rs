@@ -129,9 +129,11 @@ fn make_private(_file: &File) {
 
 fn lock(file: &File) -> Result<(), Cause> {
     file.try_lock().map_err(|error| match error {
-        TryLockError::WouldBlock => {
-            std::io::Error::new(std::io::ErrorKind::WouldBlock, "it is locked by another process or watch").into()
-        }
+        TryLockError::WouldBlock => std::io::Error::new(
+            std::io::ErrorKind::WouldBlock,
+            "it is locked by another process or watch",
+        )
+        .into(),
         TryLockError::Error(error) => format!("it cannot be locked: {error}").into(),
     })
 }

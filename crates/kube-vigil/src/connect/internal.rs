@@ -15,7 +15,10 @@ use super::{
     client::Client,
     pool::OnBehalf,
 };
-pub use super::{config::{Export, Exporter, SERVICE_ACCOUNT}, pool::ping_bound};
+pub use super::{
+    config::{Export, Exporter, SERVICE_ACCOUNT},
+    pool::ping_bound,
+};
 use crate::{Error, ErrorKind, Result};
 
 impl Exporter {

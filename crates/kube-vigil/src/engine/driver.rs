@@ -316,11 +316,15 @@ impl Core {
             Event::Claimed => Some(Delivery::Claimed {
                 version: self.machine.claimed_version(),
                 current_until: self.current_until(),
-                is_presumed: self.machine.snapshot().claim.is_some_and(|claim| {
-                    matches!(claim.basis, Basis::Presumed(_))
-                }),
+                is_presumed: self
+                    .machine
+                    .snapshot()
+                    .claim
+                    .is_some_and(|claim| matches!(claim.basis, Basis::Presumed(_))),
             }),
-            Event::Withdrawn => Some(Delivery::Claimed { version: "", current_until: None, is_presumed: false }),
+            Event::Withdrawn => {
+                Some(Delivery::Claimed { version: "", current_until: None, is_presumed: false })
+            }
             Event::Verified => Some(Delivery::Verified),
             Event::Reached => self.machine.version().map(Delivery::Reached),
         };
@@ -368,7 +372,8 @@ impl Listener for Answer<'_> {
     }
 
     fn probed(&mut self, answer: probe::Answer) {
-        let probe::Answer { version, sent_at, answered_at, route, forms_refused, may_list } = answer;
+        let probe::Answer { version, sent_at, answered_at, route, forms_refused, may_list } =
+            answer;
         let core = &mut *self.core;
         core.source.probe_forms_refused += forms_refused;
         core.source.note_probe(may_list);

@@ -14,10 +14,7 @@ use std::{
 use futures_util::task::AtomicWaker;
 use kube_vigil_proto::{Barrier, Snapshot, Time};
 use parking_lot::{Mutex, RwLock};
-use tokio::{
-    sync::Notify,
-    time::timeout,
-};
+use tokio::{sync::Notify, time::timeout};
 
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
 use crate::clock::Instant;

@@ -211,8 +211,11 @@ async fn ask(
     }
     let (route, format) = (route_of(&response, handle), format_of(response.headers()));
     let body = response.into_body();
-    let version =
-        if is_list { version_of_list(body, format).await } else { version_of_stream(body, format).await }?;
+    let version = if is_list {
+        version_of_list(body, format).await
+    } else {
+        version_of_stream(body, format).await
+    }?;
     let answered_at = Instant::now();
     Ok(Answer { version, sent_at, answered_at, route, forms_refused: 0, may_list: is_list })
 }

@@ -207,7 +207,9 @@ impl Source {
             Request::Count if self.is_selective() => {
                 return self.get_metadata(&self.path, &[("limit", "1")]);
             }
-            Request::Count | Request::Probe { .. } => return Ok(self.probe_forms()?.remove(0).list),
+            Request::Count | Request::Probe { .. } => {
+                return Ok(self.probe_forms()?.remove(0).list);
+            }
             Request::List { metadata_only, .. } if *metadata_only || self.metadata_only => {
                 Extent::MetadataList
             }

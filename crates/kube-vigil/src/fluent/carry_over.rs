@@ -377,7 +377,11 @@ mod tests {
         for (stored, before, after) in [
             (json!({"a": [stored]}), json!({"a": [seen]}), json!({"a": [], "b": [seen]})),
             (json!({"a": stored}), json!({"a": seen}), json!({"b": seen})),
-            (json!({"a": [{"v": 1, "new": 1}]}), json!({"a": [{"v": 1}]}), json!({"b": [{"v": 2}]})),
+            (
+                json!({"a": [{"v": 1, "new": 1}]}),
+                json!({"a": [{"v": 1}]}),
+                json!({"b": [{"v": 2}]}),
+            ),
             (
                 json!({"a": {"v": 1, "new": 1}, "b": {"v": 2}}),
                 json!({"a": {"v": 1}, "b": {"v": 2}}),

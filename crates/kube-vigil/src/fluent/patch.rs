@@ -51,9 +51,9 @@ impl<K> Query<K> {
     /// Sets the replicas of the named object, of any kind that has a `scale` subresource.
     pub fn scale(&self, replicas: u32) -> impl Future<Output = Result<()>> + use<K> {
         let patch = json!({"spec": {"replicas": replicas}}).to_string();
-        let call = self.object_path("scale").map(|path| {
-            self.write_call(Method::PATCH, path + "/scale").body(MERGE_PATCH, patch)
-        });
+        let call = self
+            .object_path("scale")
+            .map(|path| self.write_call(Method::PATCH, path + "/scale").body(MERGE_PATCH, patch));
         async move { call?.bytes().await.map(drop) }
     }
 }

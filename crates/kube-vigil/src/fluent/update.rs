@@ -120,14 +120,16 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
         }
         let path = self.target_of("replace", &mut object)?.object_path("replace")?;
         let version = object["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());
-        let unread = |error: Error| error.context("replace reads the object first, to lose no field");
+        let unread =
+            |error: Error| error.context("replace reads the object first, to lose no field");
         let mut contention = Contention::new(self.settings.timeout);
         loop {
             let read = self.call(Method::GET, path.clone()).bytes().await;
             let json = unless_missing(read).map_err(unread)?.unwrap_or_else(|| b"null".into());
             let stored: Value = decode_json(&json)?;
             // The server decides these: it answers 404 or 409, or for a few kinds creates the object.
-            if stored.is_null() || version.is_some_and(|it| stored["metadata"]["resourceVersion"] != it)
+            if stored.is_null()
+                || version.is_some_and(|it| stored["metadata"]["resourceVersion"] != it)
             {
                 return self.send(&self.put_call(&path, Part::Object, &object)).await;
             }
@@ -186,7 +188,9 @@ fn check_edit(verb: &str, part: Part, before: &Value, after: &Value) -> Result<(
         *field != "resourceVersion" && !new.is_null() && old != new
     };
     if let Some(field) = SERVER_METADATA.into_iter().find(is_changed) {
-        return Err(invalid(format!("only the server can change metadata.{field}: leave it as it is")));
+        return Err(invalid(format!(
+            "only the server can change metadata.{field}: leave it as it is"
+        )));
     }
     if part == Part::Status && without_status(before) != without_status(after) {
         return Err(part.refusal());

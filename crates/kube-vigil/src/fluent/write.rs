@@ -31,7 +31,10 @@ impl<K: DeserializeOwned> Query<K> {
             let mut object = object?;
             let path = query.target_of("create", &mut object)?.collection;
             let call = query.write_call(Method::POST, path).body(JSON, object.to_string());
-            OtherPart::of_fields(Part::Object, &object, true).without_defaults().check(&call).await?;
+            OtherPart::of_fields(Part::Object, &object, true)
+                .without_defaults()
+                .check(&call)
+                .await?;
             query.send(&call).await
         }
     }

@@ -139,7 +139,11 @@ impl Books {
             None => &self.position,
         };
         let version = position.version.as_deref().filter(|_| position.is_of_this_run)?;
-        Some(if number.is_none() && precedes(version, &self.proven) { &self.proven } else { version })
+        Some(if number.is_none() && precedes(version, &self.proven) {
+            &self.proven
+        } else {
+            version
+        })
     }
 
     /// The events so far are all that this term takes over from the last.
@@ -228,7 +232,10 @@ impl Books {
             ahead: self.latest_done > position.covers,
             verified_at: position.verified_at,
             // The records lack an inherited deletion, so they are whole only once it is done.
-            term: self.term.clone().filter(|_| self.oldest().is_none_or(|(it, _)| it > self.inherited)),
+            term: self
+                .term
+                .clone()
+                .filter(|_| self.oldest().is_none_or(|(it, _)| it > self.inherited)),
         }
     }
 

@@ -101,7 +101,10 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             (_, true) => "the next start gets them",
             (_, false) => "no checkpoint keeps them",
         };
-        Err(Error::new(ErrorKind::Unfinished, format!("{undone} event(s) were not handled; {fate}")))
+        Err(Error::new(
+            ErrorKind::Unfinished,
+            format!("{undone} event(s) were not handled; {fate}"),
+        ))
     }
 
     /// False if the session ends first. Until the server answers a watch, those alone retry.
@@ -246,7 +249,9 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             let retry = self.sources[query].settle(key, outcome.is_ok());
             first_retry = first_retry.or(retry.map(|retry| (query, retry)));
         }
-        let (Err(cause), Some((query, (attempt, retry_in)))) = (outcome, first_retry) else { return };
+        let (Err(cause), Some((query, (attempt, retry_in)))) = (outcome, first_retry) else {
+            return;
+        };
         let is_batch = self.calls.is_batched;
         let failure = HandlerFailure { query, id, cause, attempt, retry_in, is_batch };
         tracing::warn!(watch = self.sources[query].intake.monitor.id(), "{failure}");

@@ -68,7 +68,9 @@ impl<K: Send + Sync + 'static> Plan<K> {
             Some(Keeping::File(path)) => {
                 let queries = self.specs.iter().map(crate::checkpoint::describe);
                 let queries = queries.collect::<Result<_>>()?;
-                Some(Arc::new(crate::FileCheckpoint::open_for_queries(path.clone(), queries).await?))
+                Some(Arc::new(
+                    crate::FileCheckpoint::open_for_queries(path.clone(), queries).await?,
+                ))
             }
         })
     }
@@ -104,7 +106,8 @@ impl<K: Send + Sync + 'static> Plan<K> {
         let monitors = intakes.iter().map(|intake| intake.monitor.clone()).collect();
         let counted = intakes.clone();
         let backlog = move || counted.iter().map(|it| it.ledger().books.outstanding()).sum();
-        let role = Role { monitors, tenure: Some(tenure.clone()), backlog: Some(Arc::new(backlog)) };
+        let role =
+            Role { monitors, tenure: Some(tenure.clone()), backlog: Some(Arc::new(backlog)) };
         controls.role.send_replace(role);
         for (engine, intake) in engines.into_iter().zip(intakes) {
             engine.start(intake);
@@ -116,7 +119,8 @@ impl<K: Send + Sync + 'static> Plan<K> {
         let Prepared { mut engine, journal, saved, takeover } = watch;
         let monitor = engine.monitor().clone();
         // A term knows what it begins with, so it has no initial state to skip.
-        let is_restored = takeover.is_some() || saved.as_ref().is_some_and(|it| it.header.is_some());
+        let is_restored =
+            takeover.is_some() || saved.as_ref().is_some_and(|it| it.header.is_some());
         let books = Books::new(saved.as_ref(), self.changes_only && !is_restored);
         let Self { is_lossless, debounce, .. } = *self;
         let pacing = Pacing { is_lossless, is_batched: self.calls.is_batched, debounce };

@@ -113,7 +113,9 @@ impl LeaseApi {
         let Some(answer) = answer else { return Ok(None) };
         let record = checked(decode_json(&answer)?)?;
         if let Some(handover) = &self.handover {
-            handover.saw(record.0["metadata"]["annotations"][handover.key()].as_str().unwrap_or_default());
+            handover.saw(
+                record.0["metadata"]["annotations"][handover.key()].as_str().unwrap_or_default(),
+            );
         }
         Ok(Some(record))
     }

@@ -10,7 +10,10 @@ use super::{
     api::{Access, Handover, LeaseApi},
     lock::Lock,
 };
-use crate::{Client, Monitor, Result, Watch, clock::{Instant, sleep_until}};
+use crate::{
+    Client, Monitor, Result, Watch,
+    clock::{Instant, sleep_until},
+};
 
 /// One candidate for a Lease. See the [module](super) for an example.
 ///

@@ -8,8 +8,8 @@ use super::{
     api::LeaseApi,
     record::{Record, Sighting},
 };
-use crate::clock::Instant;
 use crate::Result;
+use crate::clock::Instant;
 
 pub(super) struct Lock {
     pub(super) api: Arc<LeaseApi>,

@@ -16,9 +16,7 @@ use super::{
     text,
 };
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Query, Result,
-    call::BACKOFF,
-    error::invalid,
+    ApiKind, Client, Error, ErrorKind, Query, Result, call::BACKOFF, error::invalid,
     object::strip_server_metadata,
 };
 

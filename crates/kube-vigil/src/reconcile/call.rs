@@ -28,7 +28,9 @@ pub(super) struct Finalizer<K> {
 pub(super) enum Outcome {
     Succeeded(Next),
     /// The object has gone from the cache. If it still exists with our finalizer, that was told.
-    Departed { keeps_finalizer: bool },
+    Departed {
+        keeps_finalizer: bool,
+    },
     Failed(Failure),
     Mishap(Mishap),
     /// The term ended. Whoever has the next one reconciles every object.
@@ -59,9 +61,13 @@ impl<K> Calls<K> {
     async fn steps(&self, object: Option<Object<K>>, cx: Context) -> Result<Outcome, Failure> {
         let (object, Finalizer { name, cleanup }) = match (object, &self.finalizer) {
             (Some(object), Some(finalizer)) => (object, finalizer),
-            (Some(object), None) => return (self.reconcile)(object, cx).await.map(Outcome::Succeeded),
+            (Some(object), None) => {
+                return (self.reconcile)(object, cx).await.map(Outcome::Succeeded);
+            }
             (None, Some(Finalizer { name, .. })) => {
-                return Ok(Outcome::Departed { keeps_finalizer: departure::tell(&cx, name).await? });
+                return Ok(Outcome::Departed {
+                    keeps_finalizer: departure::tell(&cx, name).await?,
+                });
             }
             (None, None) => return Ok(Outcome::Departed { keeps_finalizer: false }),
         };

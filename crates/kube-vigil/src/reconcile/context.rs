@@ -92,7 +92,9 @@ impl Context {
         let typed: T = decode_json(owned.to_string().as_bytes())?;
         let owners = &to_json(&typed)?["metadata"]["ownerReferences"];
         if !owners.as_array().into_iter().flatten().any(|owner| owner["uid"] == ours.uid) {
-            return Err(invalid("the child's type has no metadata.ownerReferences: add that field"));
+            return Err(invalid(
+                "the child's type has no metadata.ownerReferences: add that field",
+            ));
         }
         *child = typed;
         Ok(())
@@ -135,8 +137,9 @@ impl Context {
         let now = jiff::Timestamp::now();
         let mut has_times = true;
         loop {
-            let patch_for =
-                |stored: &Stored| condition_patch(&stored.status, &wanted, has_times.then_some(now));
+            let patch_for = |stored: &Stored| {
+                condition_patch(&stored.status, &wanted, has_times.then_some(now))
+            };
             let error = match self.amend("/status", patch_for).await {
                 Err(error) if names_unknown_fields(&error) => error,
                 outcome => return Ok(outcome?.is_some()),
@@ -192,7 +195,8 @@ impl Context {
             let state = if latest.id() == object.id() { object } else { &latest };
             state.view().ok()
         });
-        let write = self.request(Method::PATCH, subresource)?.written_by(origin.client.field_manager());
+        let write =
+            self.request(Method::PATCH, subresource)?.written_by(origin.client.field_manager());
         let patch_for =
             |stored: &Stored| patch_for(stored).filter(|_| stored.metadata.uid == object.uid());
         unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)

@@ -107,9 +107,11 @@ impl<K: 'static> Member for Plan<K> {
             predicates.is_empty()
                 || predicates.iter().any(|matters| matters(old, new))
                 || old.is_being_deleted() != new.is_being_deleted()
-                || finalizer
-                    .as_ref()
-                    .is_some_and(|name| !has_finalizer(old, name) || !has_finalizer(new, name) || departure::is_told(new, name))
+                || finalizer.as_ref().is_some_and(|name| {
+                    !has_finalizer(old, name)
+                        || !has_finalizer(new, name)
+                        || departure::is_told(new, name)
+                })
         };
         sources.push(Source::primary(&objects, resync, matters));
         let mut caches: Vec<_> = sources.iter().filter_map(|it| it.caches.clone()).collect();
@@ -200,7 +202,9 @@ impl<K: 'static> Driver<K> {
                 }
             }
             Trigger::Listed(key) => self.add(key, Priority::Routine),
-            Trigger::Deleted(last) if self.calls.finalizer.is_some() && self.objects.has_selector() => {
+            Trigger::Deleted(last)
+                if self.calls.finalizer.is_some() && self.objects.has_selector() =>
+            {
                 let key = last.key();
                 self.departures.insert(last);
                 self.add(key, Priority::Change);

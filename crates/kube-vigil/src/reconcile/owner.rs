@@ -4,7 +4,11 @@ use serde_json::Value;
 
 use crate::{OwnerReference, Result, error::invalid, kind::group_of, object::to_json};
 
-pub(super) fn with_owner(mut child: Value, ours: &OwnerReference, namespace: Option<&str>) -> Result<Value> {
+pub(super) fn with_owner(
+    mut child: Value,
+    ours: &OwnerReference,
+    namespace: Option<&str>,
+) -> Result<Value> {
     if !child.is_object() || !(child["metadata"].is_object() || child["metadata"].is_null()) {
         return Err(invalid("a child and its metadata must each be a JSON object"));
     }
@@ -28,7 +32,9 @@ pub(super) fn with_owner(mut child: Value, ours: &OwnerReference, namespace: Opt
     let mut owners = metadata["ownerReferences"].as_array().cloned().unwrap_or_default();
     // A reference to an earlier object of our name is ours to replace.
     let us = (group_of(&ours.api_version), &*ours.kind, &*ours.name);
-    owners.retain(|it| (group_of(text(&it["apiVersion"])), text(&it["kind"]), text(&it["name"])) != us);
+    owners.retain(|it| {
+        (group_of(text(&it["apiVersion"])), text(&it["kind"]), text(&it["name"])) != us
+    });
     if let Some(other) = owners.iter().find(|owner| owner["controller"] == true) {
         let (kind, name, version) = (&other["kind"], &other["name"], &other["apiVersion"]);
         return Err(invalid(format!(
@@ -48,7 +54,9 @@ fn is_cluster_scoped(group: &str, kind: &str) -> bool {
         "networking.k8s.io" => kind == "IngressClass",
         "storage.k8s.io" => kind != "CSIStorageCapacity",
         "scheduling.k8s.io" => kind == "PriorityClass",
-        "admissionregistration.k8s.io" | "apiextensions.k8s.io" | "apiregistration.k8s.io"
+        "admissionregistration.k8s.io"
+        | "apiextensions.k8s.io"
+        | "apiregistration.k8s.io"
         | "node.k8s.io" => true,
         _ => false,
     }

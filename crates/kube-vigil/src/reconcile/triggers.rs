@@ -101,7 +101,8 @@ impl Source {
         cache: &Cache<T>,
         open: impl FnOnce(Cache<T>) -> Triggers + Send + 'static,
     ) -> Self {
-        let (monitors, caches) = (cache.monitors().into(), Caches::tracking(&cache.origin().client));
+        let (monitors, caches) =
+            (cache.monitors().into(), Caches::tracking(&cache.origin().client));
         let cache = cache.clone();
         Self { monitors, caches: Some(caches), open: Box::new(move || open(cache)) }
     }

@@ -49,7 +49,8 @@ impl FieldSelector {
     /// none, for a field that it knows nothing of.
     pub(crate) fn may_match<V: AsRef<str>>(&self, value_of: impl Fn(&str) -> Option<V>) -> bool {
         self.0.iter().filter_map(|term| term.split_once('=')).all(|(field, value)| {
-            let (field, must_equal) = field.strip_suffix('!').map_or((field, true), |it| (it, false));
+            let (field, must_equal) =
+                field.strip_suffix('!').map_or((field, true), |it| (it, false));
             value_of(field).is_none_or(|found| {
                 unescape(value).is_ok_and(|value| value == found.as_ref()) == must_equal
             })

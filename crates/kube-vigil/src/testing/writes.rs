@@ -15,8 +15,8 @@ use super::{
     values::name_of,
 };
 use crate::{
-    Error, ObjectKey, Result, call::Rehearsal, connect::ResponseBody, error::invalid, object::strip_server_metadata,
-    wire::media,
+    Error, ObjectKey, Result, call::Rehearsal, connect::ResponseBody, error::invalid,
+    object::strip_server_metadata, wire::media,
 };
 
 /// More writes than this to one object, with no time between them, are taken for an endless loop.

@@ -7,7 +7,6 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-
 use self::poller::Poller;
 use crate::clock::Instant;
 use crate::{

@@ -20,8 +20,7 @@ use super::{
     progress::Standing, status::text,
 };
 use crate::{
-    Client, Error, ErrorKind, Event, Object, Result, State,
-    clock,
+    Client, Error, ErrorKind, Event, Object, Result, State, clock,
     error::invalid,
     tracker::{Step, Tracker},
 };
@@ -106,7 +105,13 @@ pub(super) async fn run<K: 'static>(wait: Wait<K>) -> Result<Vec<Object<K>>> {
             subject.spec.options.settings.streaming_lists = StreamingLists::Never;
         }
         let tracker = Tracker::start(subject.spec);
-        View { tracker, current_until: None, is_unproven: false, last_list: LastList::NotAwaited, is_done: false }
+        View {
+            tracker,
+            current_until: None,
+            is_unproven: false,
+            last_list: LastList::NotAwaited,
+            is_done: false,
+        }
     });
     let limit = if is_single_check { Some(client.request_timeout()) } else { timeout };
     // Where some objects are enough, one that is stuck decides nothing.

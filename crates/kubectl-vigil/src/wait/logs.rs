@@ -50,8 +50,7 @@ impl Followers {
         if self.followed.insert((kind.clone(), namespace.into(), name.into())) {
             let logs = self.client.dynamic(kind.clone()).in_namespace(namespace).named(name).logs();
             let logs = if runs_to_its_end { logs } else { logs.tail(SERVER_TAIL) };
-            let logs =
-                internal::wrap_up_on(logs.all_containers().follow(), self.wrap_up.clone());
+            let logs = internal::wrap_up_on(logs.all_containers().follow(), self.wrap_up.clone());
             let _ = self.requests.send(logs);
         }
     }

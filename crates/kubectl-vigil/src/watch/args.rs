@@ -74,7 +74,7 @@ pub struct WatchArgs {
     #[arg(long)]
     pub output_watch_events: bool,
 
-    /// Stop after this long. Exit 0 if the view is current then, and 4 if it is not
+    /// Stop after this long. Exit 0 if every change until then is printed or handled, and otherwise 4
     #[arg(long, value_name = "D", value_parser = duration::positive)]
     pub timeout: Option<Duration>,
 

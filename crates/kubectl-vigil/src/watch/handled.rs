@@ -42,7 +42,10 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     let (role, roles) = watch::channel(Role::default());
     let outlet = Arc::new(Outlet {
         program: Program::new(args, client, job.formatter().names_resource)?,
-        sources: targets.iter().map(|it| (Arc::new(it.query.api_kind().clone()), it.label())).collect(),
+        sources: targets
+            .iter()
+            .map(|it| (Arc::new(it.query.api_kind().clone()), it.label()))
+            .collect(),
         // With no state to go by, objects may have been deleted unseen, and that calls for a run too.
         runs_for_nothing: args.batch && args.state.is_none() && !args.watch_only,
         running: Default::default(),
@@ -71,7 +74,11 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
         }
         // That code promises every change so far.
         handling.drain();
-        signals.unless_signalled(timeout(LAST_EVENTS, pending::<()>())).await.err().unwrap_or(signal)
+        signals
+            .unless_signalled(timeout(LAST_EVENTS, pending::<()>()))
+            .await
+            .err()
+            .unwrap_or(signal)
     };
     let mut signal = None;
     let outcome = tokio::select! {
@@ -100,7 +107,9 @@ async fn shut_down(
     job.admin.set_unready(STOPPING);
     outlet.stopping.cancel();
     if let running @ 1.. = outlet.running_programs() {
-        terminal::say(format_args!("waiting for {running} running handler(s); a signal kills them"));
+        terminal::say(format_args!(
+            "waiting for {running} running handler(s); a signal kills them"
+        ));
     }
     let ended = match signals.unless_signalled(handling.shutdown()).await {
         Ok(ended) => ended,
@@ -139,7 +148,8 @@ async fn follow_roles(
         }
         current.send_replace(role.clone());
         let monitors = role.monitors();
-        let _news = if is_leader { News::start(job, monitors) } else { News::of_standby(job, monitors) };
+        let _news =
+            if is_leader { News::start(job, monitors) } else { News::of_standby(job, monitors) };
         let telling = async {
             let mut news = news::statuses(&job.args, &job.targets, monitors, true);
             while let Some(status) = news.next().await {
@@ -162,7 +172,9 @@ fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
     let mut builder = if args.batch {
         HandlerBuilder::for_batches(queries, move |events| outlet.clone().handle(events))
     } else {
-        HandlerBuilder::for_each(queries, move |from, event| outlet.clone().handle(vec![(from, event)]))
+        HandlerBuilder::for_each(queries, move |from, event| {
+            outlet.clone().handle(vec![(from, event)])
+        })
     };
     let labels: Vec<_> = targets.iter().map(Target::label).collect();
     builder = builder

@@ -68,7 +68,11 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
         || args.leader_elect.is_some()
         || !args.handler.is_empty();
     let job = Job { args, targets, fields, admin, monitors };
-    if is_handled { handled::run(&job, &client, signals).await } else { plain::run(&job, signals).await }
+    if is_handled {
+        handled::run(&job, &client, signals).await
+    } else {
+        plain::run(&job, signals).await
+    }
 }
 
 impl Job {

@@ -32,7 +32,10 @@ pub struct Outlet {
 
 impl Outlet {
     /// There is one event, unless they come in batches. Each has the number of its watch.
-    pub async fn handle(self: Arc<Self>, events: Vec<(usize, Event<Untyped>)>) -> Result<(), String> {
+    pub async fn handle(
+        self: Arc<Self>,
+        events: Vec<(usize, Event<Untyped>)>,
+    ) -> Result<(), String> {
         let synced = events.iter().filter(|(_, event)| matches!(event, Event::Synced));
         let synced: Vec<usize> = synced.map(|(from, _)| *from).collect();
         let changes = events.into_iter();

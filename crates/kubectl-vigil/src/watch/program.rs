@@ -37,7 +37,11 @@ pub struct Program {
 
 impl Program {
     /// None if there are no words. A program that does not exist would be retried for good.
-    pub fn new(flags: &WatchArgs, client: &Client, names_resource: bool) -> Result<Option<Self>, Failure> {
+    pub fn new(
+        flags: &WatchArgs,
+        client: &Client,
+        names_resource: bool,
+    ) -> Result<Option<Self>, Failure> {
         let Some((path, args)) = flags.handler.split_first() else { return Ok(None) };
         if !is_runnable(Path::new(path)) {
             let cause = format!("the handler {} is not an executable file", path.display());

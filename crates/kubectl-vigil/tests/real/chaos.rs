@@ -60,7 +60,8 @@ impl Replica for Process {
     const LEASE: u64 = 15;
 
     fn start(stage: &Stage, kubeconfig: &Path, log: &Path) -> Self {
-        let mut command = stage.command("watch cm --leader-elect lead --concurrency 4 --kubeconfig");
+        let mut command =
+            stage.command("watch cm --leader-elect lead --concurrency 4 --kubeconfig");
         Self(Run::start(command.arg(kubeconfig).args(["--", "sh", "-c", APPEND]).arg(log)))
     }
 
@@ -99,7 +100,8 @@ impl Replica for Thread {
     fn start(stage: &Stage, kubeconfig: &Path, log: &Path) -> Self {
         use kube_vigil::{ApiKind, Client, Event, lease::LeaseSettings};
 
-        let (kubeconfig, log, namespace) = (kubeconfig.to_owned(), log.to_owned(), stage.namespace.clone());
+        let (kubeconfig, log, namespace) =
+            (kubeconfig.to_owned(), log.to_owned(), stage.namespace.clone());
         let append = move |event: Event<Value>| {
             let kind = if matches!(event, Event::Deleted { .. }) { "DELETED" } else { "CHANGED" };
             let line = event.id().map(|id| json!({"type": kind, "object": {"metadata": id}}));
@@ -167,7 +169,8 @@ async fn hand_over<R: Replica>(seed: u64) {
     let start = |at: usize| Some(R::start(&stage, &kubeconfigs[at], &log));
     let mut replicas = [start(0), start(1)];
     let pause = Duration::from_millis(100);
-    let writer = Writer::start(&stage.admin, &stage.configmaps, pause, |it| testkit::configmap(it, "1"));
+    let writer =
+        Writer::start(&stage.admin, &stage.configmaps, pause, |it| testkit::configmap(it, "1"));
     testkit::eventually("a first event", async || log.exists()).await;
 
     for _ in 0..100 {
@@ -178,7 +181,11 @@ async fn hand_over<R: Replica>(seed: u64) {
         match rng.u8(..7) {
             0 | 1 => replicas[at].as_ref().unwrap().freeze(time).await,
             2 | 3 => {
-                if rng.bool() { relays[at].refuse() } else { relays[at].block() }
+                if rng.bool() {
+                    relays[at].refuse()
+                } else {
+                    relays[at].block()
+                }
                 sleep(time).await;
                 relays[at].heal();
                 relays[at].reset();
@@ -223,7 +230,8 @@ async fn exit_code_zero_means_that_every_change_was_handled() {
         for number in 0..6 {
             stage.create(&format!("map-{number}")).await;
         }
-        let (log, state) = (stage.file("log"), format!("--state {}", stage.file("state").display()));
+        let (log, state) =
+            (stage.file("log"), format!("--state {}", stage.file("state").display()));
         let flags = rng.choice(["", "--debounce 1m", "--batch", "--leader-elect lead", &state]);
         let (can_finish, script) = match rng.u8(..3) {
             0 => (false, format!(r#"[ "$VIGIL_NAME" = map-1 ] && {APPEND}"#)),

@@ -63,8 +63,10 @@ impl<'a> Stage<'a> {
 
     /// Whether the Lease `lead`, of this many seconds, is renewed when that is next due.
     pub async fn is_lease_renewed(&self, seconds: u64) -> bool {
-        let renewed = async || self.admin.get(&format!("{}/lead", self.leases())).await["spec"].take();
-        let (before, deadline) = (renewed().await, Instant::now() + Duration::from_secs(seconds) / 6);
+        let renewed =
+            async || self.admin.get(&format!("{}/lead", self.leases())).await["spec"].take();
+        let (before, deadline) =
+            (renewed().await, Instant::now() + Duration::from_secs(seconds) / 6);
         while Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(100)).await;
             if renewed().await != before {

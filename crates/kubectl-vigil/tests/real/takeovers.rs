@@ -20,7 +20,8 @@ async fn until_noted(stage: &Stage<'_>, object: &Value) -> Value {
         let note = lease["metadata"]["annotations"]["kube-vigil/progress"].as_str().unwrap();
         let note: Value = note.parse().unwrap();
         mark = note["marks"].as_object().unwrap().values().next().unwrap().clone();
-        mark["initial"].is_null() && number(&mark["version"]) >= number(&object["metadata"]["resourceVersion"])
+        mark["initial"].is_null()
+            && number(&mark["version"]) >= number(&object["metadata"]["resourceVersion"])
     })
     .await;
     mark
@@ -44,7 +45,8 @@ async fn a_takeover_gives_what_was_left_undone_whether_or_not_a_standby_saw_it()
         for name in ["changed", "deleted", "handled", "kept", "reborn"] {
             stage.create(name).await;
         }
-        let line = format!("{LEAD} --status-events{}", if is_watch_only { " --watch-only" } else { "" });
+        let line =
+            format!("{LEAD} --status-events{}", if is_watch_only { " --watch-only" } else { "" });
         let mut leader = stage.start(&line);
         leader.until_stdout("SYNCED").await;
         let mut standby = has_standby.then(|| stage.start(&format!("{line} --admin-addr 0")));
@@ -71,10 +73,15 @@ async fn a_takeover_gives_what_was_left_undone_whether_or_not_a_standby_saw_it()
             "DELETED deleted (inferred)",
             "DELETED reborn (inferred)",
         ];
-        expected.extend(if is_watch_only { &["MODIFIED changed"][..] } else { &["ADDED changed", "ADDED kept"] });
+        expected.extend(if is_watch_only {
+            &["MODIFIED changed"][..]
+        } else {
+            &["ADDED changed", "ADDED kept"]
+        });
         expected.sort();
         assert_eq!(sorted_after_a_fence(&stage, &mut next).await, expected);
-        let reborn: Vec<_> = next.summary().into_iter().filter(|it| it.contains("reborn")).collect();
+        let reborn: Vec<_> =
+            next.summary().into_iter().filter(|it| it.contains("reborn")).collect();
         assert_eq!(reborn, ["DELETED reborn (inferred)", "ADDED reborn"]);
         next.signal(Signal::TERM);
         assert_eq!(next.exit_code().await, Some(143), "{}", next.stderr());
@@ -145,8 +152,10 @@ async fn a_standby_exits_zero_at_its_timeout_only_if_the_leader_has_done_all() {
 async fn live_follows_the_handling_of_the_events_that_make_it_true() {
     let stage = Stage::shared().await;
     let line = "watch cm --status-events --max-staleness 5s";
-    let mut printing = stage.start(&format!("{line} -o json --state {}", stage.file("state").display()));
-    let mut handling = Run::start(stage.command(&format!("{line} -- sh -c")).arg("sleep 0.02; cat"));
+    let mut printing =
+        stage.start(&format!("{line} -o json --state {}", stage.file("state").display()));
+    let mut handling =
+        Run::start(stage.command(&format!("{line} -- sh -c")).arg("sleep 0.02; cat"));
     for run in [&mut printing, &mut handling] {
         run.until_stdout("SYNCED").await;
     }
@@ -159,7 +168,10 @@ async fn live_follows_the_handling_of_the_events_that_make_it_true() {
     }
     stage.relay.heal();
     for run in [&mut printing, &mut handling] {
-        run.until("all", async |run| run.stdout().contains("LIVE") && run.stdout().contains("map-99")).await;
+        run.until("all", async |run| {
+            run.stdout().contains("LIVE") && run.stdout().contains("map-99")
+        })
+        .await;
         let events = run.summary();
         let after_live = &events[events.iter().position(|event| event == "LIVE").unwrap()..];
         assert!(!after_live.iter().any(|event| event.starts_with("ADDED")), "{events:?}");
@@ -191,7 +203,11 @@ async fn a_handlers_kubectl_goes_where_the_watch_goes() {
     };
     let script = r#""$0" get cm $VIGIL_NAME -o name && "$0" config get-contexts prod -o name &&
         "$0" auth whoami -o jsonpath='{.status.userInfo.username}{"\n"}'"#;
-    let script = if stage.admin.minor_version().await < 28 { r#""$0" get cm $VIGIL_NAME -o name; echo prod"# } else { script };
+    let script = if stage.admin.minor_version().await < 28 {
+        r#""$0" get cm $VIGIL_NAME -o name; echo prod"#
+    } else {
+        script
+    };
     let start = |flags: &str| {
         let mut command = plane.command(crate::harness::BINARY, &dir.join("config"));
         command.args(format!("watch cm {flags} -- sh -c").split_whitespace());

@@ -222,7 +222,13 @@ impl World {
         let input = match *message {
             Message::Headers => Input::Accepted(route),
             Message::Probed(ref version) => {
-                probed = Probed { version: version.clone(), sent_at, answered_at: self.now, route, may_list: true };
+                probed = Probed {
+                    version: version.clone(),
+                    sent_at,
+                    answered_at: self.now,
+                    route,
+                    may_list: true,
+                };
                 Input::Probed(&probed)
             }
             Message::Partial => Input::Progress,

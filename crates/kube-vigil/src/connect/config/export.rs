@@ -84,9 +84,11 @@ impl Loader {
         overrides.write_into(&mut cluster, &mut user);
         set(&mut context, "namespace", overrides.namespace.clone());
         (context["cluster"], context["user"]) = (NAME.into(), NAME.into());
-        for (list, name, entry) in
-            [(&mut clusters, NAME, cluster), (&mut users, NAME, user), (&mut contexts, name, context)]
-        {
+        for (list, name, entry) in [
+            (&mut clusters, NAME, cluster),
+            (&mut users, NAME, user),
+            (&mut contexts, name, context),
+        ] {
             take(list, name);
             list.push((name.into(), entry));
         }

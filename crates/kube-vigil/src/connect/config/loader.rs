@@ -31,7 +31,14 @@ impl Loader {
             (None, Some(path)) => vec![path.clone()],
             (None, None) => environment.kubeconfigs(),
         };
-        Self { overrides, environment, paths, stamps: Vec::new(), merged: Arc::default(), is_outdated: false }
+        Self {
+            overrides,
+            environment,
+            paths,
+            stamps: Vec::new(),
+            merged: Arc::default(),
+            is_outdated: false,
+        }
     }
 
     /// The first load fixes the choice, so that `kubectl config use-context` moves no running client.

@@ -14,12 +14,15 @@ use std::{collections::BTreeMap, path::PathBuf};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-pub use self::{environment::SERVICE_ACCOUNT, export::{Export, Exporter}};
 pub(super) use self::{
     document::decode_text,
     entries::{Cluster, Exec, Interactive, Material, Oidc, User},
     environment::Environment,
     loader::Loader,
+};
+pub use self::{
+    environment::SERVICE_ACCOUNT,
+    export::{Export, Exporter},
 };
 use super::endpoint::Endpoint;
 use crate::{Error, Result, error::misconfigured};

@@ -72,7 +72,10 @@ struct Sources<K> {
     intakes: Vec<Arc<Intake<K>>>,
 }
 
-pub(super) fn start<K: Send + Sync + 'static>(plan: Plan<K>, lease: LeaseSettings) -> Result<Handling> {
+pub(super) fn start<K: Send + Sync + 'static>(
+    plan: Plan<K>,
+    lease: LeaseSettings,
+) -> Result<Handling> {
     let (term, inherited, marks, witnesses, intakes) = Default::default();
     let sources = Sources { term, inherited, marks, witnesses, intakes };
     let progress = Arc::new(Progress(Mutex::new(sources)));
@@ -80,8 +83,14 @@ pub(super) fn start<K: Send + Sync + 'static>(plan: Plan<K>, lease: LeaseSetting
     #[cfg(feature = "metrics")]
     let seats = election.seats.clone();
     let controls = Controls::default();
-    let replica =
-        Replica { plan, controls: controls.clone(), election, progress, memory: Arc::default(), doubt: None };
+    let replica = Replica {
+        plan,
+        controls: controls.clone(),
+        election,
+        progress,
+        memory: Arc::default(),
+        doubt: None,
+    };
     let standbys = replica.stand_by()?;
     #[cfg_attr(not(feature = "metrics"), expect(unused_mut))]
     let mut handling = Handling::spawn(controls, replica.run(standbys));
@@ -127,7 +136,12 @@ impl<K: Send + Sync + 'static> Replica<K> {
         self.doubt.map_or(Ok(()), Err)
     }
 
-    async fn lead(&mut self, term: &Arc<Term>, standbys: Vec<Standby>, views: &Views) -> Result<()> {
+    async fn lead(
+        &mut self,
+        term: &Arc<Term>,
+        standbys: Vec<Standby>,
+        views: &Views,
+    ) -> Result<()> {
         let (tenure, orders) = (Tenure { term: Some(term.clone()) }, self.controls.orders.clone());
         self.announce(&standbys, Some(tenure.clone()));
         let watches = tokio::select! {
@@ -160,7 +174,9 @@ impl<K: Send + Sync + 'static> Replica<K> {
         };
         let changes_only = self.plan.changes_only;
         let each: Vec<_> = std::iter::zip(&mut watches, standbys)
-            .map(|(watch, standby)| takeover::prepare(watch, standby, &inherited, &term, changes_only))
+            .map(|(watch, standby)| {
+                takeover::prepare(watch, standby, &inherited, &term, changes_only)
+            })
             .collect();
         for doubt in try_join_all(each).await?.into_iter().flatten() {
             tracing::warn!(target: LOG_TARGET, "{doubt}");
@@ -203,7 +219,8 @@ impl<K: Send + Sync + 'static> Replica<K> {
         if undone == 0 || !self.controls.orders.drain.is_cancelled() {
             return Ok(());
         }
-        let message = format!("no leader has told of handling {undone} event(s); the next gets them");
+        let message =
+            format!("no leader has told of handling {undone} event(s); the next gets them");
         Err(Error::new(ErrorKind::Unfinished, message))
     }
 }
@@ -228,7 +245,9 @@ impl<K> Sources<K> {
         self.marks.term.clone_from(&self.term);
         for (id, witness) in &self.witnesses {
             let mark = self.inherited.marks.get(id).cloned();
-            self.marks.marks.insert(id.clone(), mark.unwrap_or_else(|| witness.lock().initial_mark()));
+            self.marks
+                .marks
+                .insert(id.clone(), mark.unwrap_or_else(|| witness.lock().initial_mark()));
         }
         for intake in &self.intakes {
             if let Some(mark) = Mark::of(&intake.ledger(), BYTES_FOR_UNDONE / self.intakes.len()) {
@@ -242,7 +261,8 @@ impl<K> Sources<K> {
     fn undone(&self, changes_only: bool) -> usize {
         let each = self.witnesses.iter().map(|(id, witness)| {
             let witness = witness.lock();
-            let mark = self.inherited.marks.get(id).cloned().unwrap_or_else(|| witness.initial_mark());
+            let mark =
+                self.inherited.marks.get(id).cloned().unwrap_or_else(|| witness.initial_mark());
             let inheritance = witness.inheritance(&mark, None);
             let owes_all = mark.initial && !changes_only;
             let changed = inheritance.objects.iter().filter(|(_, verb)| owes_all || verb.is_some());

@@ -53,7 +53,8 @@ impl Mark {
         for (number, change) in waiting {
             let id = &change.id;
             let parts = [change.verb.word(), id.namespace(), id.name(), id.uid(), id.version()];
-            let Some(left) = bytes.checked_sub(parts.iter().map(|part| part.len() + 4).sum()) else {
+            let Some(left) = bytes.checked_sub(parts.iter().map(|part| part.len() + 4).sum())
+            else {
                 first_left_out = Some(number);
                 break;
             };

@@ -45,7 +45,10 @@ impl Standby {
 
     /// What the last leader has left, and why deletions may be missing from that, if they may.
     /// Call it once that leader's term has ended.
-    pub(super) async fn inherit(&self, mark: Option<Mark>) -> Result<(Inheritance, Option<String>)> {
+    pub(super) async fn inherit(
+        &self,
+        mark: Option<Mark>,
+    ) -> Result<(Inheritance, Option<String>)> {
         Views::new([&self.monitor]).catch_up().await?;
         let (mark, is_whole) = {
             let witness = self.witness.lock();

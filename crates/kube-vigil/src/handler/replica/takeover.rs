@@ -9,7 +9,10 @@ use crate::{
     Error, ErrorKind, Result,
     checkpoint::{Record, Saved},
     engine::Verb,
-    handler::{backlog::key, session::{Prepared, Takeover}},
+    handler::{
+        backlog::key,
+        session::{Prepared, Takeover},
+    },
 };
 
 /// Readies one watch for the term that follows the one in `inherited`. It gives the error to end
@@ -69,7 +72,8 @@ fn join(
             (Some(own), _) => own.clone(),
             (None, None) if goes_by_the_lease => Record { identity, pending: false },
             (None, Some(Verb::Modified)) if goes_by_the_lease => {
-                let (namespace, name, uid) = (identity.namespace(), identity.name(), identity.uid());
+                let (namespace, name, uid) =
+                    (identity.namespace(), identity.name(), identity.uid());
                 Record { identity: Identity::new(namespace, name, uid, ""), pending: false }
             }
             (None, _) => Record { identity, pending: true },

@@ -65,7 +65,11 @@ async fn forward(
         head.extensions.insert(Http1Only);
     }
     let limit = client.request_timeout();
-    let write = PendingWrite::begin(&client, &head.method, head.uri.path_and_query().map_or("", |it| it.as_str()));
+    let write = PendingWrite::begin(
+        &client,
+        &head.method,
+        head.uri.path_and_query().map_or("", |it| it.as_str()),
+    );
     let (response, _) = client.send_within(Request::from_parts(head, body), limit, limit).await?;
     log_warnings(response.headers());
     match write {

@@ -38,7 +38,14 @@ impl<'a> Ticker<'a> {
     fn check(&self, cache: &Cache<ConfigMap>) -> bool {
         let now = Instant::now();
         let (age, is_fresh) = (cache.health().age(), cache.fresh().is_ok());
-        let data = cache.last_known().get(&self.stage.namespace, "ticker").unwrap().unwrap().decode().unwrap().data;
+        let data = cache
+            .last_known()
+            .get(&self.stage.namespace, "ticker")
+            .unwrap()
+            .unwrap()
+            .decode()
+            .unwrap()
+            .data;
         let count = data.unwrap().get("count").map_or(0, |count| count.parse().unwrap());
         let true_age = self.committed.get(count).map_or(Duration::ZERO, |lacked| now - *lacked);
         assert!(age.is_none_or(|age| true_age <= age), "{true_age:?} old, and said to be {age:?}");

@@ -97,7 +97,10 @@ async fn a_write_is_read_back_and_one_outside_the_filter_does_not_hang() {
     for _ in 0..20 {
         let written = stage.touch("a").await;
         cache.reach(version(&written), PATIENCE).await.unwrap();
-        assert_eq!(cache.get(&stage.namespace, "a").unwrap().unwrap().resource_version(), version(&written));
+        assert_eq!(
+            cache.get(&stage.namespace, "a").unwrap().unwrap().resource_version(),
+            version(&written)
+        );
     }
     // A bookmark would take a minute.
     for outside in [&stage, &elsewhere] {

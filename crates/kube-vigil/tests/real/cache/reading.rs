@@ -129,8 +129,12 @@ async fn readers_never_see_half_a_relist() {
     });
     let cache = stage.via(proxy.addr()).await.cache().await.unwrap();
     let versions = || {
-        let mut versions: Vec<_> =
-            cache.list().unwrap().iter().map(|object| object.resource_version().to_owned()).collect();
+        let mut versions: Vec<_> = cache
+            .list()
+            .unwrap()
+            .iter()
+            .map(|object| object.resource_version().to_owned())
+            .collect();
         versions.sort();
         versions
     };

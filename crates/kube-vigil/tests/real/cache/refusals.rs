@@ -31,7 +31,8 @@ fn assert_reads(cache: &Cache<ConfigMap>, namespace: &str, expected: Option<Erro
         cache.len().refusal(),
         cache.is_empty().refusal(),
     ];
-    refusals.extend(["a", "absent"].into_iter().flat_map(|it| reads_of_a_key(cache, namespace, it)));
+    refusals
+        .extend(["a", "absent"].into_iter().flat_map(|it| reads_of_a_key(cache, namespace, it)));
     assert_eq!(refusals, [expected; 10]);
 }
 
@@ -129,7 +130,8 @@ async fn a_key_outside_the_cache_is_an_error_and_any_other_is_not() {
         };
         let cache = cache.await.unwrap();
         for (namespace, name) in namespaces.iter().flat_map(|it| names.map(|name| (it, name))) {
-            let has_namespace = chosen.contains(&namespace) || chosen.is_empty() && !namespace.is_empty();
+            let has_namespace =
+                chosen.contains(&namespace) || chosen.is_empty() && !namespace.is_empty();
             let expected = (!has_namespace || !covers(name)).then_some(ErrorKind::InvalidInput);
             assert_eq!(reads_of_a_key(&cache, namespace, name), [expected; 2], "{cache:?} {name}");
             assert_eq!(reads_of_a_key(&cache.last_known(), namespace, name), [expected; 2]);
@@ -155,7 +157,8 @@ async fn a_cache_waits_for_its_crd() {
 
     let asked = proxy.watches().len();
     let cache = tokio::spawn(gadgets.cache().sync_timeout(testkit::PATIENCE).into_future());
-    eventually("a second try", async || cache.is_finished() || proxy.watches().len() > asked + 1).await;
+    eventually("a second try", async || cache.is_finished() || proxy.watches().len() > asked + 1)
+        .await;
     stage.admin.install_kind("late.example.com", "Gadget").await;
     cache.await.unwrap().unwrap();
 }

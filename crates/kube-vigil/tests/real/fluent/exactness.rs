@@ -88,8 +88,20 @@ enum Edit {
 const EDITS: [Edit; 14] = {
     use Edit::*;
     [
-        Label, Size, AddWeight, DropWeight, ChangeItem, AddItem, DropItem, ReverseItems, MoveItem,
-        MoveAndEditItem, RenameSlot, OverwriteSlot, SwapSlots, Status,
+        Label,
+        Size,
+        AddWeight,
+        DropWeight,
+        ChangeItem,
+        AddItem,
+        DropItem,
+        ReverseItems,
+        MoveItem,
+        MoveAndEditItem,
+        RenameSlot,
+        OverwriteSlot,
+        SwapSlots,
+        Status,
     ]
 };
 
@@ -107,7 +119,8 @@ impl Edit {
         fn list<'a>(spec: &'a mut Value, name: &str) -> &'a mut Vec<Value> {
             spec[name].as_array_mut().unwrap()
         }
-        let take_slot = |spec: &mut Value| spec["slots"].as_object_mut().unwrap().remove("a").unwrap();
+        let take_slot =
+            |spec: &mut Value| spec["slots"].as_object_mut().unwrap().remove("a").unwrap();
         match self {
             Self::Size => spec["size"] = json!(0.1),
             Self::AddWeight => list(spec, "weights").insert(at, json!(0.3)),
@@ -154,7 +167,8 @@ fn generate(name: &str, rng: &mut Rng, fits_the_type: bool) -> Value {
         }
         item
     };
-    let fraction = |rng: &mut Rng| if fits_the_type { f64::from(rng.u8(..)) + 0.5 } else { rng.f64() };
+    let fraction =
+        |rng: &mut Rng| if fits_the_type { f64::from(rng.u8(..)) + 0.5 } else { rng.f64() };
     let mut spec = json!({
         "size": fraction(rng),
         "weights": [fraction(rng), fraction(rng), fraction(rng)],
@@ -201,7 +215,9 @@ async fn write(widget: &Query<Widget>, way: Way, edit: Edit, at: usize) -> Resul
         Way::ApplyMetadata => widget.clone().metadata_only().list().await?[0].decode()?,
         Way::ReplaceTransformed | Way::ApplyTransformed => {
             let cache = widget.cache().transform(|it| it.spec.as_mut().unwrap().size = 0.0).await?;
-            let Some(Ok(Event::Added { object, .. })) = cache.subscribe().next().await else { panic!() };
+            let Some(Ok(Event::Added { object, .. })) = cache.subscribe().next().await else {
+                panic!()
+            };
             object.decode()?
         }
     };
@@ -233,7 +249,8 @@ async fn a_write_changes_exactly_what_was_asked_or_nothing() {
         let (name, at) = (format!("seed-{seed}"), rng.usize(..3));
         let mut object = generate(&name, &mut rng, way == Way::Apply);
         if way == Way::Apply && rng.bool() {
-            object["spec"] = serde_json::to_value(Spec::deserialize(&object["spec"]).unwrap()).unwrap();
+            object["spec"] =
+                serde_json::to_value(Spec::deserialize(&object["spec"]).unwrap()).unwrap();
         }
         // This program owns the fields, so its next apply could remove them.
         let untyped = client.dynamic(Widget::api_kind()).in_namespace(&bench.namespace);

@@ -15,7 +15,8 @@ use super::{Bench, assert_fails, connect};
 #[tokio::test]
 async fn two_programs_keep_each_others_fields() {
     let bench = Bench::new().await;
-    let kubeconfig = bench.plane.kubeconfig_in(bench.plane.addr(), bench.plane.token(), &bench.namespace);
+    let kubeconfig =
+        bench.plane.kubeconfig_in(bench.plane.addr(), bench.plane.token(), &bench.namespace);
     for name in ["one", "other"] {
         let mut map = testkit::configmap("shared", "");
         map["data"] = json!({name: "1"});
@@ -38,7 +39,8 @@ async fn two_programs_keep_each_others_fields() {
 #[tokio::test]
 async fn fields_of_the_old_default_manager_pass_to_the_new_one_by_either_upgrade_step() {
     let bench = Bench::new().await;
-    let data = |keys: &[&str]| json!({"data": keys.iter().map(|key| (*key, "1")).collect::<Value>()});
+    let data =
+        |keys: &[&str]| json!({"data": keys.iter().map(|key| (*key, "1")).collect::<Value>()});
     let builder = Client::builder().kubeconfig(bench.plane.kubeconfig());
     let old = builder.field_manager("kube-vigil").build().await.unwrap();
     let as_of_old = old.kind::<ConfigMap>().in_namespace(&bench.namespace).named("a");
@@ -55,12 +57,17 @@ async fn fields_of_the_old_default_manager_pass_to_the_new_one_by_either_upgrade
 async fn a_secret_that_is_not_whole_is_refused_through_any_query() {
     let bench = Bench::new().await;
     let secret = bench.client.kind::<Secret>().in_namespace(&bench.namespace).named("a");
-    secret.apply(&json!({"stringData": {"a": "1", "b": "2"}, "data": {"c": "Mw=="}})).await.unwrap();
-    let meta = bench.client.kind::<PartialObjectMeta<Secret>>().in_namespace(&bench.namespace).named("a");
+    secret
+        .apply(&json!({"stringData": {"a": "1", "b": "2"}, "data": {"c": "Mw=="}}))
+        .await
+        .unwrap();
+    let meta =
+        bench.client.kind::<PartialObjectMeta<Secret>>().in_namespace(&bench.namespace).named("a");
     let bare = secret.clone().metadata_only().cache().await.unwrap().list().unwrap().remove(0);
     let shrunk = secret.cache().transform(|it| drop(it.data.as_mut().unwrap().remove("c")));
     let shrunk = shrunk.await.unwrap().list().unwrap().remove(0);
-    let whole = |meta: PartialObjectMeta<Secret>| Secret { metadata: meta.metadata, ..Secret::default() };
+    let whole =
+        |meta: PartialObjectMeta<Secret>| Secret { metadata: meta.metadata, ..Secret::default() };
     let partial: [Secret; 7] = [
         bare.decode().unwrap(),
         bare.view().unwrap(),
@@ -83,7 +90,11 @@ async fn a_secret_that_is_not_whole_is_refused_through_any_query() {
     }
     assert_fails(meta.apply(&meta.get().await.unwrap()).await, InvalidInput, "/data/c");
     assert_fails(meta.replace(&meta.get().await.unwrap()).await, InvalidInput, "would erase");
-    assert_fails(secret.patch(Patch::merge(shrunk.decode().unwrap())).await, InvalidInput, "transform");
+    assert_fails(
+        secret.patch(Patch::merge(shrunk.decode().unwrap())).await,
+        InvalidInput,
+        "transform",
+    );
     assert_eq!(secret.get().await.unwrap(), before);
 
     let emptied = secret.replace(&Secret { data: None, ..before }).await.unwrap();
@@ -110,7 +121,9 @@ async fn a_type_with_no_room_for_the_mark_replaces_only_until_it_is_read_in_part
     bench.add_configmap("a").await;
     bench.admin.touch(&bench.path("configmaps"), "a").await;
     let map = bench.client.kind::<Map>().in_namespace(&bench.namespace).named("a");
-    map.replace(&Map { data: Some(json!({"new": "1"})), ..map.get().await.unwrap() }).await.unwrap();
+    map.replace(&Map { data: Some(json!({"new": "1"})), ..map.get().await.unwrap() })
+        .await
+        .unwrap();
     assert!(bench.configmaps().named("a").get().await.unwrap().metadata.annotations.is_some());
     let bare = map.clone().metadata_only().get().await.unwrap();
     assert_fails(map.replace(&bare).await, InvalidInput, "would erase");
@@ -121,7 +134,8 @@ async fn a_part_that_the_server_would_ignore_is_refused() {
     let bench = Bench::new().await;
     let pods = json!({"metadata": {"labels": {"a": "b"}}, "spec": testkit::pod("")["spec"]});
     let mut object = json!({"spec": {"selector": {"matchLabels": {"a": "b"}}, "template": pods}});
-    let web = bench.client.dynamic(Deployment::api_kind()).in_namespace(&bench.namespace).named("web");
+    let web =
+        bench.client.dynamic(Deployment::api_kind()).in_namespace(&bench.namespace).named("web");
     object["status"] = json!({"replicas": 3});
     assert_fails(web.create(&object).await, InvalidInput, "ignore the status");
     assert_fails(web.apply(&object).await, InvalidInput, "ignore the status");

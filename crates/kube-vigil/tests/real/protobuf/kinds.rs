@@ -152,7 +152,8 @@ async fn a_cache_edits_an_object_alike_in_both_formats() {
         let marked =
             maps.cache().drop_managed_fields().transform(|it| it["data"]["new"] = json!("1"));
         edited.push(
-            [lean.await, marked.await].map(|cache| cache.unwrap().list().unwrap()[0].decode().unwrap()),
+            [lean.await, marked.await]
+                .map(|cache| cache.unwrap().list().unwrap()[0].decode().unwrap()),
         );
     }
     assert_eq!(edited[0], edited[1]);

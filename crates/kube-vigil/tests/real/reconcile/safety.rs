@@ -89,7 +89,8 @@ async fn an_object_that_leaves_the_selector_gets_no_cleanup_and_is_told_of() {
     let label = async |name: &str, team: &str| {
         stage.admin.patch(&stage.path, name, &json!({"metadata": {"labels": {"team": team}}})).await
     };
-    let metadata = async || stage.admin.get(&format!("{}/leaver", stage.path)).await["metadata"].take();
+    let metadata =
+        async || stage.admin.get(&format!("{}/leaver", stage.path)).await["metadata"].take();
     let note = async || metadata().await["annotations"]["kube-vigil/left-selector"].take();
     let objects = stage.direct().await.with_label("team", "ours").cache().await.unwrap();
     let (log, metrics) = (Log::default(), Metrics::new());
@@ -125,14 +126,18 @@ async fn install(stage: &Stage<'_>, group: &str, status: Value, is_namespaced: b
     let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
     let scope = if is_namespaced { "Namespaced" } else { "Cluster" };
     let spec = json!({"group": group, "scope": scope, "names": {"kind": "Toy", "plural": "toys"}, "versions": [version]});
-    stage.admin.install_crd(&json!({"metadata": {"name": format!("toys.{group}")}, "spec": spec})).await;
+    stage
+        .admin
+        .install_crd(&json!({"metadata": {"name": format!("toys.{group}")}, "spec": spec}))
+        .await;
     let new = if is_namespaced { ApiKind::namespaced } else { ApiKind::cluster_scoped };
     new(&format!("{group}/v1"), "Toy", "toys")
 }
 
 /// The context of a call for a new object of this kind.
 async fn context(stage: &Stage<'_>, kind: ApiKind) -> kube_vigil::reconcile::Context {
-    let objects = stage.client(stage.plane.addr()).await.dynamic(kind).in_namespace(&stage.namespace);
+    let objects =
+        stage.client(stage.plane.addr()).await.dynamic(kind).in_namespace(&stage.namespace);
     objects.clone().named("a").create(&json!({})).await.unwrap();
     let (sender, mut contexts) = tokio::sync::mpsc::unbounded_channel();
     let _running = start(objects.cache().await.unwrap().reconcile(move |_, cx| {
@@ -150,7 +155,8 @@ async fn a_condition_is_stored_or_its_error_names_the_schema() {
     assert_fails(refused, kube_vigil::ErrorKind::Api, "schema");
 
     let text = json!({"type": "string"});
-    let condition = json!({"type": "object", "properties": {"type": text, "status": text, "reason": text}});
+    let condition =
+        json!({"type": "object", "properties": {"type": text, "status": text, "reason": text}});
     let status = json!({"type": "object", "properties": {"conditions": {"type": "array", "items": condition}}});
     let lean = install(&stage, "lean.example.com", status, true).await;
     let cx = context(&stage, lean.clone()).await;
@@ -176,7 +182,8 @@ async fn an_owner_that_would_not_work_is_refused() {
     toy.create(&json!({})).await.unwrap();
     assert_fails(toy.update(|toy| cx.set_owner(toy)).await, InvalidInput, "cluster-scoped");
 
-    let mut namesake = json!({"apiVersion": "example.com/v1", "kind": "ConfigMap", "name": "a", "uid": "1"});
+    let mut namesake =
+        json!({"apiVersion": "example.com/v1", "kind": "ConfigMap", "name": "a", "uid": "1"});
     let mut child = json!({"metadata": {"ownerReferences": [namesake]}});
     cx.set_owner(&mut child).unwrap();
     assert_eq!(child["metadata"]["ownerReferences"][0], namesake);

@@ -1,6 +1,8 @@
 //! `cargo xtask install-check`: what a new user does, outside the checkout.
 
-use crate::outside::{K8S_OPENAPI, SMALLEST, cargo_in, crates_of, new_crate, sees_pods, snapshot, target_dir};
+use crate::outside::{
+    K8S_OPENAPI, SMALLEST, cargo_in, crates_of, new_crate, sees_pods, snapshot, target_dir,
+};
 use crate::shell::{self, executable};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -55,7 +57,8 @@ pub async fn run(options: &Options) -> Result<()> {
     let repository = snapshot(&scratch)?;
     let url = format!("file://{}", repository.display());
 
-    let mut commands = vec![("git", install(&scratch, &["--locked", "--git", &url, "kubectl-vigil"])?)];
+    let mut commands =
+        vec![("git", install(&scratch, &["--locked", "--git", &url, "kubectl-vigil"])?)];
     let mut library = format!("{{ git = {} }}", json!(url));
     let mut patches = Vec::new();
     if options.packaged {

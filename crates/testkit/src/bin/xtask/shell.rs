@@ -33,7 +33,8 @@ pub fn as_from_a_shell(program: impl AsRef<OsStr>) -> Command {
 }
 
 /// Every debug build has the features that the tests have, so that nothing is compiled twice.
-pub const AS_FOR_TESTS: [&str; 5] = ["--workspace", "--all-features", "--lib", "--bins", "--examples"];
+pub const AS_FOR_TESTS: [&str; 5] =
+    ["--workspace", "--all-features", "--lib", "--bins", "--examples"];
 
 /// Builds `kubectl-vigil`, and returns its path.
 pub fn build_command(release: bool) -> Result<PathBuf> {

@@ -127,14 +127,16 @@ fn side_by_side(binaries: Vec<Command>) -> Result<()> {
         let dir = binary.get_current_dir().and_then(Path::file_name).unwrap_or_default();
         let name = format!("{}: {}", dir.display(), name.display());
         let output = binary.output().with_context(|| format!("cannot run {name}"))?;
-        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
         println!("     Running {name}\n{stdout}{stderr}");
         ensure!(output.status.success(), "{name} ended with {}", output.status);
         Ok(())
     };
     let failures: Vec<String> = thread::scope(|scope| {
         let threads: Vec<_> = binaries.into_iter().map(|it| scope.spawn(move || run(it))).collect();
-        let outcomes = threads.into_iter().map(|it| it.join().expect("running a binary cannot panic"));
+        let outcomes =
+            threads.into_iter().map(|it| it.join().expect("running a binary cannot panic"));
         outcomes.filter_map(|outcome| Some(format!("{:#}", outcome.err()?))).collect()
     });
     ensure!(failures.is_empty(), "tests failed:\n{}", failures.join("\n"));
