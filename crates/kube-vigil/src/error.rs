@@ -66,12 +66,12 @@ pub enum ErrorKind {
     WaitFailed,
     /// A checkpoint could not be opened or saved.
     Checkpoint,
+    /// Lines of a followed log may be missing. The log goes on after them.
+    LogGap,
     /// A handler has ended with events that it has not done.
     Unfinished,
     /// A handler took over from another replica, and nothing says what was deleted in between.
     HistoryLost,
-    /// Lines of a followed log may be missing. The log goes on after them.
-    LogGap,
 }
 
 /// An error as the server stated it.

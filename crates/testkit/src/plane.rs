@@ -62,6 +62,12 @@ impl ControlPlane {
         background::run(|| SHARED.get_or_init(|| Self::private(&[]))).await
     }
 
+    /// A private one, on which a role that may only watch cannot prove its age.
+    pub async fn without_streaming_lists() -> Self {
+        let has_gate = Self::shared().await.admin().minor_version().await >= 27;
+        Self::private(if has_gate { &["--feature-gates=WatchList=false"] } else { &[] }).await
+    }
+
     /// A control plane of the caller's own. `flags` go to kube-apiserver and override the defaults.
     pub async fn private(flags: &[&str]) -> Self {
         let assets = Assets::locate().unwrap_or_else(|error| panic!("{error:#}"));

@@ -24,7 +24,13 @@ pub(super) fn carry_over(stored: &Value, before: &Value, after: Value) -> Result
         edit.rewritten.iter().any(|(other, new)| other != place && new == old)
             || edit.added.iter().any(|added| holds(added, old))
     };
-    match edit.removed.iter().find(was_moved).or(edit.displaced.iter().find(was_swapped)) {
+    // A part that went may have taken the place of one whose fields it would then get.
+    let was_overwritten = |(place, _): &&(String, Value)| {
+        let mut new = edit.rewritten.iter().filter(|(other, _)| other == place);
+        new.any(|(_, new)| edit.gone.iter().any(|gone| is_alike(new, gone)))
+    };
+    let was_replaced = |part: &&(String, Value)| was_swapped(part) || was_overwritten(part);
+    match edit.removed.iter().find(was_moved).or(edit.displaced.iter().find(was_replaced)) {
         Some((place, _)) => Err(untraceable(place)),
         None => Ok(result),
     }
@@ -33,6 +39,8 @@ pub(super) fn carry_over(stored: &Value, before: &Value, after: Value) -> Result
 /// Parts of the object as the type sees them, each with its place.
 #[derive(Default)]
 struct Edit {
+    /// The maps that went from another map.
+    gone: Vec<Value>,
     /// The parts that went, and had fields that the type lacks.
     removed: Vec<(String, Value)>,
     /// The old values of the parts that were changed in place, and have such fields.
@@ -93,6 +101,7 @@ impl Edit {
         let mut merged = stored.clone();
         for (key, before) in before.iter().filter(|(key, _)| !after.contains_key(*key)) {
             if let Some(stored) = merged.remove(key) {
+                self.gone.extend(before.is_object().then(|| before.clone()));
                 self.remove(&stored, before, &format!("{place}.{key}"));
             }
         }

@@ -6,7 +6,9 @@
 
 use serde_json::Value;
 
-use crate::{Error, Result, call::Call, error::invalid, object::decode_json};
+use crate::{
+    Error, Result, call::Call, error::invalid, object::decode_json, wire::media::JSON_PATCH,
+};
 
 /// What a write is sent to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +22,8 @@ pub(super) struct OtherPart {
     sent_to: Part,
     /// JSON pointers with their values. Null asks that there is no such field.
     wanted: Vec<(String, Value)>,
+    /// Pointers to what a JSON Patch changes without saying what it is to become.
+    changed: Vec<String>,
     /// Whether a list that was sent is merged into the stored one, and does not replace it.
     lists_merge: bool,
 }
@@ -66,30 +70,40 @@ impl OtherPart {
     pub(super) fn of_fields(sent_to: Part, fields: &Value, lists_merge: bool) -> Self {
         let mut wanted = leaves(fields);
         wanted.retain(|(pointer, _)| sent_to.may_ignore(pointer));
-        Self { sent_to, wanted, lists_merge }
+        Self { sent_to, wanted, changed: Vec::new(), lists_merge }
     }
 
     /// For a JSON Patch.
     pub(super) fn of_operations(sent_to: Part, operations: &Value) -> Self {
-        let mut wanted: Vec<(String, Value)> = Vec::new();
+        let mut part = Self { sent_to, wanted: Vec::new(), changed: Vec::new(), lists_merge: true };
         for operation in operations.as_array().into_iter().flatten() {
-            let (pointer, value) = match operation["op"].as_str() {
-                Some("add" | "replace") => (&operation["path"], operation["value"].clone()),
-                Some("remove") => (&operation["path"], Value::Null),
-                Some("move") => (&operation["from"], Value::Null),
-                _ => continue,
-            };
-            let (pointer, value) = match pointer.as_str().unwrap_or_default() {
-                end if end.ends_with("/-") => (&end[..end.len() - 2], Value::Array(vec![value])),
-                pointer => (pointer, value),
-            };
-            if sent_to.may_ignore(pointer) {
-                // A later operation overrides an earlier one.
-                wanted.retain(|(it, _)| !it.starts_with(pointer) && !pointer.starts_with(it));
-                wanted.push((pointer.into(), value));
+            let [op, path, from] = ["op", "path", "from"].map(|it| operation[it].as_str());
+            let (path, from) = (path.unwrap_or_default(), from.unwrap_or_default());
+            match op {
+                Some("replace") => part.expect((path, Some(operation["value"].clone()))),
+                Some("add") => part.expect(unless_in_list(path, Some(operation["value"].clone()))),
+                Some("remove") => part.expect(unless_in_list(path, Some(Value::Null))),
+                Some("copy") => part.expect(unless_in_list(path, None)),
+                Some("move") => {
+                    part.expect(unless_in_list(from, Some(Value::Null)));
+                    part.expect(unless_in_list(path, None));
+                }
+                _ => {}
             }
         }
-        Self { sent_to, wanted, lists_merge: true }
+        part
+    }
+
+    fn expect(&mut self, (pointer, value): (&str, Option<Value>)) {
+        if !self.sent_to.may_ignore(pointer) {
+            return;
+        }
+        // A later operation overrides an earlier one.
+        self.wanted.retain(|(it, _)| !it.starts_with(pointer) && !pointer.starts_with(it));
+        match value {
+            Some(value) => self.wanted.push((pointer.into(), value)),
+            None => self.changed.push(pointer.into()),
+        }
     }
 
     /// For an object, where a null is only a field that its type has not set.
@@ -105,14 +119,19 @@ impl OtherPart {
     }
 
     pub(super) async fn check(&self, write: &Call) -> Result<()> {
-        if self.wanted.is_empty() {
+        if self.wanted.is_empty() && self.changed.is_empty() {
             return Ok(());
         }
         let result = rehearse(write).await?;
-        let is_stored = |(pointer, value): &(String, Value)| {
+        let mut is_stored = self.wanted.iter().all(|(pointer, value)| {
             self.holds(result.pointer(pointer).unwrap_or(&Value::Null), value)
-        };
-        if self.wanted.iter().all(is_stored) { Ok(()) } else { Err(self.sent_to.refusal()) }
+        });
+        if is_stored && !self.changed.is_empty() {
+            // An empty patch shows the stored object, and needs no right to read.
+            let before = rehearse(&write.clone().body(JSON_PATCH, "[]")).await?;
+            is_stored = self.changed.iter().all(|it| result.pointer(it) != before.pointer(it));
+        }
+        if is_stored { Ok(()) } else { Err(self.sent_to.refusal()) }
     }
 
     fn holds(&self, stored: &Value, wanted: &Value) -> bool {
@@ -131,6 +150,14 @@ impl OtherPart {
             (Value::Number(stored), Value::Number(wanted)) => stored.as_f64() == wanted.as_f64(),
             _ => stored == wanted,
         }
+    }
+}
+
+/// The items of a list shift when one comes or goes, so all that is sure is that the list changes.
+fn unless_in_list(pointer: &str, value: Option<Value>) -> (&str, Option<Value>) {
+    match pointer.rsplit_once('/') {
+        Some((list, last)) if last == "-" || last.parse::<usize>().is_ok() => (list, None),
+        _ => (pointer, value),
     }
 }
 

@@ -106,8 +106,8 @@ impl Handling {
     /// checkpoint failed. It also fails if events are lost: with [`ErrorKind::Unfinished`] if they
     /// were still waiting and neither a checkpoint nor a Lease keeps them, and with
     /// [`ErrorKind::HistoryLost`] if a takeover could not tell what had been deleted.
-    pub async fn ended(&self) -> Result<()> {
-        self.outcome.clone().await
+    pub fn ended(&self) -> impl Future<Output = Result<()>> + use<> {
+        self.outcome.clone()
     }
 
     /// Stops watching, and [ends](Self::ended) once each waiting event has been tried once more.

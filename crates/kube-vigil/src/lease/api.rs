@@ -35,10 +35,10 @@ pub(crate) trait Handover: Send + Sync {
     fn key(&self) -> &'static str;
 
     /// What a look at the Lease has found.
-    fn saw(&self, note: &str);
+    fn saw(&self, note: &str, holder: Option<&str>);
 
-    /// What a write is to leave there.
-    fn note(&self) -> String;
+    /// What a write by this holder is to leave there.
+    fn note(&self, holder: &str) -> String;
 }
 
 pub(super) struct LeaseApi {
@@ -113,9 +113,8 @@ impl LeaseApi {
         let Some(answer) = answer else { return Ok(None) };
         let record = checked(decode_json(&answer)?)?;
         if let Some(handover) = &self.handover {
-            handover.saw(
-                record.0["metadata"]["annotations"][handover.key()].as_str().unwrap_or_default(),
-            );
+            let note = record.0["metadata"]["annotations"][handover.key()].as_str();
+            handover.saw(note.unwrap_or_default(), record.holder());
         }
         Ok(Some(record))
     }
@@ -137,7 +136,8 @@ impl LeaseApi {
             record.0["metadata"][map][key] = value.clone().into();
         }
         if let Some(handover) = &self.handover {
-            record.0["metadata"]["annotations"][handover.key()] = handover.note().into();
+            record.0["metadata"]["annotations"][handover.key()] =
+                handover.note(&self.identity).into();
         }
         let call = match record.is_stored() {
             true => self.call(Method::PUT, record.text("name")),

@@ -15,7 +15,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{Timing, lock::Lock, views::Views};
-use crate::clock::{Instant, sleep_until};
+use crate::{
+    Error, State,
+    clock::{Instant, sleep_until},
+};
 
 /// The right to lead, from [`Election::campaign`](super::Election::campaign). It is renewed in the
 /// background, and once it has ended it never comes back.
@@ -77,7 +80,12 @@ impl Term {
     }
 
     pub(crate) async fn end_when_stale(&self, views: &Views) {
-        self.0.end_when_stale(views).await;
+        let stale = views.stay_stale(self.0.timing.staleness()).await;
+        // The owner of a watch that has ended may need the term to finish its work.
+        if views.0.iter().any(|monitor| monitor.health().state == State::Ended) {
+            return pending().await;
+        }
+        self.0.end_for(&stale);
     }
 
     /// The work that is running may go on for the rest of the term.
@@ -132,9 +140,8 @@ impl Shared {
         self.end();
     }
 
-    async fn end_when_stale(&self, views: &Views) {
-        let stale = views.stay_stale(self.timing.staleness()).await;
-        self.cause.get_or_init(|| stale.to_string());
+    fn end_for(&self, cause: &Error) {
+        self.cause.get_or_init(|| cause.to_string());
         self.end();
     }
 
@@ -159,7 +166,7 @@ async fn hold(mut lock: OwnedMutexGuard<Lock>, term: Arc<Shared>, sent_at: Insta
     tokio::select! {
         biased;
         () = term.ended() => {}
-        () = term.end_when_stale(&views) => {}
+        stale = views.stay_stale(term.timing.staleness()) => term.end_for(&stale),
         () = renew_until_lost(&mut lock, &term, sent_at) => {
             term.cause.get_or_init(|| "it was taken, deleted or restored".into());
         }

@@ -16,10 +16,10 @@
 //! let tokens = secrets.query().cache().await?;
 //!
 //! secrets.put(json!({"metadata": {"name": "token"}})).await?;
-//! assert!(tokens.fresh()?.get("default", "token").is_some());
+//! assert!(tokens.get("default", "token")?.is_some());
 //!
 //! secrets.go_stale().await?;
-//! assert_eq!(tokens.fresh().unwrap_err().kind(), ErrorKind::Stale);
+//! assert_eq!(tokens.get("default", "token").unwrap_err().kind(), ErrorKind::Stale);
 //! secrets.go_live().await?;
 //! assert!(tokens.fresh().is_ok());
 //! # Ok(()) }

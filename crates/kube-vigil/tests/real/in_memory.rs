@@ -53,20 +53,23 @@ async fn script(client: Client, namespace: String) -> Vec<String> {
         log.push(format!("{step}: {outcome:?}"));
     };
 
-    let toy = json!({"metadata": {"labels": {"size": "big"}}, "spec": {"replicas": 1}, "status": {"x": 1}});
+    let toy = json!({"metadata": {"labels": {"size": "big"}}, "spec": {"replicas": 1}});
+    note("create a status", a.create(&json!({"status": {"x": 1}})).await);
     note("dry create", a.clone().dry_run().create(&toy).await);
     note("get none", a.get().await);
     note("patch none", a.patch(Patch::merge(json!({}))).await);
     let created = a.create(&toy).await.unwrap();
     note("create", Ok(created.clone()));
     note("create again", a.create(&toy).await);
-    note("patch", a.patch(Patch::merge(json!({"spec": {"y": [1]}, "status": {"x": 2}}))).await);
+    note("patch both", a.patch(Patch::merge(json!({"spec": {"y": 2}, "status": {"x": 2}}))).await);
+    note("patch", a.patch(Patch::merge(json!({"spec": {"y": [1]}}))).await);
     note("patch nothing", a.patch(Patch::merge(json!({"spec": {"y": [1]}}))).await);
     note("label", a.patch(Patch::merge(json!({"metadata": {"labels": {"k": "v"}}}))).await);
     note(
-        "status",
+        "status and spec",
         a.patch_status(Patch::merge(json!({"spec": {"y": 0}, "status": {"x": 3}}))).await,
     );
+    note("status", a.patch_status(Patch::merge(json!({"status": {"x": 3}}))).await);
     note("old replace", a.replace(&created).await);
     note("blind replace", a.replace(&toy).await);
     note("create a copy", b.create(&json!({"metadata": {"resourceVersion": "7"}})).await);

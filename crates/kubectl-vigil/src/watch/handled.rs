@@ -35,6 +35,8 @@ use crate::{
 const PRINTS_IN_FLIGHT: usize = 256;
 /// After `--timeout`, how long handlers go on being started for the events that wait.
 const LAST_EVENTS: Duration = Duration::from_secs(30);
+/// After a second signal, how long we wait for the checkpoint's save and the Lease's release.
+const LAST_SAVE: Duration = Duration::from_secs(2);
 
 pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     let Job { args, targets, admin, .. } = job;
@@ -111,9 +113,13 @@ async fn shut_down(
             "waiting for {running} running handler(s); a signal kills them"
         ));
     }
+    let released = handling.ended();
     let ended = match signals.unless_signalled(handling.shutdown()).await {
         Ok(ended) => ended,
-        Err(signal) => return outcome.and(Ok(signal.exit_code())),
+        Err(signal) => {
+            let _ = timeout(LAST_SAVE, released).await;
+            return outcome.and(Ok(signal.exit_code()));
+        }
     };
     let code = outcome?;
     match (ended, signal) {
@@ -136,7 +142,8 @@ async fn follow_roles(
     current: &watch::Sender<Role>,
     statuses: mpsc::UnboundedSender<Status>,
 ) -> Outcome {
-    let (mut roles, mut was_leader) = (handling.roles(), None);
+    // The last role's watches are reported on until the command ends.
+    let (mut roles, mut was_leader) = (handling.roles().chain(stream::pending()), None);
     let mut next = roles.next().await;
     while let Some(role) = next {
         let is_leader = role.is_leader();

@@ -84,7 +84,8 @@ async fn a_wait_does_not_pass_on_a_state_that_was_over_long_ago() {
 
 #[tokio::test]
 async fn a_role_that_may_only_watch_resumes_from_its_state_file() {
-    let stage = Stage::shared().await;
+    let plane = ControlPlane::without_streaming_lists().await;
+    let stage = Stage::on(&plane).await;
     let (user, state) = (stage.plane.user(), stage.file("state"));
     let line = format!("watch cm -o json --status-events --token {} --state", user.token);
     let start = || Run::start(stage.command(&line).arg(&state));

@@ -64,6 +64,8 @@ struct Sources<K> {
     term: String,
     /// The last note that is not of that term.
     inherited: Note,
+    /// A holder that leaves no note, such as an older release, may have handled more than it says.
+    saw_a_stranger: bool,
     /// What we have last written, or are yet to.
     marks: Note,
     /// By the id of the watch.
@@ -76,8 +78,8 @@ pub(super) fn start<K: Send + Sync + 'static>(
     plan: Plan<K>,
     lease: LeaseSettings,
 ) -> Result<Handling> {
-    let (term, inherited, marks, witnesses, intakes) = Default::default();
-    let sources = Sources { term, inherited, marks, witnesses, intakes };
+    let (term, inherited, saw_a_stranger, marks, witnesses, intakes) = Default::default();
+    let sources = Sources { term, inherited, saw_a_stranger, marks, witnesses, intakes };
     let progress = Arc::new(Progress(Mutex::new(sources)));
     let election = Election::with_handover(&plan.specs[0].client, lease, Some(progress.clone()));
     #[cfg(feature = "metrics")]
@@ -170,7 +172,12 @@ impl<K: Send + Sync + 'static> Replica<K> {
         let mut watches = self.plan.prepare(Some(self.open_checkpoint().await?)).await?;
         let (term, inherited) = {
             let sources = self.progress.0.lock();
-            (sources.term.clone(), sources.inherited.clone())
+            let mut inherited = sources.inherited.clone();
+            if sources.saw_a_stranger {
+                // No checkpoint is then that of the term before.
+                inherited.term.clear();
+            }
+            (sources.term.clone(), inherited)
         };
         let changes_only = self.plan.changes_only;
         let each: Vec<_> = std::iter::zip(&mut watches, standbys)
@@ -231,7 +238,7 @@ impl<K> Sources<K> {
         if !self.marks.term.is_empty() {
             self.inherited = self.note();
         }
-        self.term = format!("{:016x}", fastrand::u64(..));
+        (self.term, self.saw_a_stranger) = (format!("{:016x}", fastrand::u64(..)), false);
         (self.marks, self.witnesses, self.intakes) = (Note::default(), witnesses, Vec::new());
     }
 
@@ -277,9 +284,11 @@ impl<K: Send + Sync> Handover for Progress<K> {
         ANNOTATION
     }
 
-    fn saw(&self, note: &str) {
+    fn saw(&self, note: &str, holder: Option<&str>) {
         let mut sources = self.0.lock();
         let note = serde_json::from_str::<Note>(note).ok();
+        let author = note.as_ref().map(|note| &*note.holder);
+        sources.saw_a_stranger |= holder.is_some() && holder != author;
         let Some(note) = note.filter(|note| note.term != sources.term) else { return };
         for (id, witness) in &sources.witnesses {
             if let Some(mark) = note.marks.get(id) {
@@ -289,7 +298,7 @@ impl<K: Send + Sync> Handover for Progress<K> {
         sources.inherited = note;
     }
 
-    fn note(&self) -> String {
-        serde_json::json!(self.0.lock().note()).to_string()
+    fn note(&self, holder: &str) -> String {
+        serde_json::json!(Note { holder: holder.into(), ..self.0.lock().note() }).to_string()
     }
 }

@@ -3,7 +3,7 @@
 //! It is JSON in one annotation, and goes with each renewal, so it costs no request:
 //!
 //! ```json
-//! {"term": "3f..", "marks": {"WATCH ID": {"version": "815", "undone": [["DELETED", "NAMESPACE", "NAME", "UID", "VERSION"]]}}}
+//! {"term": "3f..", "holder": "..", "marks": {"WATCH ID": {"version": "815", "undone": [["DELETED", "NAMESPACE", "NAME", "UID", "VERSION"]]}}}
 //! ```
 
 use std::collections::BTreeMap;
@@ -23,6 +23,8 @@ pub(super) const BYTES_FOR_UNDONE: usize = 16 << 10;
 pub(super) struct Note {
     /// A random name for the term that wrote it.
     pub(super) term: String,
+    /// The Lease's `holderIdentity` in that term.
+    pub(super) holder: String,
     /// By the id of the watch.
     pub(super) marks: BTreeMap<String, Mark>,
 }

@@ -34,7 +34,7 @@ async fn fresh_holds_on_a_quiet_cache_and_fails_while_stale_or_closed() {
     let error = cache.fresh().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Stale);
     assert!(error.to_string().contains("last error"), "{error}");
-    assert_eq!(cache.len().unwrap(), 1);
+    assert_eq!(cache.last_known().len().unwrap(), 1);
 
     stage.delete("a").await;
     relay.heal();

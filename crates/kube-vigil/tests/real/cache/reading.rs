@@ -99,7 +99,9 @@ async fn transforms_run_at_ingest_and_decoded_objects_can_be_kept() {
         };
         let whole = ConfigMap::clone(&decode(&plain));
         assert!(whole.metadata.managed_fields.is_some());
-        assert_eq!(*decode(&edited), ConfigMap { data: None, ..whole.clone() });
+        let mut marked = ConfigMap { data: None, ..whole.clone() };
+        marked.metadata.self_link = Some("kube-vigil: transformed by a cache".into());
+        assert_eq!(*decode(&edited), marked);
         let mut without = whole;
         without.metadata.managed_fields = None;
         assert_eq!(*decode(&lean), without);

@@ -152,6 +152,8 @@ async fn a_part_that_the_server_would_ignore_is_refused() {
         assert_fails(web.patch(patch.clone()).await, InvalidInput, "update_status");
         assert_fails(web.patch_status(patch).await, InvalidInput, "only status");
     }
+    let copy = json!([{"op": "copy", "from": "/spec/replicas", "path": "/status/replicas"}]);
+    assert_fails(web.patch(Patch::json(copy)).await, InvalidInput, "update_status");
     assert_fails(web.apply(&both).on_status().await, InvalidInput, "only status");
     let set_status = |it: &mut Value| it["status"]["replicas"] = 3.into();
     assert_fails(web.update(set_status).await, InvalidInput, "update_status");

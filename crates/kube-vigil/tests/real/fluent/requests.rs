@@ -181,12 +181,16 @@ async fn refusals_keep_the_servers_status() {
 #[tokio::test]
 async fn warnings_reach_tracing() {
     let bench = Bench::new().await;
-    bench.add_configmap("a").await;
+    let mut pod = testkit::pod("a");
+    pod["spec"]["nodeSelector"] = json!({"beta.kubernetes.io/os": "linux"});
     // With only one subscriber, tracing would let another test's thread switch the event off.
     let _second = tracing::Dispatch::new(Warnings::default());
-    let (a, warnings) = (bench.configmaps().named("a"), Warnings::default());
-    a.patch(Patch::merge(json!({"typo": 1}))).with_subscriber(warnings.clone()).await.unwrap();
-    assert_eq!(*warnings.0.lock(), ["the server warns: unknown field \"typo\""]);
+    let (pods, warnings) = (bench.client.kind::<Pod>(), Warnings::default());
+    let create = pods.in_namespace(&bench.namespace).create(&serde_json::from_value(pod).unwrap());
+    create.with_subscriber(warnings.clone()).await.unwrap();
+    let warnings = warnings.0.lock();
+    let start = "the server warns: spec.nodeSelector[beta.kubernetes.io/os]: deprecated";
+    assert!(warnings.len() == 1 && warnings[0].starts_with(start), "{warnings:?}");
 }
 
 #[tokio::test]
@@ -195,14 +199,9 @@ async fn a_status_needs_update_status() {
     bench.admin.create(&bench.path("pods"), &testkit::pod("a")).await;
     let a = bench.client.kind::<Pod>().in_namespace(&bench.namespace).named("a");
     let set_reason = |pod: &mut Pod| pod.status.get_or_insert_default().reason = Some("Why".into());
-    let _second = tracing::Dispatch::new(Warnings::default());
-    let warnings = Warnings::default();
-    let advice = || warnings.0.lock().iter().filter(|it| it.contains("call update_status")).count();
-
-    let pod = a.update(set_reason).with_subscriber(warnings.clone()).await.unwrap();
-    assert_eq!((pod.status.unwrap().reason, advice()), (None, 1));
-    let pod = a.update_status(set_reason).with_subscriber(warnings.clone()).await.unwrap();
-    assert_eq!((pod.status.unwrap().reason, advice()), (Some("Why".into()), 1));
+    assert_fails(a.update(set_reason).await, ErrorKind::InvalidInput, "update_status");
+    let pod = a.update_status(set_reason).await.unwrap();
+    assert_eq!(pod.status.unwrap().reason, Some("Why".into()));
     assert_fails(
         a.update_status(|pod| pod.spec = None).await,
         ErrorKind::InvalidInput,

@@ -145,7 +145,7 @@ where
     dry_a.add_finalizer("example.com/dry").await.unwrap();
     dry_a.remove_finalizer(finalizers[0]).await.unwrap();
     dry_a.delete().await.unwrap();
-    dry.delete_collection().await.unwrap();
+    dry.delete_all().await.unwrap();
     assert_eq!(bench.admin.list(&path).await, before);
 
     let list = all.clone().page_size(1).list().await.unwrap();

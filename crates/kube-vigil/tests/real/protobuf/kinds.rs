@@ -134,7 +134,10 @@ async fn empty_values_and_metadata_give_what_json_gives() {
                 let query = if metadata_only { query.metadata_only() } else { query };
                 both.push(initial_state(&mut query.watch()).await.remove(0));
             }
-            assert_eq!(compare(&both[0], &both[1].decode().unwrap()), None, "{path}");
+            let json = |it: &Object<Value>| serde_json::from_slice(&it.json()).unwrap();
+            for form in [json, |it: &Object<Value>| it.decode().unwrap()] {
+                assert_eq!(difference(&form(&both[0]), &form(&both[1])), None, "{path}");
+            }
         }
     }
 }

@@ -49,7 +49,8 @@ async fn a_watch_is_unhealthy_from_a_fault_until_its_successor_has_a_proof() {
 
 #[tokio::test]
 async fn a_watch_that_cannot_be_proven_or_is_refused_has_no_age() {
-    let mut stage = Stage::shared().await;
+    let plane = testkit::ControlPlane::without_streaming_lists().await;
+    let mut stage = Stage::on(&plane).await;
     let user = stage.plane.user();
     stage.admin.grant(&user, &stage.namespace, "configmaps", &["watch"]).await;
     stage.kubeconfig = stage.plane.kubeconfig_as(stage.relay.addr(), &user);

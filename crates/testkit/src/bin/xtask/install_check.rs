@@ -1,7 +1,8 @@
 //! `cargo xtask install-check`: what a new user does, outside the checkout.
 
 use crate::outside::{
-    K8S_OPENAPI, SMALLEST, cargo_in, crates_of, new_crate, sees_pods, snapshot, target_dir,
+    K8S_OPENAPI, SMALLEST, cargo_in, crates_of, first_rust_block, new_crate, sees_pods, snapshot,
+    target_dir,
 };
 use crate::shell::{self, executable};
 use anyhow::{Context, Result, ensure};
@@ -145,10 +146,4 @@ fn build_readme_example(
 fn build(dir: &Path, name: &str, patches: &[String]) -> Result<PathBuf> {
     shell::run(cargo_in(dir).args(["build", "--quiet"]).args(patches))?;
     Ok(target_dir().join("debug").join(executable(name)))
-}
-
-fn first_rust_block(markdown: &str) -> Option<&str> {
-    let (_, rest) = markdown.split_once("```rust")?;
-    let (_, rest) = rest.split_once('\n')?;
-    Some(rest.split_once("```")?.0)
 }

@@ -128,3 +128,9 @@ async fn prints(process: &mut Process, log: &Path, name: &str) -> Result<()> {
         sleep(Duration::from_millis(50)).await;
     }
 }
+
+pub fn first_rust_block(markdown: &str) -> Option<&str> {
+    let (_, rest) = markdown.split_once("```rust")?;
+    let (_, rest) = rest.split_once('\n')?;
+    Some(rest.split_once("```")?.0)
+}

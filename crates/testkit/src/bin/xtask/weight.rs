@@ -1,6 +1,6 @@
 //! `cargo xtask weight`: what a program that only watches pays to build, on kube and on us.
 
-use crate::compat::RELEASED;
+use crate::compat::FIRST_RELEASE;
 use crate::outside::{K8S_OPENAPI, SMALLEST, crates_of, new_crate, sees_pods, snapshot};
 use crate::shell::{self, executable, root};
 use anyhow::Result;
@@ -45,7 +45,7 @@ pub async fn run() -> Result<()> {
     Assets::locate()?;
     let scratch = Scratch::new()?;
     let git = |repository: &Path| json!(format!("file://{}", repository.display()));
-    let released = format!("git = {}, rev = {}", git(root()), json!(RELEASED));
+    let released = format!("git = {}, rev = {}", git(root()), json!(FIRST_RELEASE));
     let current = format!("git = {}", git(&snapshot(&scratch)?));
     let usual = |source: &str| format!("kube-vigil = {{ {source} }}\n{RUSTLS}\n{K8S_OPENAPI}");
     let bare =
