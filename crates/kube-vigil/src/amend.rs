@@ -24,6 +24,7 @@ pub(crate) struct Metadata {
     pub(crate) uid: String,
     pub(crate) resource_version: String,
     finalizers: Option<Vec<String>>,
+    pub(crate) annotations: Option<Value>,
 }
 
 impl Stored {

@@ -135,7 +135,7 @@ impl Call {
                 body.extend_from_slice(&chunk);
             }
             if let Some(write) = reply.write {
-                write.answered(&body);
+                write.answered(&body).await;
             }
             Ok((reply.head, body))
         })

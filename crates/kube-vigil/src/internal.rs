@@ -14,7 +14,7 @@ pub use crate::{
     connect::{
         ResponseBody,
         internal::{
-            Export, Exporter, SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming,
+            Exporter, SERVICE_ACCOUNT, ping_bound, send, send_in_time, send_streaming,
             with_environment, with_kubeconfig_text,
         },
     },

@@ -1,10 +1,15 @@
 //! Tells caches of the writes that their client makes, so that they can say when they show them.
 
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
+use futures_util::future::{BoxFuture, join_all};
 use http::Method;
 use kube_vigil_proto::Identity;
 use parking_lot::RwLock;
@@ -23,6 +28,14 @@ pub(crate) enum Effect {
     Unknown,
 }
 
+pub(crate) type Labels = HashMap<String, String>;
+
+tokio::task_local! {
+    /// Set during a reconciler's call: its writes whose events are late, each with the address of
+    /// the cache that lacks it.
+    pub(crate) static LATE_WRITES: RefCell<Vec<(usize, Effect)>>;
+}
+
 /// A cache of any kind, as far as its client's writes go.
 pub(crate) trait OwnWrites: Send + Sync {
     /// How many changes it has seen so far.
@@ -30,6 +43,10 @@ pub(crate) trait OwnWrites: Send + Sync {
 
     /// The namespace is empty for a cluster-scoped kind. `changes` is from before the request.
     fn wrote(&self, namespace: &str, effect: Effect, changes: u64);
+
+    /// Waits briefly for the event of a write that [`wrote`](Self::wrote) was told of, if it is sure
+    /// to come. If it is late, this call's reads fail until it has come.
+    fn show<'a>(&'a self, effect: &'a Effect, labels: &'a Labels) -> BoxFuture<'a, ()>;
 
     /// When the oldest write that the cache does not show was answered.
     fn oldest_unseen(&self) -> Option<Instant>;
@@ -121,9 +138,17 @@ impl PendingWrite {
         }
     }
 
-    pub(crate) fn answered(mut self, body: &[u8]) {
-        if let Some(address) = Address::parse(&self.target).filter(|_| self.is_awaited()) {
-            self.effect = Some(effect_of(body, address.namespace, self.is_deletion));
+    /// In a reconciler's call, it returns once the caches show the write.
+    pub(crate) async fn answered(mut self, body: &[u8]) {
+        let Some(address) = Address::parse(&self.target).filter(|_| self.is_awaited()) else {
+            return;
+        };
+        let (effect, labels) = effect_of(body, address.namespace, self.is_deletion);
+        let caches = self.caches.of(&address);
+        self.effect = Some(effect.clone());
+        drop(self);
+        if LATE_WRITES.try_with(|_| ()).is_ok() {
+            join_all(caches.iter().map(|cache| cache.show(&effect, &labels))).await;
         }
     }
 }
@@ -146,7 +171,7 @@ impl Drop for PendingWrite {
 }
 
 /// The answer is the object, or for most deletions a Status whose details name it.
-fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> Effect {
+fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> (Effect, Labels) {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Answer {
@@ -162,6 +187,7 @@ fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> Effect {
         deletion_timestamp: Option<IgnoredAny>,
         deletion_grace_period_seconds: i64,
         finalizers: Vec<IgnoredAny>,
+        labels: Labels,
     }
 
     let Answer { metadata, details } = serde_json::from_slice(answer).unwrap_or_default();
@@ -172,11 +198,12 @@ fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> Effect {
         None => is_deletion,
     };
     let id = Identity::new(namespace, &object.name, &object.uid, &object.resource_version);
-    match (object.uid.is_empty(), is_gone) {
+    let effect = match (object.uid.is_empty(), is_gone) {
         (true, _) => Effect::Unknown,
         (false, true) => Effect::Removed(id),
         (false, false) => Effect::Stored(id),
-    }
+    };
+    (effect, object.labels)
 }
 
 #[cfg(test)]
@@ -205,7 +232,7 @@ mod tests {
             (json!("text"), false, Effect::Unknown),
         ] {
             assert_eq!(
-                effect_of(answer.to_string().as_bytes(), "ci", is_deletion),
+                effect_of(answer.to_string().as_bytes(), "ci", is_deletion).0,
                 expected,
                 "{answer}"
             );

@@ -43,13 +43,13 @@ impl<K> Cache<K> {
     }
 
     /// The cache's objects that match a label selector, such as `app=web,tier in (a,b)`. It fails
-    /// for a selector that contradicts the cache's own.
+    /// for a selector that asks for a value that the cache's own rules out.
     pub fn select(&self, label_selector: &str) -> Result<Vec<Object<K>>> {
         let (selector, ours) =
             (LabelSelector::parse(label_selector)?, &self.store().selection.labels);
-        if selector.contradicts(ours) {
+        if selector.reaches_outside(ours) {
             return Err(invalid(format!(
-                "the cache has only objects with {ours}, and so knows nothing of those with {selector}"
+                "the cache has only objects with {ours}, and so cannot give all with {selector}"
             )));
         }
         let mut objects = self.list()?;
@@ -137,6 +137,7 @@ impl<K> Cache<K> {
     fn contents(&self) -> Result<RwLockReadGuard<'_, Contents<K>>> {
         if self.is_checked {
             self.fresh()?;
+            self.store().check_writes_of_this_call()?;
         }
         Ok(self.store().contents.read())
     }

@@ -5,13 +5,16 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use futures_util::future::BoxFuture;
 use kube_vigil_proto::Identity;
+use tokio::time::timeout;
 
 use super::{Store, contents::Contents};
 use crate::clock::Instant;
 use crate::{
-    Monitor, Object, ObjectId, State,
-    writes::{Effect, OwnWrites},
+    Error, ErrorKind, Monitor, Object, ObjectId, Result, State,
+    selection::Selection,
+    writes::{Effect, LATE_WRITES, Labels, OwnWrites},
 };
 
 /// Past this many, the writes are no longer told apart, and only a proof settles them.
@@ -72,6 +75,29 @@ impl<K> Contents<K> {
     }
 }
 
+impl<K> Store<K> {
+    pub(super) fn check_writes_of_this_call(&self) -> Result<()> {
+        let is_behind = LATE_WRITES.try_with(|late| {
+            late.borrow().iter().any(|(cache, it)| *cache == self.address() && self.lacks(it))
+        });
+        if !is_behind.unwrap_or(false) {
+            return Ok(());
+        }
+        let resource = self.monitors[0].subject().0;
+        let message = format!("the cache of {resource} does not show this call's write yet");
+        Err(Error::new(ErrorKind::Stale, message))
+    }
+
+    fn lacks(&self, effect: &Effect) -> bool {
+        let may_be_it = |write: &Write| write.effect == *effect || write.since != write.until;
+        self.oldest_unseen().is_some() && self.unseen.lock().writes.iter().any(may_be_it)
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
 impl<K> OwnWrites for Store<K> {
     fn changes(&self) -> u64 {
         self.contents.read().changes
@@ -93,6 +119,21 @@ impl<K> OwnWrites for Store<K> {
         if !changed_nothing && !contents.has_event_of(&effect, changes) {
             self.unseen.lock().push(effect);
         }
+    }
+
+    fn show<'a>(&'a self, effect: &'a Effect, labels: &'a Labels) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            let (Effect::Stored(id) | Effect::Removed(id)) = effect else { return };
+            let Some(monitor) = self.monitor_of(id.namespace()) else { return };
+            let Selection { fields, labels: selector, .. } = &self.selection;
+            let is_selected =
+                fields.is_empty() && selector.matches(|key| labels.get(key).map(String::as_str));
+            let is_held = self.contents.read().get(id.key()).is_some();
+            let shown = timeout(EVENT_GRACE, monitor.until(|_| !self.lacks(effect)));
+            if (is_selected || is_held) && shown.await.is_err() {
+                LATE_WRITES.with(|late| late.borrow_mut().push((self.address(), effect.clone())));
+            }
+        })
     }
 
     fn oldest_unseen(&self) -> Option<Instant> {

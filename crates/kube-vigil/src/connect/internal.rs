@@ -16,15 +16,15 @@ use super::{
     pool::OnBehalf,
 };
 pub use super::{
-    config::{Export, Exporter, SERVICE_ACCOUNT},
+    config::{Exporter, SERVICE_ACCOUNT},
     pool::ping_bound,
 };
 use crate::{Error, ErrorKind, Result};
 
 impl Exporter {
-    /// Nothing is read or written until [`changed`](Self::changed) is called.
+    /// For a program that is to act as this client does.
     pub fn of(client: &Client) -> Self {
-        Self { loader: client.0.loader.clone(), is_exported: false }
+        Self::new(client.0.loader.clone(), client.server(), client.default_namespace())
     }
 }
 

@@ -26,7 +26,7 @@ impl<K: DeserializeOwned> Query<K> {
     /// server, the apply may remove nothing, because a type or a cache may have left that out.
     pub fn apply(&self, fields: &impl Serialize) -> Apply<K> {
         let (query, fields) = (self.clone(), to_json(fields));
-        Apply { query, fields, force: false, part: Part::Object, is_checked: true }
+        Apply { query, fields, force: false, part: self.main_part(), is_checked: true }
     }
 }
 
@@ -81,13 +81,14 @@ impl<K: DeserializeOwned> Apply<K> {
             .write_call(Method::PATCH, format!("{path}{}", part.subresource()))
             .param("force", if force { "true" } else { "" })
             .body(APPLY_PATCH, to_yaml(&fields));
-        if is_checked {
-            OtherPart::of_fields(part, &fields, true).without_nulls().check(&call).await?;
-            if was_read(&fields) {
-                refuse_removals(&query.call(Method::GET, path), &call, &fields).await?;
-            }
+        if !is_checked {
+            return query.send(&call, &Value::Null, &Value::Null).await;
         }
-        query.send(&call).await
+        OtherPart::of_fields(part, &fields, true).without_blanks().check(&call).await?;
+        if was_read(&fields) {
+            refuse_removals(&query.call(Method::GET, path), &call, &fields).await?;
+        }
+        query.send(&call, &fields, &Value::Null).await
     }
 }
 
@@ -137,7 +138,9 @@ async fn refuse_removals(read: &Call, apply: &Call, fields: &Value) -> Result<()
 fn covers(new: &Value, old: &Value) -> bool {
     match old {
         Value::Null => true,
-        Value::Object(fields) => fields.iter().all(|(key, old)| covers(&new[key], old)),
+        Value::Object(fields) => {
+            new.is_object() && fields.iter().all(|(key, old)| covers(&new[key], old))
+        }
         Value::Array(old) => {
             let new = new.as_array().map_or(&[][..], Vec::as_slice);
             new.len() >= old.len() && old.iter().all(|old| new.iter().any(|new| covers(new, old)))

@@ -6,6 +6,7 @@
 
 use serde_json::Value;
 
+use super::Query;
 use crate::{
     Error, Result, call::Call, error::invalid, object::decode_json, wire::media::JSON_PATCH,
 };
@@ -14,6 +15,8 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Part {
     Object,
+    /// An object whose spec is fixed too, once it exists.
+    Metadata,
     Status,
 }
 
@@ -28,10 +31,22 @@ pub(super) struct OtherPart {
     lists_merge: bool,
 }
 
+impl<K> Query<K> {
+    /// What a write to an existing object can change.
+    pub(super) fn main_part(&self) -> Part {
+        match (self.api_kind().group(), self.api_kind().plural()) {
+            ("", "namespaces") | ("certificates.k8s.io", "certificatesigningrequests") => {
+                Part::Metadata
+            }
+            _ => Part::Object,
+        }
+    }
+}
+
 impl Part {
     pub(super) fn subresource(self) -> &'static str {
         match self {
-            Self::Object => "",
+            Self::Object | Self::Metadata => "",
             Self::Status => "/status",
         }
     }
@@ -43,6 +58,10 @@ impl Part {
                 "nothing was written, because the server would ignore the status: leave it out, \
                  and write it with update_status, patch_status or on_status"
             }
+            Self::Metadata => {
+                "nothing was written, because the server would ignore the spec or the status of \
+                 this kind: write them through their subresources, as with update_status or raw"
+            }
             Self::Status => {
                 "nothing was written, because a write of the status can change only status: \
                  call update, patch or apply for the rest"
@@ -50,10 +69,11 @@ impl Part {
         })
     }
 
-    fn may_ignore(self, pointer: &str) -> bool {
+    pub(super) fn may_ignore(self, pointer: &str) -> bool {
         let path: Vec<_> = pointer.split('/').skip(1).collect();
         match (self, &path[..]) {
             (Self::Object, path) => path.first() == Some(&"status"),
+            (Self::Metadata, path) => matches!(path.first(), Some(&("spec" | "status"))),
             (Self::Status, ["metadata", field, ..]) => {
                 matches!(*field, "labels" | "annotations" | "finalizers" | "ownerReferences")
             }
@@ -69,7 +89,7 @@ impl OtherPart {
     /// For an object, or a patch in the shape of one.
     pub(super) fn of_fields(sent_to: Part, fields: &Value, lists_merge: bool) -> Self {
         let mut wanted = leaves(fields);
-        wanted.retain(|(pointer, _)| sent_to.may_ignore(pointer));
+        wanted.retain(|(pointer, value)| sent_to.may_ignore(pointer) && !value.is_object());
         Self { sent_to, wanted, changed: Vec::new(), lists_merge }
     }
 
@@ -106,9 +126,9 @@ impl OtherPart {
         }
     }
 
-    /// For an object, where a null is only a field that its type has not set.
-    pub(super) fn without_nulls(mut self) -> Self {
-        self.wanted.retain(|(_, value)| !value.is_null());
+    /// For an object, where a null or an empty text is only a field that its type has not set.
+    pub(super) fn without_blanks(mut self) -> Self {
+        self.wanted.retain(|(_, value)| !value.is_null() && value != "");
         self
     }
 
@@ -146,7 +166,8 @@ impl OtherPart {
                 stored.len() == items.len()
                     && stored.iter().zip(items).all(|(it, item)| self.holds(it, item))
             }
-            (Value::Null, Value::Array(items)) => items.is_empty(),
+            // Kubernetes does not tell a zero value from one that is left out.
+            (Value::Null, wanted) => is_default(wanted),
             (Value::Number(stored), Value::Number(wanted)) => stored.as_f64() == wanted.as_f64(),
             _ => stored == wanted,
         }
@@ -166,11 +187,11 @@ pub(super) async fn rehearse(write: &Call) -> Result<Value> {
     decode_json(&write.rehearsal().bytes().await?)
 }
 
-/// Each value that is no map, with its JSON pointer.
+/// Each value that has no fields, with its JSON pointer.
 pub(super) fn leaves(object: &Value) -> Vec<(String, Value)> {
     let (mut found, mut pending) = (Vec::new(), vec![(String::new(), object)]);
     while let Some((pointer, value)) = pending.pop() {
-        let Value::Object(fields) = value else {
+        let Some(fields) = value.as_object().filter(|fields| !fields.is_empty()) else {
             found.push((pointer, value.clone()));
             continue;
         };

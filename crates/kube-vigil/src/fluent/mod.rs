@@ -3,6 +3,7 @@
 mod apply;
 mod carry_over;
 mod delete;
+mod dropped;
 mod ignored;
 mod logs;
 mod patch;

@@ -20,7 +20,7 @@ use crate::{
 impl<K: DeserializeOwned> Query<K> {
     /// Patches the named object.
     pub fn patch(&self, patch: Patch) -> impl Future<Output = Result<K>> + use<K> {
-        self.clone().send_patch("patch", Part::Object, patch)
+        self.clone().send_patch("patch", self.main_part(), patch)
     }
 
     /// Patches the named object's `status` subresource. The patch is written against the whole
@@ -32,8 +32,11 @@ impl<K: DeserializeOwned> Query<K> {
     async fn send_patch(self, verb: &'static str, part: Part, patch: Patch) -> Result<K> {
         let path = self.object_path(verb)? + part.subresource();
         let mut body = patch.body?;
-        if Partial::of(&body) == Some(Partial::Transformed) {
-            return Err(Partial::Transformed.refusal(verb));
+        match Partial::of(&body) {
+            // The fields that were not read would go as nulls or zeros.
+            Some(Partial::MetadataOnly) if is_only_metadata(&body) => {}
+            Some(partial) => return Err(partial.refusal(verb)),
+            None => {}
         }
         strip_metadata_kind(&mut body);
         self.check_scope(&body["metadata"])?;
@@ -43,8 +46,13 @@ impl<K: DeserializeOwned> Query<K> {
         };
         let call = self.write_call(Method::PATCH, path).body(patch.media_type, body.to_string());
         other_part.check(&call).await?;
-        self.send(&call).await
+        self.send(&call, &body, &Value::Null).await
     }
+}
+
+fn is_only_metadata(fields: &Value) -> bool {
+    let mut keys = fields.as_object().into_iter().flat_map(|fields| fields.keys());
+    keys.all(|key| matches!(&**key, "apiVersion" | "kind" | "metadata"))
 }
 
 impl<K> Query<K> {

@@ -55,7 +55,7 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
         &self,
         change: F,
     ) -> impl Future<Output = Result<K, R::Error>> + use<K, R, F> {
-        self.clone().edit("update", Part::Object, change)
+        self.clone().edit("update", self.main_part(), change)
     }
 
     /// Like [`update`](Self::update), for the `status` subresource. An edit of anything but
@@ -93,12 +93,17 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
                 change(&mut object).into_result()?;
                 (before, to_json(&object)?)
             };
-            if before == after {
+            let stored = decode_json(&json)?;
+            let mut body = carry_over(&stored, &before, after.clone())?;
+            // A type's default looks the same whether the closure has set it or not. A status is
+            // its writer's own, so there it is stored.
+            if part == Part::Status && after["status"].is_object() {
+                fill_in(&mut body["status"], &after["status"]);
+            }
+            if body == stored {
                 return Ok(self.decode_whole(&json)?);
             }
             check_edit(verb, part, &before, &after)?;
-            let stored = decode_json(&json)?;
-            let mut body = carry_over(&stored, &before, after)?;
             self.target_of(verb, &mut body)?;
             match self.put(&path, part, &stored, body).await {
                 Ok(written) => return Ok(written),
@@ -120,6 +125,9 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
         }
         let path = self.target_of("replace", &mut object)?.object_path("replace")?;
         let version = object["metadata"]["resourceVersion"].as_str().filter(|it| !it.is_empty());
+        // Without a status of its own, an object does not ask for the stored one to be cleared.
+        let keeps_status =
+            object["status"].is_null() || version.is_none() && is_default(&object["status"]);
         let unread =
             |error: Error| error.context("replace reads the object first, to lose no field");
         let mut contention = Contention::new(self.settings.timeout);
@@ -131,35 +139,51 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
             if stored.is_null()
                 || version.is_some_and(|it| stored["metadata"]["resourceVersion"] != it)
             {
-                return self.send(&self.put_call(&path, Part::Object, &object)).await;
+                return self
+                    .send(&self.put_call(&path, Part::Object, &object), &object, &stored)
+                    .await;
             }
             let mut before = to_json(&decode_json::<K>(&json).map_err(unread)?)?;
             self.target_of("replace", &mut before)?;
-            let body = carry_over(&stored, &before, object.clone())?;
-            // An object without a status of its own does not ask for the stored one to be cleared.
-            let outcome = if is_default(&object["status"]) {
-                self.send(&self.put_call(&path, Part::Object, &pinned(body, &stored))).await
-            } else {
-                self.put(&path, Part::Object, &stored, body).await
-            };
-            match outcome {
+            let mut after = object.clone();
+            // The server gives a Namespace its spec.
+            if self.main_part() == Part::Metadata
+                && is_default(&object["spec"])
+                && version.is_none()
+            {
+                after["spec"] = before["spec"].clone();
+            }
+            if keeps_status {
+                after["status"] = before["status"].clone();
+            }
+            let mut body = carry_over(&stored, &before, after)?;
+            // An object that was built, and not read, means its type's defaults too.
+            if version.is_none() {
+                fill_in(&mut body, &without_status(&object));
+            }
+            match self.put(&path, self.main_part(), &stored, body).await {
                 Err(error) if version.is_none() => contention.pause_after(error).await?,
                 outcome => return outcome,
             }
         }
     }
 
-    /// Writes `body` in place of `stored`, unless the server would ignore its new status.
+    /// Writes `body` in place of `stored`, unless the server would ignore a part that is new.
     async fn put(&self, path: &str, part: Part, stored: &Value, body: Value) -> Result<K> {
         let body = pinned(body, stored);
         let call = self.put_call(path, part, &body);
-        let edits_status = part == Part::Object
-            && body["status"] != stored["status"]
-            && !(is_blank(&body["status"]) && is_blank(&stored["status"]));
-        if edits_status && rehearse(&call).await?["status"] == stored["status"] {
-            return Err(part.refusal());
+        for field in ["spec", "status"] {
+            let (old, new) = (&stored[field], &body[field]);
+            let is_edited = old != new && !(is_blank(old) && is_blank(new));
+            if is_edited
+                && part != Part::Status
+                && part.may_ignore(&format!("/{field}"))
+                && rehearse(&call).await?[field] == *old
+            {
+                return Err(part.refusal());
+            }
         }
-        self.send(&call).await
+        self.send(&call, &body, stored).await
     }
 
     fn put_call(&self, path: &str, part: Part, body: &Value) -> Call {
@@ -172,6 +196,23 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
 fn pinned(mut body: Value, stored: &Value) -> Value {
     body["metadata"]["resourceVersion"] = stored["metadata"]["resourceVersion"].clone();
     body
+}
+
+/// Adds the fields of `given` that `body` lacks.
+fn fill_in(body: &mut Value, given: &Value) {
+    match (body, given) {
+        (Value::Object(body), Value::Object(given)) => {
+            for (key, given) in given.iter().filter(|(_, given)| !given.is_null()) {
+                fill_in(body.entry(key).or_insert(Value::Null), given);
+            }
+        }
+        (body @ Value::Null, Value::Object(_)) => {
+            *body = Value::Object(Default::default());
+            fill_in(body, given);
+        }
+        (body @ Value::Null, given) => *body = given.clone(),
+        _ => {}
+    }
 }
 
 fn is_blank(value: &Value) -> bool {

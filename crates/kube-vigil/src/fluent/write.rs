@@ -5,12 +5,13 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
-    Query,
+    Query, dropped,
     ignored::{OtherPart, Part},
 };
 use crate::{
-    Result,
+    Error, Result,
     call::Call,
+    error::invalid,
     object::{Partial, decode_json, to_json},
     wire::media::JSON,
 };
@@ -19,7 +20,8 @@ use crate::{
 /// query or from the object; `kind` and `apiVersion` are filled in.
 ///
 /// A write of which the server would drop a part fails, and stores nothing. Such parts are a field
-/// that the kind's schema lacks, and a `status` that belongs to the subresource.
+/// that the kind's schema lacks, and a `status` that belongs to the subresource. A field that a
+/// feature gate or a webhook removes shows only in the answer, so that error comes after the write.
 impl<K: DeserializeOwned> Query<K> {
     /// Creates the object. `metadata.generateName` may stand in for a name.
     pub fn create(&self, object: &K) -> impl Future<Output = Result<K>> + use<K>
@@ -29,20 +31,33 @@ impl<K: DeserializeOwned> Query<K> {
         let (query, object) = (self.clone(), to_json(object));
         async move {
             let mut object = object?;
+            if Partial::of(&object) == Some(Partial::MetadataOnly)
+                && !query.settings.type_holds_only_metadata
+            {
+                return Err(invalid(
+                    "create would store an empty copy, because only the metadata was read: get \
+                     the whole object first",
+                ));
+            }
             let path = query.target_of("create", &mut object)?.collection;
             let call = query.write_call(Method::POST, path).body(JSON, object.to_string());
             OtherPart::of_fields(Part::Object, &object, true)
                 .without_defaults()
                 .check(&call)
                 .await?;
-            query.send(&call).await
+            query.send(&call, &object, &Value::Null).await
         }
     }
 
-    pub(super) async fn send(&self, call: &Call) -> Result<K> {
-        self.decode_whole(&call.bytes().await?).map_err(|error| {
+    /// `sent` is the call's body, and `before` is the object that it replaces, if that is known.
+    pub(super) async fn send(&self, call: &Call, sent: &Value, before: &Value) -> Result<K> {
+        let answer = call.bytes().await?;
+        let unreadable = |error: Error| {
             call.blame(error.context("the write succeeded, but its answer is unreadable"))
-        })
+        };
+        let stored = decode_json(&answer).map_err(unreadable)?;
+        dropped::check(sent, before, &stored).map_err(|error| call.blame(error))?;
+        self.decode_whole(&answer).map_err(unreadable)
     }
 
     pub(super) fn decode_whole(&self, json: &[u8]) -> Result<K> {

@@ -43,6 +43,8 @@ struct Position {
     covers: u64,
     /// The watch has reached it, and it is not only what the checkpoint had.
     is_of_this_run: bool,
+    /// A change has come that it does not cover, as in the middle of a list.
+    is_passed: bool,
     /// When a list or an audit last agreed with the events so far, in Unix seconds.
     verified_at: Option<u64>,
 }
@@ -83,6 +85,7 @@ impl Books {
                 version: version.map(Into::into),
                 covers: 0,
                 is_of_this_run: false,
+                is_passed: false,
                 verified_at: header.and_then(|header| header.progress.verified_at),
             },
             proven: String::new(),
@@ -112,6 +115,7 @@ impl Books {
     /// Turns a change into what the handler is owed, if an earlier run was interrupted at this
     /// object. Tells whether the handler may know of its UID already.
     pub(super) fn resume<B>(&mut self, key: &Key, change: &mut Change<B>) -> bool {
+        self.position.is_passed = true;
         match (self.interrupted.remove(key), change.verb) {
             (None, Verb::Added) => return false,
             (Some(_), Verb::Modified) => change.verb = Verb::Added,
@@ -124,7 +128,12 @@ impl Books {
     /// Every event up to this version has been opened.
     pub(super) fn reached(&mut self, version: &str) {
         (self.position.version, self.position.covers) = (Some(version.into()), self.received);
-        self.position.is_of_this_run = true;
+        (self.position.is_of_this_run, self.position.is_passed) = (true, false);
+    }
+
+    /// Whether the watch's version covers every change that has come.
+    pub(super) fn is_at_a_version(&self) -> bool {
+        !self.position.is_passed
     }
 
     /// Every event up to this version has been opened, though no watch could resume from it.

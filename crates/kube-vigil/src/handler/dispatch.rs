@@ -8,7 +8,10 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, try_join_all},
+};
 use tokio::{sync::Notify, task::JoinSet, time::sleep};
 
 use super::{
@@ -18,6 +21,10 @@ use super::{
     source::Source,
 };
 use crate::{Error, ErrorKind, Event, ObjectId, Result, queue::attempt};
+
+/// How long a drain gives the watches to prove that they have missed nothing, and a checkpoint to
+/// learn which cluster this is.
+const LAST_PROOF: Duration = Duration::from_secs(5);
 
 /// Each event comes with the position of its watch. There is one, unless calls are batched.
 type Handler<K> =
@@ -84,20 +91,34 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
-        if self.check_cluster().await? {
-            self.work().await?;
-            for source in &mut self.sources {
-                source.save_at_the_end().await?;
-            }
+        // The user's order to drain is passed on once the watches have every change before it.
+        let asked = std::mem::take(&mut self.orders.drain);
+        let (drain, intakes, mut gap) = (self.orders.drain.clone(), self.intakes(), None);
+        let catching_up = async {
+            asked.cancelled().await;
+            let proofs = intakes.iter().map(|intake| intake.monitor.catch_up(LAST_PROOF));
+            gap = try_join_all(proofs).await.err().filter(|it| it.kind() != ErrorKind::Closed);
+            drain.cancel();
+            pending().await
+        };
+        tokio::select! {
+            outcome = self.handle_all() => outcome?,
+            never = catching_up => return never,
         }
         if let Some(error) = self.sources.iter().find_map(Source::error) {
             return Err(error);
+        }
+        if let Some(gap) = gap {
+            return Err(Error::new(
+                ErrorKind::Unfinished,
+                format!("changes may be missing: {gap}"),
+            ));
         }
         let undone: usize = self.sources.iter().map(|it| it.intake.ledger().undone()).sum();
         let is_kept = self.sources.iter().all(|source| source.journal.is_some());
         let fate = match (undone, is_kept) {
             (0, _) => return Ok(()),
-            (_, true) if !self.orders.drain.is_cancelled() => return Ok(()),
+            (_, true) if !asked.is_cancelled() => return Ok(()),
             (_, true) => "the next start gets them",
             (_, false) => "no checkpoint keeps them",
         };
@@ -105,6 +126,16 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             ErrorKind::Unfinished,
             format!("{undone} event(s) were not handled; {fate}"),
         ))
+    }
+
+    async fn handle_all(&mut self) -> Result<()> {
+        if self.check_cluster().await? {
+            self.work().await?;
+            for source in &mut self.sources {
+                source.save_at_the_end().await?;
+            }
+        }
+        Ok(())
     }
 
     /// False if the session ends first. Until the server answers a watch, those alone retry.
@@ -132,8 +163,9 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         };
         tokio::select! {
             biased;
-            () = self.orders.given() => Ok(false),
+            () = self.orders.to_stop() => Ok(false),
             checked = self.tenure.run(check) => checked.unwrap_or(Ok(false)),
+            () = self.orders.drain.cancelled().then(|()| sleep(LAST_PROOF)) => Ok(false),
         }
     }
 

@@ -43,7 +43,7 @@ pub(super) struct Tenure {
 /// The ways to end a handling, from the mildest.
 #[derive(Clone, Default)]
 pub(super) struct Orders {
-    /// Stop watching, and handle what waits.
+    /// Handle every change so far, and no later one.
     pub(super) drain: CancellationToken,
     /// Start no more calls.
     pub(super) finish: CancellationToken,
@@ -110,10 +110,11 @@ impl Handling {
         self.outcome.clone()
     }
 
-    /// Stops watching, and [ends](Self::ended) once each waiting event has been tried once more.
-    /// That is an error if any is not done then.
+    /// [Catches up](Monitor::catch_up), stops watching, and [ends](Self::ended) once each waiting
+    /// event has been tried once more. It ends with `Ok` only if every change made before this call
+    /// has been handled. A standby waits up to 12 s for the leader to tell that.
     pub fn drain(&self) {
-        self.order(&self.orders.drain);
+        self.orders.drain.cancel();
     }
 
     /// Starts no more calls, lets the running ones finish, saves, and [ends](Self::ended). Dropping
@@ -162,15 +163,15 @@ impl Tenure {
 
 impl Orders {
     pub(super) fn is_given(&self) -> bool {
-        [&self.drain, &self.finish, &self.cancel].iter().any(|order| order.is_cancelled())
+        self.drain.is_cancelled() || self.is_to_stop()
     }
 
-    pub(super) async fn given(&self) {
-        tokio::select! {
-            () = self.drain.cancelled() => {}
-            () = self.finish.cancelled() => {}
-            () = self.cancel.cancelled() => {}
-        }
+    pub(super) fn is_to_stop(&self) -> bool {
+        self.finish.is_cancelled() || self.cancel.is_cancelled()
+    }
+
+    pub(super) async fn to_stop(&self) {
+        self.finish.run_until_cancelled(self.cancel.cancelled()).await;
     }
 }
 

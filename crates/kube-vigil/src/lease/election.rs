@@ -68,11 +68,6 @@ impl Election {
         self.campaign_while(&self.views).await
     }
 
-    /// Reads the Lease, and does not take it.
-    pub(crate) async fn look(&self) -> Result<()> {
-        self.lock.clone()?.lock().await.look().await
-    }
-
     pub(crate) async fn campaign_while(&self, views: &Views) -> Result<Term> {
         let lock = self.lock.clone()?;
         loop {

@@ -95,6 +95,6 @@ impl<K> Object<K> {
         struct Head<T> {
             metadata: T,
         }
-        self.view::<Head<T>>().ok().map(|head| head.metadata)
+        self.decode_bytes::<Head<T>>(&self.stored.body.bytes()).ok().map(|head| head.metadata)
     }
 }

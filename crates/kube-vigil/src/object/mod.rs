@@ -14,7 +14,7 @@ mod patch;
 mod view;
 
 use std::{
-    any::Any,
+    any::{Any, type_name},
     borrow::Cow,
     fmt,
     marker::PhantomData,
@@ -102,15 +102,7 @@ impl<K> Object<K> {
     where
         K: DeserializeOwned,
     {
-        let bytes = self.stored.body.bytes();
-        let may_be_metadata = match self.stored.encoding {
-            Encoding::Json(_) => partial::may_be_metadata(&bytes),
-            Encoding::Protobuf(schema) => schema.kind() == partial::METADATA_KIND,
-        };
-        if may_be_metadata {
-            return self.blame(decode_marked(&self.stored.encoding.to_json(bytes)));
-        }
-        self.decode_bytes(&bytes)
+        self.decode_with_mark(self.stored.body.bytes())
     }
 
     /// Like [`decode`](Self::decode), but a cache that [keeps objects
@@ -145,7 +137,29 @@ impl<K> Object<K> {
     /// }
     /// ```
     pub fn view<T: DeserializeOwned>(&self) -> Result<T> {
-        self.decode_bytes(&self.stored.body.bytes())
+        let bytes = self.stored.body.bytes();
+        // A `Value` keeps the kind that the server gives to bare metadata, which is mark enough.
+        if type_name::<T>() == type_name::<serde_json::Value>() {
+            return self.decode_bytes(&bytes);
+        }
+        if self.may_be_metadata(&bytes) || partial::may_be_transformed(&bytes) {
+            note_partial_reads::<T>();
+        }
+        self.decode_with_mark(bytes)
+    }
+
+    fn decode_with_mark<T: DeserializeOwned>(&self, bytes: Cow<'_, [u8]>) -> Result<T> {
+        if self.may_be_metadata(&bytes) {
+            return self.blame(decode_marked(&self.stored.encoding.to_json(bytes)));
+        }
+        self.decode_bytes(&bytes)
+    }
+
+    fn may_be_metadata(&self, bytes: &[u8]) -> bool {
+        match self.stored.encoding {
+            Encoding::Json(_) => partial::may_be_metadata(bytes),
+            Encoding::Protobuf(schema) => schema.kind() == partial::METADATA_KIND,
+        }
     }
 
     fn decode_bytes<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {

@@ -45,8 +45,8 @@ impl Partial {
             Self::Transformed => "what the cache's transform has removed or changed",
         };
         invalid(format!(
-            "{verb} would erase {loss}: call update, which reads the whole object, or patch only \
-             the fields to change"
+            "{verb} would erase {loss}: call update or update_status, which read the whole object, \
+             or patch only the fields to change"
         ))
     }
 
@@ -72,6 +72,10 @@ pub(crate) fn decode_marked<K: DeserializeOwned>(json: &[u8]) -> Result<K> {
 
 pub(super) fn may_be_metadata(json: &[u8]) -> bool {
     memchr::memmem::find(json, METADATA_KIND.as_bytes()).is_some()
+}
+
+pub(super) fn may_be_transformed(bytes: &[u8]) -> bool {
+    memchr::memmem::find(bytes, Partial::Transformed.text().as_bytes()).is_some()
 }
 
 pub(crate) fn note_partial_reads<K>() {

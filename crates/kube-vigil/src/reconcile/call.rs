@@ -9,6 +9,7 @@ use crate::{
     Object,
     lease::Term,
     queue::{Mishap, attempt},
+    writes::LATE_WRITES,
 };
 
 type Function<K> =
@@ -27,9 +28,10 @@ pub(super) struct Finalizer<K> {
 
 pub(super) enum Outcome {
     Succeeded(Next),
-    /// The object has gone from the cache. If it still exists with our finalizer, that was told.
+    /// The object has gone from the cache. It is news if it still exists with our finalizer, and no
+    /// replica has told of that.
     Departed {
-        keeps_finalizer: bool,
+        is_news: bool,
     },
     Failed(Failure),
     Mishap(Mishap),
@@ -47,6 +49,7 @@ impl<K> Calls<K> {
         term: Option<Arc<Term>>,
     ) -> Outcome {
         let call = attempt(Some(self.timeout), || self.steps(object, cx));
+        let call = LATE_WRITES.scope(Default::default(), call);
         let outcome = match &term {
             Some(term) => term.run(call).await,
             None => Some(call.await),
@@ -65,11 +68,9 @@ impl<K> Calls<K> {
                 return (self.reconcile)(object, cx).await.map(Outcome::Succeeded);
             }
             (None, Some(Finalizer { name, .. })) => {
-                return Ok(Outcome::Departed {
-                    keeps_finalizer: departure::tell(&cx, name).await?,
-                });
+                return Ok(Outcome::Departed { is_news: departure::tell(&cx, name).await? });
             }
-            (None, None) => return Ok(Outcome::Departed { keeps_finalizer: false }),
+            (None, None) => return Ok(Outcome::Departed { is_news: false }),
         };
         let next = match (has_finalizer(&object, name), object.is_being_deleted()) {
             (true, false) => {

@@ -102,7 +102,7 @@ impl Context {
 
     /// Sets one of the object's `status.conditions`, with the generation that this call was given.
     /// A `status` of `None` is `Unknown`. Other conditions are kept, `lastTransitionTime` moves
-    /// only with the status, and nothing is written if nothing changes.
+    /// only with the status, and nothing is written if the cache shows it so already.
     ///
     /// It needs the rights to get the object, and to patch its `status` subresource.
     pub async fn set_condition(

@@ -4,12 +4,20 @@
 //! deletion will hang, and so we say what happened. An installation that takes it over removes our
 //! note again.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 
 use super::Context;
-use crate::{Object, ObjectKey, Result, amend::Stored, clock::Instant};
+use crate::{
+    Object, ObjectKey, Result,
+    amend::{Metadata, Stored},
+    clock::Instant,
+};
 
 const ANNOTATION: &str = "kube-vigil/left-selector";
 /// A standby keeps a departure for this long, in case that it takes over before the leader has told.
@@ -45,17 +53,34 @@ impl Departures {
     }
 }
 
-/// Annotates the call's object if it still exists and has the finalizer. Tells whether it does.
+/// Annotates the call's object if it still exists, has the finalizer and lacks the note. Tells
+/// whether that was so.
 pub(super) async fn tell(cx: &Context, finalizer: &str) -> Result<bool> {
     let note = format!(
         "{finalizer} stays on this object, and no cleanup has run, because the object has left the \
          selector of {}. Let it match again, or remove the finalizer.",
         cx.client().field_manager()
     );
-    let has_finalizer = |stored: &Stored| stored.finalizer_patch(finalizer, true).is_none();
-    let patch_for = |stored: &Stored| has_finalizer(stored).then(|| annotation_patch(json!(note)));
-    let stored = cx.amend("", patch_for).await?;
-    Ok(stored.is_some_and(|it| it.metadata.uid == cx.object().uid() && has_finalizer(&it)))
+    let is_news = AtomicBool::new(false);
+    let patch_for = |stored: &Stored| {
+        let Metadata { uid, annotations, .. } = &stored.metadata;
+        let is_due = uid == cx.object().uid()
+            && stored.finalizer_patch(finalizer, true).is_none()
+            && annotations.as_ref().is_none_or(|all| all[ANNOTATION] != *note);
+        is_news.store(is_due, Ordering::Relaxed);
+        is_due.then(|| annotation_patch(json!(note)))
+    };
+    match cx.amend("", patch_for).await {
+        // The log and the metric can tell of it, even where a webhook refuses the annotation.
+        Err(error)
+            if is_news.load(Ordering::Relaxed)
+                && matches!(error.code(), Some(400 | 403 | 413 | 422)) =>
+        {
+            tracing::warn!("cannot put {ANNOTATION} on {}: {error}", cx.object().key());
+            Ok(true)
+        }
+        outcome => Ok(outcome?.is_some() && is_news.load(Ordering::Relaxed)),
+    }
 }
 
 pub(super) fn is_told<K>(object: &Object<K>, finalizer: &str) -> bool {

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{Backoff, Time};
 use tokio::{
     task::{JoinSet, coop},
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use super::{
@@ -38,6 +38,8 @@ const REST: Backoff = Backoff {
 const REST_AFTER_CHANGE: Duration = Duration::from_secs(1);
 /// A proof comes with no event, so a driver that waits for one looks again this often.
 pub(crate) const RECHECK: Duration = Duration::from_millis(25);
+/// How long a stop waits for objects that have left the selector to be told of.
+const LAST_DEPARTURES: Duration = Duration::from_secs(5);
 const TRIGGERS_PER_TURN: usize = 256;
 
 /// One reconciler's own settings.
@@ -149,19 +151,39 @@ impl<K: 'static> Member for Plan<K> {
 }
 
 impl<K: 'static> Driver<K> {
-    async fn run(mut self, triggers: Triggers) -> Result<()> {
-        let outcome = self.work(triggers).await;
+    async fn run(mut self, mut triggers: Triggers) -> Result<()> {
+        let outcome = self.work(&mut triggers).await;
         self.post.stop.cancel();
         self.post.figures.lock().has_stopped = true;
+        self.finish_calls().await;
+        let _ = timeout(LAST_DEPARTURES, self.tell_departures(triggers)).await;
+        outcome
+    }
+
+    async fn finish_calls(&mut self) {
         while let Some(joined) = self.running.join_next().await {
             if let Ok((key, cx, outcome)) = joined {
                 self.settle(key, &cx, outcome);
             }
         }
-        outcome
     }
 
-    async fn work(&mut self, triggers: Triggers) -> Result<()> {
+    /// The next replica's cache will not have these objects, so it could not tell of them.
+    async fn tell_departures(&mut self, mut triggers: Triggers) {
+        while let Some(Some(trigger)) = triggers.next().now_or_never() {
+            if matches!(trigger, Trigger::Deleted(_)) {
+                let _ = self.take(trigger);
+            }
+            coop::consume_budget().await;
+        }
+        let keys: Vec<_> = self.departures.keys().filter(|key| self.find(key).is_none()).collect();
+        for key in keys {
+            self.launch(Started { key, waited: Duration::ZERO, failures: 0 });
+            self.finish_calls().await;
+        }
+    }
+
+    async fn work(&mut self, triggers: &mut Triggers) -> Result<()> {
         let (stop, mut terms) = (self.post.stop.clone(), self.post.terms.clone());
         let mut triggers = triggers.ready_chunks(TRIGGERS_PER_TURN);
         while !stop.is_cancelled() {
@@ -353,8 +375,8 @@ impl<K: 'static> Driver<K> {
         let now = self.now();
         let failure = match outcome {
             Outcome::Succeeded(next) => return self.queue.done(key, next.0, now),
-            Outcome::Departed { keeps_finalizer } => {
-                if keeps_finalizer {
+            Outcome::Departed { is_news } => {
+                if is_news {
                     tracing::warn!(
                         reconciler = self.name,
                         "{key} has left the selector with our finalizer on it; it may be another \

@@ -92,9 +92,7 @@ impl Figures {
             Outcome::Succeeded(Next(None)) => self.successes += 1,
             Outcome::Succeeded(Next(Some(_))) => self.requeues += 1,
             Outcome::Failed(_) | Outcome::Mishap(_) => self.errors += 1,
-            Outcome::Departed { keeps_finalizer } => {
-                self.left_selector += u64::from(*keeps_finalizer)
-            }
+            Outcome::Departed { is_news } => self.left_selector += u64::from(*is_news),
             Outcome::Cancelled => {}
         }
         match outcome {

@@ -41,31 +41,20 @@ impl LabelSelector {
 
     /// Whether an object matches, given a look-up of its labels.
     pub(crate) fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|(key, test)| {
-            let value = label(key);
-            let number = || value.and_then(|value| value.parse::<i64>().ok());
-            match test {
-                Test::Exists => value.is_some(),
-                Test::Absent => value.is_none(),
-                Test::In(values) => value.is_some_and(|value| values.contains(value)),
-                Test::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
-                Test::Above(bound) => number().is_some_and(|number| number > *bound),
-                Test::Below(bound) => number().is_some_and(|number| number < *bound),
-            }
-        })
+        self.0.iter().all(|(key, test)| test.passes(label(key)))
     }
 
-    /// Whether no object can match both. It looks only for a label that the two disagree on.
-    pub(crate) fn contradicts(&self, other: &Self) -> bool {
-        let excludes = |one: &Test, other: &Test| match (one, other) {
-            (Test::Absent, Test::Exists | Test::In(_) | Test::Above(_) | Test::Below(_)) => true,
-            (Test::In(values), Test::In(others)) => values.is_disjoint(others),
-            (Test::In(values), Test::NotIn(others)) => values.is_subset(others),
+    /// Whether it asks for a label or a value that `scope` rules out.
+    pub(crate) fn reaches_outside(&self, scope: &Self) -> bool {
+        let is_outside = |asked: &Test, allowed: &Test| match (asked, allowed) {
+            (Test::In(values), _) => values.iter().any(|value| !allowed.passes(Some(value))),
+            (Test::Absent, _) => !allowed.passes(None),
+            (_, Test::Absent) => !asked.passes(None),
+            (_, Test::In(values)) => !values.iter().any(|value| asked.passes(Some(value))),
             _ => false,
         };
-        self.0.iter().any(|(key, ours)| {
-            let mut theirs = other.0.iter().filter(|(their_key, _)| their_key == key);
-            theirs.any(|(_, theirs)| excludes(ours, theirs) || excludes(theirs, ours))
+        self.0.iter().any(|(key, asked)| {
+            scope.0.iter().any(|(other, allowed)| other == key && is_outside(asked, allowed))
         })
     }
 
@@ -89,6 +78,20 @@ impl LabelSelector {
 
     pub(crate) fn extend(&mut self, other: Self) {
         self.0.extend(other.0);
+    }
+}
+
+impl Test {
+    fn passes(&self, value: Option<&str>) -> bool {
+        let number = || value.and_then(|value| value.parse::<i64>().ok());
+        match self {
+            Self::Exists => value.is_some(),
+            Self::Absent => value.is_none(),
+            Self::In(values) => value.is_some_and(|value| values.contains(value)),
+            Self::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
+            Self::Above(bound) => number().is_some_and(|number| number > *bound),
+            Self::Below(bound) => number().is_some_and(|number| number < *bound),
+        }
     }
 }
 
@@ -211,6 +214,18 @@ mod tests {
         assert!(selector.add("a", Test::In(set(["b,c=d"]))).is_err());
         assert!(selector.add("a,b", Test::Exists).is_err());
         assert!(selector.add("a", Test::In(BTreeSet::new())).is_err());
+    }
+
+    #[test]
+    fn a_selector_reaches_outside_a_scope_by_what_that_rules_out() {
+        let scope = LabelSelector::parse("app in (web,db),!old").unwrap();
+        let reaches = |text| LabelSelector::parse(text).unwrap().reaches_outside(&scope);
+        for text in ["app in (web,mail)", "!app", "app notin (web,db)", "old", "old=1"] {
+            assert!(reaches(text), "{text}");
+        }
+        for text in ["", "app", "app=db", "app!=db", "tier=a", "old!=1"] {
+            assert!(!reaches(text), "{text}");
+        }
     }
 
     #[test]

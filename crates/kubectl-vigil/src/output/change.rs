@@ -85,6 +85,7 @@ pub struct Status {
     pub kind: StatusKind,
     pub resource: String,
     pub reason: Option<String>,
+    pub made_at: Instant,
     /// The age goes on growing while the status waits to be printed.
     as_of: Option<Instant>,
     unproven: Option<Unproven>,
@@ -104,7 +105,7 @@ impl Status {
     }
 
     pub fn bare(kind: StatusKind, resource: String) -> Self {
-        Self { kind, resource, reason: None, as_of: None, unproven: None }
+        Self { kind, resource, reason: None, made_at: Instant::now(), as_of: None, unproven: None }
     }
 
     /// While later events wait, the health's age speaks of those too. The initial state is only

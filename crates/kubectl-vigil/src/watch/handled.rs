@@ -11,6 +11,7 @@ use futures_util::{StreamExt, stream};
 use kube_vigil::{
     Client, ErrorKind, HandlerBuilder, Handling, Role, internal, lease::LeaseSettings,
 };
+use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
     time::timeout,
@@ -20,13 +21,16 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Job,
     news::{self, News},
-    outlet::{Outlet, STOPPING},
+    outlet::{Outlet, STOPPING, Term},
     program::Program,
 };
 use crate::{
     args::{Target, Untyped},
     exit::{self, Failure, Outcome},
-    output::{Status, stdout},
+    output::{
+        Status, StatusKind,
+        stdout::{self, Item},
+    },
     signals::{Signal, Signals},
     terminal,
 };
@@ -54,7 +58,7 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
         stdout,
         role: roles.clone(),
         status_events: args.status_events,
-        started_at: Instant::now(),
+        term: Term { started_at: Instant::now(), follows_a_break: false }.into(),
         stopping: CancellationToken::new(),
     });
     let handling = match signals.unless_signalled(builder(job, &outlet).start()).await {
@@ -67,7 +71,10 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
     let items = news::interleave(events, stream::poll_fn(move |cx| statuses.poll_recv(cx)));
     // Events can wait for a slow reader until long after their term.
-    let items = items.filter(move |_| ready(roles.borrow().is_leader()));
+    let items = items.filter(move |item| {
+        let is_stale = matches!(item, Item::Status(status) if status.kind == StatusKind::Stale);
+        ready(is_stale || roles.borrow().is_leader())
+    });
     let printing = stdout::print(items, job.formatter());
     let ending = async {
         let signal = signals.next().await;
@@ -84,7 +91,7 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     };
     let mut signal = None;
     let outcome = tokio::select! {
-        never = follow_roles(job, &handling, &role, status) => never,
+        never = follow_roles(job, &handling, &outlet.term, &role, status) => never,
         _ = handling.ended() => Ok(exit::DONE),
         outcome = printing => outcome,
         () = stdout::closed() => Ok(exit::DONE),
@@ -139,6 +146,7 @@ async fn shut_down(
 async fn follow_roles(
     job: &Job,
     handling: &Handling,
+    term: &Mutex<Term>,
     current: &watch::Sender<Role>,
     statuses: mpsc::UnboundedSender<Status>,
 ) -> Outcome {
@@ -147,11 +155,21 @@ async fn follow_roles(
     let mut next = roles.next().await;
     while let Some(role) = next {
         let is_leader = role.is_leader();
-        if let Some(lease) = &job.args.leader_elect
-            && was_leader.replace(is_leader) != Some(is_leader)
-        {
+        let before = was_leader.replace(is_leader);
+        if let Some(lease) = job.args.leader_elect.as_ref().filter(|_| before != Some(is_leader)) {
             let state = if is_leader { "leading, with" } else { "standing by for" };
             terminal::say(format_args!("{state} the Lease {lease}"));
+            let mut term = term.lock();
+            term.started_at = Instant::now();
+            term.follows_a_break |= before == Some(true);
+        }
+        // What a reader has had from us is not kept current any longer.
+        if before == Some(true) && !is_leader && job.args.status_events {
+            for target in &job.targets {
+                let mut status = Status::bare(StatusKind::Stale, target.label());
+                status.reason = Some("this replica has lost its Lease".into());
+                let _ = statuses.send(status);
+            }
         }
         current.send_replace(role.clone());
         let monitors = role.monitors();
@@ -159,7 +177,7 @@ async fn follow_roles(
             if is_leader { News::start(job, monitors) } else { News::of_standby(job, monitors) };
         let telling = async {
             let mut news = news::statuses(&job.args, &job.targets, monitors, true);
-            while let Some(status) = news.next().await {
+            while is_leader && let Some(status) = news.next().await {
                 let _ = statuses.send(status);
             }
             pending().await

@@ -6,10 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use kube_vigil::{
-    Client,
-    internal::{Export, Exporter},
-};
+use kube_vigil::{Client, internal::Exporter};
 use parking_lot::Mutex;
 
 use crate::exit::Failure;
@@ -19,7 +16,8 @@ pub struct Kubeconfig(Mutex<(Exporter, Option<Arc<File>>)>);
 /// It lasts for as long as a handler may read it.
 pub struct File {
     pub path: PathBuf,
-    _keeper: Option<Keeper>,
+    text: String,
+    _keeper: Keeper,
 }
 
 #[cfg(target_os = "linux")]
@@ -37,17 +35,11 @@ impl Kubeconfig {
     /// There is none while the handler would find the same by itself.
     pub fn current(&self) -> Result<Option<Arc<File>>, String> {
         let (exporter, file) = &mut *self.0.lock();
-        match exporter.changed() {
-            None => {}
-            Some(Export::Nothing) => *file = None,
-            Some(Export::File(path)) => *file = Some(Arc::new(File { path, _keeper: None })),
-            Some(Export::Text(text)) => match write(&text) {
-                Ok(written) => *file = Some(Arc::new(written)),
-                Err(error) => {
-                    exporter.forget();
-                    return Err(format!("cannot write the handler's kubeconfig: {error}"));
-                }
-            },
+        if let Some(text) = exporter.current()
+            && file.as_ref().is_none_or(|file| file.text != text)
+        {
+            let unwritten = |error| format!("cannot write the handler's kubeconfig: {error}");
+            *file = Some(Arc::new(write(text).map_err(unwritten)?));
         }
         Ok(file.clone())
     }
@@ -58,17 +50,24 @@ impl Kubeconfig {
 fn write(text: &str) -> io::Result<File> {
     use std::os::fd::AsRawFd;
 
-    use rustix::fs::{MemfdFlags, memfd_create};
-    let mut file = Keeper::from(memfd_create("kubeconfig", MemfdFlags::CLOEXEC)?);
+    use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+    let mut file =
+        Keeper::from(memfd_create("kubeconfig", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.write_all(text.as_bytes())?;
+    // All handlers share it, so none may change it.
+    fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
     // `/proc` may be of another PID namespace than ours, and then knows us by another number.
     let process = std::fs::canonicalize("/proc/self")?;
-    Ok(File { path: process.join(format!("fd/{}", file.as_raw_fd())), _keeper: Some(file) })
+    Ok(File {
+        path: process.join(format!("fd/{}", file.as_raw_fd())),
+        text: text.into(),
+        _keeper: file,
+    })
 }
 
 #[cfg(not(target_os = "linux"))]
 fn write(text: &str) -> io::Result<File> {
     let mut file = Keeper::with_prefix("kube-vigil-")?;
     file.write_all(text.as_bytes())?;
-    Ok(File { path: file.path().into(), _keeper: Some(file) })
+    Ok(File { path: file.path().into(), text: text.into(), _keeper: file })
 }

@@ -52,9 +52,13 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     if has_label_columns && !matches!(args.format(), Format::Table | Format::Wide | Format::Diff) {
         return Err(Failure::usage("-L and --show-labels go only with -o table, wide and diff"));
     }
+    let is_handled = args.state.is_some()
+        || args.debounce.is_some()
+        || args.leader_elect.is_some()
+        || !args.handler.is_empty();
     let monitors = Arc::default();
     if let Some(limit) = args.timeout {
-        signals.set_deadline(Box::pin(verdict_after(limit, Arc::clone(&monitors))));
+        signals.set_deadline(Box::pin(verdict_after(limit, Arc::clone(&monitors), is_handled)));
     }
     let admin = args.admin.serve().await?;
     let (client, targets) = match signals.unless_signalled(prepare(&args, connection, &admin)).await
@@ -63,10 +67,6 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
         Err(signal) => return Ok(signal.exit_code()),
     };
 
-    let is_handled = args.state.is_some()
-        || args.debounce.is_some()
-        || args.leader_elect.is_some()
-        || !args.handler.is_empty();
     let job = Job { args, targets, fields, admin, monitors };
     if is_handled {
         handled::run(&job, &client, signals).await
@@ -97,9 +97,17 @@ impl Job {
 }
 
 /// The exit code for `--timeout`. A script must not take an outage for a quiet time.
-async fn verdict_after(limit: Duration, monitors: Arc<Mutex<Vec<Monitor>>>) -> u8 {
+async fn verdict_after(
+    limit: Duration,
+    monitors: Arc<Mutex<Vec<Monitor>>>,
+    is_handled: bool,
+) -> u8 {
     tokio::time::sleep(limit).await;
     let monitors = monitors.lock().clone();
+    // A handler's drain takes the proof itself.
+    if is_handled && !monitors.is_empty() {
+        return exit::DONE;
+    }
     let proofs = try_join_all(monitors.iter().map(|monitor| monitor.catch_up(LAST_PROOF))).await;
     let mut healths = monitors.iter().map(Monitor::health);
     let trouble = match proofs {

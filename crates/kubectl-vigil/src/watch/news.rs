@@ -97,9 +97,15 @@ pub fn interleave(
         }
         let event = events.poll_next_unpin(cx);
         match &event {
-            // A SYNCED that was overtaken must not pass for the latest news.
-            Poll::Ready(Some(Item::Status(synced))) => {
-                repeat = stale.get(&synced.resource).cloned()
+            // A status that was overtaken must not pass for the latest news.
+            Poll::Ready(Some(Item::Status(status))) => {
+                let is_older = |it: &Status| it.made_at < status.made_at;
+                if status.kind == StatusKind::Live
+                    && stale.get(&status.resource).is_some_and(is_older)
+                {
+                    stale.remove(&status.resource);
+                }
+                repeat = stale.get(&status.resource).cloned();
             }
             Poll::Pending => {
                 if let Some((resource, status)) = live.pop_first() {

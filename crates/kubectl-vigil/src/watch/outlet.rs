@@ -2,14 +2,15 @@
 
 use std::{sync::Arc, time::Instant};
 
-use kube_vigil::{ApiKind, Event, Role};
+use kube_vigil::{ApiKind, Event, Role, State};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{LAST_WRITE, program::Program};
 use crate::{
     args::Untyped,
-    output::{Change, Status, stdout::Item},
+    output::{Change, Status, StatusKind, stdout::Item},
 };
 
 /// The cause of a call that was not made because we are stopping. It is no failure to report.
@@ -26,8 +27,15 @@ pub struct Outlet {
     pub stdout: mpsc::UnboundedSender<Item>,
     pub role: watch::Receiver<Role>,
     pub status_events: bool,
-    pub started_at: Instant,
+    pub term: Mutex<Term>,
     pub stopping: CancellationToken,
+}
+
+#[derive(Clone, Copy)]
+pub struct Term {
+    pub started_at: Instant,
+    /// An earlier one has ended, which was told as STALE.
+    pub follows_a_break: bool,
 }
 
 impl Outlet {
@@ -55,7 +63,14 @@ impl Outlet {
         for from in synced.into_iter().filter(|_| self.status_events) {
             let health = self.leader().await?.monitors()[from].health();
             let label = self.sources[from].1.clone();
-            self.print(Item::Status(Status::synced(label, &health, self.started_at))).await?;
+            let term = *self.term.lock();
+            let synced = Status::synced(label, &health, term.started_at);
+            if term.follows_a_break && health.state != State::Stale {
+                let mut live = synced.clone();
+                live.kind = StatusKind::Live;
+                self.print(Item::Status(live)).await?;
+            }
+            self.print(Item::Status(synced)).await?;
         }
         Ok(())
     }

@@ -150,7 +150,8 @@ async fn a_later_term_gets_the_differences_and_no_replay() {
     stage.admin.delete(&stage.configmaps, "deleted").await;
     stage.admin.patch(&leases, "lead", &holder("")).await;
     run.until("a second sync", async |run| run.stdout().matches("SYNCED").count() == 2).await;
-    assert_eq!(run.summary()[4..], ["DELETED deleted (inferred)", "MODIFIED changed", "SYNCED"]);
+    let later = ["STALE", "DELETED deleted (inferred)", "MODIFIED changed", "LIVE", "SYNCED"];
+    assert_eq!(run.summary()[4..], later);
 }
 
 #[tokio::test]

@@ -11,15 +11,19 @@ use crate::harness::{Run, Stage};
 
 const LEAD: &str = "watch cm --leader-elect lead -o json";
 
+async fn mark(stage: &Stage<'_>) -> Value {
+    let lease = stage.admin.get(&format!("{}/lead", stage.leases())).await;
+    let note = lease["metadata"]["annotations"]["kube-vigil/progress"].as_str().unwrap();
+    let note: Value = note.parse().unwrap();
+    note["marks"].as_object().unwrap().values().next().unwrap().clone()
+}
+
 /// Waits until the leader has noted in its Lease that all up to now is done, or listed as undone.
 async fn until_noted(stage: &Stage<'_>, object: &Value) -> Value {
     let number = |version: &Value| version.as_str().and_then(|it| it.parse::<u64>().ok());
     let mut mark = Value::Null;
     eventually("the leader's note", async || {
-        let lease = stage.admin.get(&format!("{}/lead", stage.leases())).await;
-        let note = lease["metadata"]["annotations"]["kube-vigil/progress"].as_str().unwrap();
-        let note: Value = note.parse().unwrap();
-        mark = note["marks"].as_object().unwrap().values().next().unwrap().clone();
+        mark = self::mark(stage).await;
         mark["initial"].is_null()
             && number(&mark["version"]) >= number(&object["metadata"]["resourceVersion"])
     })
@@ -149,6 +153,64 @@ async fn a_standby_exits_zero_at_its_timeout_only_if_the_leader_has_done_all() {
 }
 
 #[tokio::test]
+async fn a_brief_run_finishes_its_takeover_and_a_standby_knows_what_it_has_not_seen() {
+    let stage = Stage::shared().await;
+    stage.create("a").await;
+    stage.create("b").await;
+    let brief = format!("{LEAD} --watch-only --timeout 1s");
+    assert_eq!(stage.start(&brief).exit_code().await, Some(0));
+    stage.admin.delete(&stage.configmaps, "a").await;
+    let mut run = stage.start(&brief);
+    assert_eq!(run.exit_code().await, Some(0), "{}", run.stderr());
+    assert_eq!(run.summary(), ["DELETED a (inferred)"]);
+
+    let dead = json!({"spec": {"holderIdentity": "dead", "leaseDurationSeconds": 1000}});
+    stage.admin.patch(&stage.leases(), "lead", &dead).await;
+    stage.admin.delete(&stage.configmaps, "b").await;
+    stage.start(&brief).fails(4, &["1 event(s)"]).await;
+}
+
+#[tokio::test]
+async fn a_deletion_outlives_a_change_of_selector_and_a_leader_of_other_kinds() {
+    let stage = Stage::shared().await;
+    stage.create("a").await;
+    let run = async |query: &str| {
+        let mut run =
+            stage.start(&format!("watch {query} --leader-elect lead -o json --timeout 1s"));
+        assert_eq!(run.exit_code().await, Some(0), "{}", run.stderr());
+        run.summary()
+    };
+    assert_eq!(run("cm -l !old").await, ["ADDED a"]);
+    assert_eq!(run("secrets").await, [""; 0]);
+    stage.admin.delete(&stage.configmaps, "a").await;
+    assert_eq!(run("cm").await, ["DELETED a (inferred)"]);
+}
+
+#[tokio::test]
+async fn a_long_backlog_does_not_make_the_next_leader_need_old_history() {
+    let plane = ControlPlane::private(&[]).await;
+    let stage = Stage::on(&plane).await;
+    for number in 0..100 {
+        stage.create(&format!("{}-{number}", "x".repeat(200))).await;
+    }
+    let mut leader = stage.start("watch cm --leader-elect lead -- false");
+    leader.until_stderr("retry").await;
+    stage.create("first").await;
+    plane.expire().await;
+    let last = stage.create("last").await;
+    let version = |it: &Value| it.as_str().unwrap().parse::<u64>().unwrap();
+    eventually("the leader's note", async || {
+        version(&mark(&stage).await["deletions"]) >= version(&last["metadata"]["resourceVersion"])
+    })
+    .await;
+    leader.kill().await;
+    stage.cut_lease_short().await;
+    let mut next = stage.start(&format!("{LEAD} --timeout 1s"));
+    assert_eq!(next.exit_code().await, Some(0), "{}", next.stderr());
+    assert_eq!(next.summary().len(), 102);
+}
+
+#[tokio::test]
 async fn live_follows_the_handling_of_the_events_that_make_it_true() {
     let stage = Stage::shared().await;
     let line = "watch cm --status-events --max-staleness 5s";
@@ -236,4 +298,21 @@ async fn a_handlers_kubectl_goes_where_the_watch_goes() {
     config("prod");
     stage.create("b").await;
     run.until_stdout("configmap/b").await;
+
+    // The same, and a change of the context itself, while a handler is at work.
+    config("staging");
+    let mut command = plane.command(crate::harness::BINARY, &dir.join("config"));
+    let script = r#"echo started; until [ -e "$1" ]; do sleep 0.05; done
+        echo >> $KUBECONFIG; "$0" get cm $VIGIL_NAME -o name"#;
+    command
+        .args(["watch", "cm", "--", "sh", "-c", script])
+        .arg(plane.kubectl())
+        .arg(dir.join("go"));
+    let mut run = Run::start(&mut command);
+    run.until_stdout("started").await;
+    let moved = fs::read_to_string(dir.join("config")).unwrap().replace(namespace, "default");
+    fs::write(dir.join("config"), moved).unwrap();
+    fs::write(dir.join("go"), "").unwrap();
+    run.until("both", async |run| run.stdout().matches("configmap/").count() == 2).await;
+    assert!(!run.stderr().contains("retry"), "{}", run.stderr());
 }

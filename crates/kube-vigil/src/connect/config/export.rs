@@ -1,9 +1,8 @@
 //! A kubeconfig that leads another program to the cluster, user and namespace that we have.
 //!
 //! It is one whole file, because clients disagree on how several are merged. The user's other
-//! contexts stay in it, so `kubectl --context` still works.
-
-use std::path::PathBuf;
+//! contexts stay in it, so `kubectl --context` still works. It is always a copy, because a
+//! `kubectl config use-context` elsewhere would move a program that is at work.
 
 use serde_json::{Value, json};
 
@@ -21,50 +20,42 @@ const PATHS: [&str; 6] = [
     "/auth-provider/config/idp-certificate-authority",
 ];
 
-/// What another program needs in `KUBECONFIG`.
-pub enum Export {
-    /// It finds the same by itself.
-    Nothing,
-    /// This file, as it is.
-    File(PathBuf),
-    /// A file with this text, which holds credentials.
-    Text(String),
-}
-
-/// Follows a client's kubeconfig, whose tokens and current context may change.
+/// Follows the credentials in a client's kubeconfig. The server and the namespace stay the client's.
 pub struct Exporter {
-    /// There is none for a client that read no kubeconfig.
-    pub(in crate::connect) loader: Option<Loader>,
-    pub(in crate::connect) is_exported: bool,
+    /// There is none where another program finds the same by itself, as in a pod.
+    loader: Option<Loader>,
+    server: String,
+    text: Option<String>,
 }
 
 impl Exporter {
-    /// The export, unless the last one still holds.
-    pub fn changed(&mut self) -> Option<Export> {
-        let loader = self.loader.as_mut()?;
-        let was_reloaded = loader.reload(false).is_some();
-        let was_exported = std::mem::replace(&mut self.is_exported, true);
-        (was_reloaded || !was_exported).then(|| loader.export())
+    pub(in crate::connect) fn new(loader: Option<Loader>, server: &str, namespace: &str) -> Self {
+        let mut loader = loader.filter(|loader| {
+            let Overrides { disable_compression, .. } = loader.overrides;
+            let plain = Overrides { disable_compression, ..Overrides::default() };
+            !loader.merged.0.is_empty() || loader.overrides != plain
+        });
+        if let Some(loader) = &mut loader {
+            loader.overrides.namespace = Some(namespace.into());
+        }
+        Self { text: loader.as_ref().map(Loader::export), loader, server: server.into() }
     }
 
-    /// The last export could not be used.
-    pub fn forget(&mut self) {
-        self.is_exported = false;
+    /// The file's text, which holds credentials.
+    pub fn current(&mut self) -> Option<&str> {
+        let loader = self.loader.as_mut()?;
+        if let Some(Ok(profile)) = loader.reload(false)
+            && profile.server.as_str() == self.server
+        {
+            self.text = Some(loader.export());
+        }
+        self.text.as_deref()
     }
 }
 
 impl Loader {
-    fn export(&self) -> Export {
+    fn export(&self) -> String {
         let Self { overrides, merged, .. } = self;
-        let as_the_files_say = Overrides {
-            kubeconfig: overrides.kubeconfig.clone(),
-            context: merged.current_context().ok().flatten(),
-            disable_compression: overrides.disable_compression,
-            ..Overrides::default()
-        };
-        if *overrides == as_the_files_say && self.is_on_disk() {
-            return overrides.kubeconfig.clone().map_or(Export::Nothing, Export::File);
-        }
         let [mut clusters, mut users, mut contexts] =
             ["cluster", "user", "context"].map(|kind| entries(merged, kind));
         let name = overrides.context.as_deref().unwrap_or(NAME);
@@ -77,9 +68,6 @@ impl Loader {
         let mut user = chosen(&overrides.user, "user", &users);
         if cluster["server"].is_null() && overrides.server.is_none() {
             self.fill_in_service_account(&mut cluster, &mut user);
-            if context["namespace"].is_null() {
-                set(&mut context, "namespace", self.environment.pod_namespace());
-            }
         }
         overrides.write_into(&mut cluster, &mut user);
         set(&mut context, "namespace", overrides.namespace.clone());
@@ -103,7 +91,7 @@ impl Loader {
             "users": list("user", users),
             "contexts": list("context", contexts),
         });
-        Export::Text(format!("{config:#}\n"))
+        format!("{config:#}\n")
     }
 
     fn fill_in_service_account(&self, cluster: &mut Value, user: &mut Value) {

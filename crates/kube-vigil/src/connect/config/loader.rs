@@ -17,8 +17,6 @@ pub(in crate::connect) struct Loader {
     stamps: Vec<Option<(SystemTime, u64)>>,
     /// The files as of the last load that worked. A pipe cannot be read again.
     pub(super) merged: Arc<Merged>,
-    /// A later load has failed, so the files no longer say that.
-    is_outdated: bool,
 }
 
 #[derive(Default)]
@@ -31,19 +29,12 @@ impl Loader {
             (None, Some(path)) => vec![path.clone()],
             (None, None) => environment.kubeconfigs(),
         };
-        Self {
-            overrides,
-            environment,
-            paths,
-            stamps: Vec::new(),
-            merged: Arc::default(),
-            is_outdated: false,
-        }
+        Self { overrides, environment, paths, stamps: Vec::new(), merged: Arc::default() }
     }
 
     /// The first load fixes the choice, so that `kubectl config use-context` moves no running client.
     pub(in crate::connect) fn load(&mut self) -> Result<Profile> {
-        (self.stamps, self.is_outdated) = (self.stamp(), true);
+        self.stamps = self.stamp();
         let merged = self.read()?;
         let mut chosen = self.overrides.clone();
         chosen.context = chosen.context.or(merged.current_context()?);
@@ -97,7 +88,6 @@ impl Loader {
             self.paths.clear();
         }
         (self.overrides.context, self.merged) = (chosen.context, Arc::new(merged));
-        self.is_outdated = false;
         Ok(profile)
     }
 
@@ -111,11 +101,6 @@ impl Loader {
     /// A pipe, as from `--kubeconfig <(...)`, can be read only once.
     fn has_pipe(&self) -> bool {
         self.paths.iter().any(|path| path.metadata().is_ok_and(|about| !about.is_file()))
-    }
-
-    /// Whether another program can read what was last loaded.
-    pub(super) fn is_on_disk(&self) -> bool {
-        !self.is_outdated && !self.has_pipe() && self.overrides.kubeconfig_text.is_none()
     }
 
     fn stamp(&self) -> Vec<Option<(SystemTime, u64)>> {

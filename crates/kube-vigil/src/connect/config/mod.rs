@@ -20,10 +20,7 @@ pub(super) use self::{
     environment::Environment,
     loader::Loader,
 };
-pub use self::{
-    environment::SERVICE_ACCOUNT,
-    export::{Export, Exporter},
-};
+pub use self::{environment::SERVICE_ACCOUNT, export::Exporter};
 use super::endpoint::Endpoint;
 use crate::{Error, Result, error::misconfigured};
 

@@ -44,7 +44,6 @@ impl Standby {
     }
 
     /// What the last leader has left, and why deletions may be missing from that, if they may.
-    /// Call it once that leader's term has ended.
     pub(super) async fn inherit(
         &self,
         mark: Option<Mark>,
@@ -56,8 +55,8 @@ impl Standby {
                 return Ok((witness.inheritance(&witness.initial_mark(), None), None));
             };
             if witness.is_behind(&mark) {
-                let doubt = format!("the server has gone back from version {}", mark.version);
-                let mark = Mark { version: String::new(), ..mark };
+                let doubt = format!("the server has gone back from version {}", mark.deletions);
+                let mark = Mark { version: String::new(), deletions: String::new(), ..mark };
                 return Ok((witness.inheritance(&mark, None), Some(doubt)));
             }
             let is_whole = witness.has_all_deletions_since(&mark);
@@ -69,15 +68,17 @@ impl Standby {
         // We began, or had to list again, after the mark. The server may still have what we missed.
         let mut spec = self.spec.clone();
         (spec.options.from_version, spec.options.relist_if_expired) =
-            (Some(mark.version.clone()), false);
-        let replay = Self::watch(spec, Witness::starting_at(&mark.version))?;
+            (Some(mark.deletions.clone()), false);
+        let replay = Self::watch(spec, Witness::starting_at(&mark.deletions))?;
         let replayed = Views::new([&replay.monitor]).catch_up().await;
         Views::new([&self.monitor]).catch_up().await?;
         let (witness, replay) = (self.witness.lock(), replay.witness.lock());
         let doubt = match replayed {
             Err(error) if error.kind() != ErrorKind::VersionExpired => Some(error.to_string()),
-            Ok(()) if replay.has_all_deletions_since(&mark) => None,
-            _ => Some(format!("the server has forgotten what followed version {}", mark.version)),
+            // A replay that had to list has compared with the state at the mark, and so has missed
+            // only the objects that came and went since.
+            Ok(()) if mark.last || replay.has_all_deletions_since(&mark) => None,
+            _ => Some(format!("the server has forgotten what followed version {}", mark.deletions)),
         };
         Ok((witness.inheritance(&mark, Some(&replay)), doubt))
     }

@@ -53,6 +53,15 @@ pub(super) struct Inheritance {
     pub(super) objects: Vec<(Identity, Option<Verb>)>,
 }
 
+impl Inheritance {
+    /// Each change that may be undone, and whether it is a deletion.
+    pub(super) fn changes(self, with_every_object: bool) -> impl Iterator<Item = (Identity, bool)> {
+        let objects =
+            self.objects.into_iter().filter(move |it| with_every_object || it.1.is_some());
+        self.deletions.into_iter().map(|id| (id, true)).chain(objects.map(|(id, _)| (id, false)))
+    }
+}
+
 impl Witness {
     /// For a watch that gives only the changes after this version.
     pub(super) fn starting_at(version: &str) -> Self {
@@ -119,22 +128,23 @@ impl Witness {
 
     /// The mark of a Lease that no leader has written one into.
     pub(super) fn initial_mark(&self) -> Mark {
-        Mark { version: self.first_version.clone(), undone: Vec::new(), initial: true }
+        let version = self.first_version.clone();
+        Mark { deletions: version.clone(), version, initial: true, ..Mark::default() }
     }
 
     /// Whether the server has never been at the mark's version, as far as we have seen. Once we
     /// have caught up, that shows a restore of etcd.
     pub(super) fn is_behind(&self, mark: &Mark) -> bool {
-        precedes(&self.version, &mark.version)
+        precedes(&self.version, &mark.version) || precedes(&self.version, &mark.deletions)
     }
 
     pub(super) fn has_all_deletions_since(&self, mark: &Mark) -> bool {
-        has_reached(&mark.version, &self.whole_since)
+        has_reached(&mark.deletions, &self.whole_since)
     }
 
     pub(super) fn forget_done(&mut self, mark: &Mark) {
         while !self.is_behind(mark)
-            && self.deletions.front().is_some_and(|(_, stamp)| is_done(stamp, &mark.version))
+            && self.deletions.front().is_some_and(|(_, stamp)| is_done(stamp, &mark.deletions))
         {
             self.forget_oldest_deletion();
         }
@@ -145,7 +155,7 @@ impl Witness {
         let undone: Vec<_> = mark.undone.iter().map(|it| (it.identity(), it.verb())).collect();
         let noted = undone.iter().filter(|(_, verb)| matches!(verb, Verb::Deleted { .. }));
         let seen = replay.into_iter().chain([self]).flat_map(|witness| &witness.deletions);
-        let seen = seen.filter(|(_, stamp)| !is_done(stamp, &mark.version)).map(|(id, _)| id);
+        let seen = seen.filter(|(_, stamp)| !is_done(stamp, &mark.deletions)).map(|(id, _)| id);
         let mut deleted = HashSet::new();
         let deletions = noted.map(|(id, _)| id).chain(seen).filter(|id| deleted.insert(id.uid()));
         let deletions: Vec<_> = deletions.cloned().collect();

@@ -77,7 +77,7 @@ async fn forward(
         Some(write) if write.is_awaited() && response.status().is_success() => {
             let (head, body) = response.into_parts();
             let body = body.collect().await?.to_bytes();
-            write.answered(&body);
+            write.answered(&body).await;
             return Ok(Response::from_parts(head, Either::Right(body.into())));
         }
         Some(write) => write.failed(response.status()),

@@ -141,7 +141,9 @@ async fn a_key_outside_the_cache_is_an_error_and_any_other_is_not() {
     let cluster_scoped = k8s.kind::<Namespace>().with_label("tier", "a").cache().await.unwrap();
     assert_eq!(reads_of_a_key(&cluster_scoped, "", "a"), [None; 2]);
     assert_eq!(reads_of_a_key(&cluster_scoped, "a", "a"), [Some(ErrorKind::InvalidInput); 2]);
-    for (selector, is_refused) in [("tier=b", true), ("!tier", true), ("tier in (a,b)", false)] {
+    for (selector, is_refused) in
+        [("tier=b", true), ("!tier", true), ("tier in (a,b)", true), ("tier", false)]
+    {
         assert_eq!(cluster_scoped.select(selector).is_err(), is_refused, "{selector}");
     }
 }

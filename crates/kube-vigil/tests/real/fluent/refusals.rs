@@ -2,8 +2,9 @@
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, Secret, Service},
+    core::v1::{ConfigMap, Namespace, Secret, Service},
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::PartialObjectMeta;
 use kube_vigil::{ApiKind, Client, ErrorKind::InvalidInput, Kind, Patch};
 use serde::{Deserialize, Serialize};
@@ -127,6 +128,95 @@ async fn a_type_with_no_room_for_the_mark_replaces_only_until_it_is_read_in_part
     assert!(bench.configmaps().named("a").get().await.unwrap().metadata.annotations.is_some());
     let bare = map.clone().metadata_only().get().await.unwrap();
     assert_fails(map.replace(&bare).await, InvalidInput, "would erase");
+}
+
+#[tokio::test]
+async fn a_view_of_bare_metadata_erases_nothing_by_any_write() {
+    #[derive(Debug, Deserialize, Serialize)]
+    struct Own {
+        metadata: ObjectMeta,
+        data: Option<Value>,
+    }
+    impl Kind for Own {
+        fn api_kind() -> ApiKind {
+            ConfigMap::api_kind()
+        }
+    }
+    let bench = Bench::new().await;
+    bench.add_configmap("a").await;
+    let mut own: Own = bench.configmaps().metadata_only().list().await.unwrap()[0].view().unwrap();
+    let maps = bench.client.kind::<Own>().in_namespace(&bench.namespace);
+    assert_fails(maps.replace(&own).await, InvalidInput, "would erase");
+    let patched = maps.clone().named("a").patch(Patch::merge(&own)).await;
+    assert_fails(patched, InvalidInput, "would erase");
+    (own.metadata.name, own.metadata.resource_version) = (Some("copy".into()), None);
+    assert_fails(maps.create(&own).await, InvalidInput, "empty copy");
+}
+
+#[tokio::test]
+async fn zero_values_and_empty_maps_are_stored_kept_or_refused() {
+    #[derive(Debug, Default, Deserialize, Serialize)]
+    #[serde(default)]
+    struct Lamp {
+        metadata: ObjectMeta,
+        spec: Switch,
+        status: Option<Switch>,
+    }
+    #[derive(Debug, Default, Deserialize, Serialize)]
+    #[serde(default)]
+    struct Switch {
+        on: bool,
+    }
+    impl Kind for Lamp {
+        fn api_kind() -> ApiKind {
+            ApiKind::namespaced("zeros.example.com/v1", "Lamp", "lamps")
+        }
+    }
+    let bench = Bench::new().await;
+    bench.admin.install_kind("zeros.example.com", "Lamp").await;
+    let client = connect(&bench.plane.kubeconfig()).await;
+    let typed = client.kind::<Lamp>().in_namespace(&bench.namespace).named("a");
+    let whole = client.dynamic(Lamp::api_kind()).in_namespace(&bench.namespace).named("a");
+    let part = async |name: &str| whole.get().await.unwrap()[name].take();
+    whole.apply(&json!({"spec": {"dimmer": {}}})).await.unwrap();
+    whole.patch_status(Patch::merge(json!({"status": {"theirs": 1}}))).await.unwrap();
+    assert_fails(typed.apply(&typed.get().await.unwrap()).await, InvalidInput, "/spec/dimmer");
+
+    typed.update_status(|it| it.status = Some(Switch { on: false })).await.unwrap();
+    assert_eq!(part("status").await, json!({"on": false, "theirs": 1}));
+    let mut read = typed.get().await.unwrap();
+    read.status = Some(Switch { on: true });
+    let mut read = typed.patch_status(Patch::merge(&read)).await.unwrap();
+    read.status = Some(Switch { on: false });
+    assert_fails(typed.replace(&read).await, InvalidInput, "update_status");
+
+    let mut built = Lamp::default();
+    built.metadata.labels = Some([("a".into(), "b".into())].into());
+    typed.replace(&built).await.unwrap();
+    assert_eq!(part("spec").await, json!({"on": false, "dimmer": {}}));
+    assert_eq!(part("status").await, json!({"on": true, "theirs": 1}));
+}
+
+#[tokio::test]
+async fn a_field_that_the_server_knows_and_still_drops_is_an_error() {
+    let bench = Bench::new().await;
+    let namespace = bench.client.dynamic(Namespace::api_kind()).named(&bench.namespace);
+    let no_finalizers = json!({"finalizers": []});
+    let patched = namespace.patch(Patch::merge(json!({"spec": no_finalizers}))).await;
+    assert_fails(patched, InvalidInput, "ignore the spec");
+    let updated = namespace.update(|it| it["spec"] = no_finalizers.clone()).await;
+    assert_fails(updated, InvalidInput, "ignore the spec");
+    namespace.update(|it| it["metadata"]["labels"]["a"] = "b".into()).await.unwrap();
+
+    // The server drops this one unless the affinity is `ClientIP`, as it does those behind a gate.
+    let service = bench.client.dynamic(Service::api_kind()).in_namespace(&bench.namespace);
+    let affinity = json!({"clientIP": {"timeoutSeconds": 5}});
+    let spec = json!({"type": "NodePort", "ports": [{"port": 80}], "sessionAffinity": "None", "sessionAffinityConfig": affinity});
+    let service = service.named("a");
+    let created = service.create(&json!({"spec": spec})).await;
+    assert_fails(created, InvalidInput, "dropped .spec.sessionAffinityConfig");
+    let changed = service.update(|it| it["spec"]["type"] = "ClusterIP".into()).await.unwrap();
+    assert_eq!(changed["spec"]["ports"][0]["nodePort"], Value::Null);
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! What a reconciler must not do in silence: make two children, drop a trigger, or leave a finalizer.
 
+use std::time::Duration;
+
 use k8s_openapi::api::{
     core::v1::{ConfigMap, Secret},
     rbac::v1::ClusterRole,
@@ -9,27 +11,64 @@ use kube_vigil::{
 };
 use serde_json::{Value, json};
 use testkit::{Proxy, Relay, eventually, path, soon};
+use tokio_util::sync::CancellationToken;
 
 use super::{Log, start};
 use crate::{fluent::assert_fails, stage::Stage};
 
-#[tokio::test]
-async fn a_call_sees_its_writes_in_a_cache_that_the_reconciler_was_not_told_of() {
-    let stage = Stage::shared().await;
+/// Each piece of a watch of Secrets comes this late through it.
+fn lagging(stage: &Stage<'_>, lag: Duration) -> Proxy {
     let proxy = Proxy::start(stage.plane);
-    proxy.script(async |call| {
+    proxy.script(move |call| async move {
         let is_late = call.is_watch() && call.path.ends_with("/secrets");
         let reply = call.forward().await;
         if !is_late {
             return reply;
         }
-        reply.map_body(|body| {
-            futures_util::StreamExt::then(body, async |chunk| {
-                tokio::time::sleep(200.milliseconds()).await;
+        reply.map_body(move |body| {
+            futures_util::StreamExt::then(body, move |chunk| async move {
+                tokio::time::sleep(lag).await;
                 chunk
             })
         })
     });
+    proxy
+}
+
+#[tokio::test]
+async fn a_read_after_a_write_in_one_call_shows_it_or_fails() {
+    let stage = Stage::shared().await;
+    let proxy = lagging(&stage, 1.seconds());
+    for address in [stage.plane.addr(), proxy.addr()] {
+        let (k8s, namespace) = (stage.client(address).await, stage.admin.namespace().await);
+        let parents = k8s.kind::<ConfigMap>().in_namespace(&namespace);
+        let secrets = k8s.kind::<Secret>().in_namespace(&namespace).with_label("app", "a");
+        let (children, log) = (secrets.cache().await.unwrap(), Log::default());
+        let noted = log.clone();
+        let reconciler = parents.cache().await.unwrap().reconcile(move |parent, cx| {
+            let (children, log) = (children.clone(), noted.clone());
+            async move {
+                let (namespace, name) = (parent.namespace().unwrap(), parent.name());
+                let child = json!({"metadata": {"name": name, "labels": {"app": "a"}}});
+                cx.client().kind::<Secret>().in_namespace(namespace).apply(&child).await?;
+                log.note(format!("{name} {}", children.get(namespace, name)?.is_some()));
+                Ok(Next::done())
+            }
+        });
+        let running = start(reconciler);
+        for name in (0..if address == proxy.addr() { 2 } else { 20 }).map(|it| format!("p{it}")) {
+            parents.clone().named(&name).create(&ConfigMap::default()).await.unwrap();
+            let seen = format!("{name} true");
+            assert_eq!(log.take_at(&seen).await, [seen]);
+        }
+        running.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn a_call_sees_its_writes_in_a_cache_that_the_reconciler_was_not_told_of() {
+    let stage = Stage::shared().await;
+    let proxy = lagging(&stage, 500.milliseconds());
     let k8s = stage.client(proxy.addr()).await;
     let parents = k8s.kind::<ConfigMap>().in_namespace(&stage.namespace).cache().await.unwrap();
     let secrets = k8s.kind::<Secret>().in_namespace(&stage.namespace);
@@ -118,6 +157,37 @@ async fn an_object_that_leaves_the_selector_gets_no_cleanup_and_is_told_of() {
     assert_eq!(log.take_at("leaver=1").await.iter().find(|it| it.starts_with("cleaned")), None);
     assert_eq!(note().await, Value::Null);
     running.stop().await;
+}
+
+#[tokio::test]
+async fn a_departure_is_counted_at_a_stop_and_where_its_annotation_is_refused() {
+    let stage = Stage::shared().await;
+    stage.create("full").await;
+    let filler = "x".repeat((256 << 10) - 100);
+    let ours = json!({"metadata": {"labels": {"team": "ours"}, "annotations": {"a": filler}}});
+    stage.admin.patch(&stage.path, "full", &ours).await;
+    let objects = stage.direct().await.with_label("team", "ours").cache().await.unwrap();
+    let (log, metrics, stop) = (Log::default(), Metrics::new(), CancellationToken::new());
+    let (noted, stopping) = (log.clone(), stop.clone());
+    let reconciler = objects.reconcile(move |_, _| {
+        noted.note("called");
+        let stopping = stopping.clone();
+        async move {
+            stopping.cancelled().await;
+            tokio::time::sleep(200.milliseconds()).await;
+            Ok(Next::done())
+        }
+    });
+    let reconciler = reconciler.finalizer("example.com/dns", |_, _| async { Ok(Next::done()) });
+    let running =
+        tokio::spawn(reconciler.metrics(&metrics).run_until(stop.clone().cancelled_owned()));
+    log.take_at("called").await;
+    stage.admin.patch(&stage.path, "full", &json!({"metadata": {"labels": null}})).await;
+    objects.catch_up(testkit::PATIENCE).await.unwrap();
+    stop.cancel();
+    soon("the stop", running).await.unwrap().unwrap();
+    let counted = "kube_vigil_reconcile_left_selector_total{controller=\"configmap\"} 1";
+    assert!(metrics.render().contains(counted));
 }
 
 /// A kind with this schema for `status`, and with no namespace unless `is_namespaced`.

@@ -1,0 +1,137 @@
+//! Reads the last leader's note from the Lease, and writes ours.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{
+    note::{BYTES_FOR_UNDONE, Mark, Note},
+    standby::Standby,
+    witness::Witness,
+};
+use crate::{Monitor, handler::intake::Intake, lease::Handover};
+
+const ANNOTATION: &str = "kube-vigil/progress";
+/// The marks of watches that we do not have are kept for a replica that has them, as after a rollback.
+const MOST_FOREIGN_MARKS: usize = 12;
+
+pub(super) struct Progress<K>(Mutex<Sources<K>>);
+
+struct Sources<K> {
+    /// That of the term that we are in, or compete for, as it was last written.
+    ours: Note,
+    /// The last note that is not of that term.
+    inherited: Note,
+    has_seen_the_lease: bool,
+    /// A holder that leaves no note, such as an older release, may have handled more than it says.
+    saw_a_stranger: bool,
+    witnesses: Vec<(Monitor, Arc<Mutex<Witness>>)>,
+    /// There are none until the term's own watches have started.
+    intakes: Vec<Arc<Intake<K>>>,
+    /// No more calls are made in this term.
+    has_ended: bool,
+}
+
+impl<K> Progress<K> {
+    pub(super) fn new() -> Self {
+        Self(Mutex::new(Sources::after(Note::default(), &[])))
+    }
+
+    pub(super) fn begin_standby(&self, standbys: &[Standby]) {
+        let mut sources = self.0.lock();
+        // If the Lease is deleted, our own last note is the latest that there is.
+        *sources = Sources::after(sources.note(), standbys);
+    }
+
+    pub(super) fn begin_session(&self, intakes: Vec<Arc<Intake<K>>>) {
+        let mut sources = self.0.lock();
+        sources.note();
+        (sources.witnesses, sources.intakes) = (Vec::new(), intakes);
+    }
+
+    pub(super) fn end_session(&self) {
+        self.0.lock().has_ended = true;
+    }
+
+    pub(super) fn term(&self) -> String {
+        self.0.lock().ours.term.clone()
+    }
+
+    pub(super) fn has_seen_the_lease(&self) -> bool {
+        self.0.lock().has_seen_the_lease
+    }
+
+    /// It names no term if a stranger has led since, so that no checkpoint passes for the latest.
+    pub(super) fn inherited(&self) -> Note {
+        let sources = self.0.lock();
+        let mut note = sources.inherited.clone();
+        if sources.saw_a_stranger {
+            note.term.clear();
+        }
+        note
+    }
+}
+
+impl<K> Sources<K> {
+    fn after(inherited: Note, standbys: &[Standby]) -> Self {
+        Self {
+            ours: Note { term: format!("{:016x}", fastrand::u64(..)), ..Note::default() },
+            inherited,
+            has_seen_the_lease: false,
+            saw_a_stranger: false,
+            witnesses: standbys.iter().map(|it| (it.monitor.clone(), it.witness.clone())).collect(),
+            intakes: Vec::new(),
+            has_ended: false,
+        }
+    }
+
+    fn note(&mut self) -> Note {
+        if !self.witnesses.is_empty() {
+            let is_foreign = |id: &str| self.witnesses.iter().all(|(watch, _)| watch.id() != id);
+            let foreign = self.inherited.marks.iter().filter(|(id, _)| is_foreign(id));
+            let foreign = foreign.take(MOST_FOREIGN_MARKS);
+            self.ours.marks = foreign.map(|(id, mark)| (id.clone(), mark.clone())).collect();
+        }
+        for (watch, witness) in &self.witnesses {
+            let mark = self.inherited.mark_of(watch);
+            let mark = mark.unwrap_or_else(|| witness.lock().initial_mark().placed(watch));
+            self.ours.marks.insert(watch.id().into(), Mark { last: false, ..mark });
+        }
+        for intake in &self.intakes {
+            if let Some(mark) = self.ours.marks.get_mut(intake.monitor.id()) {
+                mark.advance(
+                    &intake.ledger(),
+                    BYTES_FOR_UNDONE / self.intakes.len(),
+                    self.has_ended,
+                );
+            }
+        }
+        self.ours.clone()
+    }
+}
+
+impl<K: Send + Sync> Handover for Progress<K> {
+    fn key(&self) -> &'static str {
+        ANNOTATION
+    }
+
+    fn saw(&self, note: &str, holder: Option<&str>) {
+        let mut sources = self.0.lock();
+        let note = serde_json::from_str::<Note>(note).ok();
+        let author = note.as_ref().map(|note| &*note.holder);
+        sources.saw_a_stranger |= holder.is_some() && holder != author;
+        sources.has_seen_the_lease = true;
+        let Some(mut note) = note.filter(|note| note.term != sources.ours.term) else { return };
+        for (watch, witness) in &sources.witnesses {
+            if let Some(mark) = note.marks.get(watch.id()) {
+                witness.lock().forget_done(mark);
+            }
+        }
+        note.adopt(&Vec::from_iter(sources.witnesses.iter().map(|(watch, _)| watch)));
+        sources.inherited = note;
+    }
+
+    fn note(&self, holder: &str) -> String {
+        serde_json::json!(Note { holder: holder.into(), ..self.0.lock().note() }).to_string()
+    }
+}
