@@ -147,6 +147,14 @@ impl Call {
         self.retrying(|reply| async { Ok(reply) }).await
     }
 
+    /// For a write whose status says it all, and whose answer may be large.
+    pub(crate) async fn unread(&self) -> Result<()> {
+        if let Some(write) = self.open().await?.write.take() {
+            write.answered(b"").await;
+        }
+        Ok(())
+    }
+
     /// Names the request in an error. The query is left out: a raw one could hold anything.
     pub(crate) fn blame(&self, error: Error) -> Error {
         let path = self.target.split('?').next().unwrap_or_default();

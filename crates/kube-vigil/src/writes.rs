@@ -31,9 +31,9 @@ pub(crate) enum Effect {
 pub(crate) type Labels = HashMap<String, String>;
 
 tokio::task_local! {
-    /// Set during a reconciler's call: its writes whose events are late, each with the address of
-    /// the cache that lacks it.
-    pub(crate) static LATE_WRITES: RefCell<Vec<(usize, Effect)>>;
+    /// Set during a reconciler's call: its writes that do not show yet, each with the address of the
+    /// cache that lacks it and the time of its answer.
+    pub(crate) static LATE_WRITES: RefCell<Vec<(usize, Effect, Instant)>>;
 }
 
 /// A cache of any kind, as far as its client's writes go.
@@ -44,9 +44,14 @@ pub(crate) trait OwnWrites: Send + Sync {
     /// The namespace is empty for a cluster-scoped kind. `changes` is from before the request.
     fn wrote(&self, namespace: &str, effect: Effect, changes: u64);
 
-    /// Waits briefly for the event of a write that [`wrote`](Self::wrote) was told of, if it is sure
-    /// to come. If it is late, this call's reads fail until it has come.
-    fn show<'a>(&'a self, effect: &'a Effect, labels: &'a Labels) -> BoxFuture<'a, ()>;
+    /// Waits for a write that [`wrote`](Self::wrote) was told of to show. If it gives up, this
+    /// call's reads fail until the write shows. There are no labels if the answer was not the object.
+    fn show<'a>(
+        &'a self,
+        namespace: &'a str,
+        effect: &'a Effect,
+        labels: Option<&'a Labels>,
+    ) -> BoxFuture<'a, ()>;
 
     /// When the oldest write that the cache does not show was answered.
     fn oldest_unseen(&self) -> Option<Instant>;
@@ -144,11 +149,12 @@ impl PendingWrite {
             return;
         };
         let (effect, labels) = effect_of(body, address.namespace, self.is_deletion);
-        let caches = self.caches.of(&address);
+        let (caches, namespace) = (self.caches.of(&address), address.namespace.to_owned());
         self.effect = Some(effect.clone());
         drop(self);
         if LATE_WRITES.try_with(|_| ()).is_ok() {
-            join_all(caches.iter().map(|cache| cache.show(&effect, &labels))).await;
+            join_all(caches.iter().map(|cache| cache.show(&namespace, &effect, labels.as_ref())))
+                .await;
         }
     }
 }
@@ -171,12 +177,19 @@ impl Drop for PendingWrite {
 }
 
 /// The answer is the object, or for most deletions a Status whose details name it.
-fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> (Effect, Labels) {
+fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> (Effect, Option<Labels>) {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Answer {
+        kind: String,
         metadata: Metadata,
         details: Metadata,
+        spec: Spec,
+    }
+    /// A Namespace has finalizers here too.
+    #[derive(Default, Deserialize)]
+    struct Spec {
+        finalizers: Option<IgnoredAny>,
     }
     #[derive(Default, Deserialize)]
     #[serde(default, rename_all = "camelCase")]
@@ -190,11 +203,16 @@ fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> (Effect, Labe
         labels: Labels,
     }
 
-    let Answer { metadata, details } = serde_json::from_slice(answer).unwrap_or_default();
+    let Answer { kind, metadata, details, spec } =
+        serde_json::from_slice(answer).unwrap_or_default();
     let object = if metadata.uid.is_empty() && is_deletion { details } else { metadata };
     // The write that takes the last finalizer off removes the object too.
     let is_gone = match object.deletion_timestamp {
-        Some(_) => object.finalizers.is_empty() && object.deletion_grace_period_seconds == 0,
+        Some(_) => {
+            object.finalizers.is_empty()
+                && spec.finalizers.is_none()
+                && object.deletion_grace_period_seconds == 0
+        }
         None => is_deletion,
     };
     let id = Identity::new(namespace, &object.name, &object.uid, &object.resource_version);
@@ -203,7 +221,7 @@ fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> (Effect, Labe
         (false, true) => Effect::Removed(id),
         (false, false) => Effect::Stored(id),
     };
-    (effect, object.labels)
+    (effect, Some(object.labels).filter(|_| kind != "Scale" && kind != "Status"))
 }
 
 #[cfg(test)]
@@ -221,6 +239,8 @@ mod tests {
             json!({"metadata": metadata})
         };
         let marked = |key: &str, value| object(json!({"deletionTimestamp": "now", key: value}));
+        let mut held_namespace = marked("finalizers", json!([]));
+        held_namespace["spec"]["finalizers"] = json!(["kubernetes"]);
         for (answer, is_deletion, expected) in [
             (object(json!({})), false, Effect::Stored(id("7"))),
             (object(json!({})), true, Effect::Removed(id("7"))),
@@ -229,6 +249,7 @@ mod tests {
             (marked("finalizers", json!([])), false, Effect::Removed(id("7"))),
             (json!({"details": {"name": "a", "uid": "u"}}), true, Effect::Removed(id(""))),
             (json!({"metadata": {"resourceVersion": "7"}, "items": []}), true, Effect::Unknown),
+            (held_namespace, true, Effect::Stored(id("7"))),
             (json!("text"), false, Effect::Unknown),
         ] {
             assert_eq!(

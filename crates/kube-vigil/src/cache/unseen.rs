@@ -13,7 +13,6 @@ use super::{Store, contents::Contents};
 use crate::clock::Instant;
 use crate::{
     Error, ErrorKind, Monitor, Object, ObjectId, Result, State,
-    selection::Selection,
     writes::{Effect, LATE_WRITES, Labels, OwnWrites},
 };
 
@@ -22,6 +21,8 @@ const MOST_WRITES: usize = 256;
 /// How long a write's own event gets before we spend a probe. None comes for a write outside the
 /// cache's filter.
 const EVENT_GRACE: Duration = Duration::from_millis(250);
+/// How long a write waits for a proof, which takes up to about 2 s.
+const WRITES_PATIENCE: Duration = Duration::from_secs(5);
 const PROOF_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -29,6 +30,9 @@ pub(super) struct UnseenWrites {
     /// Oldest first.
     writes: VecDeque<Write>,
     proof_asked_at: Option<Instant>,
+    /// A call has read the cache while it lacked that call's write. Only then is it worth a write's
+    /// while to wait for a proof.
+    is_read_after_writes: bool,
 }
 
 struct Write {
@@ -78,18 +82,24 @@ impl<K> Contents<K> {
 impl<K> Store<K> {
     pub(super) fn check_writes_of_this_call(&self) -> Result<()> {
         let is_behind = LATE_WRITES.try_with(|late| {
-            late.borrow().iter().any(|(cache, it)| *cache == self.address() && self.lacks(it))
+            late.borrow()
+                .iter()
+                .any(|(cache, effect, at)| *cache == self.address() && self.lacks(effect, *at))
         });
         if !is_behind.unwrap_or(false) {
             return Ok(());
         }
+        self.unseen.lock().is_read_after_writes = true;
+        self.hasten(Instant::now());
         let resource = self.monitors[0].subject().0;
         let message = format!("the cache of {resource} does not show this call's write yet");
         Err(Error::new(ErrorKind::Stale, message))
     }
 
-    fn lacks(&self, effect: &Effect) -> bool {
-        let may_be_it = |write: &Write| write.effect == *effect || write.since != write.until;
+    fn lacks(&self, effect: &Effect, answered_at: Instant) -> bool {
+        let may_be_it = |write: &Write| {
+            write.since <= answered_at && (write.effect == *effect || write.since != write.until)
+        };
         self.oldest_unseen().is_some() && self.unseen.lock().writes.iter().any(may_be_it)
     }
 
@@ -121,18 +131,30 @@ impl<K> OwnWrites for Store<K> {
         }
     }
 
-    fn show<'a>(&'a self, effect: &'a Effect, labels: &'a Labels) -> BoxFuture<'a, ()> {
+    fn show<'a>(
+        &'a self,
+        namespace: &'a str,
+        effect: &'a Effect,
+        labels: Option<&'a Labels>,
+    ) -> BoxFuture<'a, ()> {
         Box::pin(async move {
-            let (Effect::Stored(id) | Effect::Removed(id)) = effect else { return };
-            let Some(monitor) = self.monitor_of(id.namespace()) else { return };
-            let Selection { fields, labels: selector, .. } = &self.selection;
-            let is_selected =
-                fields.is_empty() && selector.matches(|key| labels.get(key).map(String::as_str));
-            let is_held = self.contents.read().get(id.key()).is_some();
-            let shown = timeout(EVENT_GRACE, monitor.until(|_| !self.lacks(effect)));
-            if (is_selected || is_held) && shown.await.is_err() {
-                LATE_WRITES.with(|late| late.borrow_mut().push((self.address(), effect.clone())));
+            let (Some(monitor), now) = (self.monitor_of(namespace), Instant::now()) else { return };
+            let shown = |limit| timeout(limit, monitor.until(move |_| !self.lacks(effect, now)));
+            if let Effect::Stored(id) | Effect::Removed(id) = effect {
+                let is_selected = |labels: &Labels| {
+                    self.selection.labels.matches(|key| labels.get(key).map(String::as_str))
+                };
+                let is_held = self.contents.read().get(id.key()).is_some();
+                if !is_held && !labels.is_some_and(is_selected) || shown(EVENT_GRACE).await.is_ok()
+                {
+                    return;
+                }
             }
+            if self.unseen.lock().is_read_after_writes {
+                self.hasten(now);
+                let _ = shown(WRITES_PATIENCE).await;
+            }
+            LATE_WRITES.with(|late| late.borrow_mut().push((self.address(), effect.clone(), now)));
         })
     }
 
@@ -154,7 +176,8 @@ impl<K> OwnWrites for Store<K> {
         let mut unseen = self.unseen.lock();
         let asked_at = unseen.proof_asked_at.filter(|at| at.elapsed() < PROOF_DEADLINE);
         let needs_proof = |write: &Write| {
-            let is_overdue = write.effect == Effect::Unknown || write.since.elapsed() > EVENT_GRACE;
+            let is_overdue =
+                write.effect == Effect::Unknown || write.since.elapsed() >= EVENT_GRACE;
             write.since <= up_to && is_overdue && asked_at.is_none_or(|at| at < write.until)
         };
         if unseen.writes.iter().any(needs_proof) {

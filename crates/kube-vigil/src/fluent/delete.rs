@@ -183,8 +183,8 @@ impl IntoFuture for Delete<()> {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let scope = self.scope;
-            // The status says it all. The body lists every deleted object, and is left unread.
-            let answer = self.call()?.open().await.map(drop);
+            // The body lists every deleted object.
+            let answer = self.call()?.unread().await;
             match scope {
                 Scope::Eviction => unless_missing(answer).map(drop),
                 Scope::Object | Scope::Matching | Scope::All => answer,

@@ -9,20 +9,25 @@ use crate::{Result, error::invalid};
 
 /// The server rewrites the first, and never returns the second.
 const NOT_KEPT: [&str; 2] = ["metadata", "stringData"];
+/// There the server clears what has no meaning, such as the node ports of a Service that needs none.
+const TIDIED: [(&str, &str); 2] = [("Service", "spec"), ("ServiceAccount", "secrets")];
 
-/// What `sent` leaves as it was `before` is the server's to drop, as a Service's ports are when its
-/// type changes.
+/// What `sent` leaves as it was `before` is the server's to drop.
 pub(super) fn check(sent: &Value, before: &Value, stored: &Value) -> Result<()> {
     // A review, such as a TokenReview, is answered and not stored.
     if stored["metadata"]["uid"].is_null() {
         return Ok(());
     }
     let fields = sent.as_object().into_iter().flatten();
-    let mut fields = fields.filter(|(key, _)| !NOT_KEPT.contains(&key.as_str()));
+    let is_tidied = |key: &str| {
+        stored["apiVersion"] == "v1"
+            && TIDIED.iter().any(|it| stored["kind"] == it.0 && key == it.1)
+    };
+    let mut fields = fields.filter(|(key, _)| !NOT_KEPT.contains(&key.as_str()) && !is_tidied(key));
     match fields.find_map(|(key, value)| in_field(key, value, before, stored)) {
         Some(path) => Err(invalid(format!(
-            "the object was written, but the server has dropped {path:.200}, as it does for a \
-             feature that is switched off: leave the field out, or switch the feature on"
+            "the object was written, but the server has dropped {path:.200}: leave it out, or see \
+             which feature gate or webhook removes it"
         ))),
         None => Ok(()),
     }

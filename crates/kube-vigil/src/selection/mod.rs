@@ -12,7 +12,7 @@ use crate::{ApiKind, Error, Result, error::invalid};
 pub(crate) struct Selection {
     pub(crate) kind: ApiKind,
     namespace: Option<String>,
-    name: Option<String>,
+    pub(crate) name: Option<String>,
     pub(crate) labels: LabelSelector,
     pub(crate) fields: FieldSelector,
     /// A selector's text had no terms, as when it came from a variable that was not set.

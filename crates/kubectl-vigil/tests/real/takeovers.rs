@@ -184,6 +184,33 @@ async fn a_deletion_outlives_a_change_of_selector_and_a_leader_of_other_kinds() 
     assert_eq!(run("secrets").await, [""; 0]);
     stage.admin.delete(&stage.configmaps, "a").await;
     assert_eq!(run("cm").await, ["DELETED a (inferred)"]);
+
+    stage.create("b").await;
+    assert_eq!(run("cm").await, ["ADDED b"]);
+    stage.admin.delete(&stage.configmaps, "b").await;
+    assert_eq!(run("cm -l narrow").await, [""; 0]);
+    assert_eq!(run("cm").await, ["DELETED b (inferred)"]);
+}
+
+#[tokio::test]
+async fn a_standby_goes_by_what_a_busy_leader_has_done_of_its_own_query() {
+    let stage = Stage::shared().await;
+    stage.create("hot").await;
+    let mut leader = stage.start("watch cm --leader-elect lead -- sleep 0.3");
+    leader.until_stderr("leading").await;
+    let edits = async {
+        loop {
+            stage.admin.touch(&stage.configmaps, "hot").await;
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+    };
+    let standbys = ["", " -l !other"].map(async |selector| {
+        stage.start(&format!("{LEAD} --timeout 2s{selector}")).exit_code().await
+    });
+    tokio::select! {
+        codes = futures_util::future::join_all(standbys) => assert_eq!(codes, [Some(0), Some(4)]),
+        () = edits => {}
+    }
 }
 
 #[tokio::test]

@@ -189,14 +189,16 @@ impl<K: Send + Sync + 'static> Replica<K> {
                 sleep(RECHECK).await;
             }
             let inherited = self.progress.inherited();
-            let each = standbys.iter().map(|it| it.inherit(inherited.mark_of(&it.monitor)));
+            // A leader with another query says nothing of our objects.
+            let mark_of = |standby: &Standby| inherited.marks.get(standby.monitor.id()).cloned();
+            let each = standbys.iter().map(|standby| standby.inherit(mark_of(standby)));
             let inheritances = try_join_all(each).await?;
             let mut owed = Vec::new();
             for (standby, (inheritance, doubt)) in standbys.iter().zip(inheritances) {
                 if let Some(doubt) = doubt {
                     return Err(unfinished(format!("deletions may be missing: {doubt}")));
                 }
-                let is_initial = inherited.mark_of(&standby.monitor).is_none_or(|it| it.initial);
+                let is_initial = mark_of(standby).is_none_or(|it| it.initial);
                 let changes = inheritance.changes(is_initial && !self.plan.changes_only);
                 owed.extend(changes.map(|change| (&standby.monitor, change)));
             }

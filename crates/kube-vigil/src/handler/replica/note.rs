@@ -4,8 +4,8 @@
 //!
 //! ```json
 //! {"term": "3f..", "holder": "..", "marks": {"WATCH ID": {
-//!     "resource": "pods", "version": "815", "deletions": "815",
-//!     "undone": [["DELETED", "NAMESPACE", "NAME", "UID", "VERSION"]]
+//!     "scope": ["pods", "NAMESPACE", null], "version": "815", "deletions": "815",
+//!     "undone": [["DELETED", "NAMESPACE", "NAME", "UID", "VERSION", "SINCE"]]
 //! }}}
 //! ```
 
@@ -18,13 +18,13 @@ use kube_vigil_proto::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Monitor,
     engine::{Change, Verb},
-    handler::{backlog::Body, ledger::Ledger},
+    handler::{backlog::Body, bookkeeping::Books, ledger::Ledger},
 };
 
 /// For the undone changes of all watches together. A Lease is written every two seconds.
 pub(super) const BYTES_FOR_UNDONE: usize = 16 << 10;
+const BYTES_FOR_FOREIGN_MARKS: usize = 32 << 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Note {
@@ -41,9 +41,7 @@ pub(super) struct Note {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Mark {
-    pub(super) resource: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) namespace: Option<String>,
+    pub(super) scope: Scope,
     pub(super) version: String,
     /// As `version`, for deletions alone. Only they need the server's history, and a long backlog of
     /// other changes does not hold this back.
@@ -56,50 +54,64 @@ pub(super) struct Mark {
     /// The leader stopped here, so no handler knows of an object that came after `deletions`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) last: bool,
+    /// The note's author has no such watch, and keeps the mark for a replica that has.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) foreign: bool,
 }
 
-/// The type of an event, and its object's namespace, name, UID and version.
+/// A watch's resource, and its namespace and name if it has one.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Scope(pub(super) String, pub(super) Option<String>, pub(super) Option<String>);
+
+/// The type of an event, and its object's namespace, name, UID and version. Last comes the
+/// watch's version before the event, or before the first that was merged into it.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Undone([String; 5]);
+pub(super) struct Undone([String; 6]);
 
 impl Note {
-    pub(super) fn mark_of(&self, watch: &Monitor) -> Option<Mark> {
-        self.marks.get(watch.id()).cloned()
+    /// Where a new leader's watch goes on from. Without a mark of its own, as after a change of
+    /// selector, that is where the last queries for such objects were, or where it began if that
+    /// is earlier. There is none if no leader has had such objects.
+    pub(super) fn start_for(&self, id: &str, initial: Mark) -> Option<Mark> {
+        if let Some(own) = self.marks.get(id) {
+            return Some(own.clone());
+        }
+        let precursors = self.marks.values().filter(|mark| mark.scope.overlaps(&initial.scope));
+        let (older, latest): (Vec<_>, Vec<_>) = precursors.partition(|mark| mark.foreign);
+        let precursors = if latest.is_empty() { older } else { latest };
+        (!precursors.is_empty()).then(|| precursors.into_iter().fold(initial, Mark::joined))
     }
 
-    /// Gives a watch that has no mark that of an earlier query for its objects, as after a change of
-    /// selector.
-    pub(super) fn adopt(&mut self, watches: &[&Monitor]) {
-        let mut adopted = Vec::new();
-        for watch in watches {
-            let is_precursor = |(id, mark): &(&String, &Mark)| {
-                mark.overlaps(watch) && watches.iter().all(|ours| ours.id() != *id)
-            };
-            let precursors: Vec<_> = self.marks.iter().filter(is_precursor).collect();
-            if !self.marks.contains_key(watch.id())
-                && let Some(mark) = precursors.iter().map(|it| it.1.clone()).reduce(Mark::joined)
-            {
-                adopted.extend(precursors.iter().map(|(id, _)| (*id).clone()));
-                self.marks.insert(watch.id().into(), Mark { last: false, ..mark }.placed(watch));
-            }
-        }
-        self.marks.retain(|id, _| !adopted.contains(id));
+    /// The marks of other watches than ours, the latest first, for as far as there is room.
+    pub(super) fn foreign_marks(&self, is_ours: impl Fn(&str) -> bool) -> BTreeMap<String, Mark> {
+        let mut marks: Vec<_> = self.marks.iter().filter(|(id, _)| !is_ours(id)).collect();
+        marks.sort_by_key(|(_, mark)| mark.foreign);
+        let mut bytes = 0;
+        let fitting = marks.into_iter().take_while(|(_, mark)| {
+            bytes += serde_json::json!(mark).to_string().len();
+            bytes <= BYTES_FOR_FOREIGN_MARKS
+        });
+        fitting.map(|(id, mark)| (id.clone(), Mark { foreign: true, ..mark.clone() })).collect()
+    }
+}
+
+impl Scope {
+    fn overlaps(&self, other: &Self) -> bool {
+        let may_agree = |one: &Option<String>, other: &Option<String>| {
+            one.is_none() || other.is_none() || one == other
+        };
+        self.0 == other.0 && may_agree(&self.1, &other.1) && may_agree(&self.2, &other.2)
     }
 }
 
 impl Mark {
-    pub(super) fn placed(self, watch: &Monitor) -> Self {
-        let (resource, namespace) = watch.subject();
-        Self { resource: resource.into(), namespace: namespace.map(Into::into), ..self }
-    }
-
     /// Each version stays where it is while the changes that fit into `bytes` do not reach past the
     /// first list.
     pub(super) fn advance<B: Body>(&mut self, ledger: &Ledger<B>, bytes: usize, has_ended: bool) {
         let (deletions, others): (Vec<_>, Vec<_>) =
             ledger.waiting().partition(|(_, change)| matches!(change.verb, Verb::Deleted { .. }));
         for (waiting, are_deletions) in [(deletions, true), (others, false)] {
-            let (undone, first_left_out) = fit(waiting, bytes / 2);
+            let (undone, first_left_out) = fit(waiting, &ledger.books, bytes / 2);
             let Some(version) = ledger.books.version_before(first_left_out) else { continue };
             self.undone.retain(|it| it.is_deletion() != are_deletions);
             self.undone.extend(undone);
@@ -117,36 +129,37 @@ impl Mark {
         let version = if is_deletion { &self.deletions } else { &self.version };
         (is_deletion || !self.initial)
             && has_reached(version, id.version())
-            && self.undone.iter().all(|undone| undone.identity().uid() != id.uid())
-    }
-
-    fn overlaps(&self, watch: &Monitor) -> bool {
-        let (resource, namespace) = watch.subject();
-        let namespaces = self.namespace.as_deref().zip(namespace);
-        self.resource == resource && namespaces.is_none_or(|(one, other)| one == other)
+            && self.undone.iter().all(|undone| {
+                let [_, _, _, uid, _, since] = &undone.0;
+                uid != id.uid() || !is_deletion && has_reached(since, id.version())
+            })
     }
 
     /// Leaves undone all that either does.
-    fn joined(mut self, other: Self) -> Self {
+    fn joined(mut self, other: &Self) -> Self {
         for (ours, theirs) in
-            [(&mut self.version, other.version), (&mut self.deletions, other.deletions)]
+            [(&mut self.version, &other.version), (&mut self.deletions, &other.deletions)]
         {
-            if precedes(&theirs, ours) {
-                *ours = theirs;
+            if precedes(theirs, ours) {
+                ours.clone_from(theirs);
             }
         }
-        self.undone.extend(other.undone);
-        self.initial |= other.initial;
+        self.undone.extend_from_slice(&other.undone);
         self
     }
 }
 
 /// The oldest changes that fit into `bytes`, and the number of the first that does not.
-fn fit<B>(mut waiting: Vec<(u64, &Change<B>)>, mut bytes: usize) -> (Vec<Undone>, Option<u64>) {
+fn fit<B>(
+    mut waiting: Vec<(u64, &Change<B>)>,
+    books: &Books,
+    mut bytes: usize,
+) -> (Vec<Undone>, Option<u64>) {
     waiting.sort_unstable_by_key(|(number, _)| *number);
     let mut undone = Vec::new();
     for (number, Change { verb, id, .. }) in waiting {
-        let parts = [verb.word(), id.namespace(), id.name(), id.uid(), id.version()];
+        let since = books.version_before(Some(number)).unwrap_or_default();
+        let parts = [verb.word(), id.namespace(), id.name(), id.uid(), id.version(), since];
         let Some(left) = bytes.checked_sub(parts.iter().map(|part| part.len() + 4).sum()) else {
             return (undone, Some(number));
         };
@@ -168,7 +181,7 @@ impl Undone {
     }
 
     pub(super) fn identity(&self) -> Identity {
-        let [_, namespace, name, uid, version] = &self.0;
+        let [_, namespace, name, uid, version, _] = &self.0;
         Identity::new(namespace, name, uid, version)
     }
 }

@@ -1,19 +1,17 @@
 //! Reads the last leader's note from the Lease, and writes ours.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 
 use super::{
-    note::{BYTES_FOR_UNDONE, Mark, Note},
+    note::{BYTES_FOR_UNDONE, Mark, Note, Scope},
     standby::Standby,
     witness::Witness,
 };
-use crate::{Monitor, handler::intake::Intake, lease::Handover};
+use crate::{handler::intake::Intake, lease::Handover};
 
 const ANNOTATION: &str = "kube-vigil/progress";
-/// The marks of watches that we do not have are kept for a replica that has them, as after a rollback.
-const MOST_FOREIGN_MARKS: usize = 12;
 
 pub(super) struct Progress<K>(Mutex<Sources<K>>);
 
@@ -25,7 +23,8 @@ struct Sources<K> {
     has_seen_the_lease: bool,
     /// A holder that leaves no note, such as an older release, may have handled more than it says.
     saw_a_stranger: bool,
-    witnesses: Vec<(Monitor, Arc<Mutex<Witness>>)>,
+    /// By the id of the watch.
+    witnesses: BTreeMap<String, (Scope, Arc<Mutex<Witness>>)>,
     /// There are none until the term's own watches have started.
     intakes: Vec<Arc<Intake<K>>>,
     /// No more calls are made in this term.
@@ -46,7 +45,7 @@ impl<K> Progress<K> {
     pub(super) fn begin_session(&self, intakes: Vec<Arc<Intake<K>>>) {
         let mut sources = self.0.lock();
         sources.note();
-        (sources.witnesses, sources.intakes) = (Vec::new(), intakes);
+        (sources.witnesses, sources.intakes) = (BTreeMap::new(), intakes);
     }
 
     pub(super) fn end_session(&self) {
@@ -79,7 +78,10 @@ impl<K> Sources<K> {
             inherited,
             has_seen_the_lease: false,
             saw_a_stranger: false,
-            witnesses: standbys.iter().map(|it| (it.monitor.clone(), it.witness.clone())).collect(),
+            witnesses: standbys
+                .iter()
+                .map(|it| (it.monitor.id().into(), (it.scope(), it.witness.clone())))
+                .collect(),
             intakes: Vec::new(),
             has_ended: false,
         }
@@ -87,15 +89,12 @@ impl<K> Sources<K> {
 
     fn note(&mut self) -> Note {
         if !self.witnesses.is_empty() {
-            let is_foreign = |id: &str| self.witnesses.iter().all(|(watch, _)| watch.id() != id);
-            let foreign = self.inherited.marks.iter().filter(|(id, _)| is_foreign(id));
-            let foreign = foreign.take(MOST_FOREIGN_MARKS);
-            self.ours.marks = foreign.map(|(id, mark)| (id.clone(), mark.clone())).collect();
+            self.ours.marks = self.inherited.foreign_marks(|id| self.witnesses.contains_key(id));
         }
-        for (watch, witness) in &self.witnesses {
-            let mark = self.inherited.mark_of(watch);
-            let mark = mark.unwrap_or_else(|| witness.lock().initial_mark().placed(watch));
-            self.ours.marks.insert(watch.id().into(), Mark { last: false, ..mark });
+        for (id, (scope, witness)) in &self.witnesses {
+            let initial = Mark { scope: scope.clone(), ..witness.lock().initial_mark() };
+            let mark = self.inherited.start_for(id, initial.clone()).unwrap_or(initial);
+            self.ours.marks.insert(id.clone(), Mark { last: false, foreign: false, ..mark });
         }
         for intake in &self.intakes {
             if let Some(mark) = self.ours.marks.get_mut(intake.monitor.id()) {
@@ -121,13 +120,12 @@ impl<K: Send + Sync> Handover for Progress<K> {
         let author = note.as_ref().map(|note| &*note.holder);
         sources.saw_a_stranger |= holder.is_some() && holder != author;
         sources.has_seen_the_lease = true;
-        let Some(mut note) = note.filter(|note| note.term != sources.ours.term) else { return };
-        for (watch, witness) in &sources.witnesses {
-            if let Some(mark) = note.marks.get(watch.id()) {
+        let Some(note) = note.filter(|note| note.term != sources.ours.term) else { return };
+        for (id, (_, witness)) in &sources.witnesses {
+            if let Some(mark) = note.marks.get(id) {
                 witness.lock().forget_done(mark);
             }
         }
-        note.adopt(&Vec::from_iter(sources.witnesses.iter().map(|(watch, _)| watch)));
         sources.inherited = note;
     }
 

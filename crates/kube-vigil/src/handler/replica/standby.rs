@@ -6,7 +6,7 @@ use futures_util::future::select_all;
 use parking_lot::Mutex;
 
 use super::{
-    note::Mark,
+    note::{Mark, Scope},
     witness::{Inheritance, Witness},
 };
 use crate::{
@@ -41,6 +41,16 @@ impl Standby {
         let monitor = engine.monitor().clone();
         engine.start(Feed { witness: witness.clone(), is_synced: false });
         Ok(Self { spec, monitor, witness })
+    }
+
+    /// The mark of a watch that no leader has had.
+    pub(super) fn initial_mark(&self) -> Mark {
+        Mark { scope: self.scope(), ..self.witness.lock().initial_mark() }
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        let (resource, namespace) = self.monitor.subject();
+        Scope(resource.into(), namespace.map(Into::into), self.spec.selection.name.clone())
     }
 
     /// What the last leader has left, and why deletions may be missing from that, if they may.

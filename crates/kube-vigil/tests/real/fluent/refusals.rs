@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, Namespace, Secret, Service},
+    core::v1::{ConfigMap, Namespace, PersistentVolumeClaim, Secret, Service},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::core::PartialObjectMeta;
@@ -208,13 +208,19 @@ async fn a_field_that_the_server_knows_and_still_drops_is_an_error() {
     assert_fails(updated, InvalidInput, "ignore the spec");
     namespace.update(|it| it["metadata"]["labels"]["a"] = "b".into()).await.unwrap();
 
-    // The server drops this one unless the affinity is `ClientIP`, as it does those behind a gate.
-    let service = bench.client.dynamic(Service::api_kind()).in_namespace(&bench.namespace);
+    // The server drops a source of this kind, as it does a field behind a feature gate.
+    let claims = bench.client.dynamic(PersistentVolumeClaim::api_kind());
+    let (source, size) = (json!({"kind": "ConfigMap", "name": "a"}), json!({"storage": "1Gi"}));
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "dataSource": source});
+    let created =
+        claims.in_namespace(&bench.namespace).named("a").create(&json!({"spec": spec})).await;
+    assert_fails(created, InvalidInput, "dropped .spec.dataSource");
+
+    let service =
+        bench.client.dynamic(Service::api_kind()).in_namespace(&bench.namespace).named("a");
     let affinity = json!({"clientIP": {"timeoutSeconds": 5}});
     let spec = json!({"type": "NodePort", "ports": [{"port": 80}], "sessionAffinity": "None", "sessionAffinityConfig": affinity});
-    let service = service.named("a");
-    let created = service.create(&json!({"spec": spec})).await;
-    assert_fails(created, InvalidInput, "dropped .spec.sessionAffinityConfig");
+    service.create(&json!({"spec": spec})).await.unwrap();
     let changed = service.update(|it| it["spec"]["type"] = "ClusterIP".into()).await.unwrap();
     assert_eq!(changed["spec"]["ports"][0]["nodePort"], Value::Null);
 }

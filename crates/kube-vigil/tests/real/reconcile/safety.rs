@@ -66,6 +66,28 @@ async fn a_read_after_a_write_in_one_call_shows_it_or_fails() {
 }
 
 #[tokio::test]
+async fn a_call_that_always_reads_after_a_write_with_no_event_of_its_own_gets_through() {
+    let stage = Stage::shared().await;
+    let k8s = stage.client(stage.plane.addr()).await;
+    let secrets = k8s.kind::<Secret>().in_namespace(&stage.namespace);
+    let (children, log) = (secrets.cache().await.unwrap(), Log::default());
+    let parents = k8s.kind::<ConfigMap>().in_namespace(&stage.namespace).cache().await.unwrap();
+    let noted = log.clone();
+    let running = start(parents.reconcile(move |_, _| {
+        let (children, secrets, log) = (children.clone(), secrets.clone(), noted.clone());
+        async move {
+            secrets.clone().named("a").create(&Secret::default()).await?;
+            secrets.delete_all().await?;
+            log.note(format!("{} left", children.len()?));
+            Ok(Next::done())
+        }
+    }));
+    stage.create("parent").await;
+    assert_eq!(log.take_at("0 left").await, ["0 left"]);
+    running.stop().await;
+}
+
+#[tokio::test]
 async fn a_call_sees_its_writes_in_a_cache_that_the_reconciler_was_not_told_of() {
     let stage = Stage::shared().await;
     let proxy = lagging(&stage, 500.milliseconds());
