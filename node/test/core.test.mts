@@ -66,8 +66,8 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
 
   it("a cache waits for a kind that may yet be installed", async (test) => {
     const { kubeconfig } = await stage(test);
-    const missing = cache("gadgets.late.example.com", { kubeconfig, syncTimeout: 2000 });
-    await assert.rejects(missing, { kind: "UnknownKind", message: /^timed out after 2s/ });
+    const missing = cache("gadgets.late.example.com", { kubeconfig, syncTimeout: 10000 });
+    await assert.rejects(missing, { kind: "UnknownKind", message: /^timed out after 10s/ });
     await assert.rejects(cache("configmapz", { kubeconfig }), { kind: "UnknownKind", message: /^(?!timed out).*did you mean/ });
   });
 

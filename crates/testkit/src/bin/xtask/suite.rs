@@ -110,7 +110,11 @@ fn test_binaries() -> Result<Vec<Command>> {
     let messages = messages.lines().filter_map(|line| line.parse::<Value>().ok());
     let tests = messages.filter(|message| message["profile"]["test"] == true);
     let binaries = tests.filter_map(|message| {
-        let mut binary = shell::as_from_a_shell(message["executable"].as_str()?);
+        let program = message["executable"].as_str()?;
+        // Only the tests on real servers run against the clock, so the others give way to them.
+        let gives_way = cfg!(unix) && message["target"]["name"] != "real";
+        let mut binary = shell::as_from_a_shell(if gives_way { "nice" } else { program });
+        binary.args(gives_way.then_some(program));
         binary.current_dir(Path::new(message["manifest_path"].as_str()?).parent()?);
         Some(binary)
     });
@@ -123,7 +127,8 @@ fn test_binaries() -> Result<Vec<Command>> {
 /// test a process, and so an API server, of its own.
 fn side_by_side(binaries: Vec<Command>) -> Result<()> {
     let run = |mut binary: Command| {
-        let name = Path::new(binary.get_program()).file_name().unwrap_or_default().to_owned();
+        let program = binary.get_args().last().unwrap_or(binary.get_program());
+        let name = Path::new(program).file_name().unwrap_or_default().to_owned();
         let dir = binary.get_current_dir().and_then(Path::file_name).unwrap_or_default();
         let name = format!("{}: {}", dir.display(), name.display());
         let output = binary.output().with_context(|| format!("cannot run {name}"))?;
