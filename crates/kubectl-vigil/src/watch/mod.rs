@@ -9,7 +9,10 @@ mod outlet;
 mod plain;
 mod program;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 pub use args::{WatchArgs, staleness};
 use futures_util::future::try_join_all;
@@ -28,7 +31,7 @@ use crate::{
 
 /// After a signal, how long a blocked stdout gets to take what is on its way.
 const LAST_WRITE: Duration = Duration::from_secs(1);
-/// After `--timeout`, how long the watches get to prove that they have missed nothing.
+/// After `--timeout`, how long the watches get to start, and then to prove that they have missed nothing.
 const LAST_PROOF: Duration = Duration::from_secs(5);
 
 /// The command line, with its resources looked up.
@@ -103,6 +106,11 @@ async fn verdict_after(
     is_handled: bool,
 ) -> u8 {
     tokio::time::sleep(limit).await;
+    // A short limit may be up before the watches have started.
+    let deadline = Instant::now() + LAST_PROOF;
+    while monitors.lock().is_empty() && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
     let monitors = monitors.lock().clone();
     // A handler's drain takes the proof itself.
     if is_handled && !monitors.is_empty() {
