@@ -214,6 +214,10 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidInput, message)
 }
 
+pub(crate) fn unfinished(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unfinished, message.into())
+}
+
 pub(crate) fn misconfigured(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Config, message)
 }

@@ -4,7 +4,7 @@
 
 use serde_json::Value;
 
-use super::ignored::is_default;
+use super::ignored::{is_default, is_directive};
 use crate::{Result, error::invalid};
 
 /// The server rewrites the first, and never returns the second.
@@ -34,8 +34,7 @@ pub(super) fn check(sent: &Value, before: &Value, stored: &Value) -> Result<()> 
 }
 
 fn in_field(key: &str, sent: &Value, before: &Value, stored: &Value) -> Option<String> {
-    // A key such as `$retainKeys` instructs a strategic patch.
-    if key.starts_with('$') {
+    if is_directive(key) {
         return None;
     }
     Some(format!(".{key}{}", first_missing(sent, &before[key], &stored[key])?))

@@ -69,18 +69,26 @@ impl Part {
         })
     }
 
-    pub(super) fn may_ignore(self, pointer: &str) -> bool {
+    /// The top-level fields that a write to the object itself may leave as they are.
+    pub(super) fn fixed_fields(self) -> &'static [&'static str] {
+        match self {
+            Self::Object => &["status"],
+            Self::Metadata => &["spec", "status"],
+            Self::Status => &[],
+        }
+    }
+
+    fn may_ignore(self, pointer: &str) -> bool {
         let path: Vec<_> = pointer.split('/').skip(1).collect();
         match (self, &path[..]) {
-            (Self::Object, path) => path.first() == Some(&"status"),
-            (Self::Metadata, path) => matches!(path.first(), Some(&("spec" | "status"))),
+            (_, []) => false,
+            (Self::Object | Self::Metadata, [field, ..]) => self.fixed_fields().contains(field),
             (Self::Status, ["metadata", field, ..]) => {
                 matches!(*field, "labels" | "annotations" | "finalizers" | "ownerReferences")
             }
             (Self::Status, [field, ..]) => {
                 !matches!(*field, "apiVersion" | "kind" | "metadata" | "status")
             }
-            (Self::Status, []) => false,
         }
     }
 }
@@ -216,6 +224,6 @@ pub(super) fn is_default(value: &Value) -> bool {
 }
 
 /// Such as `$patch`, in a strategic patch.
-fn is_directive(key: &str) -> bool {
+pub(super) fn is_directive(key: &str) -> bool {
     key.starts_with('$')
 }

@@ -172,14 +172,10 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
     async fn put(&self, path: &str, part: Part, stored: &Value, body: Value) -> Result<K> {
         let body = pinned(body, stored);
         let call = self.put_call(path, part, &body);
-        for field in ["spec", "status"] {
+        for field in part.fixed_fields() {
             let (old, new) = (&stored[field], &body[field]);
             let is_edited = old != new && !(is_blank(old) && is_blank(new));
-            if is_edited
-                && part != Part::Status
-                && part.may_ignore(&format!("/{field}"))
-                && rehearse(&call).await?[field] == *old
-            {
+            if is_edited && rehearse(&call).await?[field] == *old {
                 return Err(part.refusal());
             }
         }

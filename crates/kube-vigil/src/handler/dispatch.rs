@@ -20,7 +20,7 @@ use super::{
     intake::{Intake, to_event},
     source::Source,
 };
-use crate::{Error, ErrorKind, Event, ObjectId, Result, queue::attempt};
+use crate::{Error, ErrorKind, Event, ObjectId, Result, error::unfinished, queue::attempt};
 
 /// How long a drain gives the watches to prove that they have missed nothing, and a checkpoint to
 /// learn which cluster this is.
@@ -109,10 +109,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             return Err(error);
         }
         if let Some(gap) = gap {
-            return Err(Error::new(
-                ErrorKind::Unfinished,
-                format!("changes may be missing: {gap}"),
-            ));
+            return Err(unfinished(format!("changes may be missing: {gap}")));
         }
         let undone: usize = self.sources.iter().map(|it| it.intake.ledger().undone()).sum();
         let is_kept = self.sources.iter().all(|source| source.journal.is_some());
@@ -122,10 +119,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             (_, true) => "the next start gets them",
             (_, false) => "no checkpoint keeps them",
         };
-        Err(Error::new(
-            ErrorKind::Unfinished,
-            format!("{undone} event(s) were not handled; {fate}"),
-        ))
+        Err(unfinished(format!("{undone} event(s) were not handled; {fate}")))
     }
 
     async fn handle_all(&mut self) -> Result<()> {

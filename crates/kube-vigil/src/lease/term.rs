@@ -82,7 +82,7 @@ impl Term {
     pub(crate) async fn end_when_stale(&self, views: &Views) {
         let stale = views.stay_stale(self.0.timing.staleness()).await;
         // The owner of a watch that has ended may need the term to finish its work.
-        if views.0.iter().any(|monitor| monitor.health().state == State::Ended) {
+        if views.0.iter().any(|monitor| monitor.state() == State::Ended) {
             return pending().await;
         }
         self.0.end_for(&stale);

@@ -102,7 +102,11 @@ impl<K> Object<K> {
     where
         K: DeserializeOwned,
     {
-        self.decode_with_mark(self.stored.body.bytes())
+        let bytes = self.stored.body.bytes();
+        if self.may_be_metadata(&bytes) {
+            return self.decode_with_mark(bytes);
+        }
+        self.decode_bytes(&bytes)
     }
 
     /// Like [`decode`](Self::decode), but a cache that [keeps objects
@@ -142,17 +146,18 @@ impl<K> Object<K> {
         if type_name::<T>() == type_name::<serde_json::Value>() {
             return self.decode_bytes(&bytes);
         }
-        if self.may_be_metadata(&bytes) || partial::may_be_transformed(&bytes) {
+        if self.may_be_metadata(&bytes) {
+            note_partial_reads::<T>();
+            return self.decode_with_mark(bytes);
+        }
+        if partial::may_be_transformed(&bytes) {
             note_partial_reads::<T>();
         }
-        self.decode_with_mark(bytes)
+        self.decode_bytes(&bytes)
     }
 
     fn decode_with_mark<T: DeserializeOwned>(&self, bytes: Cow<'_, [u8]>) -> Result<T> {
-        if self.may_be_metadata(&bytes) {
-            return self.blame(decode_marked(&self.stored.encoding.to_json(bytes)));
-        }
-        self.decode_bytes(&bytes)
+        self.blame(decode_marked(&self.stored.encoding.to_json(bytes)))
     }
 
     fn may_be_metadata(&self, bytes: &[u8]) -> bool {

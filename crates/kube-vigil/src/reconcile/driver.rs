@@ -351,7 +351,8 @@ impl<K: 'static> Driver<K> {
         let term = self.term_for(&key);
         let is_ours = self.post.terms.is_none() || term.is_some();
         let object = self.find(&key).map(Object::unpacked);
-        let subject = object.as_ref().map(Object::untyped).or(self.departures.get(&key).cloned());
+        let subject =
+            object.as_ref().map(Object::untyped).or_else(|| self.departures.get(&key).cloned());
         let Some(subject) = subject.filter(|_| is_ours) else { return self.queue.remove(&key) };
         if object.is_some() {
             self.departures.remove(&key);

@@ -181,7 +181,7 @@ impl Loader {
 }
 
 impl Merged {
-    pub(super) fn current_context(&self) -> Result<Option<String>> {
+    fn current_context(&self) -> Result<Option<String>> {
         self.0
             .iter()
             .find_map(|it| it.root().get("current-context").and_then(|it| it.text()).transpose())

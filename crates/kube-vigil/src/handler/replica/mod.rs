@@ -27,8 +27,9 @@ use super::{
     session::{Plan, Prepared},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     checkpoint::{Memory, Store, is_locked},
+    error::unfinished,
     lease::{Election, LeaseSettings, Term, Views},
 };
 
@@ -225,10 +226,6 @@ impl<K: Send + Sync + 'static> Replica<K> {
         if !self.controls.orders.drain.is_cancelled() {
             return Ok(());
         }
-        Err(unfinished("this replica has not taken over; the next leader gets what is left".into()))
+        Err(unfinished("this replica has not taken over; the next leader gets what is left"))
     }
-}
-
-fn unfinished(message: String) -> Error {
-    Error::new(ErrorKind::Unfinished, message)
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{
-    note::{BYTES_FOR_UNDONE, Mark, Note, Scope},
+    note::{BYTES_FOR_UNDONE, Mark, Note},
     standby::Standby,
     witness::Witness,
 };
@@ -24,7 +24,7 @@ struct Sources<K> {
     /// A holder that leaves no note, such as an older release, may have handled more than it says.
     saw_a_stranger: bool,
     /// By the id of the watch.
-    witnesses: BTreeMap<String, (Scope, Arc<Mutex<Witness>>)>,
+    witnesses: BTreeMap<String, Arc<Mutex<Witness>>>,
     /// There are none until the term's own watches have started.
     intakes: Vec<Arc<Intake<K>>>,
     /// No more calls are made in this term.
@@ -80,7 +80,7 @@ impl<K> Sources<K> {
             saw_a_stranger: false,
             witnesses: standbys
                 .iter()
-                .map(|it| (it.monitor.id().into(), (it.scope(), it.witness.clone())))
+                .map(|it| (it.monitor.id().into(), it.witness.clone()))
                 .collect(),
             intakes: Vec::new(),
             has_ended: false,
@@ -91,8 +91,8 @@ impl<K> Sources<K> {
         if !self.witnesses.is_empty() {
             self.ours.marks = self.inherited.foreign_marks(|id| self.witnesses.contains_key(id));
         }
-        for (id, (scope, witness)) in &self.witnesses {
-            let initial = Mark { scope: scope.clone(), ..witness.lock().initial_mark() };
+        for (id, witness) in &self.witnesses {
+            let initial = witness.lock().initial_mark();
             let mark = self.inherited.start_for(id, initial.clone()).unwrap_or(initial);
             self.ours.marks.insert(id.clone(), Mark { last: false, foreign: false, ..mark });
         }
@@ -121,7 +121,7 @@ impl<K: Send + Sync> Handover for Progress<K> {
         sources.saw_a_stranger |= holder.is_some() && holder != author;
         sources.has_seen_the_lease = true;
         let Some(note) = note.filter(|note| note.term != sources.ours.term) else { return };
-        for (id, (_, witness)) in &sources.witnesses {
+        for (id, witness) in &sources.witnesses {
             if let Some(mark) = note.marks.get(id) {
                 witness.lock().forget_done(mark);
             }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Monitor, Result,
-    engine::{Delivery, Sink, WatchSpec},
+    engine::{Delivery, Engine, Sink, WatchSpec},
     lease::Views,
 };
 
@@ -33,24 +33,16 @@ impl Standby {
         (spec.options.metadata_only, spec.options.as_table) = (true, false);
         // A handler is given what comes, and promises no age.
         spec.options.accepts_unproven = true;
-        Self::watch(spec, Witness::default())
+        let engine = spec.engine()?;
+        let (resource, namespace) = engine.monitor().subject();
+        let scope = Scope(resource.into(), namespace.map(Into::into), spec.selection.name.clone());
+        Ok(Self::watch(spec, engine, Witness::new(scope)))
     }
 
-    fn watch(spec: WatchSpec, witness: Witness) -> Result<Self> {
-        let (engine, witness) = (spec.engine()?, Arc::new(Mutex::new(witness)));
-        let monitor = engine.monitor().clone();
+    fn watch(spec: WatchSpec, engine: Engine, witness: Witness) -> Self {
+        let (monitor, witness) = (engine.monitor().clone(), Arc::new(Mutex::new(witness)));
         engine.start(Feed { witness: witness.clone(), is_synced: false });
-        Ok(Self { spec, monitor, witness })
-    }
-
-    /// The mark of a watch that no leader has had.
-    pub(super) fn initial_mark(&self) -> Mark {
-        Mark { scope: self.scope(), ..self.witness.lock().initial_mark() }
-    }
-
-    pub(super) fn scope(&self) -> Scope {
-        let (resource, namespace) = self.monitor.subject();
-        Scope(resource.into(), namespace.map(Into::into), self.spec.selection.name.clone())
+        Self { spec, monitor, witness }
     }
 
     /// What the last leader has left, and why deletions may be missing from that, if they may.
@@ -79,7 +71,8 @@ impl Standby {
         let mut spec = self.spec.clone();
         (spec.options.from_version, spec.options.relist_if_expired) =
             (Some(mark.deletions.clone()), false);
-        let replay = Self::watch(spec, Witness::starting_at(&mark.deletions))?;
+        let engine = spec.engine()?;
+        let replay = Self::watch(spec, engine, Witness::starting_at(&mark.deletions));
         let replayed = Views::new([&replay.monitor]).catch_up().await;
         Views::new([&self.monitor]).catch_up().await?;
         let (witness, replay) = (self.witness.lock(), replay.witness.lock());

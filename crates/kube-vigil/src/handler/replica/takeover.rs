@@ -28,7 +28,8 @@ pub(super) async fn prepare(
     let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
     let (mut takeover, mut doubt) = (Takeover::default(), None);
     if written_by != Some(&inherited.term) {
-        let mark = inherited.start_for(standby.monitor.id(), standby.initial_mark());
+        let initial = standby.witness.lock().initial_mark();
+        let mark = inherited.start_for(standby.monitor.id(), initial);
         let (inheritance, cause) = standby.inherit(mark).await?;
         (takeover, doubt) = (join(saved, inheritance, changes_only), cause);
     }

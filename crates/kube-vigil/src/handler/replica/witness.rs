@@ -10,7 +10,7 @@ use kube_vigil_proto::{
     version::{has_reached, precedes},
 };
 
-use super::note::Mark;
+use super::note::{Mark, Scope};
 use crate::{
     engine::Verb,
     handler::backlog::{Key, key},
@@ -24,6 +24,7 @@ type Stamp = Option<Arc<str>>;
 
 #[derive(Default)]
 pub(super) struct Witness {
+    scope: Scope,
     objects: HashMap<Key, Seen>,
     /// Oldest first.
     deletions: VecDeque<(Identity, Stamp)>,
@@ -63,6 +64,10 @@ impl Inheritance {
 }
 
 impl Witness {
+    pub(super) fn new(scope: Scope) -> Self {
+        Self { scope, ..Self::default() }
+    }
+
     /// For a watch that gives only the changes after this version.
     pub(super) fn starting_at(version: &str) -> Self {
         let mut witness = Self::default();
@@ -126,10 +131,10 @@ impl Witness {
         }
     }
 
-    /// The mark of a Lease that no leader has written one into.
+    /// The mark of a watch that no leader has had.
     pub(super) fn initial_mark(&self) -> Mark {
-        let version = self.first_version.clone();
-        Mark { deletions: version.clone(), version, initial: true, ..Mark::default() }
+        let (scope, version) = (self.scope.clone(), self.first_version.clone());
+        Mark { scope, deletions: version.clone(), version, initial: true, ..Mark::default() }
     }
 
     /// Whether the server has never been at the mark's version, as far as we have seen. Once we
