@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::{fmt, io, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{fmt, io, ops::Range, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use kube_vigil_proto::BadData;
 use serde::{Serialize, Serializer, ser::SerializeStruct};
@@ -20,12 +20,13 @@ pub struct Error(Arc<Details>);
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
+    reason: Option<Reason>,
     message: String,
+    /// Where the message names an option, by its method.
+    option: Option<Range<usize>>,
     status: Option<Status>,
     /// Nothing changes it, so an `Error` may still cross a `catch_unwind`.
     source: Option<Arc<AssertUnwindSafe<io::Error>>>,
-    /// The answer was protobuf that we cannot read.
-    calls_for_json: bool,
 }
 
 /// The class of an [`Error`].
@@ -74,6 +75,40 @@ pub enum ErrorKind {
     HistoryLost,
 }
 
+/// The cause of an [`Error`], where its [kind](ErrorKind) has several that call for different steps.
+///
+/// ```
+/// # use kube_vigil::{Client, Reason};
+/// # async fn example(k8s: Client) {
+/// if let Err(error) = k8s.resolve("deploymnet").await
+///     && let Some(Reason::MisspeltKind { suggestions }) = error.reason()
+/// {
+///     println!("try {suggestions:?}");
+/// }
+/// # }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The server lacks the kind, but has some with nearly that name.
+    MisspeltKind {
+        /// Their names.
+        suggestions: Vec<String>,
+    },
+    /// Another process or watch has the checkpoint's file.
+    CheckpointLocked,
+    /// The connection was dropped without a word.
+    PingUnanswered,
+    /// The peer closed the connection, because our PINGs came too often.
+    TooManyPings,
+    /// No container started within a log's [`start_timeout`](crate::Logs::start_timeout).
+    NoContainerStarted,
+    /// The tokio runtime shut down under a running watch.
+    RuntimeShutDown,
+    /// The answer was protobuf that we cannot read.
+    UnreadableProtobuf,
+}
+
 /// An error as the server stated it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -105,7 +140,7 @@ pub struct StatusCause {
 
 impl Details {
     fn new(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message, status: None, source: None, calls_for_json: false }
+        Self { kind, reason: None, message, option: None, status: None, source: None }
     }
 }
 
@@ -113,6 +148,28 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// The particular cause, if it is one that a program may act on.
+    pub fn reason(&self) -> Option<&Reason> {
+        self.0.reason.as_ref()
+    }
+
+    /// Renames the option that the message names, if any. `spell` gets the name of its method. A
+    /// program that has its own names for our options can then show the error as it is.
+    ///
+    /// ```
+    /// fn for_the_terminal(error: kube_vigil::Error) -> String {
+    ///     error.respell(|method| format!("--{}", method.replace('_', "-"))).to_string()
+    /// }
+    /// ```
+    pub fn respell(self, spell: impl FnOnce(&str) -> String) -> Self {
+        self.edit(|details| {
+            if let Some(option) = details.option.take() {
+                let name = spell(&details.message[option.clone()]);
+                details.message.replace_range(option, &name);
+            }
+        })
     }
 
     /// What the server answered, if the cause lies there.
@@ -152,7 +209,7 @@ impl Error {
     /// Whether a request for protobuf may work as one for JSON. An aggregated API can offer
     /// protobuf, and then answer 406 because its types have none.
     pub(crate) fn calls_for_json(&self) -> bool {
-        self.0.calls_for_json || self.code() == Some(406)
+        self.reason() == Some(&Reason::UnreadableProtobuf) || self.code() == Some(406)
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -183,18 +240,41 @@ impl Error {
             let copy = error.raw_os_error().map(io::Error::from_raw_os_error);
             Arc::new(AssertUnwindSafe(copy.unwrap_or_else(|| io::Error::new(error.kind(), text()))))
         });
-        Self(Arc::new(Details { source, ..Arc::unwrap_or_clone(self.0) }))
+        self.edit(|details| details.source = source)
     }
 
     /// Puts `what` before the message.
     pub(crate) fn context(self, what: impl fmt::Display) -> Self {
-        let details = Arc::unwrap_or_clone(self.0);
-        Self(Arc::new(Details { message: format!("{what}: {}", details.message), ..details }))
+        let what = format!("{what}: ");
+        self.edit(|details| {
+            details.message.insert_str(0, &what);
+            if let Some(option) = &mut details.option {
+                *option = option.start + what.len()..option.end + what.len();
+            }
+        })
+    }
+
+    /// Continues the message with the name of an option's method, and then with `rest`.
+    pub(crate) fn then_option(self, method: &str, rest: impl fmt::Display) -> Self {
+        self.edit(|details| {
+            let start = details.message.len();
+            details.option = Some(start..start + method.len());
+            details.message += &format!("{method}{rest}");
+        })
     }
 
     /// Changes the class, and keeps the message and the status.
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
-        Self(Arc::new(Details { kind, ..Arc::unwrap_or_clone(self.0) }))
+        self.edit(|details| details.kind = kind)
+    }
+
+    pub(crate) fn because(self, reason: Reason) -> Self {
+        self.edit(|details| details.reason = Some(reason))
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
     }
 
     pub(crate) fn from_status(status: Status) -> Self {
@@ -227,8 +307,8 @@ pub(crate) fn bad_answer(message: impl Into<String>) -> Error {
 }
 
 pub(crate) fn bad_data(bad: BadData) -> Error {
-    let details = Details::new(ErrorKind::BadData, bad.to_string());
-    Error(Arc::new(Details { calls_for_json: bad.calls_for_json(), ..details }))
+    let error = bad_answer(bad.to_string());
+    if bad.calls_for_json() { error.because(Reason::UnreadableProtobuf) } else { error }
 }
 
 impl fmt::Display for Error {
@@ -261,5 +341,22 @@ impl Serialize for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         Some(&self.0.source.as_deref()?.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_option_is_respelled_and_not_the_same_word_in_a_name() {
+        let error = invalid("é has no context; give ").then_option("context", " or none");
+        let error = error.context("the file context");
+        assert_eq!(error.to_string(), "the file context: é has no context; give context or none");
+        let flagged = error.respell(|method| format!("--{method}")).respell(|_| "twice".into());
+        assert_eq!(
+            flagged.to_string(),
+            "the file context: é has no context; give --context or none"
+        );
     }
 }

@@ -5,7 +5,6 @@ pub use kube_vigil_proto::{Page, Pager, Turn};
 
 use crate::{HandlerBuilder, Logs, Monitor, Query, wait::Wait};
 pub use crate::{
-    checkpoint::is_locked,
     connect::{
         ResponseBody,
         internal::{

@@ -100,7 +100,7 @@ pub use checkpoint::FileCheckpoint;
 pub use connect::{Client, ClientBuilder};
 pub use duration::DurationExt;
 pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
-pub use error::{Error, ErrorKind, Result, Status, StatusCause};
+pub use error::{Error, ErrorKind, Reason, Result, Status, StatusCause};
 pub use fluent::{
     Apply, Delete, Deletion, EditOutcome, List, ListStream, LogLines, Logs, Patch, Propagation,
     Query, RawRequest, RawResponse,

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use kube_vigil::{Error, ErrorKind, internal::is_locked};
+use kube_vigil::{Error, ErrorKind, Reason};
 
 use crate::terminal;
 
@@ -65,8 +65,17 @@ impl From<Error> for Failure {
             ErrorKind::WaitFailed => WAIT_FAILED,
             _ => ERROR,
         };
-        Self { code, cause: error.to_string(), remedy: remedy(&error).map(Into::into) }
+        let remedy = remedy(&error).map(Into::into);
+        Self { code, cause: with_flags(error).to_string(), remedy }
     }
+}
+
+/// The library names an option by its method, and our users know it by its flag.
+pub fn with_flags(error: Error) -> Error {
+    error.respell(|method| match method {
+        "impersonate" => "--as".into(),
+        _ => format!("--{}", method.replace('_', "-")),
+    })
 }
 
 impl From<anyhow::Error> for Failure {
@@ -91,7 +100,7 @@ fn remedy(error: &Error) -> Option<&'static str> {
         (ErrorKind::Certificate, _) => {
             "check the kubeconfig's certificates, or give --certificate-authority or --tls-server-name"
         }
-        _ if is_locked(error) => {
+        _ if error.reason() == Some(&Reason::CheckpointLocked) => {
             "stop the other process first: with a file each, both would handle every event"
         }
         (ErrorKind::Checkpoint, _) => {

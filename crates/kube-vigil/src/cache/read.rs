@@ -92,15 +92,16 @@ impl<K> Cache<K> {
         WAS_REFUSED.set(true);
         monitor.wake();
         let (resource, health) = (monitor.subject().0, monitor.health());
-        let remedy = match health.state {
-            _ if monitor.is_closing() => return Err(self.store().why_ended()),
-            State::Ended => return Err(self.store().why_ended()),
+        let stale = format!("the cache of {resource} is {health}");
+        Err(match health.state {
+            _ if monitor.is_closing() => self.store().why_ended(),
+            State::Ended => self.store().why_ended(),
             State::Live | State::Reconnecting if health.unproven.is_some() => {
-                "; to go by such an age, call accept_unproven_age"
+                Error::new(ErrorKind::Stale, stale + "; to go by such an age, use ")
+                    .then_option("accept_unproven_age", "")
             }
-            _ => "",
-        };
-        Err(Error::new(ErrorKind::Stale, format!("the cache of {resource} is {health}{remedy}")))
+            _ => Error::new(ErrorKind::Stale, stale),
+        })
     }
 
     /// Like [`fresh`](Self::fresh), with a stricter limit on the [age](crate::Health::age).

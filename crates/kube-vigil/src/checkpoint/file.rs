@@ -16,7 +16,7 @@ use super::{
     records::HEADER_KEY,
     storage::{Cause, Storage},
 };
-use crate::{Error, Result};
+use crate::{Error, Reason, Result};
 
 const FORMAT: u64 = 1;
 /// Holds `format` and `owner`. Each watch has a table of its own beside it.
@@ -231,8 +231,12 @@ async fn blocking<T: Send + 'static>(
         Err(if error.is_panic() { "it is damaged" } else { "the runtime is shutting down" }.into())
     });
     outcome.map_err(|cause| {
-        failure(format!("cannot {verb} the checkpoint {}: {cause}", path.display()))
-            .with_source(&*cause)
+        let error = failure(format!("cannot {verb} the checkpoint {}: {cause}", path.display()))
+            .with_source(&*cause);
+        match cause.downcast_ref().map(std::io::Error::kind) {
+            Some(std::io::ErrorKind::WouldBlock) => error.because(Reason::CheckpointLocked),
+            _ => error,
+        }
     })
 }
 

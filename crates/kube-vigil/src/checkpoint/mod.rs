@@ -83,13 +83,6 @@ impl<C: Checkpoint> Store for C {
     }
 }
 
-/// Whether another process has the file.
-pub fn is_locked(error: &Error) -> bool {
-    let cause = std::error::Error::source(error).and_then(|it| it.downcast_ref::<std::io::Error>());
-    error.kind() == ErrorKind::Checkpoint
-        && cause.is_some_and(|it| it.kind() == std::io::ErrorKind::WouldBlock)
-}
-
 pub(crate) fn failure(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Checkpoint, cause.to_string())
 }

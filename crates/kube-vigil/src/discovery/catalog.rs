@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use super::documents::Resource;
-use crate::{ApiKind, Error, ErrorKind, Result, Status, error::invalid};
+use crate::{ApiKind, Error, ErrorKind, Reason, Result, Status, error::invalid};
 
 /// `resource`, `resource.group` or `resource.version.group`, in any case.
 pub(super) struct Name {
@@ -158,11 +158,13 @@ impl Catalog {
         if !self.unavailable.is_empty() {
             message += &format!(" (unavailable, so not searched: {})", self.unavailable.join(", "));
         }
-        match self.near(name).join(", ") {
-            near if near.is_empty() => message += "; `kubectl api-resources` lists those it has",
-            near => message += &format!("; did you mean {near}?"),
+        let suggestions = self.near(name);
+        if suggestions.is_empty() {
+            message += "; `kubectl api-resources` lists those it has";
+            return Error::new(ErrorKind::UnknownKind, message);
         }
-        Error::new(ErrorKind::UnknownKind, message)
+        message += &format!("; did you mean {}?", suggestions.join(", "));
+        Error::new(ErrorKind::UnknownKind, message).because(Reason::MisspeltKind { suggestions })
     }
 
     /// Among equals, the first has the highest priority.

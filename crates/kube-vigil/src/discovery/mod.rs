@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use self::catalog::{Catalog, Name};
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Result, call::Call, error::invalid, selection::path,
+    ApiKind, Client, Error, ErrorKind, Reason, Result, call::Call, error::invalid, selection::path,
 };
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
@@ -81,7 +81,10 @@ impl Client {
         if let Some(near) = catalog.kinds().find(is_near) {
             message +=
                 &format!("; it serves {} at {api_version}, so did you mean that?", near.kind());
-        } else if let Ok(other) = self.resolve(kind).await {
+            let reason = Reason::MisspeltKind { suggestions: vec![near.kind().into()] };
+            return Err(Error::new(ErrorKind::UnknownKind, message).because(reason));
+        }
+        if let Ok(other) = self.resolve(kind).await {
             message += &format!("; it serves {} at {}", other.kind(), other.api_version());
         }
         Err(Error::new(ErrorKind::UnknownKind, message))

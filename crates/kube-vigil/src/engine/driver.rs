@@ -18,7 +18,6 @@ use super::{
     Change, Delivery, Engine, Sink, Verb,
     exchange::Listener,
     memory::Memory,
-    notice::RUNTIME_SHUT_DOWN,
     options::Cancellation,
     probe,
     report::Reporter,
@@ -27,7 +26,7 @@ use super::{
     versions::Rediscovery,
 };
 use crate::{
-    ApiKind, Client, Error, ErrorKind,
+    ApiKind, Client, Error, ErrorKind, Reason,
     object::{Incoming, TypeFields},
     wire::status,
 };
@@ -238,7 +237,8 @@ impl Drop for Driver {
             None if std::thread::panicking() => aborted("the watch's task panicked"),
             // `main` returned before the task had its turn to notice.
             None if self.core.reporter.monitor.is_closing() => None,
-            None => aborted(RUNTIME_SHUT_DOWN),
+            None => aborted("the watch's runtime shut down")
+                .map(|it| it.because(Reason::RuntimeShutDown)),
         };
         self.core.reporter.end(error.as_ref());
         self.core.sink.end(error);

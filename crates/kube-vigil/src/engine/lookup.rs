@@ -12,7 +12,7 @@ use kube_vigil_proto::{
 use tokio::time::{Instant, sleep_until};
 
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Result,
+    ApiKind, Client, Error, ErrorKind, Reason, Result,
     failure::{classify, may_pass},
     kind::group_of,
 };
@@ -180,7 +180,8 @@ impl Wanted {
     async fn may_be_installed(&self, client: &Client, unknown: &Error) -> bool {
         // A name that is close to a known one, and has no group, is far more likely a slip.
         let is_no_slip = |name: &String| {
-            !unknown.to_string().contains("did you mean") || name.matches('.').count() > 1
+            !matches!(unknown.reason(), Some(Reason::MisspeltKind { .. }))
+                || name.matches('.').count() > 1
         };
         match self {
             Self::One(name) => is_no_slip(name),

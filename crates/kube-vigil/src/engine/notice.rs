@@ -13,14 +13,13 @@ use futures_core::Stream;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::{Error, ObjectId, duration::as_seconds};
+use crate::{Error, ObjectId, Reason, duration::as_seconds};
 
 const UNREAD_LIMIT: usize = 1024;
 /// A watch starts before its first listener can ask, so this many of its first notices are kept.
 const OPENING_LIMIT: usize = 16;
 /// Users filter their logs by this, so it does not follow the module.
 pub(super) const LOG_TARGET: &str = "kube_vigil::watch::notice";
-pub(super) const RUNTIME_SHUT_DOWN: &str = "the watch's runtime shut down";
 
 /// Something that happened to a watch. Each fault gives one of the notices that carry an error.
 ///
@@ -153,7 +152,7 @@ impl Notice {
     pub(super) fn trace(&self, watch: &str, resource: &str) {
         match self {
             // A program that ends with a watch open has done nothing wrong.
-            Self::GaveUp { error } if error.to_string() == RUNTIME_SHUT_DOWN => {
+            Self::GaveUp { error } if error.reason() == Some(&Reason::RuntimeShutDown) => {
                 tracing::debug!(target: LOG_TARGET, watch, resource, "{self}")
             }
             Self::GaveUp { .. } => tracing::error!(target: LOG_TARGET, watch, resource, "{self}"),

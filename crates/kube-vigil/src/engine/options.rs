@@ -1,11 +1,11 @@
 //! What the user chooses about a watch.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use futures_util::future::{BoxFuture, Shared};
 use kube_vigil_proto::{MIN_STALENESS, Settings, Start, StreamingLists};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Result, error::invalid};
 
 pub(crate) type Cancellation = Shared<BoxFuture<'static, ()>>;
 
@@ -23,15 +23,15 @@ pub(crate) struct Options {
 
 impl Options {
     pub(super) fn to_settings(&self) -> Result<Settings> {
-        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
         let Settings { max_staleness, audit_interval, .. } = self.settings;
-        if let Some(limit) = max_staleness.filter(|limit| *limit < MIN_STALENESS) {
-            return invalid(format!(
-                "max_staleness must be {MIN_STALENESS:?} or more, not {limit:?}"
-            ));
-        }
-        if let Some(interval) = audit_interval.filter(|interval| interval.as_secs() == 0) {
-            return invalid(format!("audit_interval must be 1s or more, not {interval:?}"));
+        for (option, given, least) in [
+            ("max_staleness", max_staleness, MIN_STALENESS),
+            ("audit_interval", audit_interval, Duration::from_secs(1)),
+        ] {
+            if let Some(given) = given.filter(|given| *given < least) {
+                let problem = format!(" must be {least:?} or more, not {given:?}");
+                return Err(invalid("").then_option(option, problem));
+            }
         }
         // To Kubernetes these two mean "no particular version".
         let start =

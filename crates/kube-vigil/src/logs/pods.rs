@@ -19,7 +19,7 @@ use super::{
     pod::{Pod, Status},
 };
 use crate::{
-    Error, ErrorKind, Event, Object, Result,
+    Error, ErrorKind, Event, Object, Reason, Result,
     call::{Call, unless_missing},
     engine::WatchSpec,
     error::invalid,
@@ -333,4 +333,5 @@ async fn start_deadline(shared: &Shared, asked_at: Instant) -> Error {
     let Some(limit) = shared.options.start_timeout else { return std::future::pending().await };
     sleep(limit.saturating_sub(asked_at.elapsed())).await;
     Error::new(ErrorKind::Timeout, format!("no container has started in {limit:?}"))
+        .because(Reason::NoContainerStarted)
 }

@@ -101,7 +101,8 @@ pub(crate) async fn run<K: 'static, Source>(wait: Wait<K, Source>) -> Result<Vec
         && let Some(condition) =
             judge.goal.all_of.iter().chain(&judge.goal.fail_on).find(|it| it.needs_whole_objects())
     {
-        return Err(invalid(format!("{condition} needs whole objects, so drop metadata_only")));
+        return Err(invalid(format!("{condition} needs whole objects, so drop "))
+            .then_option("metadata_only", ""));
     }
     let client = subjects
         .first()

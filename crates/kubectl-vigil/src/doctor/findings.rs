@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_vigil::{Confirmation, Health};
+use kube_vigil::{Confirmation, Health, Reason};
 use serde::Serialize;
 
 use super::stream::{End, Trace};
@@ -62,13 +62,13 @@ pub fn protocol(is_http2: bool, front: Option<&str>) -> Finding {
 pub fn pings(is_http2: bool, bound: Duration, quiet: &Trace) -> Finding {
     let finding = |status, detail: &str| Finding::new("pings", status, detail);
     let broke_with =
-        |words| matches!(&quiet.end, End::Broken(error) if error.to_string().contains(words));
+        |reason| matches!(&quiet.end, End::Broken(error) if error.reason() == Some(&reason));
     if !is_http2 {
         finding(Status::Note, "HTTP/1.1 has none")
-    } else if broke_with("PING unanswered") {
+    } else if broke_with(Reason::PingUnanswered) {
         finding(Status::Problem, "a PING went unanswered, so the connection was dropped without a word")
             .remedy("look for a firewall, NAT or balancer that forgets connections, and at the link's losses")
-    } else if broke_with("PING") {
+    } else if broke_with(Reason::TooManyPings) {
         finding(Status::Problem, "something on the way refuses our PINGs as too many")
             .remedy("allow a PING every 4 s there, or raise --ping-interval")
     } else if quiet.ended_after > bound.saturating_add(super::BUSY) {

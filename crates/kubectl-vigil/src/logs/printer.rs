@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, Stream, StreamExt};
-use kube_vigil::{ErrorKind, LogLine};
+use kube_vigil::{ErrorKind, LogLine, Reason};
 use tempfile::SpooledTempFile;
 use tokio::runtime::Handle;
 
@@ -150,7 +150,7 @@ pub fn failure(error: kube_vigil::Error) -> Failure {
     match error.kind() {
         _ if error.is_forbidden() => Failure::error(error)
             .remedy("logs need get on pods/log and on what you name, and list on pods"),
-        ErrorKind::Timeout if error.to_string().starts_with("no container has started") => {
+        _ if error.reason() == Some(&Reason::NoContainerStarted) => {
             Failure::new(exit::TIMEOUT, error)
         }
         ErrorKind::Api => Failure::error(error),

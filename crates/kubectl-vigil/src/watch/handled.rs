@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Job,
     news::{self, News},
-    outlet::{Outlet, STOPPING, Term},
+    outlet::{Outlet, Term},
     program::Program,
 };
 use crate::{
@@ -60,6 +60,7 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
         status_events: args.status_events,
         term: Term { started_at: Instant::now(), follows_a_break: false }.into(),
         stopping: CancellationToken::new(),
+        output_ended: CancellationToken::new(),
     });
     let handling = match signals.unless_signalled(builder(job, &outlet).start()).await {
         Ok(handling) => handling?,
@@ -113,7 +114,7 @@ async fn shut_down(
     outcome: Outcome,
     signal: Option<Signal>,
 ) -> Outcome {
-    job.admin.set_unready(STOPPING);
+    job.admin.set_unready("stopping");
     outlet.stopping.cancel();
     if let running @ 1.. = outlet.running_programs() {
         terminal::say(format_args!(
@@ -193,6 +194,7 @@ async fn follow_roles(
 fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
     let Job { args, targets, .. } = job;
     let (only_prints, outlet) = (outlet.program.is_none(), outlet.clone());
+    let output_ended = outlet.output_ended.clone();
     let queries = targets.iter().map(|target| target.query.clone());
     let mut builder = if args.batch {
         HandlerBuilder::for_batches(queries, move |events| outlet.clone().handle(events))
@@ -205,7 +207,7 @@ fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
     builder = builder
         .concurrency(if only_prints { PRINTS_IN_FLIGHT } else { args.concurrency.into() })
         .on_failure(move |failure| {
-            if failure.cause != STOPPING {
+            if !output_ended.is_cancelled() {
                 terminal::say(format_args!("{}: {failure}", labels[failure.query]));
             }
         });

@@ -15,6 +15,7 @@ use super::{Job, WatchArgs, fields::Fields};
 use crate::{
     admin::Tracked,
     args::{Target, none_of},
+    exit::with_flags,
     output::{Status, StatusKind, stdout::Item},
     terminal,
 };
@@ -185,9 +186,9 @@ struct Faults {
 impl Faults {
     fn line(&mut self, watch: usize, label: &str, notice: &Notice) -> Option<String> {
         match notice {
-            Notice::NetworkError { error, .. } => {
-                self.begins(watch, error).then(|| format!("{notice}; retrying"))
-            }
+            Notice::NetworkError { error, .. } => self
+                .begins(watch, error)
+                .then(|| format!("network error: {}; retrying", with_flags(error.clone()))),
             // This passes or ends the command within seconds.
             Notice::ListFailed { error, .. } | Notice::WatchRefused { error, .. }
                 if error.is_forbidden() && !self.connected.contains(&watch) =>

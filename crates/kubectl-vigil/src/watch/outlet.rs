@@ -13,9 +13,6 @@ use crate::{
     output::{Change, Status, StatusKind, stdout::Item},
 };
 
-/// The cause of a call that was not made because we are stopping. It is no failure to report.
-pub const STOPPING: &str = "stopping";
-
 pub struct Outlet {
     pub program: Option<Program>,
     /// The kind and the label of each watch.
@@ -29,6 +26,8 @@ pub struct Outlet {
     pub status_events: bool,
     pub term: Mutex<Term>,
     pub stopping: CancellationToken,
+    /// Calls now fail because nothing more can be printed, which is no failure to report.
+    pub output_ended: CancellationToken,
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +81,7 @@ impl Outlet {
     /// The handler may be called a moment before the command has heard of its role.
     async fn leader(&self) -> Result<Role, String> {
         let mut roles = self.role.clone();
-        let role = roles.wait_for(Role::is_leader).await.map_err(|_| STOPPING)?;
+        let role = roles.wait_for(Role::is_leader).await.map_err(|_| self.end_output())?;
         Ok(role.clone())
     }
 
@@ -96,8 +95,13 @@ impl Outlet {
             tokio::time::sleep(LAST_WRITE).await;
         };
         tokio::select! {
-            flushed = flushed => flushed.map_err(|_| STOPPING.into()),
-            () = too_late => Err(STOPPING.into()),
+            flushed = flushed => flushed.map_err(|_| self.end_output()),
+            () = too_late => Err(self.end_output()),
         }
+    }
+
+    fn end_output(&self) -> String {
+        self.output_ended.cancel();
+        "stopping".into()
     }
 }

@@ -154,10 +154,11 @@ impl Loader {
         let contexts = merged.names("context");
         if !contexts.is_empty() {
             return misconfigured(format!(
-                "{} sets no current-context; choose one of {} with --context or `kubectl config use-context`",
+                "{} sets no current-context; choose one of {} with the option ",
                 merged.files(),
                 contexts.join(", ")
-            ));
+            ))
+            .then_option("context", " or `kubectl config use-context`");
         }
         if self.is_given_content() {
             return misconfigured("KUBECONFIG should be a file's path, not its content");
@@ -174,9 +175,9 @@ impl Loader {
             places.insert(0, "KUBECONFIG (not set)".into());
         }
         misconfigured(format!(
-            "no cluster is configured: looked at {}, and for a pod's service account ({not_in_pod}); set KUBECONFIG or pass --kubeconfig",
+            "no cluster is configured: looked at {}, and for a pod's service account ({not_in_pod}); set KUBECONFIG or the option ",
             places.join(", ")
-        ))
+        )).then_option("kubeconfig", "")
     }
 }
 

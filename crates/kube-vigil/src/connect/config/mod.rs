@@ -130,8 +130,8 @@ impl Impersonation {
         const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
         if self.user.is_none() && *self != Self::default() {
             return Err(misconfigured(
-                "impersonating a group, a UID or extra fields needs a user too (as, or --as)",
-            ));
+                "impersonating a group, a UID or extra fields needs a user too: `as` in the kubeconfig, or the option ",
+            ).then_option("impersonate", ""));
         }
         let mut fields = vec![
             ("user".to_owned(), self.user.as_slice()),

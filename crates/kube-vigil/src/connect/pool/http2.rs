@@ -140,13 +140,13 @@ impl Connection {
                 format!(
                     "the connection to {address} is dead: silent for {silent_for:?}, with a PING unanswered"
                 ),
-            ),
+            ).because(crate::Reason::PingUnanswered),
             Some(Cause::TooManyPings { next_interval }) => Error::new(
                 ErrorKind::Network,
                 format!(
-                    "{address} closed the connection for too many PINGs (GOAWAY too_many_pings), so they are now {next_interval:?} apart; the ping interval sets that from the start"
+                    "{address} closed the connection for too many PINGs (GOAWAY too_many_pings), so they are now {next_interval:?} apart; "
                 ),
-            ),
+            ).then_option("ping_interval", " sets that from the start").because(crate::Reason::TooManyPings),
         }
     }
 }

@@ -24,7 +24,7 @@ use tokio_util::io::InspectReader;
 
 use super::Path;
 use crate::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Reason, Result,
     connect::{body::ResponseBody, client::Client, io::Io, pool::PATIENCE},
     error::bad_data,
 };
@@ -143,7 +143,7 @@ impl Socket {
         let message = format!(
             "the path to the server is dead: silent for {silent_for:?}, with a PING unanswered"
         );
-        Error::new(ErrorKind::Timeout, message)
+        Error::new(ErrorKind::Timeout, message).because(Reason::PingUnanswered)
     }
 
     fn broke(&self, cause: &tungstenite::Error) -> Error {

@@ -27,8 +27,8 @@ use super::{
     session::{Plan, Prepared},
 };
 use crate::{
-    Error, Result,
-    checkpoint::{Memory, Store, is_locked},
+    Error, Reason, Result,
+    checkpoint::{Memory, Store},
     error::unfinished,
     lease::{Election, LeaseSettings, Term, Views},
 };
@@ -170,7 +170,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
         let mut has_waited = false;
         loop {
             match self.plan.open_checkpoint().await {
-                Err(error) if is_locked(&error) => {
+                Err(error) if error.reason() == Some(&Reason::CheckpointLocked) => {
                     if !std::mem::replace(&mut has_waited, true) {
                         tracing::warn!(target: LOG_TARGET, "{error}; waiting for the last leader to let go");
                     }
