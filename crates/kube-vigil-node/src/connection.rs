@@ -1,6 +1,6 @@
 //! A client, which all queries with the same settings share.
 
-use kube_vigil::{Client, internal};
+use kube_vigil::Client;
 use napi_derive::napi;
 use serde::Deserialize;
 use tokio::time::Instant;
@@ -25,12 +25,10 @@ pub struct Connection {
 #[napi]
 pub async fn connect(settings: String) -> napi::Result<Connection> {
     let Settings { kubeconfig, kubeconfig_text, context, variables } = parse(&settings)?;
-    let variables: Vec<_> = variables.iter().map(|(name, value)| (&**name, &**value)).collect();
-    let builder = Client::builder().kubeconfig(kubeconfig).context(context);
     let mut builder =
-        internal::with_environment(builder, &variables, internal::SERVICE_ACCOUNT.as_ref());
+        Client::builder().kubeconfig(kubeconfig).context(context).environment(variables);
     if let Some(text) = kubeconfig_text {
-        builder = internal::with_kubeconfig_text(builder, text);
+        builder = builder.kubeconfig_text(text);
     }
     Ok(Connection { client: builder.build().await.map_err(thrown)? })
 }

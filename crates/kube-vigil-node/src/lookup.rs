@@ -2,15 +2,12 @@
 
 use std::{sync::OnceLock, time::Duration};
 
-use kube_vigil::{
-    ApiKind, Client, Error, ErrorKind,
-    internal::{self, Looked, Patience, Wanted},
-};
+use kube_vigil::{ApiKind, Client, Error, ErrorKind};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::{
-    sync::Mutex,
-    time::{Instant, timeout},
+    sync::{Mutex, mpsc},
+    time::Instant,
 };
 
 use crate::thrown;
@@ -28,10 +25,13 @@ pub(crate) enum Kind {
     Exact { api_version: String, plural: String, kind: Option<String> },
 }
 
+type Search = futures_util::future::BoxFuture<'static, kube_vigil::Result<ApiKind>>;
+
 pub(crate) struct Lookup {
     wanted: Kind,
     /// There is none for a kind that was given in full.
-    search: Option<Mutex<internal::Lookup>>,
+    unstarted: parking_lot::Mutex<Option<kube_vigil::Lookup<ApiKind>>>,
+    search: Mutex<Option<(Search, mpsc::UnboundedReceiver<Error>)>>,
     pub(crate) started: Instant,
     pub(crate) found: OnceLock<ApiKind>,
 }
@@ -41,51 +41,45 @@ impl Lookup {
         client: &Client,
         wanted: Kind,
         started: Instant,
-        mut patience: Patience,
+        give_up_after: Option<Duration>,
+        awaits_crd: bool,
     ) -> Self {
         let found = OnceLock::new();
-        let name = match &wanted {
-            Kind::Named(name) => Some(name.clone()),
+        let mut lookup = match &wanted {
+            Kind::Named(name) if awaits_crd => Some(client.look_up(name).await_crd()),
+            Kind::Named(name) => Some(client.look_up(name)),
             Kind::Exact { api_version, plural, kind: Some(kind) } => {
                 // Across all namespaces, the two scopes have the same path.
                 found.get_or_init(|| ApiKind::namespaced(api_version, kind, plural));
                 None
             }
             Kind::Exact { api_version, plural, kind: None } => {
-                patience.awaits_crd = false;
                 let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-                Some(format!("{plural}.{version}.{group}"))
+                Some(client.look_up(format!("{plural}.{version}.{group}")))
             }
         };
-        let search =
-            name.map(|name| internal::Lookup::new(client, Wanted::One(name), patience).into());
-        Self { wanted, search, started, found }
+        if let Some(limit) = give_up_after {
+            lookup = lookup.map(|lookup| lookup.give_up_after(limit));
+        }
+        Self { wanted, unstarted: lookup.into(), search: None.into(), started, found }
     }
 
     /// Gives the fault if another attempt is due, and nothing once the kind is found. A limit of zero
     /// asks for a single attempt.
     pub(crate) async fn attempt(&self, limit: Duration) -> napi::Result<Option<Error>> {
-        let Some(search) = &self.search else { return Ok(None) };
-        let mut search = search.lock().await;
-        let left = if limit.is_zero() {
-            Duration::MAX
-        } else {
-            limit.saturating_sub(self.started.elapsed())
-        };
-        let Ok(looked) = timeout(left, search.next()).await else {
-            let cause = search.cause();
-            let kind = if cause.kind() == ErrorKind::UnknownKind {
-                cause.kind()
-            } else {
-                ErrorKind::Timeout
-            };
-            let message = format!("timed out after {limit:?}, looking up the kind: {cause}");
-            return Err(thrown(json!({"kind": kind, "message": message})));
-        };
-        let found = match looked.map_err(thrown)? {
-            Looked::Found(mut kinds) => kinds.remove(0),
-            Looked::Retrying(error) if limit.is_zero() => return Err(thrown(error)),
-            Looked::Retrying(error) => return Ok(Some(error)),
+        let mut search = self.search.lock().await;
+        if let Some(lookup) = self.unstarted.lock().take() {
+            let (sender, faults) = mpsc::unbounded_channel();
+            let lookup = lookup
+                .timeout(limit)
+                .started_at(self.started.into_std())
+                .on_retry(move |error| drop(sender.send(error.clone())));
+            *search = Some((lookup.into_future(), faults));
+        }
+        let Some((search, faults)) = &mut *search else { return Ok(None) };
+        let found = tokio::select! {
+            found = search => found.map_err(thrown)?,
+            Some(fault) = faults.recv() => return Ok(Some(fault)),
         };
         // A name may also match a short name, or the start of a group.
         if let Kind::Exact { api_version, plural, .. } = &self.wanted

@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use kube_vigil::{
-    Client, ErrorKind,
-    internal::{self, Patience},
-    wait::Condition,
-};
+use kube_vigil::{Client, ErrorKind, wait::Condition};
 use napi_derive::napi;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -81,9 +77,7 @@ impl Query {
     ) -> napi::Result<Self> {
         let give_up_after =
             options.give_up_after.map(|it| duration("giveUpAfter", it)).transpose()?;
-        let patience =
-            Patience { give_up_after, awaits_crd: options.awaits_kind, ..Patience::default() };
-        let lookup = Lookup::new(&client, kind, started, patience);
+        let lookup = Lookup::new(&client, kind, started, give_up_after, options.awaits_kind);
         Ok(Self { client, lookup, options, closed: CancellationToken::new() })
     }
 
@@ -106,7 +100,7 @@ impl Query {
     #[napi]
     pub async fn cache(&self) -> napi::Result<Store> {
         let query = self.build()?;
-        let cache = internal::launch_cache(query.cache()).map_err(thrown)?;
+        let cache = query.cache().start().map_err(thrown)?;
         Ok(Store::new(query.api_kind().clone(), cache))
     }
 
@@ -118,7 +112,7 @@ impl Query {
         let first = conditions.next().ok_or_else(|| invalid("no condition was given"))?;
         self.unless_closed(async {
             let query = self.build()?;
-            let mut wait = internal::started_at(query.wait_until(first), self.lookup.started);
+            let mut wait = query.wait_until(first).started_at(self.lookup.started.into_std());
             wait = conditions.fold(wait, |wait, condition| wait.and(condition));
             wait = fail_on.into_iter().fold(wait, |wait, condition| wait.fail_on(condition));
             if let Some(objects) = at_least {

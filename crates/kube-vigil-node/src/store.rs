@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
-use kube_vigil::{ApiKind, Cache, internal};
+use kube_vigil::{ApiKind, Cache};
 use napi_derive::napi;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -28,7 +28,7 @@ impl Store {
     #[napi]
     pub async fn synced(&self, timeout: Option<f64>) -> napi::Result<()> {
         let patience = timeout.map_or(Ok(Duration::MAX), |it| duration("syncTimeout", it))?;
-        internal::until_synced(&self.cache, patience).await.map_err(thrown)
+        self.cache.synced(patience).await.map_err(thrown)
     }
 
     /// The same objects, to be read however old they are.
@@ -48,11 +48,12 @@ impl Store {
         namespace: Option<String>,
         label_selector: Option<String>,
     ) -> napi::Result<Vec<String>> {
-        let mut objects = self.cache.select(&label_selector.unwrap_or_default()).map_err(thrown)?;
-        if let Some(namespace) = namespace {
-            internal::check_namespace(&self.cache, &namespace).map_err(thrown)?;
-            objects.retain(|object| object.namespace().unwrap_or_default() == namespace);
-        }
+        let selector = label_selector.unwrap_or_default();
+        let objects = match namespace {
+            Some(namespace) => self.cache.select_in(&namespace, &selector),
+            None => self.cache.select(&selector),
+        };
+        let objects = objects.map_err(thrown)?;
         Ok(objects.iter().map(text).collect())
     }
 

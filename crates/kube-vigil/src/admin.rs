@@ -57,7 +57,7 @@ struct Subjects {
 }
 
 /// Renders a page anew for each request.
-pub(crate) type JsonPage = Arc<dyn Fn() -> String + Send + Sync>;
+type JsonPage = Arc<dyn Fn() -> String + Send + Sync>;
 
 /// A status, a content type and a body.
 type Answer = (StatusCode, &'static str, String);
@@ -97,13 +97,8 @@ impl Admin {
     /// Serves for as long as the runtime lives. Gives the address, whose port the system chooses
     /// if it was 0.
     pub async fn listen(&self, address: SocketAddr) -> Result<SocketAddr> {
-        let listener = TcpListener::bind(address).await.map_err(|error| {
-            Error::caused_by(ErrorKind::Network, format!("cannot listen on {address}"), &error)
-        })?;
-        let address = listener.local_addr().unwrap_or(address);
         let admin = self.clone();
-        tokio::spawn(accept(listener, move |path| admin.clone().answer(path)));
-        Ok(address)
+        listen(address, move |path| admin.clone().answer(path)).await
     }
 
     /// Reports on this watch.
@@ -111,8 +106,8 @@ impl Admin {
         self.track_with_grace(monitor, Duration::ZERO)
     }
 
-    /// The watch has this long to catch up before it fails a probe.
-    pub(crate) fn track_with_grace(&self, monitor: Monitor, grace: Duration) -> Tracked {
+    /// Like [`track`](Self::track), but the watch has this long to sync before it fails a probe.
+    pub fn track_with_grace(&self, monitor: Monitor, grace: Duration) -> Tracked {
         let mut subjects = self.0.lock();
         subjects.next_key += 1;
         let key = subjects.next_key;
@@ -131,8 +126,9 @@ impl Admin {
         self.0.lock().registries.push(registry.into());
     }
 
-    pub(crate) fn serve_status(&self, page: JsonPage) {
-        self.0.lock().status = Some(page);
+    /// Serves the JSON that `page` renders at `/status`.
+    pub fn serve_status(&self, page: impl Fn() -> String + Send + Sync + 'static) {
+        self.0.lock().status = Some(Arc::new(page));
     }
 
     /// From now on the tracked watches decide readiness. With none, the answer is yes.
@@ -240,8 +236,13 @@ fn escape(reason: &str) -> String {
     reason.chars().map(escape).collect()
 }
 
-/// Serves this page at this path, and nothing else.
-pub(crate) async fn serve_page(listener: TcpListener, path: String, page: JsonPage) {
+/// Like [`Admin::listen`], but it serves only the JSON that `page` renders, at this path.
+pub async fn serve_json(
+    address: SocketAddr,
+    path: String,
+    page: impl Fn() -> String + Send + Sync + 'static,
+) -> Result<SocketAddr> {
+    let page = Arc::new(page);
     let answer = move |asked: String| {
         ready(if asked == path {
             (StatusCode::OK, JSON, page())
@@ -249,7 +250,19 @@ pub(crate) async fn serve_page(listener: TcpListener, path: String, page: JsonPa
             (StatusCode::NOT_FOUND, TEXT, "no such page\n".into())
         })
     };
-    accept(listener, answer).await;
+    listen(address, answer).await
+}
+
+async fn listen<F: Future<Output = Answer> + Send + 'static>(
+    address: SocketAddr,
+    answer: impl Fn(String) -> F + Clone + Send + 'static,
+) -> Result<SocketAddr> {
+    let listener = TcpListener::bind(address).await.map_err(|error| {
+        Error::caused_by(ErrorKind::Network, format!("cannot listen on {address}"), &error)
+    })?;
+    let address = listener.local_addr().unwrap_or(address);
+    tokio::spawn(accept(listener, answer));
+    Ok(address)
 }
 
 async fn respond(

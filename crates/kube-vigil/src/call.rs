@@ -11,15 +11,13 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, ResponseBody},
-    failure::{is_link_fault, may_pass},
+    failure::is_link_fault,
     selection::path::Address,
     wire::{media::JSON, status},
     writes::PendingWrite,
 };
 
 pub(crate) const BODY_LIMIT: usize = 64 << 20;
-/// Users filter their logs by this, so it does not follow the module.
-const LOG_TARGET: &str = "kube_vigil::fluent::call";
 /// About two seconds in all: enough for a lost connection, and quick to report a dead server.
 const FAULT_RETRIES: u32 = 4;
 const THROTTLE_RETRIES: u32 = 10;
@@ -176,7 +174,7 @@ impl Call {
             let may_retry = self.retries && !self.may_be_from_an_application(&error);
             match pause_before_retry(&error, self.repeatable, retries) {
                 Some(pause) if may_retry && pause < time_left() => {
-                    tracing::debug!(target: LOG_TARGET, %error, ?pause, "retrying a request");
+                    tracing::debug!(%error, ?pause, "retrying a request");
                     sleep(pause).await;
                 }
                 _ => return Err(self.blame(error)),
@@ -298,7 +296,7 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
     let status = error.status();
     let asked = status.and_then(|status| status.retry_after);
     let allowed = match error.code() {
-        _ if !may_pass(error) => 0,
+        _ if !error.is_transient() => 0,
         // A disruption budget's refusal is an answer, not a sign of load.
         Some(429) if status?.causes.iter().any(|cause| cause.reason == "DisruptionBudget") => 0,
         // Throttling comes before the server acts, so any method may be sent again.
@@ -315,7 +313,7 @@ fn pause_before_retry(error: &Error, repeatable: bool, retries: u32) -> Option<D
 
 pub(crate) fn log_warnings(headers: &HeaderMap) {
     for warning in status::warnings(headers) {
-        tracing::warn!(target: LOG_TARGET, "{warning}");
+        tracing::warn!("{warning}");
     }
 }
 

@@ -4,20 +4,21 @@ use kube_vigil_proto::Failure;
 
 use crate::{Error, ErrorKind};
 
-/// Whether the same request may work later, with nobody's help.
-///
-/// A 401 or a 403 does not pass by itself. A caller that waits one out says why it does.
-pub fn may_pass(error: &Error) -> bool {
-    match classify(error) {
-        // Such an error may quote the answer that led to it, and is final all the same.
-        _ if error.status().is_some() && error.kind() != ErrorKind::Api => false,
-        Failure::Expired => false,
-        failure => !failure.is_permanent(),
+impl Error {
+    /// Whether the same request may work later, with nobody's help, as after an outage or a 429. A
+    /// 401 or a 403 does not pass by itself.
+    pub fn is_transient(&self) -> bool {
+        match classify(self) {
+            // Such an error may quote the answer that led to it, and is final all the same.
+            _ if self.status().is_some() && self.kind() != ErrorKind::Api => false,
+            Failure::Expired => false,
+            failure => !failure.is_permanent(),
+        }
     }
 }
 
 /// Whether the request or its answer was lost on the way. A timeout may be a dial's or a PING's.
-pub fn is_link_fault(error: &Error) -> bool {
+pub(crate) fn is_link_fault(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Network | ErrorKind::Timeout)
 }
 
@@ -49,13 +50,13 @@ mod tests {
     fn only_load_outages_and_lost_answers_pass_by_themselves() {
         let refusal = |code| Error::from_status(Status { code, ..Status::default() });
         for code in [408, 429, 500, 502, 503, 504] {
-            assert!(may_pass(&refusal(code)), "{code}");
+            assert!(refusal(code).is_transient(), "{code}");
         }
         for code in [302, 400, 401, 403, 404, 410, 422] {
-            assert!(!may_pass(&refusal(code)), "{code}");
+            assert!(!refusal(code).is_transient(), "{code}");
         }
-        assert!(!may_pass(&refusal(503).with_kind(ErrorKind::UnknownKind)));
-        assert!(may_pass(&Error::new(ErrorKind::Network, "reset")));
-        assert!(!may_pass(&Error::new(ErrorKind::Certificate, "untrusted")));
+        assert!(!refusal(503).with_kind(ErrorKind::UnknownKind).is_transient());
+        assert!(Error::new(ErrorKind::Network, "reset").is_transient());
+        assert!(!Error::new(ErrorKind::Certificate, "untrusted").is_transient());
     }
 }

@@ -61,8 +61,13 @@ impl ApiKind {
         self.namespaced
     }
 
+    /// Whether Kubernetes itself defines it, and no CRD or aggregated API.
+    pub fn is_built_in(&self) -> bool {
+        kube_vigil_proto::Schema::of(&self.api_version, &self.kind).is_some()
+    }
+
     /// The plural and the group, such as `deployments.apps`.
-    pub(crate) fn resource(&self) -> String {
+    pub fn resource(&self) -> String {
         resource_name(self.group(), &self.plural)
     }
 
@@ -73,7 +78,7 @@ impl ApiKind {
 }
 
 /// The group in an `apiVersion`, which is empty for the core group.
-pub fn group_of(api_version: &str) -> &str {
+pub(crate) fn group_of(api_version: &str) -> &str {
     api_version.split_once('/').map_or("", |(group, _)| group)
 }
 

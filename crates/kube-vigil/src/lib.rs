@@ -33,6 +33,9 @@
 //! | `metrics` | no | Prometheus metrics |
 //! | `admin` | no | A server for those metrics, and for probes |
 //! | `testing` | no | A cluster in memory, for unit tests |
+//!
+//! News goes to `tracing`. A watch's [notices](Notice) have the target `kube_vigil::watch`. A
+//! handler's failures are under `kube_vigil::handler`, and the news of logs under `kube_vigil::logs`.
 #![warn(missing_docs)]
 #![cfg_attr(
     any(
@@ -65,8 +68,6 @@ mod error;
 mod failure;
 mod fluent;
 mod handler;
-#[doc(hidden)]
-pub mod internal;
 pub mod interop;
 mod kind;
 #[cfg(feature = "reconcile")]
@@ -81,7 +82,7 @@ mod object;
 mod queue;
 #[cfg(feature = "reconcile")]
 pub mod reconcile;
-mod relay;
+pub mod relay;
 mod selection;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -97,9 +98,12 @@ pub use cache::{Cache, CacheBuilder, Subscription};
 pub use checkpoint::Checkpoint;
 #[cfg(not(kube_vigil_without = "file-checkpoint"))]
 pub use checkpoint::FileCheckpoint;
-pub use connect::{Client, ClientBuilder};
+pub use connect::{Client, ClientBuilder, KubeconfigExport};
 pub use duration::DurationExt;
-pub use engine::{Confirmation, Counters, Health, Monitor, Notice, Notices, State, Unproven};
+pub use engine::{
+    Confirmation, Counters, Health, Lookup, MIN_STALENESS, Monitor, Notice, Notices, State,
+    Unproven, Verb,
+};
 pub use error::{Error, ErrorKind, Reason, Result, Status, StatusCause};
 pub use fluent::{
     Apply, Delete, Deletion, EditOutcome, List, ListStream, LogLines, Logs, Patch, Propagation,
@@ -111,7 +115,9 @@ pub use logs::LogLine;
 #[cfg(feature = "manifests")]
 pub use manifest::{ApplyManifests, Manifest, WaitFiles};
 pub use object::{Object, ObjectId, ObjectKey, OwnerReference};
+pub use wait::jsonpath::JsonPath;
 pub use watch::{Event, Watch};
+pub use wire::table::TABLE_MEMBER;
 
 /// The manual's first operator is compiled with the other examples.
 #[cfg(all(doctest, feature = "admin", feature = "kube-5"))]

@@ -2,8 +2,9 @@
 
 use std::{
     fmt,
+    hash::Hash,
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use futures_core::Stream;
@@ -12,7 +13,7 @@ use crate::{
     Object, ObjectId, Result,
     engine::{Change, Delivery, Health, Monitor, Notices, Verb, WatchSpec},
     object::Incoming,
-    queue::Queue,
+    queue::{ChangeFilter, Queue},
 };
 
 /// A change to the view. Per object, events come in order and none comes twice.
@@ -57,15 +58,19 @@ pub enum Event<K> {
 /// last item. A consumer that does not keep up slows the watch down and loses nothing. Dropping it
 /// closes it.
 #[must_use = "dropping a watch closes it"]
-pub struct Watch<K>(Queue<Event<K>>);
+pub struct Watch<K> {
+    queue: Queue<Event<K>>,
+    filter: Option<ChangeFilter<K>>,
+}
 
 impl<K: 'static> Watch<K> {
     pub(crate) fn start(spec: &WatchSpec) -> Self {
-        Self(Queue::start(spec.engine(), |delivery| {
+        let queue = Queue::start(spec.engine(), |delivery| {
             let event = Event::from_delivery(delivery)?;
             let size = event.object().map_or(0, Object::size);
             Some((event, size))
-        }))
+        });
+        Self { queue, filter: None }
     }
 }
 
@@ -77,50 +82,86 @@ impl<K> Watch<K> {
 
     /// The next event if one is waiting, which lets a consumer work in batches.
     pub fn next_ready(&mut self) -> Option<Result<Event<K>>> {
-        self.0.next_ready()
+        loop {
+            let item = self.queue.next_ready()?;
+            if self.passes(&item) {
+                return Some(item);
+            }
+        }
+    }
+
+    /// Skips a modification that leaves the value of `part` as it was. It keeps a hash of that
+    /// value for each object.
+    pub fn when_changed<T: Hash>(
+        mut self,
+        part: impl Fn(&Object<K>) -> T + Send + Sync + 'static,
+    ) -> Self {
+        self.filter = Some(ChangeFilter::new(part));
+        self
+    }
+
+    fn passes(&mut self, item: &Result<Event<K>>) -> bool {
+        let (Some(filter), Ok(event)) = (&mut self.filter, item) else { return true };
+        let Some((verb, id)) = event.verb().zip(event.id()) else { return true };
+        filter.passes(verb, id, event.object())
     }
 
     /// A handle on this watch for other tasks.
     pub fn monitor(&self) -> Monitor {
-        self.0.monitor().clone()
+        self.queue.monitor().clone()
     }
 
     /// See [`Monitor::id`].
     pub fn id(&self) -> &str {
-        self.0.monitor().id()
+        self.queue.monitor().id()
     }
 
     /// See [`Monitor::health`].
     pub fn health(&self) -> Health {
-        self.0.monitor().health()
+        self.queue.monitor().health()
     }
 
     /// See [`Monitor::notices`].
     pub fn notices(&self) -> Notices {
-        self.0.monitor().notices()
+        self.queue.monitor().notices()
     }
 
     /// Stops the watch, and drops the events that have not been taken.
     pub fn close(&self) {
-        self.0.monitor().close();
+        self.queue.monitor().close();
     }
 }
 
 impl<K> Stream for Watch<K> {
     type Item = Result<Event<K>>;
 
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll_next(cx)
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        loop {
+            let item = ready!(self.queue.poll_next(cx));
+            if item.as_ref().is_none_or(|item| self.passes(item)) {
+                return Poll::Ready(item);
+            }
+        }
     }
 }
 
 impl<K> fmt::Debug for Watch<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Watch").field(self.0.monitor()).finish()
+        f.debug_tuple("Watch").field(self.queue.monitor()).finish()
     }
 }
 
 impl<K> Event<K> {
+    /// What happened to the object. `Synced` and `Resynced` tell of no change.
+    pub fn verb(&self) -> Option<Verb> {
+        match *self {
+            Self::Added { .. } => Some(Verb::Added),
+            Self::Modified { .. } => Some(Verb::Modified),
+            Self::Deleted { inferred, .. } => Some(Verb::Deleted { inferred }),
+            Self::Synced | Self::Resynced { .. } => None,
+        }
+    }
+
     /// Which object the event is about.
     pub fn id(&self) -> Option<&ObjectId> {
         match self {

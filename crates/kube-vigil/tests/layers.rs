@@ -4,9 +4,9 @@
 use std::{fs, path::Path};
 
 const LIBRARY: &str = "clock duration error yaml kind failure selection connect wire object writes call listing amend discovery \
-    engine queue watch tracker relay cache checkpoint lease handler wait logs reconcile metrics admin fluent manifest interop testing internal";
+    engine queue watch tracker cache checkpoint lease handler wait logs relay reconcile metrics admin fluent manifest interop testing";
 const CONNECT: &str = "io flight batching basic_auth body endpoint tls config tunnel dial pool \
-    gzip credentials client websocket builder internal";
+    gzip credentials client websocket builder transport";
 
 #[test]
 fn the_library_has_no_cycle() {

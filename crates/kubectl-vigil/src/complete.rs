@@ -6,14 +6,13 @@
 use std::{collections::BTreeSet, io::Write, time::Duration};
 
 use clap::{Arg, Command, FromArgMatches};
-use kube_vigil::{ApiKind, Client, internal};
+use kube_vigil::{ApiKind, Client};
 use tokio::time::timeout;
 
 use crate::{
     args::ConnectionArgs,
     exit::{self, Outcome},
-    output::{self, resource_name},
-    terminal,
+    output, terminal,
 };
 
 /// A shell that waits longer seems to hang.
@@ -125,7 +124,7 @@ async fn objects(
         (None, None) if is_for_logs => names_of("pods").await,
         _ => {
             let resources: BTreeSet<_> =
-                internal::served_kinds(&client).await.ok()?.iter().map(resource_name).collect();
+                client.served_kinds().await.ok()?.iter().map(ApiKind::resource).collect();
             Some(resources.into_iter().collect())
         }
     }

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use kube_vigil::internal::LOGS_TARGET;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::filter_fn, fmt, layer::SubscriberExt};
 
@@ -21,7 +20,8 @@ pub fn start(verbosity: u8) {
             .any(|module| event.target().starts_with(module));
         let is_ours =
             event.target().starts_with("kube_vigil") || event.target().starts_with("kubectl_vigil");
-        let level = if event.target() == LOGS_TARGET { level.max(Level::INFO) } else { level };
+        let is_of_logs = event.target().starts_with("kube_vigil::logs");
+        let level = if is_of_logs { level.max(Level::INFO) } else { level };
         is_ours && *event.level() <= level && (verbosity > 0 || !is_news)
     });
     let lines = fmt::layer().without_time().with_target(false).with_writer(|| Line);

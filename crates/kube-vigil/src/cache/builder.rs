@@ -113,15 +113,9 @@ impl<K: 'static> CacheBuilder<K> {
         self
     }
 
-    async fn start(self) -> Result<Cache<K>> {
-        let patience = self.sync_timeout;
-        let cache = self.launch()?;
-        until_synced(&cache, patience).await?;
-        Ok(cache)
-    }
-
-    /// Starts the watch. The cache is incomplete until [`until_synced`] has returned.
-    pub(crate) fn launch(self) -> Result<Cache<K>> {
+    /// Starts the watch without waiting, so that its notices can be heard while it syncs. Until
+    /// [`Cache::synced`] has returned, reads fail and `last_known` may lack objects.
+    pub fn start(self) -> Result<Cache<K>> {
         let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
         if self.index_names.iter().collect::<BTreeSet<_>>().len() < self.index_names.len() {
             return invalid(format!("two indexes have the same name: {:?}", self.index_names));
@@ -157,13 +151,12 @@ impl<K: 'static> CacheBuilder<K> {
     }
 }
 
-pub(crate) async fn until_synced<K>(cache: &Cache<K>, patience: Duration) -> Result<()> {
-    let synced = try_join_all(cache.monitors().iter().map(|monitor| first_sync(monitor, patience)));
-    match synced.await {
-        Ok(_) => Ok(()),
-        // One namespace's failure closes the others, and theirs is not the cause.
-        Err(error) if error.kind() == ErrorKind::Closed => Err(cache.store().why_ended()),
-        Err(error) => Err(error),
+impl<K> Cache<K> {
+    /// Waits for the first sync of a cache that was [started](CacheBuilder::start), with this
+    /// [`sync_timeout`](CacheBuilder::sync_timeout).
+    pub async fn synced(&self, patience: Duration) -> Result<()> {
+        let each = self.monitors().iter().map(|monitor| first_sync(monitor, patience));
+        try_join_all(each).await.map(drop).map_err(|error| self.root_cause(error))
     }
 }
 
@@ -204,7 +197,12 @@ impl<K: 'static> IntoFuture for CacheBuilder<K> {
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.start())
+        Box::pin(async move {
+            let patience = self.sync_timeout;
+            let cache = self.start()?;
+            cache.synced(patience).await?;
+            Ok(cache)
+        })
     }
 }
 

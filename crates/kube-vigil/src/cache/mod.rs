@@ -16,7 +16,6 @@ use futures_util::{TryFutureExt, future::try_join_all};
 use kube_vigil_proto::version;
 use tokio::time::timeout;
 
-pub(crate) use self::builder::until_synced;
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
 pub(crate) use self::{read::noting_refusals, store::Origin};
@@ -57,11 +56,12 @@ impl<K> Cache<K> {
     pub async fn catch_up(&self, deadline: Duration) -> Result<()> {
         let now = Instant::now();
         let all = try_join_all(self.monitors().iter().map(|it| it.catch_up_to(now, deadline)));
-        match all.await {
-            // One namespace's failure closes the others, and theirs is not the cause.
-            Err(error) if error.kind() == ErrorKind::Closed => Err(self.store().why_ended()),
-            outcome => outcome.map(drop),
-        }
+        all.await.map(drop).map_err(|error| self.root_cause(error))
+    }
+
+    /// One namespace's failure closes the others, and theirs is not the cause.
+    fn root_cause(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Closed { self.store().why_ended() } else { error }
     }
 
     /// Waits until the cache reflects the write that returned this resourceVersion. A deletion

@@ -57,6 +57,14 @@ impl<K> Cache<K> {
         Ok(objects)
     }
 
+    /// Like [`select`](Self::select), in one namespace. It fails for one that the cache leaves out.
+    pub fn select_in(&self, namespace: &str, label_selector: &str) -> Result<Vec<Object<K>>> {
+        let mut objects = self.select(label_selector)?;
+        self.store().check_namespace(namespace)?;
+        objects.retain(|object| object.namespace().unwrap_or_default() == namespace);
+        Ok(objects)
+    }
+
     /// The objects that an [index](super::CacheBuilder::index) files under `key`.
     pub fn by_index(&self, index: &str, key: &str) -> Result<Vec<Object<K>>> {
         let names = &self.store().index_names;
@@ -128,10 +136,6 @@ impl<K> Cache<K> {
         let message =
             format!("the cache of {resource} may be older than {limit:?}: it is {health}");
         Err(Error::new(ErrorKind::Stale, message))
-    }
-
-    pub(crate) fn check_namespace(&self, namespace: &str) -> Result<()> {
-        self.store().check_namespace(namespace)
     }
 
     /// The check comes first: a proof is published only after the changes that it covers are stored.

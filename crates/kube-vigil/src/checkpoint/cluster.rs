@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use serde::{Deserialize, Serialize};
 
-use crate::{Client, Error, ErrorKind, Result, failure::may_pass, wire::status};
+use crate::{Client, Error, ErrorKind, Result, wire::status};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const BODY_LIMIT: usize = 4 << 20;
@@ -61,7 +61,7 @@ async fn system_uid(client: &Client) -> Result<Option<String>> {
     if response.status() != http::StatusCode::OK {
         let error = status::from_response(response).await;
         // A 401 does not tell whether this user may read the namespace.
-        return if may_pass(&error) || error.is_unauthorized() { Err(error) } else { Ok(None) };
+        return if error.is_transient() || error.is_unauthorized() { Err(error) } else { Ok(None) };
     }
     let broken = |cause: Box<dyn std::error::Error + Send + Sync>| {
         Error::caused_by(ErrorKind::Network, "reading the namespace kube-system", &*cause)

@@ -1,6 +1,6 @@
 //! Settings that override the kubeconfig, named after kubectl's flags.
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{ffi::OsString, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use http::{HeaderValue, header};
 
@@ -29,7 +29,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 #[must_use]
 pub struct ClientBuilder {
     overrides: Overrides,
-    environment: Option<Environment>,
+    variables: Option<Vec<(String, OsString)>>,
+    service_account: Option<PathBuf>,
     http1_only: bool,
     json_only: bool,
     obeys_kuberc: bool,
@@ -58,6 +59,29 @@ impl ClientBuilder {
     /// Reads this file alone, instead of `KUBECONFIG` or `~/.kube/config`.
     pub fn kubeconfig(mut self, path: impl Into<PathBuf>) -> Self {
         self.overrides.kubeconfig = file(path);
+        self
+    }
+
+    /// Reads this kubeconfig, and no file of one.
+    pub fn kubeconfig_text(mut self, text: impl Into<String>) -> Self {
+        self.overrides.kubeconfig_text = Some(text.into());
+        self
+    }
+
+    /// Reads `KUBECONFIG`, `HOME`, the proxy's variables and a pod's from these, and not from the
+    /// process's own.
+    pub fn environment(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<String>, impl Into<OsString>)>,
+    ) -> Self {
+        let variables = variables.into_iter().map(|(name, value)| (name.into(), value.into()));
+        self.variables = Some(variables.collect());
+        self
+    }
+
+    /// In a pod, reads the service account from this directory, and not from its usual one.
+    pub fn service_account(mut self, directory: impl Into<PathBuf>) -> Self {
+        self.service_account = file(directory);
         self
     }
 
@@ -199,7 +223,7 @@ impl ClientBuilder {
 
     /// Reads the configuration and gets the credentials. The first request makes the connection.
     pub async fn build(mut self) -> Result<Client> {
-        let environment = self.environment.take().unwrap_or_else(Environment::of_process);
+        let environment = Environment::new(self.variables.take(), self.service_account.take());
         let mut loader = Loader::new(self.overrides.clone(), environment.clone());
         let profile = loader.load()?;
         self.assemble(profile, Some(loader), environment).await
@@ -208,27 +232,16 @@ impl ClientBuilder {
     /// Builds from a configuration of `kube`'s. Settings that override a kubeconfig do not apply.
     #[cfg(feature = "kube-5")]
     pub(crate) async fn build_from_kube(self, config: kube::Config) -> Result<Client> {
-        self.assemble(Profile::from_kube(config)?, None, Environment::of_process()).await
+        self.assemble(Profile::from_kube(config)?, None, Environment::new(None, None)).await
     }
 
     /// A client that reads no configuration and opens no connection.
     #[cfg(feature = "testing")]
     pub(crate) async fn build_in_memory(responder: super::Responder) -> Result<Client> {
-        let builder = Self::default().environment(&[], PathBuf::new());
+        let builder = Self { variables: Some(Vec::new()), ..Self::default() };
         let client = builder.server("http://in-memory.invalid").json_only().build().await?;
         client.0.responder.get_or_init(|| responder);
         Ok(client)
-    }
-
-    pub(crate) fn kubeconfig_text(mut self, text: String) -> Self {
-        self.overrides.kubeconfig_text = Some(text);
-        self
-    }
-
-    /// Reads these variables and this service account instead of the process's own.
-    pub(crate) fn environment(mut self, variables: &[(&str, &str)], account: PathBuf) -> Self {
-        self.environment = Some(Environment::new(variables.iter().copied(), account));
-        self
     }
 
     async fn assemble(

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::{
     body::{RequestBody, ResponseBody},
-    config::Loader,
+    config::{KubeconfigExport, Loader},
     credentials::{CredentialStore, Credentials},
     endpoint::Endpoint,
     gzip::{self, Compressible},
@@ -55,6 +55,11 @@ impl Client {
     /// The namespace that kubectl would use: the context's, the pod's own, or `default`.
     pub fn default_namespace(&self) -> &str {
         &self.0.default_namespace
+    }
+
+    /// What leads another program to this client's cluster, user and namespace.
+    pub fn export_kubeconfig(&self) -> KubeconfigExport {
+        KubeconfigExport::new(self.0.loader.clone(), self.server(), self.default_namespace())
     }
 
     pub(crate) fn field_manager(&self) -> &str {

@@ -14,10 +14,10 @@ mod dial;
 mod endpoint;
 mod flight;
 mod gzip;
-pub(crate) mod internal;
 mod io;
 mod pool;
 mod tls;
+mod transport;
 mod tunnel;
 mod websocket;
 
@@ -25,9 +25,16 @@ mod websocket;
 pub(crate) use self::pool::Http1Only;
 #[cfg(feature = "testing")]
 pub(crate) use self::{body::RequestBody, client::Responder};
-pub use self::{body::ResponseBody, builder::ClientBuilder, client::Client};
+pub use self::{
+    body::ResponseBody,
+    builder::ClientBuilder,
+    client::Client,
+    config::KubeconfigExport,
+    transport::{Heartbeat, Transport},
+};
 pub(crate) use self::{
     gzip::Compressible,
     pool::{ConnectionHandle, Preference},
+    transport::is_true,
     websocket::{Upgraded, has_just_gone_silent, send_watch},
 };

@@ -196,7 +196,8 @@ mod tests {
         configured: Option<&str>,
         variables: &[(&str, &str)],
     ) -> Option<String> {
-        let environment = Environment::new(variables.iter().copied(), "unused".into());
+        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+        let environment = Environment::new(Some(variables.collect()), None);
         let server = Endpoint::parse(server, "https").unwrap();
         Proxy::choose(&server, configured, &environment).unwrap().map(|proxy| proxy.endpoint.host)
     }

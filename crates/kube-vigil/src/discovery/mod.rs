@@ -141,7 +141,7 @@ impl Client {
     }
 
     /// Every kind that the server has, at each of its versions.
-    pub(crate) async fn served_kinds(&self) -> Result<Vec<ApiKind>> {
+    pub async fn served_kinds(&self) -> Result<Vec<ApiKind>> {
         // No kind has this name, so nothing is settled early.
         let catalog = self.discover(&[Name::parse("*")?], false).await?;
         Ok(catalog.kinds().cloned().collect())

@@ -28,7 +28,7 @@ pub enum Verb {
 
 impl Verb {
     /// The `type` of its event in the Kubernetes API.
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Added => "ADDED",
             Self::Modified => "MODIFIED",

@@ -1,6 +1,6 @@
 //! Finds kinds by their names. A watch's state machine decides when to ask again and when to give up.
 
-use std::{future::pending, time::Duration};
+use std::{convert::identity, fmt, future::pending, time::Duration};
 
 use futures_util::{
     FutureExt,
@@ -9,55 +9,154 @@ use futures_util::{
 use kube_vigil_proto::{
     Ending, Failure, Input, Machine, Notice, Output, RequestId, Settings, Start,
 };
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::{
-    ApiKind, Client, Error, ErrorKind, Reason, Result,
-    failure::{classify, may_pass},
-    kind::group_of,
-};
+use crate::{ApiKind, Client, Error, ErrorKind, Reason, Result, failure::classify, kind::group_of};
 
 /// What a [`Lookup`] is for.
-#[derive(Clone)]
-pub enum Wanted {
-    /// As for [`Client::resolve`].
+#[derive(Clone, Debug)]
+pub(crate) enum Wanted {
     One(String),
-    /// As for [`Client::resolve_all`].
     All(Vec<String>),
-    /// As for [`Client::resolve_kind`].
-    Type {
-        /// Such as `apps/v1`.
-        api_version: String,
-        /// Such as `Deployment`.
-        kind: String,
-    },
-}
-
-/// How long a [`Lookup`] goes on. The limits are those of a watch, and the default has none.
-#[derive(Clone, Copy, Default)]
-pub struct Patience {
-    /// Retries in a row.
-    pub retry_limit: Option<u32>,
-    /// The least pause before each.
-    pub retry_delay: Option<Duration>,
-    /// How long attempts may keep failing.
-    pub give_up_after: Option<Duration>,
-    /// A kind whose CRD may yet be installed is waited for.
-    pub awaits_crd: bool,
-}
-
-/// What a [`Lookup`] has come to.
-pub enum Looked {
-    /// There is at least one.
-    Found(Vec<ApiKind>),
-    /// An attempt failed, and another will follow.
-    Retrying(Error),
+    Type { api_version: String, kind: String },
 }
 
 type Outcome = Result<Vec<ApiKind>, (Failure, Error)>;
 
-/// Asks for kinds, and goes on asking while the server cannot be reached or lacks them.
-pub struct Lookup {
+/// A search for kinds that goes on while the server cannot be reached, with a watch's backoff. It
+/// is made by [`Client::look_up`] or [`Client::look_up_all`]. By default it never gives up.
+///
+/// ```no_run
+/// # async fn example(k8s: kube_vigil::Client) -> kube_vigil::Result<()> {
+/// let lookup = k8s.look_up("certificates.cert-manager.io").await_crd();
+/// let kind = lookup.on_retry(|error| eprintln!("{error}; retrying")).await?;
+/// let certificates = k8s.dynamic(kind).watch();
+/// # Ok(()) }
+/// ```
+#[must_use = "nothing is sent until this is awaited"]
+pub struct Lookup<T> {
+    client: Client,
+    wanted: Wanted,
+    settings: Settings,
+    timeout: Duration,
+    started: Instant,
+    on_retry: Box<dyn FnMut(&Error) + Send>,
+    /// It is given at least one kind.
+    finish: fn(Vec<ApiKind>) -> T,
+}
+
+impl Client {
+    /// Like [`resolve`](Self::resolve), but it waits out faults.
+    pub fn look_up(&self, name: impl Into<String>) -> Lookup<ApiKind> {
+        Lookup::new(self, Wanted::One(name.into()), |mut kinds| kinds.remove(0))
+    }
+
+    /// Like [`resolve_all`](Self::resolve_all), but it waits out faults.
+    pub fn look_up_all(
+        &self,
+        names: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Lookup<Vec<ApiKind>> {
+        Lookup::new(self, Wanted::All(names.into_iter().map(Into::into).collect()), identity)
+    }
+}
+
+impl<T> Lookup<T> {
+    fn new(client: &Client, wanted: Wanted, finish: fn(Vec<ApiKind>) -> T) -> Self {
+        let (client, settings) = (client.clone(), Settings::default());
+        Self {
+            client,
+            wanted,
+            settings,
+            timeout: Duration::MAX,
+            started: Instant::now(),
+            on_retry: Box::new(|_| ()),
+            finish,
+        }
+    }
+
+    /// Also waits for a kind that the server lacks, unless its name [looks
+    /// misspelt](Reason::MisspeltKind).
+    pub fn await_crd(mut self) -> Self {
+        self.settings.awaits_kind = true;
+        self
+    }
+
+    /// As [`Query::retry_limit`](crate::Query::retry_limit).
+    pub fn retry_limit(mut self, retries: u32) -> Self {
+        self.settings.retry_limit = Some(retries);
+        self
+    }
+
+    /// As [`Query::retry_delay`](crate::Query::retry_delay).
+    pub fn retry_delay(mut self, delay: Duration) -> Self {
+        self.settings.retry_delay = Some(delay);
+        self
+    }
+
+    /// As [`Query::give_up_after`](crate::Query::give_up_after).
+    pub fn give_up_after(mut self, limit: Duration) -> Self {
+        self.settings.give_up_after = Some(limit);
+        self
+    }
+
+    /// Fails after this long with [`ErrorKind::Timeout`], or with [`ErrorKind::UnknownKind`] if a
+    /// CRD has not come. Zero allows one attempt, however long it takes.
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        if limit.is_zero() {
+            return self.retry_limit(0);
+        }
+        self.timeout = limit;
+        self
+    }
+
+    /// Counts the [`timeout`](Self::timeout) from this earlier time, so that it covers connecting too.
+    pub fn started_at(mut self, time: std::time::Instant) -> Self {
+        self.started = time.into();
+        self
+    }
+
+    /// Tells `listener` of each failed attempt that another will follow. It must not block.
+    pub fn on_retry(mut self, listener: impl FnMut(&Error) + Send + 'static) -> Self {
+        self.on_retry = Box::new(listener);
+        self
+    }
+
+    async fn run(self) -> Result<T> {
+        let Self { client, wanted, settings, timeout: limit, started, mut on_retry, finish } = self;
+        let mut search = Search::new(client, wanted, settings);
+        let searching = search.run(|error| {
+            on_retry(&error);
+            Ok(())
+        });
+        if let Ok(found) = timeout(limit.saturating_sub(started.elapsed()), searching).await {
+            return found.map(finish);
+        }
+        let error =
+            search.cause().context(format_args!("timed out after {limit:?}, looking up the kind"));
+        Err(match error.kind() {
+            ErrorKind::UnknownKind => error,
+            _ => Error::new(ErrorKind::Timeout, error.to_string()),
+        })
+    }
+}
+
+impl<T: 'static> IntoFuture for Lookup<T> {
+    type Output = Result<T>;
+    type IntoFuture = BoxFuture<'static, Result<T>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        self.run().boxed()
+    }
+}
+
+impl<T> fmt::Debug for Lookup<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Lookup").field(&self.wanted).finish_non_exhaustive()
+    }
+}
+
+/// A lookup that is under way.
+pub(crate) struct Search {
     client: Client,
     wanted: Wanted,
     machine: Machine,
@@ -66,25 +165,18 @@ pub struct Lookup {
     last_error: Option<Error>,
 }
 
-impl Lookup {
-    /// Nothing is sent until [`Self::next`] is awaited.
-    pub fn new(client: &Client, wanted: Wanted, patience: Patience) -> Self {
-        let Patience { retry_limit, retry_delay, give_up_after, awaits_crd } = patience;
-        let settings = Settings {
-            start: Start::Lookup,
-            retry_limit,
-            retry_delay,
-            give_up_after,
-            awaits_kind: awaits_crd,
-            ..Settings::default()
-        };
+impl Search {
+    pub(crate) fn new(client: Client, wanted: Wanted, settings: Settings) -> Self {
+        let settings = Settings { start: Start::Lookup, ..settings };
         let machine = Machine::new(settings, fastrand::u64(..), Duration::ZERO);
-        let (client, origin) = (client.clone(), Instant::now());
-        Self { client, wanted, machine, origin, attempt: None, last_error: None }
+        Self { client, wanted, machine, origin: Instant::now(), attempt: None, last_error: None }
     }
 
-    /// Call it again for as long as it gives [`Looked::Retrying`].
-    pub async fn next(&mut self) -> Result<Looked> {
+    /// `before_retry` gets the cause, and ends the search by failing.
+    pub(crate) async fn run(
+        &mut self,
+        mut before_retry: impl FnMut(Error) -> Result<()>,
+    ) -> Result<Vec<ApiKind>> {
         loop {
             match self.machine.poll_output() {
                 Some(Output::Send(id, _)) => {
@@ -92,13 +184,13 @@ impl Lookup {
                 }
                 Some(Output::Cancel { .. }) => self.attempt = None,
                 Some(Output::Notice(Notice::ReconnectPending { .. })) => {
-                    return Ok(Looked::Retrying(self.cause()));
+                    before_retry(self.cause())?
                 }
                 Some(Output::End(ending)) => return Err(self.explain(ending)),
                 Some(_) => {}
                 None => {
                     if let Some(kinds) = self.wait().await {
-                        return Ok(Looked::Found(kinds));
+                        return Ok(kinds);
                     }
                 }
             }
@@ -106,7 +198,7 @@ impl Lookup {
     }
 
     /// Why no kind has been found so far.
-    pub fn cause(&self) -> Error {
+    pub(crate) fn cause(&self) -> Error {
         let silence =
             || Error::new(ErrorKind::Timeout, format!("no answer from {}", self.client.server()));
         self.last_error.clone().unwrap_or_else(silence)
@@ -168,7 +260,7 @@ impl Wanted {
             && self.may_be_installed(&client, &error).await
         {
             Failure::Refused { code: 404, retry_after: None }
-        } else if may_pass(&error) {
+        } else if error.is_transient() {
             classify(&error)
         } else {
             Failure::Setup

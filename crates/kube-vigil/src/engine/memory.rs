@@ -56,7 +56,7 @@ impl Memory {
     pub(super) fn log_once(&self, warning: String) {
         let mut logged = self.logged_warnings.lock();
         if logged.len() < MOST_WARNINGS && !logged.contains(&warning) {
-            tracing::warn!(target: "kube_vigil::warning", "{warning}");
+            tracing::warn!("{warning}");
             logged.insert(warning);
         }
     }

@@ -22,8 +22,9 @@ mod versions;
 pub(crate) use self::start::Started;
 pub(crate) use self::{
     change::Change,
+    lookup::{Search, Wanted},
     monitor::HandlerCounts,
-    options::Options,
+    options::{Cancellation, Options},
     sink::{Delivery, Sink},
     source::{Source, fnv1a},
     start::{Engine, WatchSpec},
@@ -31,7 +32,8 @@ pub(crate) use self::{
 pub use self::{
     change::Verb,
     health::{Confirmation, Counters, Health, State, Unproven},
-    lookup::{Looked, Lookup, Patience, Wanted},
+    lookup::Lookup,
     monitor::Monitor,
     notice::{Notice, Notices},
+    options::MIN_STALENESS,
 };

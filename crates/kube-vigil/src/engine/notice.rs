@@ -19,7 +19,7 @@ const UNREAD_LIMIT: usize = 1024;
 /// A watch starts before its first listener can ask, so this many of its first notices are kept.
 const OPENING_LIMIT: usize = 16;
 /// Users filter their logs by this, so it does not follow the module.
-pub(super) const LOG_TARGET: &str = "kube_vigil::watch::notice";
+pub(super) const LOG_TARGET: &str = "kube_vigil::watch";
 
 /// Something that happened to a watch. Each fault gives one of the notices that carry an error.
 ///

@@ -3,7 +3,7 @@
 use std::{fmt, time::Duration};
 
 use futures_util::future::{BoxFuture, Shared};
-use kube_vigil_proto::{MIN_STALENESS, Settings, Start, StreamingLists};
+use kube_vigil_proto::{Settings, Start, StreamingLists};
 
 use crate::{Result, error::invalid};
 
@@ -20,6 +20,9 @@ pub(crate) struct Options {
     pub(crate) settings: Settings,
     pub(crate) cancellation: Option<Cancellation>,
 }
+
+/// The least that [`Query::max_staleness`](crate::Query::max_staleness) takes.
+pub const MIN_STALENESS: Duration = kube_vigil_proto::MIN_STALENESS;
 
 impl Options {
     pub(super) fn to_settings(&self) -> Result<Settings> {

@@ -7,7 +7,7 @@ use http::{
     HeaderMap, HeaderValue,
     header::{ACCEPT, USER_AGENT},
 };
-use kube_vigil_proto::{Format, Request, Schema};
+use kube_vigil_proto::{Format, Request};
 
 use super::probe::Form;
 use crate::{
@@ -217,9 +217,7 @@ impl Source {
                 _,
             ) => true,
             _ if self.as_table => false,
-            (_, Some(kind)) => {
-                self.metadata_only || Schema::of(kind.api_version(), kind.kind()).is_some()
-            }
+            (_, Some(kind)) => self.metadata_only || kind.is_built_in(),
             // A relay's objects go on as JSON.
             (_, None) => false,
         };

@@ -8,13 +8,13 @@ use std::{
 };
 
 use futures_core::Stream;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, future, stream};
 use serde_json::Value;
-use tokio_util::sync::CancellationToken;
 
 use super::{BoxFuture, Query};
 use crate::{
     Result,
+    engine::Cancellation,
     logs::{self, Containers, LogLine, Options},
     selection::workload::pod_kind,
 };
@@ -27,18 +27,23 @@ impl<K> Query<K> {
         Logs {
             query: self.clone().cast(),
             options: Options::default(),
-            wrap_up: CancellationToken::new(),
+            finish: future::pending().boxed().shared(),
         }
     }
 }
 
 /// A request for logs, made by [`Query::logs`]. Await it for the lines.
-#[derive(Debug)]
 #[must_use = "nothing is read until this is awaited"]
 pub struct Logs {
     query: Query<Value>,
-    pub(crate) options: Options,
-    pub(crate) wrap_up: CancellationToken,
+    options: Options,
+    finish: Cancellation,
+}
+
+impl fmt::Debug for Logs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Logs").field(&self.query).field(&self.options).finish()
+    }
 }
 
 impl Logs {
@@ -121,8 +126,21 @@ impl Logs {
         self
     }
 
+    /// With [`follow`](Self::follow): once `signal` completes, each log is read to its present end
+    /// and no further.
+    pub fn finish_on(mut self, signal: impl Future<Output: Send> + Send + 'static) -> Self {
+        self.finish = signal.map(drop).boxed().shared();
+        self
+    }
+
+    /// Has the API server accept any certificate from the kubelet, as kubectl's flag does.
+    pub fn insecure_skip_tls_verify_backend(mut self) -> Self {
+        self.options.log.insecure_skip_tls_verify_backend = true;
+        self
+    }
+
     async fn start(self) -> Result<LogLines> {
-        let Self { query, options, wrap_up } = self;
+        let Self { query, options, finish } = self;
         let collection = query.collection()?;
         if collection.kind != pod_kind() || collection.name.is_some() {
             query.object_path("logs")?;
@@ -131,7 +149,7 @@ impl Logs {
             && collection.name.is_some()
             && !matches!(options.containers, Containers::All);
         let is_read_once = !options.log.follow || options.log.previous;
-        let mut lines = logs::read(query.watch_spec(), options, query.settings.timeout, wrap_up)
+        let mut lines = logs::read(query.watch_spec(), options, query.settings.timeout, finish)
             .await?
             .fuse()
             .boxed();

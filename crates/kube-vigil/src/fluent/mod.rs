@@ -162,6 +162,11 @@ impl<K> Query<K> {
         })
     }
 
+    /// The escaped path of the collection, such as `/api/v1/namespaces/ci/pods`.
+    pub fn collection_path(&self) -> Result<String> {
+        Ok(self.collection()?.path)
+    }
+
     /// The collection, or the first misuse in the chain.
     pub(crate) fn collection(&self) -> Result<Collection> {
         self.selection.collection()

@@ -12,7 +12,6 @@ use crate::{
     Client, Error, ErrorKind, Result,
     call::{BACKOFF, Call},
     error::invalid,
-    failure::may_pass,
     object::{decode_json, to_json},
     selection::path,
     wire::media::JSON,
@@ -40,7 +39,7 @@ impl Client {
             loop {
                 let Err(error) = self.probe().await else { return Ok(()) };
                 // A server that is starting forbids everything for a moment.
-                if !may_pass(&error) && !error.is_forbidden() {
+                if !error.is_transient() && !error.is_forbidden() {
                     return Err(error);
                 }
                 last = Some(error);

@@ -126,6 +126,15 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     }
 }
 
+impl<K> Wait<K> {
+    /// Judges the objects of this query too, together with the others. For several kinds, make the
+    /// queries with [`Client::dynamic`](crate::Client::dynamic).
+    pub fn along_with(mut self, query: &Query<K>) -> Self {
+        self.subjects.push(query.watch_spec().into());
+        self
+    }
+}
+
 impl<K> Query<K> {
     /// Waits until every matching object meets `condition`, and there is at least one.
     ///
@@ -160,7 +169,9 @@ impl<K> Query<K> {
         self
     }
 
-    pub(crate) fn with_table_rows(mut self) -> Self {
+    /// Gives each object the columns of `kubectl get -o wide`, in its member
+    /// [`TABLE_MEMBER`](crate::TABLE_MEMBER), if the server has Tables. It costs the server more.
+    pub fn with_table_rows(mut self) -> Self {
         self.watch_options.as_table = true;
         self
     }

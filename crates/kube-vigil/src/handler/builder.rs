@@ -5,14 +5,14 @@ use std::{fmt, hash::Hash, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 
 use super::{
-    ChangeFilter, HandlerFailure, Handling,
+    HandlerFailure, Handling,
     dispatch::Calls,
     handling::Controls,
     session::{Keeping, Plan},
 };
-#[cfg(feature = "reconcile")]
-use crate::lease::LeaseSettings;
 use crate::{Checkpoint, Event, Object, Result, engine::WatchSpec, error::invalid};
+#[cfg(feature = "reconcile")]
+use crate::{lease::LeaseSettings, queue::ChangeFilter};
 
 /// A handler and its settings, from [`Query::watch_with`](crate::Query::watch_with), or for several
 /// queries from [`for_each`](Self::for_each).
@@ -75,6 +75,13 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// not for the initial state.
     pub fn debounce(mut self, quiet: Duration) -> Self {
         self.plan.debounce = quiet;
+        self
+    }
+
+    /// A handler that falls behind holds the watch up, and gets every event. Only the events of an
+    /// object whose call has failed are still merged. Many objects that keep failing stop them all.
+    pub fn without_merging(mut self) -> Self {
+        self.plan.is_lossless = true;
         self
     }
 

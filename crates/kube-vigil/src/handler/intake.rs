@@ -10,11 +10,12 @@ use futures_util::task::AtomicWaker;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{ChangeFilter, backlog::Job, ledger::Ledger};
+use super::{backlog::Job, ledger::Ledger};
 use crate::{
     Error, Event, Monitor, Object, ObjectId,
     engine::{Delivery, HandlerCounts, Sink, Verb},
     object::Incoming,
+    queue::ChangeFilter,
 };
 
 pub(super) struct Intake<K> {

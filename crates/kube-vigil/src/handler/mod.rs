@@ -7,7 +7,6 @@ mod backlog;
 mod bookkeeping;
 mod builder;
 mod dispatch;
-mod filter;
 mod handling;
 mod intake;
 mod ledger;
@@ -19,6 +18,5 @@ mod source;
 pub use self::{
     builder::HandlerBuilder,
     dispatch::HandlerFailure,
-    filter::ChangeFilter,
     handling::{Handling, Role},
 };

@@ -6,7 +6,7 @@ use kube_vigil_proto::Identity;
 use tokio::sync::Notify;
 
 use super::{
-    ChangeFilter, Role,
+    Role,
     bookkeeping::{self, Books},
     dispatch::{Calls, Dispatcher},
     handling::{Controls, Tenure},
@@ -19,6 +19,7 @@ use crate::{
     checkpoint::{Journal, Record, Saved, Store},
     engine::{Engine, WatchSpec},
     error::invalid,
+    queue::ChangeFilter,
 };
 
 /// All that the user has chosen.

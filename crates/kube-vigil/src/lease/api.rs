@@ -15,7 +15,6 @@ use crate::{
     call::{Call, unless_missing},
     engine::WatchSpec,
     error::{bad_answer, invalid},
-    failure::may_pass,
     object::decode_json,
     selection::{Selection, path},
     wire::media::JSON,
@@ -181,7 +180,7 @@ impl LeaseApi {
             Access::Read => trouble.has_read,
             Access::Write => trouble.has_written,
         };
-        if has_worked || may_pass(&error) {
+        if has_worked || error.is_transient() {
             trouble.refused_since = None;
             drop(trouble);
             self.warn(&error);

@@ -6,7 +6,7 @@ use http::{HeaderMap, Method};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::{
-    LOG_TARGET, LogLine, Options,
+    LogLine, Options,
     line::Origin,
     pod::{Pod, Status},
     reader::{Body, Host, Line, LogOptions, Reader},
@@ -119,7 +119,7 @@ impl Container {
         move |outcome| {
             match (outcome, eviction) {
                 (Err(error), Some(reason)) if !error.is_forbidden() => {
-                    tracing::info!(target: LOG_TARGET, "{name} has no log, since its node has ended it ({reason})");
+                    tracing::info!("{name} has no log, since its node has ended it ({reason})");
                     return false;
                 }
                 (Err(error), _) => shared.fail(error.context(name)),

@@ -14,7 +14,7 @@ pub struct LogLine {
     lossy: OnceLock<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Origin {
     pub(super) namespace: String,
     pub(super) pod: String,

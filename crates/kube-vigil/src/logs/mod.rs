@@ -18,13 +18,9 @@ use std::time::Duration;
 
 pub use self::{
     line::LogLine,
-    reader::LogOptions,
     relay::{LogRelay, LogRequest},
 };
-pub(crate) use self::{pod::Containers, pods::read};
-
-/// News for people. The command shows it, though its level is only INFO.
-pub const LOG_TARGET: &str = "kube_vigil::logs";
+pub(crate) use self::{pod::Containers, pods::read, reader::LogOptions};
 
 /// Which logs to read, and how.
 #[derive(Clone, Debug, Default)]

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, future::poll_fn, sync::Arc, time::Duration};
 
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use http::Method;
 use serde_json::Value;
 use tokio::{
@@ -10,10 +10,10 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep, sleep_until},
 };
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    LOG_TARGET, LogLine, Options,
+    LogLine, Options,
     container::{Container, Shared},
     ownership::Ownership,
     pod::{Pod, Status},
@@ -21,9 +21,9 @@ use super::{
 use crate::{
     Error, ErrorKind, Event, Object, Reason, Result,
     call::{Call, unless_missing},
+    engine::Cancellation,
     engine::WatchSpec,
     error::invalid,
-    failure::may_pass,
     listing::Listing,
     object::decode_json,
     selection::{Selection, path, workload::pod_kind},
@@ -45,7 +45,7 @@ struct Supervisor {
     pods: HashMap<String, HashMap<String, watch::Sender<Status>>>,
     followers: JoinSet<()>,
     /// Once it is cancelled, each log is read to its present end and no further.
-    wrap_up: CancellationToken,
+    wrap_up: Cancellation,
     asked_at: Instant,
     is_synced: bool,
     has_started: bool,
@@ -59,7 +59,7 @@ pub(crate) async fn read(
     spec: WatchSpec,
     options: Options,
     timeout: Duration,
-    wrap_up: CancellationToken,
+    wrap_up: Cancellation,
 ) -> Result<impl Stream<Item = Result<LogLine>>> {
     let follows = options.log.follow && !options.log.previous;
     let present = if follows { None } else { Some(present_pods(&spec).await?) };
@@ -108,7 +108,7 @@ async fn present_pods(spec: &WatchSpec) -> Result<(Vec<Pod>, bool)> {
     }
     if pods.is_empty() {
         let place = collection.namespace.as_deref().unwrap_or("any namespace");
-        tracing::info!(target: LOG_TARGET, "no pods were found in {place}");
+        tracing::info!("no pods were found in {place}");
     }
     Ok((pods, false))
 }
@@ -129,11 +129,7 @@ async fn read_once(shared: &Arc<Shared>, pods: &[Pod], is_named: bool) -> Result
     if has_log { Ok(()) } else { Err(Error::new(ErrorKind::Api, "none of the pods has a log")) }
 }
 
-async fn supervise(
-    shared: Arc<Shared>,
-    mut spec: WatchSpec,
-    wrap_up: CancellationToken,
-) -> Result<()> {
+async fn supervise(shared: Arc<Shared>, mut spec: WatchSpec, wrap_up: Cancellation) -> Result<()> {
     let (collection, asked_at) = (spec.selection.collection()?, Instant::now());
     let (mut workload, mut ownership) = (None, None);
     (spec.options.metadata_only, spec.options.from_version) = (false, None);
@@ -174,7 +170,7 @@ impl Supervisor {
     async fn run(mut self) -> Result<()> {
         let (mut tracker, shared) = (Tracker::<()>::start(self.spec.clone()), self.shared.clone());
         let (mut interval, mut check_at) = (WORKLOAD_INTERVAL.0, Instant::now());
-        let (wrap_up, mut is_wrapping_up) = (self.wrap_up.clone(), false);
+        let (mut wrap_up, mut is_wrapping_up) = (self.wrap_up.clone(), false);
         while !(self.is_closed && self.followers.is_empty()) {
             let is_idle = self.is_synced && self.followers.is_empty() && self.workload.is_some();
             tokio::select! {
@@ -189,7 +185,7 @@ impl Supervisor {
                     check_at = Instant::now() + interval;
                     interval = (interval * 2).min(WORKLOAD_INTERVAL.1);
                 }
-                () = wrap_up.cancelled(), if !is_wrapping_up => {
+                () = &mut wrap_up, if !is_wrapping_up => {
                     is_wrapping_up = true;
                     self.close().await?;
                     for status in self.pods.values().flat_map(HashMap::values) {
@@ -219,7 +215,7 @@ impl Supervisor {
             Step::Whole(true) if !self.is_synced => {
                 self.is_synced = true;
                 if self.pods.is_empty() {
-                    tracing::info!(target: LOG_TARGET, "waiting for a pod");
+                    tracing::info!("waiting for a pod");
                 }
             }
             Step::Whole(_) | Step::CurrentUntil(_) | Step::Unproven | Step::RolledBack => {}
@@ -263,7 +259,7 @@ impl Supervisor {
         let Some(ownership) = &mut self.ownership else { return Ok(true) };
         loop {
             match ownership.includes(&self.spec.client, pod).await {
-                Err(error) if may_pass(&error) => sleep(Duration::from_secs(1)).await,
+                Err(error) if error.is_transient() => sleep(Duration::from_secs(1)).await,
                 is_own => return is_own,
             }
         }
@@ -273,7 +269,7 @@ impl Supervisor {
     async fn has_workload_ended(&self) -> Result<bool> {
         let Some((call, uid)) = &self.workload else { return Ok(false) };
         let workload = match get(call).await {
-            Err(error) if may_pass(&error) => return Ok(false),
+            Err(error) if error.is_transient() => return Ok(false),
             workload => workload?,
         };
         let Some(workload) = workload.filter(|it| it["metadata"]["uid"] == *uid) else {
@@ -291,7 +287,7 @@ impl Supervisor {
         let listing = Listing::new(&self.spec.client, &self.spec.selection.collection()?, false);
         let pods = loop {
             match listing.all().await {
-                Err(error) if may_pass(&error) => sleep(Duration::from_secs(1)).await,
+                Err(error) if error.is_transient() => sleep(Duration::from_secs(1)).await,
                 listed => break listed?.0,
             }
         };
@@ -307,17 +303,19 @@ impl Supervisor {
 async fn until_it_exists(
     call: &Call,
     subject: &str,
-    wrap_up: &CancellationToken,
+    wrap_up: &Cancellation,
 ) -> Result<Option<Value>> {
     let (mut interval, mut told) = (WORKLOAD_INTERVAL.0, String::new());
     loop {
         let news = match get(call).await {
-            Ok(None) if !wrap_up.is_cancelled() => format!("waiting for {subject} to exist"),
-            Err(error) if may_pass(&error) => format!("{error}; retrying"),
+            Ok(None) if wrap_up.clone().now_or_never().is_none() => {
+                format!("waiting for {subject} to exist")
+            }
+            Err(error) if error.is_transient() => format!("{error}; retrying"),
             found => return found,
         };
         if told != news {
-            tracing::info!(target: LOG_TARGET, "{news}");
+            tracing::info!("{news}");
             told = news;
         }
         sleep(interval).await;

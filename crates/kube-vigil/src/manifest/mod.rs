@@ -45,7 +45,12 @@ impl Manifest {
         Self::read_files(path.as_ref(), false)
     }
 
-    pub(crate) fn read_files(path: &Path, is_recursive: bool) -> Result<Vec<Self>> {
+    /// Like [`read`](Self::read), with the files of all subdirectories.
+    pub fn read_recursively(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        Self::read_files(path.as_ref(), true)
+    }
+
+    fn read_files(path: &Path, is_recursive: bool) -> Result<Vec<Self>> {
         let mut manifests = Vec::new();
         for file in files::at(path, is_recursive)? {
             collect(&file.display().to_string(), &files::contents(&file)?, &mut manifests)?;

@@ -6,13 +6,14 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use kube_vigil_proto::Settings;
 use serde_json::Value;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use super::{Manifest, is_hook, text};
 use crate::{
     ApiKind, Client, Error, ErrorKind, Object, Query, Result,
-    engine::{self, Looked, Lookup, Wanted},
+    engine::{Search, Wanted},
     error::invalid,
     wait::{
         Entry, Hindrance, IntoCondition, Progress, Standing, Subject, Wait,
@@ -211,11 +212,11 @@ impl Wait<Value, WaitFiles> {
         started: Instant,
     ) -> Result<ApiKind> {
         let is_single_check = self.timeout == Some(Duration::ZERO);
-        let patience = engine::Patience {
+        let settings = Settings {
             give_up_after: self.source.give_up_after,
             retry_limit: is_single_check.then_some(0),
-            retry_delay: None,
-            awaits_crd: !is_single_check && !self.goal.is_deletion(),
+            awaits_kind: !is_single_check && !self.goal.is_deletion(),
+            ..Settings::default()
         };
         let entry = Entry {
             hindrance: Some(Hindrance::UnknownKind),
@@ -228,42 +229,37 @@ impl Wait<Value, WaitFiles> {
             )
         };
         let about = format!("{} {:?}", kind.escape_debug(), first.name);
-        let mut lookup =
-            Lookup::new(&self.source.client, Wanted::Type { api_version, kind }, patience);
+        let mut search =
+            Search::new(self.source.client.clone(), Wanted::Type { api_version, kind }, settings);
         let neglect = Patience::new(self.stuck_after, self.timeout)
             .neglect
             .filter(|_| self.goal.is_readiness());
-        let deadline =
-            self.timeout.filter(|_| !is_single_check).and_then(|it| started.checked_add(it));
+        let limit = self.timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
         let (mut unknown_since, mut reported) = (None, None);
-        loop {
-            let looked = match deadline {
-                Some(deadline) => timeout_at(deadline, lookup.next()).await,
-                None => Ok(lookup.next().await),
-            };
-            let Ok(looked) = looked else {
-                let what =
-                    format!("timed out after {:?}: {about}", self.timeout.unwrap_or_default());
-                return Err(Error::new(ErrorKind::Timeout, format!("{what}: {}", lookup.cause())));
-            };
-            let error = match looked.map_err(|error| error.context(&about))? {
-                Looked::Found(mut kinds) => return Ok(kinds.remove(0)),
-                Looked::Retrying(error) => error,
-            };
-            let is_unknown = error.kind() == ErrorKind::UnknownKind;
-            unknown_since = unknown_since.or(Some(Instant::now())).filter(|_| is_unknown);
-            if unknown_since.zip(neglect).is_some_and(|(since, limit)| since.elapsed() >= limit) {
-                let limit = neglect.unwrap_or_default();
-                return Err(error.context(format_args!("{about}: no CRD has come for {limit:?}")));
+        let searching = search.run(|error| {
+            let mut entries = Vec::new();
+            if error.kind() == ErrorKind::UnknownKind {
+                let waited = unknown_since.get_or_insert_with(Instant::now).elapsed();
+                if let Some(limit) = neglect.filter(|limit| waited >= *limit) {
+                    return Err(error.context(format_args!("no CRD has come for {limit:?}")));
+                }
+                entries.push(Entry { reason: error.to_string(), ..entry.clone() });
+            } else {
+                unknown_since = None;
             }
-            let entries = Vec::from_iter(
-                is_unknown.then(|| Entry { reason: error.to_string(), ..entry.clone() }),
-            );
             let progress = Progress::of_lookup(error.to_string(), entries);
-            if let Some(report) =
-                self.on_progress.as_mut().filter(|_| reported.as_ref() != Some(&progress))
+            if let Some(report) = &mut self.on_progress
+                && reported.as_ref() != Some(&progress)
             {
                 report(reported.insert(progress));
+            }
+            Ok(())
+        });
+        match timeout(limit.saturating_sub(started.elapsed()), searching).await {
+            Ok(found) => Ok(found.map_err(|error| error.context(&about))?.remove(0)),
+            Err(_) => {
+                let message = format!("timed out after {limit:?}: {about}: {}", search.cause());
+                Err(Error::new(ErrorKind::Timeout, message))
             }
         }
     }

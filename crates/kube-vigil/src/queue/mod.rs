@@ -2,12 +2,14 @@
 
 mod attempt;
 mod bounded;
+mod filter;
 mod merge;
 mod work;
 
 pub(crate) use self::{
     attempt::{Mishap, attempt},
     bounded::Queue,
+    filter::ChangeFilter,
     merge::{Merge, MergingQueue, merge},
     work::{Policy, Priority, Started, Turn, WorkQueue},
 };

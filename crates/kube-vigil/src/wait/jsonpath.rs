@@ -9,7 +9,14 @@ use crate::{Result, error::invalid};
 const MAX_FILTER_DEPTH: usize = 8;
 const LITERAL: &str = "a number, true, false or quoted text (did the shell take the quotes?)";
 
-/// A parsed path.
+/// A path in kubectl's dialect of JSONPath, as conditions and `-o jsonpath` take it.
+///
+/// ```
+/// let pod = serde_json::json!({"spec": {"containers": [{"name": "web", "image": "web:2"}]}});
+/// let images = kube_vigil::JsonPath::parse("{.spec.containers[?(@.name=='web')].image}")?;
+/// assert_eq!(images.find(&pod), ["web:2"]);
+/// # Ok::<(), kube_vigil::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct JsonPath(Vec<Step>);
 
@@ -66,6 +73,12 @@ impl JsonPath {
         })
     }
 
+    /// The value of a text in single or double quotes, if its escapes are Go's.
+    pub fn unquote(text: &str) -> Option<String> {
+        let between = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
+        unescape(between('"').or_else(|| between('\''))?)
+    }
+
     /// Whether all that it can find lies in `status`.
     pub(super) fn is_in_status(&self) -> bool {
         self.is_in("status")
@@ -88,7 +101,7 @@ impl JsonPath {
         found
     }
 
-    /// What kubectl prints.
+    /// Like [`find`](Self::find), but with the nulls, which kubectl prints.
     pub fn find_with_nulls<'a>(&self, root: &'a Value) -> Vec<&'a Value> {
         let mut found = vec![root];
         for step in &self.0 {
@@ -346,7 +359,7 @@ fn literal(word: &str) -> Option<Value> {
 }
 
 /// What stands between quotes, if its escapes are Go's.
-pub fn unescape(mut text: &str) -> Option<String> {
+fn unescape(mut text: &str) -> Option<String> {
     let mut bytes = Vec::new();
     while let Some((before, escape)) = text.split_once('\\') {
         bytes.extend(before.bytes());

@@ -131,6 +131,12 @@ impl<K, Source> Wait<K, Source> {
         self
     }
 
+    /// Counts the [`timeout`](Self::timeout) from this earlier time, so that it covers connecting too.
+    pub fn started_at(mut self, time: std::time::Instant) -> Self {
+        self.started = Some(time.into());
+        self
+    }
+
     /// For [`ready`]: fails once an image pull, a crash loop, the lack of a node, a quota, or a status
     /// that is bad or cannot be read, has held an object up for this long. The default is a minute,
     /// and zero means never.

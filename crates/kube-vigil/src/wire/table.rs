@@ -10,7 +10,8 @@ use serde_json::value::RawValue;
 
 use crate::{Result, connect::ResponseBody, error::bad_answer};
 
-/// The member of an object that holds its row.
+/// The member in which [`with_table_rows`](crate::Query::with_table_rows) puts an object's row, as
+/// `{"columns": [NAME, ...], "cells": [VALUE, ...]}`.
 pub const TABLE_MEMBER: &str = "vigil.table";
 /// A server that has no Tables answers with plain objects.
 pub(crate) const ACCEPT: &str = "application/json;as=Table;g=meta.k8s.io;v=v1,application/json";

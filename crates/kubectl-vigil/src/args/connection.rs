@@ -92,7 +92,7 @@ pub struct ConnectionArgs {
 
     /// How long an HTTP/2 connection may be silent before a PING tests it [default: 4s]
     #[arg(long, global = true, value_name = "D", value_parser = duration::positive)]
-    pub ping_interval: Option<Duration>,
+    ping_interval: Option<Duration>,
 
     /// Instead of kube-vigil/VERSION
     #[arg(long, global = true, value_name = "TEXT")]

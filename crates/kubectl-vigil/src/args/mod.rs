@@ -7,8 +7,8 @@ mod lookup;
 mod target;
 
 pub use connection::ConnectionArgs;
-pub use lookup::KindFinder;
-pub use target::{Target, TargetArgs, none_of};
+pub use lookup::tell_of_retries;
+pub use target::{KindsLookup, Target, TargetArgs, none_of};
 
 /// The type of objects whose kind is named at run time.
 pub type Untyped = serde_json::Value;

@@ -1,9 +1,9 @@
 //! kubectl's ways to name what is watched.
 
-use kube_vigil::{ApiKind, Client, Query};
+use kube_vigil::{ApiKind, Client, Lookup, Query};
 
-use super::{KindFinder, Untyped};
-use crate::{exit::Failure, output::resource_name};
+use super::{Untyped, tell_of_retries};
+use crate::exit::Failure;
 
 #[derive(clap::Args, Debug)]
 pub struct TargetArgs {
@@ -24,6 +24,8 @@ pub struct TargetArgs {
     field_selector: Vec<String>,
 }
 
+pub type KindsLookup = Lookup<Vec<ApiKind>>;
+
 /// One thing to watch.
 pub struct Target {
     pub query: Query<Untyped>,
@@ -35,7 +37,7 @@ pub struct Target {
 impl Target {
     /// Such as `pods` or `deployments.apps/web`.
     pub fn label(&self) -> String {
-        let resource = resource_name(self.query.api_kind());
+        let resource = self.query.api_kind().resource();
         self.name.as_ref().map_or(resource.clone(), |name| format!("{resource}/{name}"))
     }
 }
@@ -67,11 +69,12 @@ impl TargetArgs {
     pub async fn resolve(
         &self,
         client: &Client,
-        finder: KindFinder<'_>,
+        configure: impl Fn(KindsLookup) -> KindsLookup,
     ) -> Result<Vec<Target>, Failure> {
         let mut targets: Vec<Target> = Vec::new();
         for Group { resources, names } in split(&self.words).map_err(Failure::usage)? {
-            for kind in finder.kinds_named(client, &resources).await? {
+            let lookup = client.look_up_all(resources).on_retry(tell_of_retries());
+            for kind in configure(lookup).await? {
                 for &name in &names {
                     let is_repeat = |target: &Target| {
                         *target.query.api_kind() == kind && target.name.as_deref() == name

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kube_vigil::{Confirmation, Health, Reason};
+use kube_vigil::{Confirmation, Health, Reason, relay::Heartbeat};
 use serde::Serialize;
 
 use super::stream::{End, Trace};
@@ -24,14 +24,6 @@ pub enum Status {
     Note,
     Problem,
     Unknown,
-}
-
-/// The kind of PING that the API server itself answers on this path.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heartbeat {
-    Http2,
-    WebSocket,
-    Missing,
 }
 
 impl Finding {
@@ -228,8 +220,6 @@ pub fn proof(
 
 #[cfg(test)]
 mod tests {
-    use kube_vigil::internal::ping_bound;
-
     use super::*;
 
     fn quiet(ends: [(u64, bool); 2]) -> Finding {
@@ -246,9 +236,9 @@ mod tests {
     fn pings_count_as_answered_only_if_one_was_due() {
         let ended_after = Duration::from_secs(75);
         let quiet = Trace { asked: ended_after, events: Vec::new(), ended_after, end: End::Closed };
-        let status = |interval| pings(true, ping_bound(interval), &quiet).status;
-        assert_eq!(status(None), Status::Ok);
-        assert_eq!(status(Some(Duration::from_secs(300))), Status::Unknown);
+        let status = |bound| pings(true, Duration::from_secs(bound), &quiet).status;
+        assert_eq!(status(9), Status::Ok);
+        assert_eq!(status(305), Status::Unknown);
     }
 
     #[test]

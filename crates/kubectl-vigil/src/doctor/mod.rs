@@ -8,18 +8,18 @@ use std::time::Duration;
 use anstyle::AnsiColor;
 use bytes::Bytes;
 use futures_util::future::{OptionFuture, join, join_all};
-use kube_vigil::{ApiKind, Client, Health, Query, internal};
+use kube_vigil::{ApiKind, Client, Health, Query, relay::Heartbeat};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use self::{
-    findings::{Finding, Heartbeat, Status},
+    findings::{Finding, Status},
     stream::{Carrier, End, OVERDUE, Trace},
 };
 use crate::{
     args::{ConnectionArgs, Untyped, duration},
     exit::{self, Failure, Outcome},
-    output::{self, resource_name, stdout},
+    output::{self, stdout},
     signals::Signals,
     terminal,
 };
@@ -104,7 +104,7 @@ async fn examine(
 ) -> Result<Vec<Finding>, Failure> {
     let greeting = async {
         let request = http::Request::get("/version").body(Default::default()).unwrap_or_default();
-        let head = internal::send(client, request).await?.into_parts().0;
+        let head = client.transport().send(request).await?.into_parts().0;
         Ok::<_, kube_vigil::Error>((head, client.resolve(&args.resource).await?))
     };
     let (head, kind) = timeout(2 * ANSWER_PATIENCE, greeting).await.map_err(|_| {
@@ -132,12 +132,12 @@ async fn examine(
     let (pinged, unpinged, heartbeat, streams, proof) = tokio::join!(
         patient.watch(NO_NAME, ANY_VERSION, args.duration),
         patient.unpinged_watches(args.duration),
-        patient.heartbeat(),
+        client.transport().heartbeat(patient.request(NO_NAME, ANY_VERSION, ANSWER_PATIENCE)),
         patient.streams(),
         patient.proof(),
     );
     let is_late = streams[0].status == Status::Problem && heartbeat != Heartbeat::WebSocket;
-    let ping_bound = internal::ping_bound(connection.ping_interval);
+    let ping_bound = client.transport().ping_bound();
     findings.extend([
         findings::pings(is_http2, ping_bound, &pinged),
         findings::heartbeat(heartbeat),
@@ -154,12 +154,12 @@ impl Patient {
         let namespace = kind.is_namespaced().then(|| client.default_namespace());
         let query = namespace.into_iter().fold(client.dynamic(kind), Query::in_namespace);
         let query = query.request_timeout(ANSWER_PATIENCE);
-        Ok(Self { client: client.clone(), path: internal::collection_path(&query)?, query })
+        Ok(Self { client: client.clone(), path: query.collection_path()?, query })
     }
 
     /// Tries each request, which tells the truth whatever the authorizer. Also tells whether a watch works.
     async fn rights(&self) -> (Finding, bool) {
-        let (client, resource) = (&self.client, resource_name(self.query.api_kind()));
+        let (client, resource) = (&self.client, self.query.api_kind().resource());
         let may_not_list = async |query: Query<Untyped>| {
             query.named(NO_NAME).list().await.is_err_and(|it| it.is_forbidden())
         };
@@ -168,7 +168,7 @@ impl Patient {
             query.in_namespace(client.default_namespace()).request_timeout(ANSWER_PATIENCE)
         };
         let pods = in_namespace("v1", "Pod", "pods");
-        let pod = internal::collection_path(&pods).unwrap_or_default() + "/" + NO_NAME;
+        let pod = pods.collection_path().unwrap_or_default() + "/" + NO_NAME;
         let may_not_get = async |path: String| {
             client.raw(&path).timeout(ANSWER_PATIENCE).await.is_err_and(|it| it.is_forbidden())
         };
@@ -219,17 +219,6 @@ impl Patient {
             Trace::record(&self.client, Carrier::Alone, request, duration).await
         };
         join_all([Duration::ZERO, SECOND_WATCH_AFTER].map(after)).await
-    }
-
-    async fn heartbeat(&self) -> Heartbeat {
-        let watch = self.request(NO_NAME, ANY_VERSION, ANSWER_PATIENCE);
-        if internal::pings_reach_server(&self.client) {
-            Heartbeat::Http2
-        } else if internal::has_heartbeat(&self.client, watch).await {
-            Heartbeat::WebSocket
-        } else {
-            Heartbeat::Missing
-        }
     }
 
     /// The findings on buffering, bookmarks and streaming lists.

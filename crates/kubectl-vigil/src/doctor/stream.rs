@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use kube_vigil::{Client, Error, internal};
+use kube_vigil::{Client, Error, relay};
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
@@ -58,11 +58,11 @@ impl Trace {
         let (started, mut events) = (Instant::now(), Vec::new());
         let read = async {
             let response = match carrier {
-                Carrier::Shared => internal::send(client, request).await?,
-                Carrier::Alone => internal::send_alone(client, request).await?,
+                Carrier::Shared => client.transport().send(request).await?,
+                Carrier::Alone => client.transport().send_alone(request).await?,
             };
             if !response.status().is_success() {
-                return Ok(End::Refused(internal::refusal(response).await));
+                return Ok(End::Refused(relay::refusal(response).await));
             }
             let (mut body, mut unread, mut size) = (response.into_body(), Vec::new(), 0);
             while let Some(frame) = body.frame().await.filter(|_| size < SIZE_LIMIT) {

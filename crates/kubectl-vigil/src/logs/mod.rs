@@ -4,11 +4,11 @@ mod printer;
 
 use std::time::{Duration, SystemTime};
 
-use kube_vigil::{ApiKind, Client, ErrorKind, Logs, Query, internal, internal::Patience};
+use kube_vigil::{ApiKind, Client, ErrorKind, Logs, Query};
 
 pub use self::printer::Printer;
 use crate::{
-    args::{ConnectionArgs, KindFinder, Untyped, duration},
+    args::{ConnectionArgs, Untyped, duration, tell_of_retries},
     exit::{self, Failure, Outcome},
     output::stdout,
     signals::Signals,
@@ -147,7 +147,7 @@ impl LogsArgs {
             (self.all_containers, Logs::all_containers),
             (self.previous, Logs::previous),
             (self.timestamps, Logs::timestamps),
-            (self.insecure_skip_tls_verify_backend, internal::insecure_skip_tls_verify_backend),
+            (self.insecure_skip_tls_verify_backend, Logs::insecure_skip_tls_verify_backend),
             (self.follow, Logs::follow),
         ];
         Ok(switches
@@ -161,10 +161,9 @@ impl LogsArgs {
         let pods = client.dynamic(ApiKind::namespaced("v1", "Pod", "pods"));
         let words: Vec<&str> = self.words.iter().map(String::as_str).collect();
         let of_resource = async |resource: &str| {
-            let patience =
-                Patience { retry_limit: (!self.follow).then_some(0), ..Patience::default() };
-            let finder = KindFinder { patience, on_missing_kind: None };
-            match &finder.kinds_named(client, &[resource]).await?[..] {
+            let lookup = client.look_up_all([resource]).on_retry(tell_of_retries());
+            let lookup = if self.follow { lookup } else { lookup.retry_limit(0) };
+            match &lookup.await?[..] {
                 [kind] => Ok(client.dynamic(kind.clone())),
                 _ => Err(Failure::usage(format!("{resource:?} names several kinds"))),
             }

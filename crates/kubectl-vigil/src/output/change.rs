@@ -3,10 +3,10 @@
 use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use anstyle::AnsiColor;
-pub use kube_vigil::internal::Verb;
-use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven, internal::write_event};
+use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven, Verb};
 use serde_json::{Value, json};
 
+use super::write_event;
 use crate::args::Untyped;
 
 /// An event about one object.
@@ -25,13 +25,10 @@ enum Subject {
 impl Change {
     /// None for events that are about no object.
     pub fn new(kind: &Arc<ApiKind>, event: Event<Untyped>) -> Option<Self> {
-        let (verb, subject) = match event {
-            Event::Added { object, .. } => (Verb::Added, Subject::Whole(object)),
-            Event::Modified { object, .. } => (Verb::Modified, Subject::Whole(object)),
-            Event::Deleted { id, last, inferred, .. } => {
-                (Verb::Deleted { inferred }, last.map_or(Subject::Known(id), Subject::Whole))
-            }
-            _ => return None,
+        let verb = event.verb()?;
+        let subject = match event.object() {
+            Some(object) => Subject::Whole(object.clone()),
+            None => Subject::Known(event.id()?.clone()),
         };
         Some(Self { kind: kind.clone(), verb, subject })
     }
@@ -150,20 +147,11 @@ impl StatusKind {
     }
 }
 
-/// Such as `pods` or `deployments.apps`.
-pub fn resource_name(kind: &ApiKind) -> String {
-    with_group(kind.plural(), kind)
-}
-
 /// As `kubectl -o name` has it, such as `deployment.apps/web`.
 pub fn object_name(change: &Change) -> String {
-    let kind = with_group(&change.kind.kind().to_lowercase(), &change.kind);
-    format!("{kind}/{}", change.id().name())
-}
-
-fn with_group(name: &str, kind: &ApiKind) -> String {
-    match kind.group() {
-        "" => name.into(),
-        group => format!("{name}.{group}"),
+    let (kind, name) = (change.kind.kind().to_lowercase(), change.id().name());
+    match change.kind.group() {
+        "" => format!("{kind}/{name}"),
+        group => format!("{kind}.{group}/{name}"),
     }
 }

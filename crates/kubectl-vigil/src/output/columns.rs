@@ -3,7 +3,7 @@
 use std::{collections::HashMap, iter, sync::Arc};
 
 use anstyle::AnsiColor;
-use kube_vigil::{ApiKind, internal::TABLE_MEMBER};
+use kube_vigil::{ApiKind, TABLE_MEMBER};
 use serde_json::Value;
 
 use super::{
@@ -37,9 +37,7 @@ impl Columns {
         let kind = &change.kind;
         let status = match change.verb {
             Verb::Deleted { inferred: true } => "(inferred)".into(),
-            verb => {
-                summary::of(kind.group(), kind.kind(), object, matches!(verb, Verb::Deleted { .. }))
-            }
+            verb => summary::of(kind, object, matches!(verb, Verb::Deleted { .. })),
         };
         let mut cells = self.start_of(change);
         cells.push(Cell::new("STATUS", &status).at_least(2 * STATUS_WIDTH));
@@ -102,7 +100,7 @@ impl Columns {
             true => format!("{}/{}", change.kind.kind().to_lowercase(), id.name()),
             false => id.name().to_owned(),
         };
-        self.start(change.verb.word(), colour(change.verb), id.namespace().unwrap_or("-"), &name)
+        self.start(change.verb.as_str(), colour(change.verb), id.namespace().unwrap_or("-"), &name)
     }
 
     fn start(&self, event: &str, colour: AnsiColor, namespace: &str, name: &str) -> Vec<Cell> {

@@ -2,15 +2,13 @@
 
 use std::{borrow::Cow, io::Write};
 
-use kube_vigil::internal::write_event;
-
-use super::{Change, Verb, resource_name};
+use super::{Change, Verb, write_event};
 use crate::terminal::is_unsafe;
 
 pub fn change(out: &mut Vec<u8>, change: &Change, names_resource: bool) {
     let object = escape_controls(change.json());
     let resource = names_resource.then(|| {
-        let name = serde_json::Value::from(resource_name(&change.kind));
+        let name = serde_json::Value::from(change.kind.resource());
         escape_controls(name.to_string().into_bytes().into())
     });
     let mut members = vec![("object", &*object)];
@@ -18,7 +16,7 @@ pub fn change(out: &mut Vec<u8>, change: &Change, names_resource: bool) {
     if change.verb == (Verb::Deleted { inferred: true }) {
         members.push(("inferred", b"true"));
     }
-    write_event(out, change.verb.word(), &members);
+    write_event(out, change.verb.as_str(), &members);
 }
 
 fn escape_controls(json: Cow<'_, [u8]>) -> Cow<'_, [u8]> {

@@ -6,6 +6,7 @@ mod columns;
 mod diff;
 mod format;
 pub mod json;
+mod line;
 mod node;
 pub mod stdout;
 mod summary;
@@ -16,9 +17,11 @@ mod yaml;
 use std::{collections::HashMap, fmt::Display, io::IsTerminal};
 
 use anstyle::AnsiColor;
-pub use change::{Change, Status, StatusKind, Verb, object_name, resource_name};
+pub use change::{Change, Status, StatusKind, object_name};
 pub use columns::Columns;
 pub use format::{Format, FormatParser};
+use kube_vigil::Verb;
+pub use line::write_event;
 use node::Node;
 use serde_json::{Value, json};
 use table::Table;
@@ -71,7 +74,7 @@ impl Formatter {
 
     /// A table's rows come out only with [`flush`](Self::flush).
     pub fn change(&mut self, out: &mut Vec<u8>, change: &Change) {
-        let (mut text, event) = (String::new(), change.verb.word());
+        let (mut text, event) = (String::new(), change.verb.as_str());
         match &self.format {
             Format::Json => return json::change(out, change, self.names_resource),
             Format::Name => text = format!("{}\n", escape(&object_name(change))),

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use kube_vigil::ApiKind;
 use kube_vigil::wait::{self, Hindrance, Verdict};
-use kube_vigil_proto::Schema;
 
 use super::node::{Fields, Node};
 use crate::args::duration;
@@ -12,7 +12,8 @@ const NOT_SEEN: &str = "Changed, not yet seen";
 const REASON_CHARS: usize = 120;
 
 /// A few words on the object's state. Empty where it has none.
-pub fn of(group: &str, kind: &str, object: Node, deleted: bool) -> String {
+pub fn of(api_kind: &ApiKind, object: Node, deleted: bool) -> String {
+    let (group, kind) = (api_kind.group(), api_kind.kind());
     let (json, object) = (object.0, object.fields());
     let verdict = || wait::verdict(&serde_json::from_str(json).unwrap_or_default());
     let (spec, status) = (object.get("spec"), object.get("status").fields());
@@ -42,9 +43,7 @@ pub fn of(group: &str, kind: &str, object: Node, deleted: bool) -> String {
         ("batch", "CronJob") if spec.get("suspend").0 == "true" => "Suspended".into(),
         ("batch", "CronJob") => format!("{} active", status.get("active").items().len()),
         ("coordination.k8s.io", "Lease") => words([spec.get("holderIdentity")]),
-        _ if Schema::of(&words([object.get("apiVersion")]), kind).is_some() => {
-            built_in(&status, verdict())
-        }
+        _ if api_kind.is_built_in() => built_in(&status, verdict()),
         _ => in_words(verdict()),
     }
 }
@@ -252,7 +251,8 @@ mod tests {
             fields
                 .insert("apiVersion".into(), format!("{group}/v1").trim_start_matches('/').into());
             fields.entry("kind").or_insert(kind.into());
-            assert_eq!(of(group, kind, Node(&object.to_string()), false), expected);
+            let kind = ApiKind::namespaced(format!("{group}/v1").trim_start_matches('/'), kind, "");
+            assert_eq!(of(&kind, Node(&object.to_string()), false), expected);
         }
     }
 }

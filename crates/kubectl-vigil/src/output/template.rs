@@ -1,6 +1,6 @@
 //! kubectl's JSONPath templates, such as `{.metadata.name}{"\t"}{range .spec.ports[*]}{.port} {end}`.
 
-use kube_vigil::internal::{JsonPath, unescape};
+use kube_vigil::JsonPath;
 use serde_json::Value;
 
 const MOST_RANGES: usize = 16;
@@ -120,9 +120,7 @@ pub fn split_outside_quotes(text: &str, end: char) -> Option<(&str, &str)> {
 }
 
 fn unquote(text: &str) -> Result<String, String> {
-    let between = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
-    let inner = between('"').or_else(|| between('\''));
-    inner.and_then(unescape).ok_or_else(|| format!("{text} is no valid quoted text"))
+    JsonPath::unquote(text).ok_or_else(|| format!("{text} is no valid quoted text"))
 }
 
 #[cfg(test)]

@@ -96,7 +96,7 @@ impl Drop for Kubeconfig {
 /// A client may have rewritten it as YAML. One with other entries merged in is no longer ours.
 fn is_ours(path: &Path) -> bool {
     let config: Option<Value> =
-        fs::read_to_string(path).ok().and_then(|text| kube_vigil::internal::parse_yaml(&text));
+        fs::read_to_string(path).ok().and_then(|text| serde_saphyr::from_str(&text).ok());
     let only_ours = |list: &Value| matches!(list.as_array().map(Vec::as_slice), Some([entry]) if entry["name"] == NAME);
     config.is_some_and(|config| only_ours(&config["clusters"]) && only_ours(&config["users"]))
 }

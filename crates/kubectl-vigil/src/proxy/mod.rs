@@ -20,7 +20,7 @@ mod watch;
 use std::{ffi::OsString, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use kube_vigil::internal;
+use kube_vigil::admin::serve_json;
 use tokio::net::TcpListener;
 
 use self::{
@@ -161,7 +161,7 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
         audit_interval: Some(args.audit_interval).filter(|interval| !interval.is_zero()),
     };
     let upstream = Arc::new(Upstream::new(client, admin, settings));
-    internal::serve_status(&upstream.admin, upstream.status_page());
+    upstream.admin.serve_status(upstream.status_page());
     let mut child = None;
     if let Some((command, kubeconfig)) = command.as_mut().zip(kubeconfig.as_ref()) {
         command.set_variable("VIGIL_STATUS_URL", serve_status(&upstream).await?);
@@ -199,9 +199,8 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
 
 /// Gives the page's URL. Its path is a secret, since selectors name what the client watches.
 async fn serve_status(upstream: &Arc<Upstream>) -> anyhow::Result<String> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot listen")?;
     let path = format!("/{}/status", identity::secret()?);
-    let url = format!("http://{}{path}", listener.local_addr().context("cannot listen")?);
-    tokio::spawn(internal::serve_page(listener, path, upstream.status_page()));
-    Ok(url)
+    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
+    let address = serve_json(any_port, path.clone(), upstream.status_page()).await?;
+    Ok(format!("http://{address}{path}"))
 }

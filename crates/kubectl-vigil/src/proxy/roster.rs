@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display, sync::Arc, time::Duration};
 
-use kube_vigil::{Health, Monitor, State, Unproven, internal::RelayRequest};
+use kube_vigil::{Health, Monitor, State, Unproven, relay::RelayRequest};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, header};
 use http_body_util::{BodyExt, Full};
-use kube_vigil::{Error, ErrorKind, internal};
+use kube_vigil::{Error, ErrorKind};
 use serde_json::{Value, json};
 
 use super::answer::{Break, Response};
@@ -13,7 +13,7 @@ use super::answer::{Break, Response};
 /// One line of a watch.
 pub fn event(event_type: &str, object: &[u8]) -> Bytes {
     let mut line = Vec::with_capacity(object.len() + 32);
-    internal::write_event(&mut line, event_type, &[("object", object)]);
+    crate::output::write_event(&mut line, event_type, &[("object", object)]);
     line.into()
 }
 

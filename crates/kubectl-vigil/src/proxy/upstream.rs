@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{Request, Uri};
-use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice, internal};
+use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice};
 use tokio::time::{sleep, timeout};
 
 use super::{counters::Counters, descriptors, roster::Roster, watch::Parking};
@@ -136,7 +136,7 @@ impl Upstream {
     async fn is_answering(&self) -> bool {
         let mut request = Request::new(Bytes::new());
         *request.uri_mut() = Uri::from_static("/version");
-        let answer = timeout(PROBE_DEADLINE, internal::send(&self.client, request)).await;
+        let answer = timeout(PROBE_DEADLINE, self.client.transport().send(request)).await;
         matches!(answer, Ok(Ok(response)) if !response.status().is_server_error())
     }
 

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use kube_vigil::{
-    Client, Manifest, Query, WaitFiles, internal,
+    Client, Manifest, Query, WaitFiles,
     wait::{Condition, Rules, Wait, ready},
 };
 
@@ -132,9 +132,9 @@ impl WaitArgs {
             let query = self.max_staleness.into_iter().fold(query, Query::max_staleness);
             self.give_up_after.into_iter().fold(query, Query::give_up_after)
         };
-        let queries: Vec<_> = queries.into_iter().map(configure).collect();
-        let wait = queries.first()?.wait_until(self.first_condition());
-        Some(self.with_goal(internal::widen_wait(wait, &queries)))
+        let mut queries = queries.into_iter().map(configure);
+        let wait = queries.next()?.wait_until(self.first_condition());
+        Some(self.with_goal(queries.fold(wait, |wait, query| wait.along_with(&query))))
     }
 
     pub fn wait_for_files(&self, client: &Client, files: &[Manifest]) -> Wait<Untyped, WaitFiles> {

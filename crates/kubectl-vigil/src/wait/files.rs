@@ -2,7 +2,7 @@
 
 use std::{io::Read, path::PathBuf};
 
-use kube_vigil::{Manifest, internal};
+use kube_vigil::Manifest;
 
 use crate::exit::Failure;
 
@@ -20,7 +20,7 @@ pub async fn read(paths: Vec<PathBuf>, is_recursive: bool) -> Result<Vec<Manifes
                     return Err(Failure::usage("-f takes no URL")
                         .remedy("pipe it in: curl -fsSL URL | kubectl vigil wait -f -"));
                 }
-                _ if is_recursive => internal::read_manifests_recursively(&path)?,
+                _ if is_recursive => Manifest::read_recursively(&path)?,
                 _ => Manifest::read(&path)?,
             });
         }

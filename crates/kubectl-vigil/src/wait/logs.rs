@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use futures_util::{StreamExt, TryFutureExt, stream};
-use kube_vigil::{ApiKind, Client, Logs, internal};
+use kube_vigil::{ApiKind, Client, Logs};
 use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -52,7 +52,8 @@ impl Followers {
         if self.followed.insert((kind.clone(), namespace.into(), name.into())) {
             let logs = self.client.dynamic(kind).in_namespace(namespace).named(name).logs();
             let logs = if runs_to_its_end { logs } else { logs.tail(SERVER_TAIL) };
-            let logs = internal::wrap_up_on(logs.all_containers().follow(), self.wrap_up.clone());
+            let logs =
+                logs.all_containers().follow().finish_on(self.wrap_up.clone().cancelled_owned());
             let _ = self.requests.send(logs);
         }
     }

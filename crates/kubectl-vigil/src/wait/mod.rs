@@ -6,23 +6,19 @@ mod logs;
 mod remedy;
 mod report;
 
-use std::{cell::RefCell, convert::Infallible};
+use std::{convert::Infallible, time::Instant};
 
 use futures_util::future::BoxFuture;
 use kube_vigil::{
-    Client, Error, Object,
-    internal::{self, Patience},
+    Client, Error, ErrorKind, Object,
     wait::{Hindrance, Progress, Wait},
 };
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout},
-};
+use tokio::{sync::watch, time::timeout};
 
 pub use self::args::{WaitArgs, adjust};
 use self::logs::Followers;
 use crate::{
-    args::{ConnectionArgs, KindFinder, Untyped, duration, none_of},
+    args::{ConnectionArgs, KindsLookup, Untyped, duration, none_of, tell_of_retries},
     exit::{self, Failure, Outcome},
     output::stdout,
     signals::Signals,
@@ -104,7 +100,7 @@ where
     Wait<Untyped, Source>: IntoFuture<IntoFuture = Waiting>,
 {
     let tell = move |progress: &Progress| drop(news.send_replace(Some(progress.clone())));
-    internal::started_at(wait, started).on_progress(tell).into_future()
+    wait.started_at(started).on_progress(tell).into_future()
 }
 
 /// The client, the wait, and the words for there being none of it.
@@ -114,16 +110,25 @@ async fn prepare_in_time(
     news: watch::Sender<Option<Progress>>,
 ) -> Result<(Client, Waiting, String), Failure> {
     let started = Instant::now();
-    let obstacle = RefCell::new("the server was never reached, so nothing is known".to_owned());
-    let on_missing_kind = |error: &Error| drop(obstacle.replace(error.to_string()));
-    let patience = Patience {
-        give_up_after: args.give_up_after,
-        // A single check does not wait for the server either.
-        retry_limit: args.is_single_check().then_some(0),
-        retry_delay: None,
-        awaits_crd: !args.is_single_check() && !args.is_for("delete"),
+    let obstacle =
+        watch::Sender::new("the server was never reached, so nothing is known".to_owned());
+    let configure = |mut lookup: KindsLookup| {
+        if args.is_single_check() {
+            lookup = lookup.retry_limit(0);
+        } else if !args.is_for("delete") {
+            lookup = lookup.await_crd();
+        }
+        if let Some(limit) = args.give_up_after {
+            lookup = lookup.give_up_after(limit);
+        }
+        let (obstacle, mut tell) = (obstacle.clone(), tell_of_retries());
+        lookup.on_retry(move |error| {
+            if error.kind() == ErrorKind::UnknownKind {
+                obstacle.send_replace(error.to_string());
+            }
+            tell(error);
+        })
     };
-    let finder = KindFinder { patience, on_missing_kind: Some(&on_missing_kind) };
     let prepare = async {
         let manifests = files::read(args.files.clone(), args.recursive).await?;
         let client = connection.connect().await?;
@@ -131,7 +136,7 @@ async fn prepare_in_time(
             let wait = begin(args.wait_for_files(&client, &manifests), started, news);
             return Ok((client, wait, "none of those objects".into()));
         }
-        let targets = args.targets.resolve(&client, finder).await?;
+        let targets = args.targets.resolve(&client, configure).await?;
         let nothing = none_of(&targets);
         let wait = args.wait_for_queries(targets.into_iter().map(|it| it.query).collect());
         let wait = wait.ok_or_else(|| Failure::usage("there is nothing to wait for"))?;
@@ -141,7 +146,7 @@ async fn prepare_in_time(
     timeout(limit, prepare).await.map_err(|_| {
         Failure::new(
             exit::TIMEOUT,
-            format!("timed out after {}: {}", duration::show(limit), obstacle.borrow()),
+            format!("timed out after {}: {}", duration::show(limit), *obstacle.borrow()),
         )
     })?
 }

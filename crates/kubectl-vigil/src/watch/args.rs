@@ -3,11 +3,11 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::builder::NonEmptyStringValueParser;
-use kube_vigil::{Query, internal::Patience};
+use kube_vigil::{MIN_STALENESS, Query};
 
 use crate::{
     admin::AdminArgs,
-    args::{KindFinder, TargetArgs, Untyped, duration},
+    args::{KindsLookup, TargetArgs, Untyped, duration},
     output::{Format, FormatParser},
 };
 
@@ -169,11 +169,17 @@ impl WatchArgs {
         if self.handler.is_empty() { self.output.clone() } else { Format::Json }
     }
 
-    pub fn kind_finder(&self) -> KindFinder<'static> {
-        let Self { retry_max, retry_delay, give_up_after, .. } = *self;
-        let patience =
-            Patience { retry_limit: retry_max, retry_delay, give_up_after, awaits_crd: false };
-        KindFinder { patience, on_missing_kind: None }
+    pub fn configure_lookup(&self, mut lookup: KindsLookup) -> KindsLookup {
+        if let Some(retries) = self.retry_max {
+            lookup = lookup.retry_limit(retries);
+        }
+        if let Some(delay) = self.retry_delay {
+            lookup = lookup.retry_delay(delay);
+        }
+        if let Some(limit) = self.give_up_after {
+            lookup = lookup.give_up_after(limit);
+        }
+        lookup
     }
 
     pub fn configure(&self, mut query: Query<Untyped>) -> Query<Untyped> {
@@ -181,7 +187,7 @@ impl WatchArgs {
             query = query.metadata_only();
         }
         if matches!(self.format(), Format::Wide) {
-            query = kube_vigil::internal::with_table_rows(query);
+            query = query.with_table_rows();
         }
         if self.relist_if_expired {
             query = query.relist_if_expired();
@@ -200,6 +206,6 @@ impl WatchArgs {
 }
 
 pub fn staleness(text: &str) -> Result<Duration, String> {
-    let enough = |limit: &Duration| *limit >= kube_vigil_proto::MIN_STALENESS;
+    let enough = |limit: &Duration| *limit >= MIN_STALENESS;
     Some(duration::parse(text)?).filter(enough).ok_or_else(|| "must be 5s or more".into())
 }

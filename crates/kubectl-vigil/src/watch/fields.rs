@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kube_vigil::{Object, internal::JsonPath};
+use kube_vigil::{JsonPath, Object};
 
 use crate::{args::Untyped, exit::Failure};
 

@@ -8,9 +8,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
-use kube_vigil::{
-    Client, ErrorKind, HandlerBuilder, Handling, Role, internal, lease::LeaseSettings,
-};
+use kube_vigil::{Client, ErrorKind, HandlerBuilder, Handling, Role, lease::LeaseSettings};
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
@@ -213,7 +211,7 @@ fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
         });
     match args.debounce.filter(|quiet| !quiet.is_zero()) {
         Some(quiet) => builder = builder.debounce(quiet),
-        None if only_prints => builder = internal::without_merging(builder),
+        None if only_prints => builder = builder.without_merging(),
         None => {}
     }
     if let Some(fields) = job.fields.clone() {

@@ -6,12 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use kube_vigil::{Client, internal::Exporter};
+use kube_vigil::{Client, KubeconfigExport};
 use parking_lot::Mutex;
 
 use crate::exit::Failure;
 
-pub struct Kubeconfig(Mutex<(Exporter, Option<Arc<File>>)>);
+pub struct Kubeconfig(Mutex<(KubeconfigExport, Option<Arc<File>>)>);
 
 /// It lasts for as long as a handler may read it.
 pub struct File {
@@ -27,7 +27,7 @@ type Keeper = tempfile::NamedTempFile;
 
 impl Kubeconfig {
     pub fn of(client: &Client) -> Result<Self, Failure> {
-        let kubeconfig = Self(Mutex::new((Exporter::of(client), None)));
+        let kubeconfig = Self(Mutex::new((client.export_kubeconfig(), None)));
         kubeconfig.current().map_err(Failure::error)?;
         Ok(kubeconfig)
     }

@@ -137,7 +137,7 @@ async fn prepare(
 ) -> Result<(Client, Vec<Target>), Failure> {
     let client = connection.connect().await?;
     admin.set_unready(format_args!("waiting for {} to name its resources", client.server()));
-    let targets = args.targets.resolve(&client, args.kind_finder()).await?;
+    let targets = args.targets.resolve(&client, |lookup| args.configure_lookup(lookup)).await?;
     let configure = |target: Target| Target { query: args.configure(target.query), ..target };
     Ok((client, targets.into_iter().map(configure).collect()))
 }

@@ -3,7 +3,7 @@
 use std::{slice::from_ref, sync::Arc, time::Instant};
 
 use futures_util::{Stream, StreamExt, future, stream};
-use kube_vigil::{Event, Health, Watch, internal::ChangeFilter};
+use kube_vigil::{Event, Health, Watch};
 use tokio::time::timeout;
 
 use super::{
@@ -56,13 +56,14 @@ pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
 fn items(
     job: &Job,
     target: &Target,
-    watch: Watch<Untyped>,
+    mut watch: Watch<Untyped>,
     started_at: Instant,
 ) -> impl Stream<Item = Item> + Unpin + use<> {
     let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
     let args = &job.args;
-    let mut filter =
-        job.fields.clone().map(|fields| ChangeFilter::new(move |it| fields.values(it)));
+    if let Some(fields) = job.fields.clone() {
+        watch = watch.when_changed(move |object| fields.values(object));
+    }
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
     let monitor = watch.monitor();
     let statuses = news::statuses(args, from_ref(target), from_ref(&monitor), false);
@@ -74,14 +75,8 @@ fn items(
                 status_events.then_some(Item::Status(status))
             }
             Ok(event) => {
-                let object = event.object().cloned();
-                let counts = |change: &Change| {
-                    filter
-                        .as_mut()
-                        .is_none_or(|it| it.passes(change.verb, change.id(), object.as_ref()))
-                };
                 let item = if hidden { Item::Baseline } else { Item::Change };
-                Change::new(&kind, event).filter(counts).map(item)
+                Change::new(&kind, event).map(item)
             }
             Err(error) => Some(Item::End(Err(error.into()))),
         })

@@ -17,7 +17,7 @@ use super::{WatchArgs, kubeconfig::Kubeconfig};
 use crate::{
     args::duration,
     exit::Failure,
-    output::{Change, json, resource_name},
+    output::{Change, json},
     terminal,
 };
 
@@ -69,8 +69,8 @@ impl Program {
             command.env("KUBECONFIG", &file.path);
         }
         if let ([change], false) = (changes, self.is_batched) {
-            command.env("VIGIL_TYPE", change.verb.word());
-            command.env("VIGIL_RESOURCE", resource_name(&change.kind));
+            command.env("VIGIL_TYPE", change.verb.as_str());
+            command.env("VIGIL_RESOURCE", change.kind.resource());
             command.env("VIGIL_NAMESPACE", change.id().namespace().unwrap_or_default());
             command.env("VIGIL_NAME", name_variable(change));
         } else {

@@ -10,25 +10,10 @@ use super::{Cluster, Material, User};
 use crate::connect::endpoint::host_and_port;
 
 /// Where a pod has its service account.
-pub const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const VARIABLES: [&str; 16] = [
-    "KUBECONFIG",
-    "KUBERC",
-    "KUBECTL_KUBERC",
-    "HOME",
-    "HOMEDRIVE",
-    "HOMEPATH",
-    "USERPROFILE",
-    "KUBERNETES_SERVICE_HOST",
-    "KUBERNETES_SERVICE_PORT",
-    "POD_NAMESPACE",
-    "HTTPS_PROXY",
-    "https_proxy",
-    "HTTP_PROXY",
-    "http_proxy",
-    "NO_PROXY",
-    "no_proxy",
-];
+const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const VARIABLES: &str = "KUBECONFIG KUBERC KUBECTL_KUBERC HOME HOMEDRIVE HOMEPATH USERPROFILE \
+    KUBERNETES_SERVICE_HOST KUBERNETES_SERVICE_PORT POD_NAMESPACE \
+    HTTPS_PROXY https_proxy HTTP_PROXY http_proxy NO_PROXY no_proxy";
 
 #[derive(Clone)]
 pub(in crate::connect) struct Environment {
@@ -38,20 +23,19 @@ pub(in crate::connect) struct Environment {
 }
 
 impl Environment {
-    pub(in crate::connect) fn of_process() -> Self {
-        let variables =
-            VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-        Self::new(variables, SERVICE_ACCOUNT.into())
-    }
-
-    pub(in crate::connect) fn new<'a>(
-        variables: impl Iterator<Item = (&'a str, impl Into<OsString>)>,
-        service_account: PathBuf,
+    /// What is not given is the process's own.
+    pub(in crate::connect) fn new(
+        variables: Option<Vec<(String, OsString)>>,
+        service_account: Option<PathBuf>,
     ) -> Self {
-        let variables = variables.map(|(name, value)| (name.to_owned(), value.into()));
+        let own = || {
+            let named = |name: &str| Some((name.to_owned(), std::env::var_os(name)?));
+            VARIABLES.split_whitespace().filter_map(named).collect()
+        };
+        let variables = variables.unwrap_or_else(own).into_iter();
         Self {
             variables: variables.filter(|(_, value)| !value.is_empty()).collect(),
-            service_account,
+            service_account: service_account.unwrap_or_else(|| SERVICE_ACCOUNT.into()),
             obeys_kuberc: false,
         }
     }

@@ -20,15 +20,16 @@ const PATHS: [&str; 6] = [
     "/auth-provider/config/idp-certificate-authority",
 ];
 
-/// Follows the credentials in a client's kubeconfig. The server and the namespace stay the client's.
-pub struct Exporter {
+/// A kubeconfig for a child process, from [`Client::export_kubeconfig`](crate::Client::export_kubeconfig).
+/// It follows changes of the credentials, while the server and the namespace stay the client's.
+pub struct KubeconfigExport {
     /// There is none where another program finds the same by itself, as in a pod.
     loader: Option<Loader>,
     server: String,
     text: Option<String>,
 }
 
-impl Exporter {
+impl KubeconfigExport {
     pub(in crate::connect) fn new(loader: Option<Loader>, server: &str, namespace: &str) -> Self {
         let mut loader = loader.filter(|loader| {
             let Overrides { disable_compression, .. } = loader.overrides;
@@ -41,7 +42,8 @@ impl Exporter {
         Self { text: loader.as_ref().map(Loader::export), loader, server: server.into() }
     }
 
-    /// The file's text, which holds credentials.
+    /// The file's text, which holds credentials. There is none if the child would find the same
+    /// by itself, as in a pod.
     pub fn current(&mut self) -> Option<&str> {
         let loader = self.loader.as_mut()?;
         if let Some(Ok(profile)) = loader.reload(false)

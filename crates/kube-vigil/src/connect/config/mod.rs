@@ -14,13 +14,13 @@ use std::{collections::BTreeMap, path::PathBuf};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+pub use self::export::KubeconfigExport;
 pub(super) use self::{
     document::decode_text,
     entries::{Cluster, Exec, Interactive, Material, Oidc, User},
     environment::Environment,
     loader::Loader,
 };
-pub use self::{environment::SERVICE_ACCOUNT, export::Exporter};
 use super::endpoint::Endpoint;
 use crate::{Error, Result, error::misconfigured};
 

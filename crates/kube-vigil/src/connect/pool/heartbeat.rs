@@ -32,8 +32,8 @@ const CALMER: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(310)
 const LONGEST_TICK: Duration = Duration::from_secs(15);
 
 /// A connection is given up after this much silence with a PING unanswered.
-pub fn ping_bound(interval: Option<Duration>) -> Duration {
-    interval.unwrap_or(QUIET).saturating_add(PATIENCE)
+pub(in crate::connect) fn ping_bound(interval: Duration) -> Duration {
+    interval.saturating_add(PATIENCE)
 }
 
 /// How long a connection may be silent before we send a PING. A pool's connections share it.

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub(super) use self::heartbeat::PATIENCE;
-pub use self::heartbeat::ping_bound;
+pub(super) use self::heartbeat::ping_bound;
 use self::{heartbeat::PingInterval, outage::Outage};
 use super::{
     body::{RequestBody, ResponseBody},

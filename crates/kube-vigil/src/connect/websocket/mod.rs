@@ -133,7 +133,7 @@ pub(crate) fn has_just_gone_silent(client: &Client) -> bool {
 }
 
 /// Tells whether the path carries this watch, which must be quiet, as a WebSocket with its PINGs.
-pub async fn has_heartbeat(client: &Client, watch: Request<Bytes>) -> bool {
+pub(super) async fn has_heartbeat(client: &Client, watch: Request<Bytes>) -> bool {
     let answer = timeout(PATIENCE, upgrade(client, watch, Format::Json)).await;
     matches!(answer, Ok(Ok(Answer::Socket(_, socket))) if socket.has_had_pong())
 }

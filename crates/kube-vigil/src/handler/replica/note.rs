@@ -159,7 +159,7 @@ fn fit<B>(
     let mut undone = Vec::new();
     for (number, Change { verb, id, .. }) in waiting {
         let since = books.version_before(Some(number)).unwrap_or_default();
-        let parts = [verb.word(), id.namespace(), id.name(), id.uid(), id.version(), since];
+        let parts = [verb.as_str(), id.namespace(), id.name(), id.uid(), id.version(), since];
         let Some(left) = bytes.checked_sub(parts.iter().map(|part| part.len() + 4).sum()) else {
             return (undone, Some(number));
         };
@@ -172,7 +172,7 @@ fn fit<B>(
 impl Undone {
     pub(super) fn verb(&self) -> Verb {
         let verbs = [Verb::Added, Verb::Modified];
-        let verb = verbs.into_iter().find(|verb| verb.word() == self.0[0]);
+        let verb = verbs.into_iter().find(|verb| verb.as_str() == self.0[0]);
         verb.unwrap_or(Verb::Deleted { inferred: true })
     }
 

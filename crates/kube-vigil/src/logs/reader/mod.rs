@@ -31,12 +31,11 @@ use tokio::{
 
 use self::output::Output;
 use super::{
-    LOG_TARGET,
     piece::Piece,
     pod::{Run, Status},
     position::Position,
 };
-use crate::{Error, ErrorKind, Result, call::BACKOFF, failure::may_pass};
+use crate::{Error, ErrorKind, Result, call::BACKOFF};
 
 /// How often a log that is read once is asked for again, while no line comes.
 const RETRIES: u32 = 3;
@@ -46,16 +45,15 @@ const REFUSALS: (Duration, Duration) = (Duration::from_secs(10), Duration::from_
 
 /// Which part of a log to read, with the meanings that the API gives them.
 #[derive(Clone, Debug, Default)]
-#[allow(missing_docs, reason = "only the command sees it")]
-pub struct LogOptions {
-    pub follow: bool,
-    pub previous: bool,
-    pub timestamps: bool,
-    pub tail_lines: Option<u64>,
-    pub since_seconds: Option<u64>,
-    pub since_time: Option<Timestamp>,
-    pub limit_bytes: Option<u64>,
-    pub insecure_skip_tls_verify_backend: bool,
+pub(crate) struct LogOptions {
+    pub(crate) follow: bool,
+    pub(crate) previous: bool,
+    pub(crate) timestamps: bool,
+    pub(crate) tail_lines: Option<u64>,
+    pub(crate) since_seconds: Option<u64>,
+    pub(crate) since_time: Option<Timestamp>,
+    pub(crate) limit_bytes: Option<u64>,
+    pub(crate) insecure_skip_tls_verify_backend: bool,
 }
 
 /// A line or a piece of one, and whether the next goes on with the same line.
@@ -183,7 +181,7 @@ impl<H: Host> Reader<H> {
                 }
                 if self.run.identity.is_none() && told != status.hindrance {
                     told = status.hindrance;
-                    tracing::info!(target: LOG_TARGET, "waiting for {} to start: {told}", self.host.name());
+                    tracing::info!("waiting for {} to start: {told}", self.host.name());
                 }
                 self.flush().await?;
                 self.pause(Duration::MAX).await;
@@ -235,7 +233,9 @@ impl<H: Host> Reader<H> {
                     false => self.give_run_up(&error.to_string()).await,
                 };
             }
-        } else if !may_pass(&error) || failures >= RETRIES && (is_refusal || !self.options.follow) {
+        } else if !error.is_transient()
+            || failures >= RETRIES && (is_refusal || !self.options.follow)
+        {
             return Err(error);
         } else if let Some(limit) = self.host.patience().filter(|limit| failing_for >= *limit) {
             return Err(if limit.is_zero() {
@@ -244,7 +244,7 @@ impl<H: Host> Reader<H> {
                 error.context("gave up").with_kind(ErrorKind::GaveUp)
             });
         } else if failures == 1 {
-            tracing::info!(target: LOG_TARGET, "{}: {error}; retrying", self.host.name());
+            tracing::info!("{}: {error}; retrying", self.host.name());
         }
         let delay = BACKOFF.delay(failures);
         if is_refusal {

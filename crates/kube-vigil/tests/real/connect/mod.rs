@@ -17,7 +17,7 @@ use std::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use kube_vigil::{Client, ClientBuilder, Error, internal};
+use kube_vigil::{Client, ClientBuilder, Error};
 use serde_json::{Value, json};
 use testkit::{ControlPlane, User, soon};
 
@@ -101,9 +101,7 @@ impl<'a> Setup<'a> {
                 "as" => builder.impersonate(value),
                 other => panic!("no such flag: {other}"),
             });
-        let variables: Vec<_> =
-            self.variables.iter().map(|(name, value)| (&**name, &**value)).collect();
-        internal::with_environment(builder, &variables, &self.dir.join("account"))
+        builder.environment(self.variables.clone()).service_account(self.dir.join("account"))
     }
 
     async fn client(&self) -> Client {
@@ -150,7 +148,7 @@ impl<'a> Setup<'a> {
 
 async fn get(client: &Client, path: &str) -> Result<(u16, String), Error> {
     let request = http::Request::get(path).body(Bytes::new()).unwrap();
-    let (head, body) = soon("an answer", internal::send(client, request)).await?.into_parts();
+    let (head, body) = soon("an answer", client.transport().send(request)).await?.into_parts();
     Ok((
         head.status.as_u16(),
         String::from_utf8_lossy(&body.collect().await?.to_bytes()).into_owned(),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, future::join_all, stream};
 use http::Request;
 use http_body_util::{BodyExt, StreamBody};
-use kube_vigil::{Client, ErrorKind, internal};
+use kube_vigil::{Client, ErrorKind};
 use serde_json::json;
 use testkit::{ControlPlane, Proxy, Relay, configmap, eventually, path, soon};
 
@@ -17,10 +17,10 @@ async fn through(plane: &ControlPlane, relay: &Relay, http1: bool) -> Client {
     if http1 { builder.http1_only() } else { builder }.build().await.unwrap()
 }
 
-async fn open_watch(client: &Client, collection: &str) -> internal::ResponseBody {
+async fn open_watch(client: &Client, collection: &str) -> kube_vigil::relay::ResponseBody {
     let request =
         Request::get(format!("{collection}?watch=1&resourceVersion=0")).body(Bytes::new()).unwrap();
-    let response = soon("the watch to open", internal::send(client, request)).await.unwrap();
+    let response = soon("the watch to open", client.transport().send(request)).await.unwrap();
     assert_eq!(response.status(), 200);
     response.into_body()
 }
@@ -154,7 +154,7 @@ async fn a_large_body_streams_up() {
             .body(StreamBody::new(body));
         let client = through(plane, &relay, http1).await;
         assert_eq!(
-            internal::send_streaming(&client, request.unwrap()).await.unwrap().status(),
+            client.transport().send_streaming(request.unwrap()).await.unwrap().status(),
             201
         );
         assert!(plane.admin().get(&format!("{collection}/{name}")).await["data"]["value"] == value);
@@ -177,7 +177,7 @@ async fn stream_limits_and_goaways_cost_no_request() {
         let request =
             Request::post(path("secrets", "default")).header("content-type", "application/json");
         let body = json!({"metadata": {"name": format!("s{number}")}}).to_string();
-        let response = internal::send(&client, request.body(body.into()).unwrap()).await.unwrap();
+        let response = client.transport().send(request.body(body.into()).unwrap()).await.unwrap();
         assert_eq!(response.status(), 201);
         response.into_body().collect().await.unwrap();
     };

@@ -1,36 +1,26 @@
-//! What the engine does not give of a watch's initial events: table rows, and the end marker.
+//! What the engine does not give of a watch's initial events: the marker at their end.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, StatusCode, header};
+use http::{Request, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
-use kube_vigil::{
-    Client, Error,
-    internal::{self, Page, Pager, Turn},
-};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json, value::RawValue};
+use kube_vigil::{Client, Error, ErrorKind, relay};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::request::{Shape, WatchRequest};
-use crate::proxy::{forward, status::event};
+use crate::proxy::status::event;
 
 const DEADLINE: Duration = Duration::from_secs(65);
-const ROWS_PER_PAGE: u32 = 500;
-const PAGE_LIMIT: usize = 1 << 30;
+const DISCOVERY_LIMIT: usize = 1 << 30;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TypeMeta {
-    api_version: String,
-    kind: String,
-}
-
-/// One page of a list of table rows, as ADDED events.
-pub struct Rows {
-    pub events: Bytes,
-    pub types: TypeMeta,
-    pub turn: Turn,
+    pub api_version: String,
+    pub kind: String,
 }
 
 pub enum Missing {
@@ -39,6 +29,16 @@ pub enum Missing {
     Refused(Error),
     /// The server refuses it, or has no such thing.
     ForGood,
+}
+
+impl From<Error> for Missing {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::Api if error.is_transient() => Self::Refused(error),
+            ErrorKind::Api | ErrorKind::Decode => Self::ForGood,
+            _ => Self::for_now(error),
+        }
+    }
 }
 
 impl Missing {
@@ -56,9 +56,7 @@ impl TypeMeta {
                 kind: "PartialObjectMetadata".into(),
             });
         }
-        let mut headers = request.relay.headers.clone();
-        headers.remove(header::ACCEPT);
-        let group: Value = fetch(client, &request.group_path, headers).await?;
+        let group = in_time(discovery_document(client, request)).await?;
         let resource = group["resources"]
             .as_array()
             .into_iter()
@@ -77,92 +75,22 @@ impl TypeMeta {
     }
 }
 
-impl Rows {
-    pub fn pager() -> Pager {
-        Pager::new(Some(ROWS_PER_PAGE), None, false)
-    }
-
-    /// Fetches the page that is due, and turns it.
-    pub async fn fetch(
-        client: &Client,
-        WatchRequest { relay, .. }: &WatchRequest,
-        pager: &mut Pager,
-    ) -> Result<Self, Missing> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Table {
-            api_version: String,
-            kind: String,
-            metadata: Value,
-            column_definitions: Option<Box<RawValue>>,
-            rows: Option<Vec<Box<RawValue>>>,
-        }
-        #[derive(Deserialize)]
-        struct Row {
-            object: Described,
-        }
-        #[derive(Deserialize)]
-        struct Described {
-            metadata: Value,
-        }
-
-        let own =
-            [("labelSelector", &*relay.label_selector), ("fieldSelector", &relay.field_selector)];
-        let query = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(own)
-            .extend_pairs(pager.request().parameters())
-            .extend_pairs(&relay.parameters)
-            .finish();
-        let table: Table =
-            fetch(client, &format!("{}?{query}", relay.path), relay.headers.clone()).await?;
-        let version = table.metadata["resourceVersion"]
-            .as_str()
-            .filter(|_| table.kind == "Table")
-            .ok_or(Missing::ForGood)?;
-
-        // As from the server, each event is a table of one row, and only the first has the columns.
-        let mut columns = table.column_definitions.filter(|_| pager.is_at_first_page());
-        let mut events = Vec::new();
-        for row in table.rows.unwrap_or_default() {
-            let own = serde_json::from_str::<Row>(row.get()).ok();
-            let own = own.as_ref().and_then(|row| row.object.metadata["resourceVersion"].as_str());
-            let object = format!(
-                r#"{{"kind":"Table","apiVersion":{},"metadata":{},"columnDefinitions":{},"rows":[{row}]}}"#,
-                json!(table.api_version),
-                json!({"resourceVersion": own.unwrap_or(version)}),
-                columns.take().as_deref().map_or("null", RawValue::get),
-            );
-            // A server indents its lists for curl and for browsers.
-            let object = object.replace('\n', "");
-            internal::write_event(&mut events, "ADDED", &[("object", object.as_bytes())]);
-        }
-        let next = table.metadata["continue"].as_str().filter(|token| !token.is_empty());
-        let page = Page { version: version.into(), next: next.map(Into::into), ..Page::default() };
-        Ok(Self {
-            events: events.into(),
-            turn: pager.turn(&page).map_err(Missing::for_now)?,
-            types: TypeMeta { api_version: table.api_version, kind: table.kind },
-        })
-    }
+pub async fn in_time<T, E: Into<Missing>>(
+    fetch: impl Future<Output = Result<T, E>>,
+) -> Result<T, Missing> {
+    timeout(DEADLINE, fetch).await.map_err(Missing::for_now)?.map_err(Into::into)
 }
 
-async fn fetch<T: DeserializeOwned>(
-    client: &Client,
-    target: &str,
-    headers: HeaderMap,
-) -> Result<T, Missing> {
-    let (mut head, body) =
-        Request::get(target).body(Bytes::new()).map_err(|_| Missing::ForGood)?.into_parts();
-    head.headers = headers;
-    let read = async {
-        let response = forward::send(client, head, body).await.map_err(Missing::for_now)?;
-        if response.status() != StatusCode::OK {
-            let error = internal::refusal(response).await;
-            let may_pass = internal::may_pass(&error);
-            return Err(if may_pass { Missing::Refused(error) } else { Missing::ForGood });
-        }
-        Limited::new(response.into_body(), PAGE_LIMIT).collect().await.map_err(Missing::for_now)
-    };
-    let body = tokio::time::timeout(DEADLINE, read).await.map_err(Missing::for_now)??;
-    serde_json::from_str(&String::from_utf8_lossy(&body.to_bytes())).map_err(|_| Missing::ForGood)
+async fn discovery_document(client: &Client, watch: &WatchRequest) -> Result<Value, Missing> {
+    let mut request =
+        Request::get(&watch.group_path).body(Bytes::new()).map_err(|_| Missing::ForGood)?;
+    *request.headers_mut() = watch.relay.headers.clone();
+    request.headers_mut().remove(header::ACCEPT);
+    let response = client.transport().forward(request).await?;
+    if response.status() != StatusCode::OK {
+        return Err(relay::refusal(response).await.into());
+    }
+    let body = Limited::new(response.into_body(), DISCOVERY_LIMIT).collect().await;
+    serde_json::from_slice(&body.map_err(Missing::for_now)?.to_bytes())
+        .map_err(|_| Missing::ForGood)
 }

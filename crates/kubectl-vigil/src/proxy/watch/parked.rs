@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use http::{HeaderName, HeaderValue, header};
-use kube_vigil::internal::{Relay, RelayRequest};
+use kube_vigil::relay::{Relay, RelayRequest};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 

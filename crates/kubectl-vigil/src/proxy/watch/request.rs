@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderValue, Method, Request, header};
-use kube_vigil::internal::RelayRequest;
+use kube_vigil::relay::RelayRequest;
 
 use crate::proxy::forward::strip_for_relay;
 
@@ -60,7 +60,7 @@ impl WatchRequest {
         let mut query: Vec<(String, String)> = query.into_owned().collect();
         let text =
             |name: &str| query.iter().find(|pair| pair.0 == name).map(|pair| pair.1.as_str());
-        let flag = |name| text(name).map(crate::proxy::forward::is_true);
+        let flag = |name| text(name).map(|it| it != "0" && !it.eq_ignore_ascii_case("false"));
         let place = Place::parse(request.uri().path(), flag("watch") == Some(true))?;
         let (shape, accept) = negotiate(request.headers().get(header::ACCEPT))?;
         // Such rows do not say which object they are about.
@@ -87,16 +87,14 @@ impl WatchRequest {
         let by_name = place.name.map(|name| format!("metadata.name={name}"));
         let fields = text("fieldSelector").filter(|terms| !terms.is_empty()).map(str::to_owned);
 
-        let mut relay = RelayRequest {
-            path: place.path,
-            label_selector: text("labelSelector").unwrap_or_default().to_owned(),
-            field_selector: Vec::from_iter(fields.into_iter().chain(by_name)).join(","),
-            headers: request.headers().clone(),
-            version: version.map(str::to_owned),
-            resource: place.resource,
-            namespace: place.namespace.map(str::to_owned),
-            ..RelayRequest::default()
-        };
+        let mut relay = RelayRequest::default();
+        relay.path = place.path;
+        relay.label_selector = text("labelSelector").unwrap_or_default().to_owned();
+        relay.field_selector = Vec::from_iter(fields.into_iter().chain(by_name)).join(",");
+        relay.headers = request.headers().clone();
+        relay.version = version.map(str::to_owned);
+        relay.resource = place.resource;
+        relay.namespace = place.namespace.map(str::to_owned);
         query.retain(|(name, _)| !NOT_PASSED_ON.contains(&name.as_str()));
         relay.parameters = query;
         strip_for_relay(&mut relay.headers);

@@ -5,13 +5,13 @@ use std::{future::pending, mem, sync::Arc, time::Duration};
 use bytes::{Bytes, BytesMut};
 use http::{HeaderValue, header};
 use kube_vigil::{
-    Error, Health, State,
-    internal::{self, Pager, Relay, Relayed, Turn, Verb},
+    Error, Health, State, Verb,
+    relay::{Relay, Relayed, TablePage, TablePages},
 };
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
-    initial::{Missing, Rows, TypeMeta},
+    initial::{Missing, TypeMeta, in_time},
     parked::Reached,
     request::{InitialEvents, Shape, WatchRequest},
 };
@@ -54,7 +54,7 @@ pub struct Session {
 
 enum Source {
     /// The engine cannot list tables.
-    Rows(Pager),
+    Rows(TablePages),
     Relay(Relay),
 }
 
@@ -77,7 +77,7 @@ impl Session {
         request.relay.audit_interval = settings.audit_interval;
         let mut this = Self {
             listed: upstream.roster.list(&request.relay),
-            source: Source::Rows(Rows::pager()),
+            source: Source::Rows(TablePages::default()),
             deadline: request.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             is_resumable: request.relay.version.is_some(),
             reached: None,
@@ -102,7 +102,7 @@ impl Session {
     }
 
     fn start_relay(&mut self) {
-        let relay = internal::relay(&self.upstream.client, self.request.relay.clone());
+        let relay = Relay::start(&self.upstream.client, self.request.relay.clone());
         self.upstream.follow(relay.monitor(), self.request.relay.resource.clone());
         self.listed.follow(relay.monitor());
         self.source = Source::Relay(relay);
@@ -110,8 +110,8 @@ impl Session {
 
     fn track(&mut self) {
         if let Source::Relay(relay) = &self.source {
-            let (admin, monitor) = (&self.upstream.admin, relay.monitor().clone());
-            self.tracked = Some(internal::track_with_grace(admin, monitor, NEW_FOR));
+            let monitor = relay.monitor().clone();
+            self.tracked = Some(self.upstream.admin.track_with_grace(monitor, NEW_FOR));
         }
     }
 
@@ -176,9 +176,9 @@ impl Session {
     async fn next(&mut self) -> Result<Bytes, End> {
         let relay = match &mut self.source {
             Source::Relay(relay) => relay,
-            Source::Rows(pager) => {
-                let has_begun = !pager.is_at_first_page();
-                let rows = Rows::fetch(&self.upstream.client, &self.request, pager).await;
+            Source::Rows(pages) => {
+                let has_begun = pages.has_begun();
+                let rows = in_time(pages.next(&self.upstream.client, &self.request.relay)).await;
                 let rows = rows.map_err(|missing| self.end_without(missing, has_begun))?;
                 return self.take_rows(rows).await;
             }
@@ -200,14 +200,13 @@ impl Session {
         }
     }
 
-    async fn take_rows(&mut self, rows: Rows) -> Result<Bytes, End> {
-        let events = if self.request.initial_events == InitialEvents::Omitted {
-            Bytes::new()
-        } else {
-            rows.events
-        };
-        let Turn::Last { version } = rows.turn else { return Ok(events) };
-        self.types = Some(rows.types);
+    async fn take_rows(&mut self, mut page: TablePage) -> Result<Bytes, End> {
+        if self.request.initial_events == InitialEvents::Omitted {
+            page.rows.clear();
+        }
+        let events = page.rows.iter().flat_map(|row| event("ADDED", row.as_bytes())).collect();
+        let Some(version) = page.version else { return Ok(events) };
+        self.types = Some(TypeMeta { api_version: page.api_version, kind: "Table".into() });
         let marker = self.end_initial_events(&version).await?;
         self.request.relay.version = Some(version);
         self.start_relay();
@@ -244,7 +243,7 @@ impl Session {
                 }
                 let is_restated = self.postponed.is_some() && verb == Verb::Added;
                 let verb = if is_restated { Verb::Modified } else { verb };
-                Ok(event(verb.word(), &object.json()))
+                Ok(event(verb.as_str(), &object.json()))
             }
             Relayed::Warnings(warnings) => {
                 self.warnings = warnings;
@@ -261,7 +260,6 @@ impl Session {
                 }
                 Ok(event("BOOKMARK", &object))
             }
-            Relayed::Bookmark(_) => Ok(Bytes::new()),
             Relayed::Synced(version) => {
                 // Only from here on, or every new watch would fail the readiness probe.
                 self.track();
@@ -271,6 +269,7 @@ impl Session {
                 }
                 Ok(marker)
             }
+            _ => Ok(Bytes::new()),
         }
     }
 
@@ -354,7 +353,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         if let Some(reached) = self.reached.take()
             && let Source::Relay(relay) =
-                mem::replace(&mut self.source, Source::Rows(Rows::pager()))
+                mem::replace(&mut self.source, Source::Rows(TablePages::default()))
         {
             self.upstream.parking.park(relay, self.request.relay.clone(), reached);
         }

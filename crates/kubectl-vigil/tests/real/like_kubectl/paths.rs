@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs};
 
 use fastrand::Rng;
-use kube_vigil::internal::JsonPath;
+use kube_vigil::JsonPath;
 use serde_json::{Value, json};
 
 use super::{kubectl_reads, pick, seeded};
