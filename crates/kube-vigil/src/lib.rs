@@ -26,6 +26,9 @@
 //! | Feature | Default | Adds |
 //! |---|---|---|
 //! | `kube-5` | yes | The types of k8s-openapi and `kube` 5 as kinds, and a `kube::Client` from ours |
+//! | `aws-lc-rs` | yes | TLS by aws-lc. Without it, turn on `ring`. |
+//! | `cache` | yes | [`Cache`] |
+//! | `file-checkpoint` | yes | [`FileCheckpoint`] |
 //! | `reconcile` | yes | [Reconcilers](reconcile), and [leader election](lease) |
 //! | `manifests` | yes | Reading and applying [files](Manifest) |
 //! | `rules` | yes | Rules in CEL for when a kind is [ready](wait::ready) |
@@ -37,25 +40,14 @@
 //! News goes to `tracing`. A watch's [notices](Notice) have the target `kube_vigil::watch`. A
 //! handler's failures are under `kube_vigil::handler`, and the news of logs under `kube_vigil::logs`.
 #![warn(missing_docs)]
-#![cfg_attr(
-    any(
-        not(feature = "reconcile"),
-        not(feature = "manifests"),
-        kube_vigil_without = "file-checkpoint"
-    ),
-    allow(dead_code, unused_imports, reason = "the parts that are left out are their only users")
-)]
 
-#[cfg(all(feature = "reconcile", kube_vigil_without = "cache"))]
-compile_error!(
-    "reconcilers need the cache: turn off kube-vigil's features `reconcile`, `metrics`, `admin` and \
-     `testing`, or do not set kube_vigil_without=\"cache\""
-);
+#[cfg(not(any(feature = "aws-lc-rs", feature = "ring")))]
+compile_error!("kube-vigil needs a TLS provider: turn on its feature `aws-lc-rs` or `ring`");
 
 #[cfg(feature = "admin")]
 pub mod admin;
 mod amend;
-#[cfg(not(kube_vigil_without = "cache"))]
+#[cfg(feature = "cache")]
 mod cache;
 mod call;
 mod checkpoint;
@@ -93,10 +85,10 @@ mod wire;
 mod writes;
 mod yaml;
 
-#[cfg(not(kube_vigil_without = "cache"))]
+#[cfg(feature = "cache")]
 pub use cache::{Cache, CacheBuilder, Subscription};
 pub use checkpoint::Checkpoint;
-#[cfg(not(kube_vigil_without = "file-checkpoint"))]
+#[cfg(feature = "file-checkpoint")]
 pub use checkpoint::FileCheckpoint;
 pub use connect::{Client, ClientBuilder, KubeconfigExport};
 pub use duration::DurationExt;

@@ -1,19 +1,19 @@
 //! Where handlers keep their progress between runs.
 
 mod cluster;
-#[cfg(not(kube_vigil_without = "file-checkpoint"))]
+#[cfg(feature = "file-checkpoint")]
 mod file;
 mod journal;
 #[cfg(feature = "reconcile")]
 mod memory;
 mod records;
-#[cfg(not(kube_vigil_without = "file-checkpoint"))]
+#[cfg(feature = "file-checkpoint")]
 mod storage;
 
 use std::any::Any;
 
 pub(crate) use cluster::Cluster;
-#[cfg(not(kube_vigil_without = "file-checkpoint"))]
+#[cfg(feature = "file-checkpoint")]
 pub use file::FileCheckpoint;
 use futures_util::{FutureExt, future::BoxFuture};
 pub(crate) use journal::{Journal, describe};
@@ -65,9 +65,9 @@ pub(crate) trait Store: Send + Sync {
 }
 
 impl<C: Checkpoint> Store for C {
-    #[cfg_attr(kube_vigil_without = "file-checkpoint", allow(unused_variables))]
+    #[cfg_attr(not(feature = "file-checkpoint"), allow(unused_variables))]
     fn claim<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Claim>> {
-        #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+        #[cfg(feature = "file-checkpoint")]
         if let Some(file) = (self as &dyn Any).downcast_ref::<FileCheckpoint>() {
             return file.claim(watch).boxed();
         }

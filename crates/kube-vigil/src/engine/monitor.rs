@@ -225,7 +225,7 @@ impl Monitor {
     }
 
     /// The time from which the age counts.
-    #[cfg(not(kube_vigil_without = "cache"))]
+    #[cfg(feature = "cache")]
     pub(crate) fn current_as_of(&self) -> Option<Instant> {
         let snapshot = &self.0.published.read().snapshot;
         let as_of = if self.accepts_unproven() {

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use futures_util::FutureExt;
 
 use super::Query;
-#[cfg(not(kube_vigil_without = "cache"))]
+#[cfg(feature = "cache")]
 use crate::CacheBuilder;
 use crate::{
     Event, HandlerBuilder, Result, Watch,
@@ -145,7 +145,7 @@ impl<K> Query<K> {
     }
 
     /// Keeps the matching objects in memory, compressed.
-    #[cfg(not(kube_vigil_without = "cache"))]
+    #[cfg(feature = "cache")]
     pub fn cache(&self) -> CacheBuilder<K> {
         CacheBuilder::new(self.watch_spec())
     }

@@ -10,9 +10,11 @@ use super::{
     handling::Controls,
     session::{Keeping, Plan},
 };
-use crate::{Checkpoint, Event, Object, Result, engine::WatchSpec, error::invalid};
 #[cfg(feature = "reconcile")]
-use crate::{lease::LeaseSettings, queue::ChangeFilter};
+use crate::lease::LeaseSettings;
+use crate::{
+    Checkpoint, Event, Object, Result, engine::WatchSpec, error::invalid, queue::ChangeFilter,
+};
 
 /// A handler and its settings, from [`Query::watch_with`](crate::Query::watch_with), or for several
 /// queries from [`for_each`](Self::for_each).
@@ -125,7 +127,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// this handler's queries. Queries may be added or left out between runs.
     ///
     /// Under a Lease the file is open only while this replica leads, so replicas can share it.
-    #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+    #[cfg(feature = "file-checkpoint")]
     pub fn checkpoint_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
         self.plan.keeping = Some(Keeping::File(path.into()));
         self

@@ -36,7 +36,7 @@ pub(crate) struct Plan<K> {
 /// Where progress is kept.
 pub(super) enum Keeping {
     Given(Arc<dyn Store>),
-    #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+    #[cfg(feature = "file-checkpoint")]
     File(std::path::PathBuf),
 }
 
@@ -65,7 +65,7 @@ impl<K: Send + Sync + 'static> Plan<K> {
         Ok(match &self.keeping {
             None => None,
             Some(Keeping::Given(store)) => Some(store.clone()),
-            #[cfg(not(kube_vigil_without = "file-checkpoint"))]
+            #[cfg(feature = "file-checkpoint")]
             Some(Keeping::File(path)) => {
                 let queries = self.specs.iter().map(crate::checkpoint::describe);
                 let queries = queries.collect::<Result<_>>()?;

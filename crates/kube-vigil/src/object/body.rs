@@ -8,7 +8,7 @@ use super::{Object, ObjectId};
 
 pub(super) enum Body {
     Plain(Box<[u8]>),
-    #[cfg(not(kube_vigil_without = "cache"))]
+    #[cfg(feature = "cache")]
     Packed(super::packing::Packed),
 }
 
@@ -16,7 +16,7 @@ impl Body {
     pub(super) fn bytes(&self) -> Cow<'_, [u8]> {
         match self {
             Self::Plain(bytes) => Cow::Borrowed(bytes),
-            #[cfg(not(kube_vigil_without = "cache"))]
+            #[cfg(feature = "cache")]
             Self::Packed(packed) => packed.unpack(),
         }
     }
@@ -24,7 +24,7 @@ impl Body {
     pub(super) fn size(&self) -> usize {
         match self {
             Self::Plain(bytes) => bytes.len(),
-            #[cfg(not(kube_vigil_without = "cache"))]
+            #[cfg(feature = "cache")]
             Self::Packed(packed) => packed.size(),
         }
     }

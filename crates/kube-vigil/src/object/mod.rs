@@ -1,13 +1,13 @@
 //! Objects that stay bytes until someone asks for more than their metadata.
 
 mod body;
-#[cfg(not(kube_vigil_without = "cache"))]
+#[cfg(feature = "cache")]
 mod compression;
 mod decode;
 mod id;
 mod key;
 mod metadata;
-#[cfg(not(kube_vigil_without = "cache"))]
+#[cfg(feature = "cache")]
 mod packing;
 mod partial;
 mod patch;
@@ -25,7 +25,7 @@ use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
-#[cfg(not(kube_vigil_without = "cache"))]
+#[cfg(feature = "cache")]
 pub(crate) use self::packing::Packer;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
@@ -183,7 +183,7 @@ impl<K> Object<K> {
     }
 
     /// The same state, for a reader who looks at it many times.
-    #[cfg(not(kube_vigil_without = "cache"))]
+    #[cfg(feature = "cache")]
     pub(crate) fn unpacked(self) -> Self {
         let Stored { id, labels, body: body @ Body::Packed(_), encoding, decoded: None } =
             &*self.stored

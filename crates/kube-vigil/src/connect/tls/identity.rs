@@ -11,7 +11,7 @@ use x509_parser::{parse_x509_certificate, prelude::FromDer, x509::SubjectPublicK
 use super::{pem, provider::sign::any_supported_type};
 use crate::{Error, ErrorKind, Result};
 
-const KEY_TYPES: &str = if cfg!(kube_vigil_tls = "ring") {
+const KEY_TYPES: &str = if cfg!(not(feature = "aws-lc-rs")) {
     "RSA with 2048 to 4096 bits, P-256, P-384 and Ed25519"
 } else {
     "RSA with 2048 to 8192 bits, P-256, P-384, P-521 and Ed25519"

@@ -13,9 +13,9 @@ use std::{
     },
 };
 
-#[cfg(not(kube_vigil_tls = "ring"))]
+#[cfg(feature = "aws-lc-rs")]
 use rustls::crypto::aws_lc_rs as provider;
-#[cfg(kube_vigil_tls = "ring")]
+#[cfg(not(feature = "aws-lc-rs"))]
 use rustls::crypto::ring as provider;
 use rustls::{
     AlertDescription as Alert, CertificateError, ClientConfig, client::Resumption,
@@ -43,7 +43,10 @@ pub(super) struct Tls {
 impl Tls {
     pub(super) fn new(settings: Settings) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        #[cfg_attr(kube_vigil_tls = "ring", allow(deprecated, reason = "the application chose it"))]
+        #[cfg_attr(
+            not(feature = "aws-lc-rs"),
+            allow(deprecated, reason = "the application chose it")
+        )]
         let provider = Arc::new(provider::default_provider());
         let verifier = verify::Verifier::new(settings.trust.clone(), &provider);
         let builder = ClientConfig::builder_with_provider(provider)

@@ -26,7 +26,7 @@ const NOT_IN_LIBRARY: [&str; 7] = [
     "testkit",
 ];
 
-/// What the flags in docs/features.md leave out.
+/// What the smallest build leaves out.
 const NOT_IN_SMALLEST: [&str; 3] = ["redb", "zstd-sys", "aws-lc-sys"];
 
 /// A program on `kube` with its default features. It never calls the library that it has added.
@@ -131,13 +131,18 @@ fn build_readme_example(
     let dependencies = [&format!("kube-vigil = {library}"), K8S_OPENAPI];
     let dir = new_crate(scratch, "readme-example", &dependencies, program)?;
 
-    for (flags, unwanted) in [("", &NOT_IN_LIBRARY[..]), (SMALLEST, &NOT_IN_SMALLEST)] {
-        let mut crates = crates_of(cargo_in(&dir).args(patches).env("RUSTFLAGS", flags))?;
+    let smallest = format!(
+        "kube-vigil = {{ path = {}, {SMALLEST} }}",
+        json!(repository.join("crates/kube-vigil"))
+    );
+    let smallest = new_crate(scratch, "smallest", &[&smallest], "")?;
+    for (dir, unwanted) in [(&dir, &NOT_IN_LIBRARY[..]), (&smallest, &NOT_IN_SMALLEST)] {
+        let mut crates = crates_of(cargo_in(dir).args(patches))?;
         crates.retain(|(name, _)| unwanted.contains(&name.as_str()));
-        ensure!(crates.is_empty(), "with the flags {flags:?}, the library depends on {crates:?}");
+        ensure!(crates.is_empty(), "in {}, the library depends on {crates:?}", dir.display());
     }
     println!(
-        "ok: the library has none of the command's dependencies, and its flags leave out more"
+        "ok: the library has none of the command's dependencies, and its features leave out more"
     );
 
     build(&dir, "readme-example", patches)

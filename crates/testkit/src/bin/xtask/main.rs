@@ -58,7 +58,7 @@ enum Task {
     Compat,
     /// Run the checks that a release needs beside .ci/run: the demo, compat, and the long installs and lints
     ReleaseCheck,
-    /// Time cold builds of a program that watches, beside kube and the released commit
+    /// Time cold builds of a program that watches, beside one on kube
     Weight,
     /// Write the protobuf table from Kubernetes' Go modules
     Schema(schema::Options),

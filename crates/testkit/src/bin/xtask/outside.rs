@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 
 pub const K8S_OPENAPI: &str = r#"k8s-openapi = { version = "0.29", features = ["latest"] }"#;
 
-/// What docs/features.md tells a user to set, to leave out all that can be.
-pub const SMALLEST: &str = r#"--cfg kube_vigil_without="cache" --cfg kube_vigil_without="file-checkpoint" --cfg kube_vigil_tls="ring""#;
+/// What docs/features.md tells a user to write, to leave out all that can be.
+pub const SMALLEST: &str = r#"default-features = false, features = ["ring"]"#;
 
 /// Cargo where the checkout's configuration does not apply. All builds share one target directory.
 pub fn cargo_in(dir: &Path) -> Command {

@@ -1,12 +1,10 @@
 //! `cargo xtask weight`: what a program that only watches pays to build, on kube and on us.
 
-use crate::compat::FIRST_RELEASE;
 use crate::outside::{K8S_OPENAPI, SMALLEST, crates_of, new_crate, sees_pods, snapshot};
-use crate::shell::{self, executable, root};
+use crate::shell::{self, executable};
 use anyhow::Result;
 use serde_json::json;
 use std::fs;
-use std::path::Path;
 use std::time::Instant;
 use testkit::{Assets, ControlPlane, Scratch};
 
@@ -44,33 +42,24 @@ const RUSTLS: &str = r#"rustls = { version = "0.23", default-features = false }"
 pub async fn run() -> Result<()> {
     Assets::locate()?;
     let scratch = Scratch::new()?;
-    let git = |repository: &Path| json!(format!("file://{}", repository.display()));
-    let released = format!("git = {}, rev = {}", git(root()), json!(FIRST_RELEASE));
-    let current = format!("git = {}", git(&snapshot(&scratch)?));
-    let usual = |source: &str| format!("kube-vigil = {{ {source} }}\n{RUSTLS}\n{K8S_OPENAPI}");
-    let bare =
-        |source: &str| format!("kube-vigil = {{ {source}, default-features = false }}\n{RUSTLS}");
+    let source = format!("git = {}", json!(format!("file://{}", snapshot(&scratch)?.display())));
+    let usual = format!("kube-vigil = {{ {source} }}\n{RUSTLS}\n{K8S_OPENAPI}");
+    let smallest = format!("kube-vigil = {{ {source}, {SMALLEST} }}\n{RUSTLS}");
     let kube = format!(
         "kube = {{ version = \"5\", features = [\"runtime\"] }}\nfutures-util = \"0.3\"\n{K8S_OPENAPI}"
     );
 
     let (mut rows, mut programs) = (Vec::new(), Vec::new());
-    for (title, dependencies, program, flags) in [
-        ("kube with its runtime", kube, ON_KUBE, ""),
-        ("The first release", usual(&released), ON_US, ""),
-        ("The first release, no default features", bare(&released), ON_US, ""),
-        ("Default features", usual(&current), ON_US, ""),
-        ("No default features", bare(&current), ON_US, ""),
-        ("No default features, and all three flags", bare(&current), ON_US, SMALLEST),
+    for (title, dependencies, program) in [
+        ("kube with its runtime", kube, ON_KUBE),
+        ("Only the feature `ring`", smallest, ON_US),
+        ("Default features", usual, ON_US),
     ] {
         eprintln!("Building: {title}");
         let dir = new_crate(&scratch, "watcher", &[&dependencies], program)?;
         let cargo = || {
             let mut cargo = shell::cargo();
-            cargo
-                .current_dir(&dir)
-                .env("CARGO_TARGET_DIR", dir.join("target"))
-                .env("RUSTFLAGS", flags);
+            cargo.current_dir(&dir).env("CARGO_TARGET_DIR", dir.join("target"));
             cargo
         };
         // This downloads the crates too, so that the time is that of the build alone.
