@@ -151,7 +151,9 @@ impl Admin {
         let mut reasons = Vec::from_iter(self.0.lock().unready.clone());
         let added = self.metrics().current().clone();
         for figures in added.reconcilers.iter().map(|figures| figures.lock()) {
-            reasons.extend(figures.has_stopped.then(|| format!("{}: stopping", figures.name)));
+            if figures.has_stopped {
+                reasons.push(format!("{}: stopping", figures.name));
+            }
         }
         let tracked: Vec<_> = self.0.lock().monitors.values().cloned().collect();
         let tracked = tracked.into_iter().map(|(monitor, until)| (monitor, Instant::now() < until));

@@ -227,6 +227,9 @@ impl<K> fmt::Debug for Event<K> {
             Self::Synced => "Synced",
             Self::Resynced { .. } => "Resynced",
         });
-        self.id().iter().fold(&mut event, |event, id| event.field(id)).finish()
+        if let Some(id) = self.id() {
+            event.field(id);
+        }
+        event.finish()
     }
 }

@@ -145,9 +145,10 @@ impl PendingWrite {
 
     /// In a reconciler's call, it returns once the caches show the write.
     pub(crate) async fn answered(mut self, body: &[u8]) {
-        let Some(address) = Address::parse(&self.target).filter(|_| self.is_awaited()) else {
+        if !self.is_awaited() {
             return;
-        };
+        }
+        let Some(address) = Address::parse(&self.target) else { return };
         let (effect, labels) = effect_of(body, address.namespace, self.is_deletion);
         let (caches, namespace) = (self.caches.of(&address), address.namespace.to_owned());
         self.effect = Some(effect.clone());
@@ -221,7 +222,7 @@ fn effect_of(answer: &[u8], namespace: &str, is_deletion: bool) -> (Effect, Opti
         (false, true) => Effect::Removed(id),
         (false, false) => Effect::Stored(id),
     };
-    (effect, Some(object.labels).filter(|_| kind != "Scale" && kind != "Status"))
+    (effect, if kind == "Scale" || kind == "Status" { None } else { Some(object.labels) })
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use kube_vigil::{ApiKind, Client};
 use tokio::time::timeout;
 
 use crate::{
-    args::ConnectionArgs,
+    args::{ConnectionArgs, in_default_namespace},
     exit::{self, Outcome},
     output, terminal,
 };
@@ -29,10 +29,10 @@ pub async fn run(mut grammar: Command) -> Outcome {
     let candidates = candidates.unwrap_or(Some(Vec::new()));
     let mut answer = String::new();
     // kubectl's scripts put `--flag=` back before each value.
-    let start = typed
-        .split_once('=')
-        .filter(|_| typed.starts_with('-'))
-        .map_or(&*typed, |(_, value)| value);
+    let start = match typed.split_once('=') {
+        Some((flag, value)) if flag.starts_with('-') => value,
+        _ => &typed,
+    };
     for candidate in candidates.iter().flatten().filter(|it| it.starts_with(start)) {
         answer += &format!("{}\n", terminal::escape(candidate));
     }
@@ -132,9 +132,6 @@ async fn objects(
 
 async fn names(client: Option<Client>, kind: ApiKind) -> Vec<String> {
     let Some(client) = client else { return Vec::new() };
-    let namespace = kind.is_namespaced().then(|| client.default_namespace());
-    let query = namespace
-        .into_iter()
-        .fold(client.dynamic(kind).metadata_only(), |it, name| it.in_namespace(name));
+    let query = in_default_namespace(&client, kind).metadata_only();
     query.list().await.iter().flatten().map(|object| object.name().into()).collect()
 }

@@ -71,9 +71,12 @@ pub fn clock() -> impl Display {
 /// One line of news on stderr, with the time. It is escaped, and this never blocks.
 pub fn say(news: impl Display) {
     let line = format!("{} {}\n", paint(Style::new().dimmed(), clock()), escape(&news.to_string()));
-    post(|mail| match mail.lines.len() < BACKLOG_LIMIT {
-        true => mail.lines.push_back(line),
-        false => mail.dropped += 1,
+    post(|mail| {
+        if mail.lines.len() < BACKLOG_LIMIT {
+            mail.lines.push_back(line)
+        } else {
+            mail.dropped += 1
+        }
     });
 }
 

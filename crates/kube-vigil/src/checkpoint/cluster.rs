@@ -44,12 +44,13 @@ impl Cluster {
             ),
             _ => (self.server == saved.server, "the address differs"),
         };
-        match same {
-            true => Ok(Self { uid: self.uid.or_else(|| saved.uid.clone()), ..self }),
-            false => Err(format!(
+        if same {
+            Ok(Self { uid: self.uid.or_else(|| saved.uid.clone()), ..self })
+        } else {
+            Err(format!(
                 "the checkpoint is from another cluster, which was at {}: {evidence}",
                 saved.server
-            )),
+            ))
         }
     }
 }

@@ -187,7 +187,7 @@ impl Shared {
     fn save(&mut self, watch: &str, changes: &Changes) -> Result<(), Cause> {
         let name = self.admit(watch)?;
         let saved_owner = self.storage.database()?.map(read_owner).transpose()?;
-        let owner = self.owner.as_deref().filter(|_| self.owner != saved_owner);
+        let owner = if self.owner == saved_owner { None } else { self.owner.as_deref() };
         self.storage.write(|database| {
             let mut transaction = database.begin_write()?;
             // Otherwise redb takes damage to the last commit for a crash, and quietly drops it.

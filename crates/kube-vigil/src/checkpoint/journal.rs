@@ -76,9 +76,8 @@ impl Journal {
 /// The path and selectors, for people. Checkpoints hold this text, so it must never change.
 pub(crate) fn describe(spec: &WatchSpec) -> Result<String> {
     let Collection { path, label_selector, field_selector, .. } = spec.selection.collection()?;
-    let part = |word: &str, selector: String| match selector.is_empty() {
-        true => selector,
-        false => format!(" with {word} {selector}"),
+    let part = |word: &str, selector: String| {
+        if selector.is_empty() { selector } else { format!(" with {word} {selector}") }
     };
     Ok(path + &part("labels", label_selector) + &part("fields", field_selector))
 }

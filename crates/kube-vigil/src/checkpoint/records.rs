@@ -118,7 +118,7 @@ impl Saved {
     pub(crate) fn resume_version(&self) -> Option<&str> {
         let progress = &self.header.as_ref()?.progress;
         let exact = !progress.ahead && !self.records.iter().any(|record| record.pending);
-        progress.version.as_deref().filter(|_| exact)
+        if exact { progress.version.as_deref() } else { None }
     }
 }
 

@@ -62,10 +62,12 @@ impl Proxy {
             let handshake = tls.handshake(io, tls::server_name(&self.endpoint.host)?, false);
             io = handshake.await.map_err(|error| error.context("at the proxy"))?.0;
         }
-        let outcome = match self.is_socks() {
-            true => self.socks5(&mut io, server).await,
-            false if self.forwards(server) => Ok(()),
-            false => self.connect(&mut io, server).await,
+        let outcome = if self.is_socks() {
+            self.socks5(&mut io, server).await
+        } else if self.forwards(server) {
+            Ok(())
+        } else {
+            self.connect(&mut io, server).await
         };
         outcome.map(|()| io).map_err(|cause| match cause.kind() {
             io::ErrorKind::PermissionDenied => {
@@ -171,7 +173,8 @@ fn is_exempt(server: &Endpoint, no_proxy: &str) -> bool {
         if let Ok(range) = rule.parse::<ipnet::IpNet>() {
             return ip.is_some_and(|ip| range.contains(&ip));
         }
-        let name = match rule.rsplit_once(':').filter(|_| rule.parse::<IpAddr>().is_err()) {
+        let name = match rule.rsplit_once(':') {
+            _ if rule.parse::<IpAddr>().is_ok() => rule,
             Some((name, port)) if port.parse() == Ok(server.port) => name.trim_matches(['[', ']']),
             Some(_) => return false,
             None => rule,

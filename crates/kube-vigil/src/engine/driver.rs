@@ -325,7 +325,7 @@ impl Core {
     fn deliver<'a>(&mut self, event: &'a Event, object: Option<&Scanned<'_>>) {
         let types = &self.types;
         let change = |verb, id: &'a Identity| {
-            let object = object.filter(|_| verb != Verb::Deleted { inferred: true });
+            let object = if verb == (Verb::Deleted { inferred: true }) { None } else { object };
             let body = object.map(|scanned| Incoming { id, scanned, types });
             Some(Delivery::Change(Change { verb, id: id.clone(), body }))
         };

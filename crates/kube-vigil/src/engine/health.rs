@@ -182,7 +182,7 @@ impl Published {
     pub(super) fn health(&self, now: Time, backlog_since: Option<Time>) -> Health {
         let snapshot = &self.snapshot;
         let waiting_since = snapshot.paused_at.into_iter().chain(backlog_since).min();
-        let claim = snapshot.claim.filter(|_| snapshot.synced);
+        let claim = if snapshot.synced { snapshot.claim } else { None };
         Health {
             state: self.state(now),
             synced: snapshot.synced,

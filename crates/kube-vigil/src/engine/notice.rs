@@ -266,8 +266,9 @@ impl Audience {
         if self.is_past_opening || self.replay.len() == OPENING_LIMIT {
             self.is_past_opening = true;
             self.replay.clear();
-            self.replay
-                .extend(matches!(notice, Notice::GaveUp { .. } | Notice::Closed).then_some(notice));
+            if matches!(notice, Notice::GaveUp { .. } | Notice::Closed) {
+                self.replay.push(notice);
+            }
         } else {
             self.is_past_opening = matches!(notice, Notice::Connected);
             self.replay.push(notice);

@@ -173,10 +173,11 @@ impl Reporter {
     fn explain_refusal(&self, step: Step, failure: Failure, kind: Option<&ApiKind>) -> Error {
         let verb = if step == Step::Watch { "watch" } else { "list" };
         let error = self.error_for(failure);
-        let version = kind
-            .filter(|_| error.is_not_found())
-            .map(|kind| format!(" at API version {}", kind.api_version()));
-        error.context(format_args!("cannot {verb} {}{}", self.subject, version.unwrap_or_default()))
+        let version = match kind {
+            Some(kind) if error.is_not_found() => format!(" at API version {}", kind.api_version()),
+            _ => String::new(),
+        };
+        error.context(format_args!("cannot {verb} {}{version}", self.subject))
     }
 
     pub(super) fn explain(&self, ending: Ending, kind: Option<&ApiKind>) -> Error {

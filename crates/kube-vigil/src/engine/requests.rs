@@ -112,8 +112,8 @@ impl Requests {
 
     /// Moves the page that was asked for early along, and with `all` every other request too.
     pub(super) fn poll_answers(&mut self, all: bool, cx: &mut Context<'_>) {
-        let others = self.exchanges.iter_mut().filter(|_| all);
-        for (_, exchange) in others.chain(&mut self.next_page) {
+        let others = if all { &mut self.exchanges[..] } else { &mut [] };
+        for (_, exchange) in others.iter_mut().chain(&mut self.next_page) {
             let _ = exchange.poll_answer(cx);
         }
     }

@@ -101,7 +101,9 @@ impl Edit {
         let mut merged = stored.clone();
         for (key, before) in before.iter().filter(|(key, _)| !after.contains_key(*key)) {
             if let Some(stored) = merged.remove(key) {
-                self.gone.extend(before.is_object().then(|| before.clone()));
+                if before.is_object() {
+                    self.gone.push(before.clone());
+                }
                 self.remove(&stored, before, &format!("{place}.{key}"));
             }
         }

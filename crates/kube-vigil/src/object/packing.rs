@@ -141,7 +141,7 @@ impl Packer {
         self.sweep_if_due();
         let family = self.families.entry(key).or_default();
         let is_worth_trying = family.misfits < 4 || family.misfits.is_multiple_of(16);
-        if let Some(base) = family.base.upgrade().filter(|_| is_worth_trying) {
+        if is_worth_trying && let Some(base) = family.base.upgrade() {
             // A patch and a base that only it uses then take at most twice what they must.
             let limit = base.compressed.size().min(bytes.len() / 4);
             let mut make = |base: &[u8]| patch::make(base, bytes, limit, &mut self.patch);

@@ -20,7 +20,9 @@ impl FieldSelector {
         }
         let mut term = format!("{field}{}", if equal { "=" } else { "!=" });
         for c in value.chars() {
-            term.extend(ESCAPED.contains(&c).then_some('\\'));
+            if ESCAPED.contains(&c) {
+                term.push('\\');
+            }
             term.push(c);
         }
         self.0.insert(term);

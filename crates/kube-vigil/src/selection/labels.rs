@@ -132,7 +132,7 @@ fn parse_term(term: &str) -> Result<(&str, Test)> {
             .ok_or_else(|| invalid(format!("the values in {term:?} must be in parentheses")))
     };
     let number = |text: &str| {
-        let number = text.parse().ok().filter(|_| is_word(text));
+        let number = if is_word(text) { text.parse().ok() } else { None };
         number.ok_or_else(|| invalid(format!("{term:?} must compare with a whole number")))
     };
     let test = if rest.is_empty() {

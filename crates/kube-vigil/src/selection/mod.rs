@@ -41,7 +41,7 @@ impl Collection {
         let is_one_object = self.label_selector.is_empty()
             && !self.field_selector.contains(',')
             && self.namespace.is_some() == self.kind.is_namespaced();
-        self.name.as_deref().filter(|_| is_one_object)
+        if is_one_object { self.name.as_deref() } else { None }
     }
 }
 

@@ -44,7 +44,8 @@ pub(super) fn cut_off(resource: &str) -> Error {
 /// All comes in one page, as the API allows.
 fn list(collection: &Collection, request: &Request<'_>) -> Result<Value> {
     let is_exact = request.parameter("resourceVersionMatch") == "Exact";
-    let version = version_asked_for(collection, request)?.filter(|_| is_exact);
+    let version = version_asked_for(collection, request)?;
+    let version = if is_exact { version } else { None };
     let (scope, version) = (request.scope()?, version.unwrap_or(collection.version()));
     let objects = collection.objects_at(version).into_values();
     let items: Vec<_> =
@@ -58,7 +59,8 @@ fn watch(collection: &mut Collection, request: &Request<'_>) -> Result<Response<
     let wants_bookmarks = request.parameter("allowWatchBookmarks") == "true";
     let stream = Stream { scope: request.scope()?, wants_bookmarks, events };
     let is_streaming_list = request.parameter("sendInitialEvents") == "true";
-    let from = version_asked_for(collection, request)?.filter(|_| !is_streaming_list);
+    let from = version_asked_for(collection, request)?;
+    let from = if is_streaming_list { None } else { from };
     let version = from.unwrap_or(collection.version());
     if from.is_none() {
         let objects = collection.objects_at(version).into_values();

@@ -59,7 +59,7 @@ pub(crate) fn convert(body: ResponseBody, is_watch: bool) -> ResponseBody {
         stream::try_unfold(state, move |(mut body, mut unread, mut converter)| async move {
             let mut searched = 0;
             let length = loop {
-                if let Some(at) = memchr::memchr(b'\n', &unread[searched..]).filter(|_| is_watch) {
+                if is_watch && let Some(at) = memchr::memchr(b'\n', &unread[searched..]) {
                     break searched + at + 1;
                 }
                 searched = unread.len();
@@ -92,14 +92,11 @@ impl Converter {
 
     fn event(&mut self, json: &str) -> Option<String> {
         let Event { r#type: verb, object } = serde_json::from_str(json).ok()?;
-        let objects =
-            self.objects(object).filter(|_| matches!(&*verb, "ADDED" | "MODIFIED" | "DELETED"))?;
-        Some(
-            objects
-                .iter()
-                .map(|object| format!("{{\"type\":\"{verb}\",\"object\":{object}}}\n"))
-                .collect(),
-        )
+        let (objects, "ADDED" | "MODIFIED" | "DELETED") = (self.objects(object)?, &*verb) else {
+            return None;
+        };
+        let line = |object| format!("{{\"type\":\"{verb}\",\"object\":{object}}}\n");
+        Some(objects.iter().map(line).collect())
     }
 
     fn objects(&mut self, table: Table<'_>) -> Option<Vec<String>> {

@@ -92,8 +92,12 @@ impl TargetArgs {
         let scoped = kind.is_namespaced() && !self.all_namespaces;
         let namespace = scoped.then(|| client.default_namespace().to_owned());
         let mut query = client.dynamic(kind);
-        query = namespace.iter().fold(query, Query::in_namespace);
-        query = name.iter().fold(query, Query::named);
+        if let Some(namespace) = &namespace {
+            query = query.in_namespace(namespace);
+        }
+        if let Some(name) = name {
+            query = query.named(name);
+        }
         query = self.selector.iter().fold(query, Query::with_label_selector);
         query = self.field_selector.iter().fold(query, Query::with_field_selector);
         Target { query, name: name.map(Into::into), namespace }
@@ -124,16 +128,17 @@ fn split(words: &[String]) -> Result<Vec<Group<'_>>, String> {
         }
     } else if let Some((resources, names)) = words.split_first() {
         let mut names: Vec<_> = names.iter().map(|name| Some(name.as_str())).collect();
-        names.extend(names.is_empty().then_some(None));
+        if names.is_empty() {
+            names.push(None);
+        }
         groups.push(Group { resources: resources.split(',').collect(), names });
     }
-    match groups
-        .iter()
-        .any(|group| group.resources.contains(&"") || group.names.contains(&Some("")))
-    {
-        true => Err(format!("{:?} has an empty resource or name", words.join(" "))),
-        false => Ok(groups),
+    let has_blank =
+        |group: &Group| group.resources.contains(&"") || group.names.contains(&Some(""));
+    if groups.iter().any(has_blank) {
+        return Err(format!("{:?} has an empty resource or name", words.join(" ")));
     }
+    Ok(groups)
 }
 
 #[cfg(test)]

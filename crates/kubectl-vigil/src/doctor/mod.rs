@@ -17,7 +17,7 @@ use self::{
     stream::{Carrier, End, OVERDUE, Trace},
 };
 use crate::{
-    args::{ConnectionArgs, Untyped, duration},
+    args::{ConnectionArgs, Untyped, duration, in_default_namespace},
     exit::{self, Failure, Outcome},
     output::{self, stdout},
     signals::Signals,
@@ -116,9 +116,10 @@ async fn examine(
     let patient = Patient::new(client, kind)?;
 
     let (rights, may_watch) = patient.rights().await;
-    let protocol = match connection.http1 {
-        true => Finding::new("protocol", Status::Note, "HTTP/1.1, because of --http1"),
-        false => findings::protocol(is_http2, front),
+    let protocol = if connection.http1 {
+        Finding::new("protocol", Status::Note, "HTTP/1.1, because of --http1")
+    } else {
+        findings::protocol(is_http2, front)
     };
     let mut findings = vec![protocol, rights];
     if !may_watch {
@@ -151,9 +152,7 @@ async fn examine(
 
 impl Patient {
     fn new(client: &Client, kind: ApiKind) -> Result<Self, Failure> {
-        let namespace = kind.is_namespaced().then(|| client.default_namespace());
-        let query = namespace.into_iter().fold(client.dynamic(kind), Query::in_namespace);
-        let query = query.request_timeout(ANSWER_PATIENCE);
+        let query = in_default_namespace(client, kind).request_timeout(ANSWER_PATIENCE);
         Ok(Self { client: client.clone(), path: query.collection_path()?, query })
     }
 
@@ -164,8 +163,8 @@ impl Patient {
             query.named(NO_NAME).list().await.is_err_and(|it| it.is_forbidden())
         };
         let in_namespace = |api_version, kind, plural| {
-            let query = client.dynamic(ApiKind::namespaced(api_version, kind, plural));
-            query.in_namespace(client.default_namespace()).request_timeout(ANSWER_PATIENCE)
+            in_default_namespace(client, ApiKind::namespaced(api_version, kind, plural))
+                .request_timeout(ANSWER_PATIENCE)
         };
         let pods = in_namespace("v1", "Pod", "pods");
         let pod = pods.collection_path().unwrap_or_default() + "/" + NO_NAME;

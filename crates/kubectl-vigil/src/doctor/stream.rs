@@ -65,7 +65,9 @@ impl Trace {
                 return Ok(End::Refused(relay::refusal(response).await));
             }
             let (mut body, mut unread, mut size) = (response.into_body(), Vec::new(), 0);
-            while let Some(frame) = body.frame().await.filter(|_| size < SIZE_LIMIT) {
+            while let Some(frame) = body.frame().await
+                && size < SIZE_LIMIT
+            {
                 let chunk = frame?.into_data().unwrap_or_default();
                 size += chunk.len();
                 unread.extend(chunk);

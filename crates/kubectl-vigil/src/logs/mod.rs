@@ -2,7 +2,7 @@
 
 mod printer;
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use kube_vigil::{ApiKind, Client, ErrorKind, Logs, Query};
 
@@ -121,39 +121,44 @@ impl LogsArgs {
     async fn request(&self, client: &Client) -> Result<Logs, Failure> {
         let (query, container) = self.subject(client).await?;
         let mut logs = query.in_namespace(client.default_namespace()).logs();
-        logs = match (container, &self.container) {
-            (Some(_), Some(_)) => return Err(Failure::usage("name the container once")),
-            (one, other) => one.or(other.as_deref()).into_iter().fold(logs, Logs::container),
-        };
-        let tail =
-            self.tail.or(self.selector.as_ref().map(|_| SELECTOR_TAIL)).filter(|lines| *lines >= 0);
-        logs = tail
-            .map(|lines| lines.try_into().unwrap_or(u32::MAX))
-            .into_iter()
-            .fold(logs, Logs::tail);
-        logs = self.since.filter(|age| !age.is_zero()).into_iter().fold(logs, Logs::since);
-        let since_epoch =
-            self.since_time.map(|time| time.as_duration().try_into().unwrap_or_default());
-        logs = since_epoch
-            .map(|age: Duration| SystemTime::UNIX_EPOCH + age)
-            .into_iter()
-            .fold(logs, Logs::since_time);
-        logs = self.pod_running_timeout.into_iter().fold(logs, Logs::start_timeout);
-        logs =
-            self.max_log_requests.map(|it| it as usize).into_iter().fold(logs, Logs::max_requests);
-        let limit_bytes = self.limit_bytes.filter(|bytes| *bytes > 0);
-        logs = limit_bytes.into_iter().fold(logs, Logs::limit_bytes);
-        let switches: [(bool, Switch); 5] = [
-            (self.all_containers, Logs::all_containers),
-            (self.previous, Logs::previous),
-            (self.timestamps, Logs::timestamps),
-            (self.insecure_skip_tls_verify_backend, Logs::insecure_skip_tls_verify_backend),
-            (self.follow, Logs::follow),
-        ];
-        Ok(switches
-            .into_iter()
-            .filter(|(is_on, _)| *is_on)
-            .fold(logs, |logs, (_, switch)| switch(logs)))
+        if container.is_some() && self.container.is_some() {
+            return Err(Failure::usage("name the container once"));
+        }
+        if let Some(name) = container.or(self.container.as_deref()) {
+            logs = logs.container(name);
+        }
+        if let Some(lines @ 0..) = self.tail.or(self.selector.as_ref().map(|_| SELECTOR_TAIL)) {
+            logs = logs.tail(lines.try_into().unwrap_or(u32::MAX));
+        }
+        if let Some(age) = self.since.filter(|age| !age.is_zero()) {
+            logs = logs.since(age);
+        }
+        if let Some(time) = self.since_time {
+            let since_epoch: Duration = time.as_duration().try_into().unwrap_or_default();
+            logs = logs.since_time(UNIX_EPOCH + since_epoch);
+        }
+        if let Some(limit) = self.pod_running_timeout {
+            logs = logs.start_timeout(limit);
+        }
+        if let Some(requests) = self.max_log_requests {
+            logs = logs.max_requests(requests as usize);
+        }
+        if let Some(bytes @ 1..) = self.limit_bytes {
+            logs = logs.limit_bytes(bytes);
+        }
+        if self.all_containers {
+            logs = logs.all_containers();
+        }
+        if self.previous {
+            logs = logs.previous();
+        }
+        if self.timestamps {
+            logs = logs.timestamps();
+        }
+        if self.insecure_skip_tls_verify_backend {
+            logs = logs.insecure_skip_tls_verify_backend();
+        }
+        Ok(if self.follow { logs.follow() } else { logs })
     }
 
     /// What the words name, and the container if they name one.
@@ -188,5 +193,3 @@ impl LogsArgs {
         })
     }
 }
-
-type Switch = fn(Logs) -> Logs;

@@ -66,9 +66,10 @@ impl Printer {
                 }
             };
             let needs_prefix = self.has_prefix || line.is_cut() || !long_lines.is_empty();
-            let prefix = match needs_prefix {
-                true => format!("{PREFIX}{}/{}] ", line.pod(), line.container()),
-                false => String::new(),
+            let prefix = if needs_prefix {
+                format!("{PREFIX}{}/{}] ", line.pod(), line.container())
+            } else {
+                String::new()
             };
             let text = if is_terminal {
                 self.for_terminal(&line).into_bytes().into()
@@ -84,14 +85,16 @@ impl Printer {
             }
             self.begin_line(&prefix, long_lines.remove(&prefix), &mut batch)?;
             batch.extend_from_slice(&text);
-            batch.extend(
-                ((is_terminal || self.ends_lines) && !text.ends_with(b"\n")).then_some(b'\n'),
-            );
+            if (is_terminal || self.ends_lines) && !text.ends_with(b"\n") {
+                batch.push(b'\n');
+            }
         }
         // Their containers ended with a piece, or their logs with an error.
         for (prefix, start) in long_lines {
             self.begin_line(&prefix, Some(start), &mut batch)?;
-            batch.extend((is_terminal || self.ends_lines).then_some(b'\n'));
+            if is_terminal || self.ends_lines {
+                batch.push(b'\n');
+            }
         }
         self.write(&mut batch)?;
         Ok(Ok(outcome))
@@ -136,9 +139,8 @@ impl Printer {
         if batch.is_empty() {
             return Ok(());
         }
-        let written = terminal::above_progress(|| match self.to_stderr {
-            true => io::stderr().write_all(batch),
-            false => stdout::write_out(batch),
+        let written = terminal::above_progress(|| {
+            if self.to_stderr { io::stderr().write_all(batch) } else { stdout::write_out(batch) }
         });
         batch.clear();
         written

@@ -48,9 +48,12 @@ impl Columns {
     /// The same, with the server's columns in place of the summary.
     pub fn wide(&mut self, change: &Change, object: Node) -> Vec<Cell> {
         let table = object.get(TABLE_MEMBER).fields();
-        let text = |node: &Node| match node.is_null() {
-            true => String::new(),
-            false => node.string().unwrap_or(node.0.into()).into_owned(),
+        let text = |node: &Node| {
+            if node.is_null() {
+                String::new()
+            } else {
+                node.string().unwrap_or(node.0.into()).into_owned()
+            }
         };
         let headers = table.get("columns").items();
         if !headers.is_empty() {
@@ -96,9 +99,10 @@ impl Columns {
 
     fn start_of(&self, change: &Change) -> Vec<Cell> {
         let id = change.id();
-        let name = match self.shows_kind {
-            true => format!("{}/{}", change.kind.kind().to_lowercase(), id.name()),
-            false => id.name().to_owned(),
+        let name = if self.shows_kind {
+            format!("{}/{}", change.kind.kind().to_lowercase(), id.name())
+        } else {
+            id.name().to_owned()
         };
         self.start(change.verb.as_str(), colour(change.verb), id.namespace().unwrap_or("-"), &name)
     }
@@ -106,7 +110,9 @@ impl Columns {
     fn start(&self, event: &str, colour: AnsiColor, namespace: &str, name: &str) -> Vec<Cell> {
         let mut cells =
             vec![Cell::new("TIME", &clock().to_string()).exactly(8), event_cell(event, colour)];
-        cells.extend(self.shows_namespace.then(|| Cell::new("NAMESPACE", namespace).at_least(12)));
+        if self.shows_namespace {
+            cells.push(Cell::new("NAMESPACE", namespace).at_least(12));
+        }
         cells.push(Cell::new("NAME", name).at_least(if self.shows_kind { 36 } else { 32 }));
         cells
     }

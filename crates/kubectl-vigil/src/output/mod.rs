@@ -84,17 +84,15 @@ impl Formatter {
                 yaml::document(&mut text, Node(String::from_utf8_lossy(&line).trim_end()));
             }
             Format::JsonPath(template) => {
-                let object = change.value();
-                text = render(
-                    template,
-                    &if self.shows_events {
-                        json!({"type": event, "object": object})
-                    } else {
-                        object
-                    },
-                );
+                let mut root = change.value();
+                if self.shows_events {
+                    root = json!({"type": event, "object": root});
+                }
+                text = render(template, &root);
                 // Events that ran together could not be told apart.
-                text.extend((!text.is_empty() && !text.ends_with('\n')).then_some('\n'));
+                if !text.is_empty() && !text.ends_with('\n') {
+                    text.push('\n');
+                }
             }
             Format::CustomColumns(columns) => {
                 let event = self

@@ -67,9 +67,10 @@ impl<'a> Node<'a> {
 
     pub fn string(self) -> Option<Cow<'a, str>> {
         let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        match inner.contains('\\') {
-            true => serde_json::from_str(self.0).ok().map(Cow::Owned),
-            false => Some(inner.into()),
+        if inner.contains('\\') {
+            serde_json::from_str(self.0).ok().map(Cow::Owned)
+        } else {
+            Some(inner.into())
         }
     }
 

@@ -115,10 +115,10 @@ impl Batch {
 
     fn flush(&mut self, formatter: &mut Formatter) -> io::Result<()> {
         formatter.flush(&mut self.text);
-        match self.text.is_empty() {
-            true => {}
-            false if self.is_terminal => terminal::above_progress(|| write_out(&self.text))?,
-            false => write_out(&self.text)?,
+        if self.is_terminal && !self.text.is_empty() {
+            terminal::above_progress(|| write_out(&self.text))?;
+        } else {
+            write_out(&self.text)?;
         }
         self.text.clear();
         self.text.shrink_to(2 * BATCH_BYTES);

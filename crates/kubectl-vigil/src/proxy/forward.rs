@@ -64,7 +64,8 @@ pub async fn forward_holding(
             return Status::try_from(&error).map(Status::into_response);
         }
     };
-    let client_side = client_side.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
+    let client_side =
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS { client_side } else { None };
     strip_hop_by_hop(response.headers_mut(), client_side.is_some());
     *response.version_mut() = Default::default();
     if let Some(client_side) = client_side {
@@ -86,14 +87,14 @@ pub fn strip_for_relay(headers: &mut HeaderMap) {
 }
 
 fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
-    let upgrade = headers.get(header::UPGRADE).filter(|_| keep_upgrade).cloned();
+    let upgrade = headers.get(header::UPGRADE).cloned();
     let named = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let named: Vec<_> =
         named.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
     for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
         headers.remove(name);
     }
-    if let Some(protocol) = upgrade {
+    if keep_upgrade && let Some(protocol) = upgrade {
         headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         headers.insert(header::UPGRADE, protocol);
     }

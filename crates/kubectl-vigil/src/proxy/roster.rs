@@ -167,7 +167,11 @@ impl Entry {
                 let health = monitor.health();
                 let is_proven = health.unproven.is_none() && health.consumer_lag < TELLING_LAG;
                 Row {
-                    age_seconds: health.age().filter(|_| is_proven).map(|age| age.as_secs_f64()),
+                    age_seconds: if is_proven {
+                        health.age().map(|age| age.as_secs_f64())
+                    } else {
+                        None
+                    },
                     unproven: health.unproven,
                     ..row(Some(health.state), problem(&health, is_new))
                 }
@@ -219,7 +223,7 @@ impl Drop for Listed {
                 was_left && *key > self.key || matches!(other.stage, Stage::PassedThrough);
             takes_over && other.subject == entry.subject
         });
-        if let Some(cause) = entry.row().problem.filter(|_| !is_replaced) {
+        if !is_replaced && let Some(cause) = entry.row().problem {
             let stage = Stage::Ended { cause, at: Instant::now() };
             watches.insert(self.key, Entry { stage, ..entry });
         }

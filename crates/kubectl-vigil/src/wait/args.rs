@@ -128,9 +128,14 @@ pub fn adjust(command: clap::Command) -> clap::Command {
 
 impl WaitArgs {
     pub fn wait_for_queries(&self, queries: Vec<Query<Untyped>>) -> Option<Wait<Untyped>> {
-        let configure = |query| {
-            let query = self.max_staleness.into_iter().fold(query, Query::max_staleness);
-            self.give_up_after.into_iter().fold(query, Query::give_up_after)
+        let configure = |mut query: Query<Untyped>| {
+            if let Some(limit) = self.max_staleness {
+                query = query.max_staleness(limit);
+            }
+            if let Some(limit) = self.give_up_after {
+                query = query.give_up_after(limit);
+            }
+            query
         };
         let mut queries = queries.into_iter().map(configure);
         let wait = queries.next()?.wait_until(self.first_condition());
@@ -140,8 +145,12 @@ impl WaitArgs {
     pub fn wait_for_files(&self, client: &Client, files: &[Manifest]) -> Wait<Untyped, WaitFiles> {
         let mut wait = client.wait_for(files).until(self.first_condition());
         wait = self.skip.iter().fold(wait, |wait, objects| wait.skip(objects));
-        wait = self.max_staleness.into_iter().fold(wait, Wait::max_staleness);
-        wait = self.give_up_after.into_iter().fold(wait, Wait::give_up_after);
+        if let Some(limit) = self.max_staleness {
+            wait = wait.max_staleness(limit);
+        }
+        if let Some(limit) = self.give_up_after {
+            wait = wait.give_up_after(limit);
+        }
         self.with_goal(if self.any_revision { wait.any_revision() } else { wait })
     }
 
@@ -153,10 +162,18 @@ impl WaitArgs {
         wait = self.all_of.iter().skip(1).cloned().fold(wait, Wait::and);
         wait = self.rules.iter().cloned().fold(wait, Wait::rules);
         wait = self.fail_on.iter().cloned().fold(wait, Wait::fail_on);
-        wait = self.timeout.into_iter().fold(wait, Wait::timeout);
-        wait = self.stuck_after.into_iter().fold(wait, Wait::stuck_after);
-        let least = self.min.map(|least| least as usize).or(self.any.then_some(1));
-        wait = least.into_iter().fold(wait, Wait::at_least);
+        if let Some(limit) = self.timeout {
+            wait = wait.timeout(limit);
+        }
+        if let Some(limit) = self.stuck_after {
+            wait = wait.stuck_after(limit);
+        }
+        if let Some(least) = self.min {
+            wait = wait.at_least(least as usize);
+        }
+        if self.any {
+            wait = wait.any();
+        }
         if self.ignore_generation { wait.ignore_generation() } else { wait }
     }
 

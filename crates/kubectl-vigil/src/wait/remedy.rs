@@ -23,7 +23,7 @@ pub fn failure(error: Error, progress: Option<&Progress>, args: &WaitArgs) -> Fa
         ),
         _ => (error.into(), None),
     };
-    remedy.into_iter().fold(failure, Failure::remedy)
+    if let Some(remedy) = remedy { failure.remedy(remedy) } else { failure }
 }
 
 fn remedy(entry: &Entry, args: &WaitArgs) -> Option<String> {

@@ -58,9 +58,11 @@ fn show_lines(progress: &Progress, met_word: &str) {
         namespaces.next().is_some_and(|first| namespaces.any(|other| other != first))
     };
     let name = |entry: &Entry| {
-        let place =
-            entry.namespace.as_ref().filter(|_| spans_namespaces).map(|it| format!(" -n {it}"));
-        format!("{}/{}{}", entry.kind.to_lowercase(), entry.name, place.unwrap_or_default())
+        let name = format!("{}/{}", entry.kind.to_lowercase(), entry.name);
+        match &entry.namespace {
+            Some(namespace) if spans_namespaces => format!("{name} -n {namespace}"),
+            _ => name,
+        }
     };
     let width = entries.iter().map(|entry| name(entry).chars().count()).max().unwrap_or(0);
     let mut lines = Vec::new();

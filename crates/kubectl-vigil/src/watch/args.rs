@@ -197,11 +197,22 @@ impl WatchArgs {
             Some(interval) => query.audit_interval(interval),
             None => query,
         };
-        query = self.resource_version.clone().into_iter().fold(query, Query::from_version);
-        query = self.max_staleness.into_iter().fold(query, Query::max_staleness);
-        query = self.retry_max.into_iter().fold(query, Query::retry_limit);
-        query = self.retry_delay.into_iter().fold(query, Query::retry_delay);
-        self.give_up_after.into_iter().fold(query, Query::give_up_after)
+        if let Some(version) = &self.resource_version {
+            query = query.from_version(version);
+        }
+        if let Some(retries) = self.retry_max {
+            query = query.retry_limit(retries);
+        }
+        if let Some(delay) = self.retry_delay {
+            query = query.retry_delay(delay);
+        }
+        if let Some(limit) = self.max_staleness {
+            query = query.max_staleness(limit);
+        }
+        if let Some(limit) = self.give_up_after {
+            query = query.give_up_after(limit);
+        }
+        query
     }
 }
 

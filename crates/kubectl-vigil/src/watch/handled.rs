@@ -155,7 +155,9 @@ async fn follow_roles(
     while let Some(role) = next {
         let is_leader = role.is_leader();
         let before = was_leader.replace(is_leader);
-        if let Some(lease) = job.args.leader_elect.as_ref().filter(|_| before != Some(is_leader)) {
+        if let Some(lease) = &job.args.leader_elect
+            && before != Some(is_leader)
+        {
             let state = if is_leader { "leading, with" } else { "standing by for" };
             terminal::say(format_args!("{state} the Lease {lease}"));
             let mut term = term.lock();

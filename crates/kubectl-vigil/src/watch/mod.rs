@@ -47,7 +47,7 @@ pub struct Job {
 pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
     args.targets.check()?;
     let fields = Arc::new(Fields::parse(&args.when_changed)?);
-    let fields = Some(fields).filter(|_| !args.when_changed.is_empty());
+    let fields = if args.when_changed.is_empty() { None } else { Some(fields) };
     if !args.handler.is_empty() {
         signals.catch_hangup()?;
     }

@@ -128,8 +128,8 @@ pub fn statuses(
     monitors: &[Monitor],
     is_handled: bool,
 ) -> impl Stream<Item = Status> + Unpin + use<> {
-    let wanted = targets.iter().zip(monitors).filter(|_| args.status_events);
-    stream::select_all(wanted.map(|(target, monitor)| {
+    let wanted = if args.status_events { targets } else { &[] };
+    stream::select_all(wanted.iter().zip(monitors).map(|(target, monitor)| {
         let (notices, monitor) = (monitor.notices(), monitor.clone());
         let feed = StatusFeed { resource: target.label(), monitor, notices, is_handled };
         stream::unfold(feed, async |mut feed| Some((feed.next().await?, feed))).boxed()

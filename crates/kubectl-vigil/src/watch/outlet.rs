@@ -59,7 +59,10 @@ impl Outlet {
                 }
             }
         }
-        for from in synced.into_iter().filter(|_| self.status_events) {
+        if !self.status_events {
+            return Ok(());
+        }
+        for from in synced {
             let health = self.leader().await?.monitors()[from].health();
             let label = self.sources[from].1.clone();
             let term = *self.term.lock();

@@ -195,10 +195,10 @@ impl Exec {
         Ok(Some(Self {
             api_version,
             // A bare name is looked up in PATH.
-            command: command
-                .path()?
-                .filter(|_| name.contains(std::path::is_separator))
-                .unwrap_or(name.into()),
+            command: match command.path()? {
+                Some(path) if name.contains(std::path::is_separator) => path,
+                _ => name.into(),
+            },
             args: node.get("args")?.texts()?,
             env: node.get("env")?.items()?.iter().map(variable).collect::<Result<_>>()?,
             install_hint: node.get("installHint")?.text()?,

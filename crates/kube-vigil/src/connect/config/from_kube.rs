@@ -24,7 +24,7 @@ impl Profile {
         let cluster = Cluster {
             origin: origin.clone(),
             server: Some(config.cluster_url.to_string()),
-            authority: authority.filter(|_| !config.accept_invalid_certs),
+            authority: if config.accept_invalid_certs { None } else { authority },
             insecure: config.accept_invalid_certs,
             tls_server_name: config.tls_server_name,
             proxy_url: config.proxy_url.map(|url| url.to_string()),

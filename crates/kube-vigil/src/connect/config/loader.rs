@@ -210,13 +210,12 @@ impl Merged {
     fn missing(&self, kind: &str, name: &str) -> Error {
         let names = self.names(kind);
         let known = if names.is_empty() { "none".into() } else { names.join(", ") };
-        match self.0.is_empty() {
-            true => misconfigured(format!(
+        if self.0.is_empty() {
+            misconfigured(format!(
                 "there is no {kind} {name:?}, as no kubeconfig was found; set KUBECONFIG"
-            )),
-            false => {
-                misconfigured(format!("{} has no {kind} {name:?}; it has {known}", self.files()))
-            }
+            ))
+        } else {
+            misconfigured(format!("{} has no {kind} {name:?}; it has {known}", self.files()))
         }
     }
 

@@ -122,9 +122,11 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         // There is an id only until the child is reaped, so the group is still ours.
-        let Some(_group) = self.child.id().filter(|_| self.leads_group) else { return };
         #[cfg(unix)]
-        if let Some(group) = rustix::process::Pid::from_raw(_group.cast_signed()) {
+        if self.leads_group
+            && let Some(group) =
+                self.child.id().and_then(|id| rustix::process::Pid::from_raw(id.cast_signed()))
+        {
             let _ = rustix::process::kill_process_group(group, rustix::process::Signal::KILL);
         }
     }

@@ -91,7 +91,7 @@ fn is_pipe(material: &Option<Material>) -> bool {
 }
 
 fn trust(Profile { server, cluster, .. }: &Profile) -> Result<Trust> {
-    let Some(authority) = cluster.authority.as_ref().filter(|_| server.is_tls()) else {
+    let (Some(authority), true) = (&cluster.authority, server.is_tls()) else {
         return Ok(if cluster.insecure { Trust::Anyone } else { Trust::System });
     };
     let field = match authority {

@@ -169,7 +169,7 @@ impl CredentialStore {
 
         let refused = reason == Reason::Refusal;
         if refused || state.issued.as_ref().is_none_or(Issued::is_due) {
-            let spent = state.current.authorization.as_ref().filter(|_| refused);
+            let spent = if refused { state.current.authorization.as_ref() } else { None };
             match issue(&state.files, state.issued.as_ref(), spent, &self.environment).await {
                 Ok(issued) => state.issued = issued,
                 Err(error) => problem = Some(error),

@@ -267,11 +267,10 @@ impl Pool {
             let (link, ping_interval) = (self.link(address, tls), self.ping_interval.clone());
             async move {
                 tracing::debug!(%address, is_http2, "connected");
-                match is_http2 {
-                    true => {
-                        http2::Connection::open(io, link, ping_interval).await.map(Fresh::Http2)
-                    }
-                    false => http1::Connection::open(io, link).await.map(Fresh::Http1),
+                if is_http2 {
+                    http2::Connection::open(io, link, ping_interval).await.map(Fresh::Http2)
+                } else {
+                    http1::Connection::open(io, link).await.map(Fresh::Http1)
                 }
             }
         };
@@ -476,7 +475,9 @@ struct Unanswered {
 
 impl Drop for Unanswered {
     fn drop(&mut self) {
-        if let Some(link) = self.link.as_ref().filter(|_| self.since.elapsed() >= self.patience) {
+        if let Some(link) = &self.link
+            && self.since.elapsed() >= self.patience
+        {
             link.evict();
         }
     }

@@ -82,7 +82,9 @@ impl Tls {
         offer_http2: bool,
     ) -> Result<(Box<dyn Io>, bool)> {
         let mut config = self.config.clone();
-        config.alpn_protocols.extend(offer_http2.then(|| b"h2".to_vec()));
+        if offer_http2 {
+            config.alpn_protocols.push(b"h2".to_vec());
+        }
         config.alpn_protocols.push(b"http/1.1".to_vec());
         let stream = TlsConnector::from(Arc::new(config)).connect(name, io).await.map_err(|cause| {
             explain(&cause).unwrap_or_else(|| match rustls_error(&cause) {
