@@ -5,8 +5,10 @@ use std::{fs, path::Path};
 
 const LIBRARY: &str = "clock duration error yaml kind failure selection connect wire object writes call listing amend discovery \
     engine queue watch tracker cache checkpoint lease handler wait logs relay reconcile metrics admin fluent manifest interop testing";
-const CONNECT: &str = "io flight batching basic_auth body endpoint tls config tunnel dial pool \
+const CONNECT: &str = "io single_flight batching basic_auth body endpoint tls config tunnel dial pool \
     gzip credentials client websocket builder transport";
+const PROXY: &str = "files identity state kubeconfig account child descriptors counters answer status \
+    status_page parking upstream forward logs watch server";
 
 #[test]
 fn the_library_has_no_cycle() {
@@ -16,6 +18,11 @@ fn the_library_has_no_cycle() {
 #[test]
 fn the_connection_has_no_cycle() {
     check(Path::new("src/connect"), "mod.rs", CONNECT);
+}
+
+#[test]
+fn the_proxy_has_no_cycle() {
+    check(Path::new("../kubectl-vigil/src/proxy"), "mod.rs", PROXY);
 }
 
 fn check(dir: &Path, root: &str, layers: &str) {
@@ -42,7 +49,10 @@ fn check(dir: &Path, root: &str, layers: &str) {
         for statement in statements(&code) {
             let is_ours =
                 statement.starts_with("crate::") || !is_root && statement.starts_with("super::");
-            for name in top_names(statement, if is_root { "crate" } else { "connect" }) {
+            for name in top_names(
+                statement,
+                if is_root { "crate" } else { dir.file_name().unwrap().to_str().unwrap() },
+            ) {
                 assert!(!is_ours || !above.iter().any(|it| it == name), "{layer} imports {name}");
             }
         }

@@ -71,11 +71,11 @@ pub fn clock() -> impl Display {
 /// One line of news on stderr, with the time. It is escaped, and this never blocks.
 pub fn say(news: impl Display) {
     let line = format!("{} {}\n", paint(Style::new().dimmed(), clock()), escape(&news.to_string()));
-    post(|mail| {
-        if mail.lines.len() < BACKLOG_LIMIT {
-            mail.lines.push_back(line)
+    enqueue(|backlog| {
+        if backlog.lines.len() < BACKLOG_LIMIT {
+            backlog.lines.push_back(line)
         } else {
-            mail.dropped += 1
+            backlog.dropped += 1
         }
     });
 }
@@ -84,7 +84,7 @@ pub fn say(news: impl Display) {
 pub fn say_last(label: &str, text: &str) {
     let colour = if label == "error" { AnsiColor::Red } else { AnsiColor::Cyan };
     let line = format!("{}: {}\n", paint(colour.on_default().bold(), label), escape(text));
-    post(|mail| mail.lines.push_back(line));
+    enqueue(|backlog| backlog.lines.push_back(line));
 }
 
 /// Shows or updates a spinner below the other lines, if stderr is a terminal.
@@ -109,12 +109,12 @@ pub fn progress_with_lines(title: impl Display, lines: &[(AnsiColor, String)]) {
     if lines.len() > room {
         text += "\n  …";
     }
-    post(|mail| mail.progress = Some(Some(text)));
+    enqueue(|backlog| backlog.progress = Some(Some(text)));
 }
 
 pub fn clear_progress() {
     if STARTED.is_completed() {
-        post(|mail| mail.progress = Some(None));
+        enqueue(|backlog| backlog.progress = Some(None));
     }
 }
 
@@ -130,7 +130,11 @@ pub fn above_progress<T>(write: impl FnOnce() -> T) -> T {
 /// Gives what was said a moment to get out, before the process exits.
 pub fn finish() {
     clear_progress();
-    CHANGED.wait_while_for(&mut MAIL.lock(), |mail| mail.is_waiting() || mail.writing, FLUSH_LIMIT);
+    CHANGED.wait_while_for(
+        &mut BACKLOG.lock(),
+        |backlog| backlog.is_waiting() || backlog.writing,
+        FLUSH_LIMIT,
+    );
 }
 
 fn paint(style: Style, text: impl Display) -> String {
@@ -138,7 +142,7 @@ fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-struct Mail {
+struct Backlog {
     lines: VecDeque<String>,
     dropped: u64,
     /// A change to the spinner: new text, or its end.
@@ -146,37 +150,37 @@ struct Mail {
     writing: bool,
 }
 
-impl Mail {
+impl Backlog {
     fn is_waiting(&self) -> bool {
         !self.lines.is_empty() || self.progress.is_some()
     }
 }
 
-static MAIL: Mutex<Mail> =
-    Mutex::new(Mail { lines: VecDeque::new(), dropped: 0, progress: None, writing: false });
+static BACKLOG: Mutex<Backlog> =
+    Mutex::new(Backlog { lines: VecDeque::new(), dropped: 0, progress: None, writing: false });
 static CHANGED: Condvar = Condvar::new();
 static SPINNER: Mutex<Option<ProgressBar>> = Mutex::new(None);
 static STARTED: Once = Once::new();
 
-fn post(change: impl FnOnce(&mut Mail)) {
-    STARTED.call_once(|| drop(std::thread::spawn(deliver)));
-    change(&mut MAIL.lock());
+fn enqueue(change: impl FnOnce(&mut Backlog)) {
+    STARTED.call_once(|| drop(std::thread::spawn(write_backlog)));
+    change(&mut BACKLOG.lock());
     CHANGED.notify_all();
 }
 
-fn deliver() {
+fn write_backlog() {
     loop {
-        let mut mail = MAIL.lock();
-        mail.writing = false;
+        let mut backlog = BACKLOG.lock();
+        backlog.writing = false;
         CHANGED.notify_all();
-        CHANGED.wait_while(&mut mail, |mail| !mail.is_waiting());
-        mail.writing = true;
-        let mut text: String = mail.lines.drain(..).collect();
-        if let dropped @ 1.. = std::mem::take(&mut mail.dropped) {
+        CHANGED.wait_while(&mut backlog, |backlog| !backlog.is_waiting());
+        backlog.writing = true;
+        let mut text: String = backlog.lines.drain(..).collect();
+        if let dropped @ 1.. = std::mem::take(&mut backlog.dropped) {
             let _ = writeln!(text, "({dropped} lines were dropped while stderr was blocked)");
         }
-        let progress = mail.progress.take();
-        drop(mail);
+        let progress = backlog.progress.take();
+        drop(backlog);
 
         match progress {
             Some(Some(text)) => {

@@ -172,14 +172,14 @@ fn writable(file: &File) -> Result<Database, Cause> {
 fn open_database(backend: Arc<dyn StorageBackend>) -> Result<Database, Cause> {
     let mut builder = Database::builder();
     builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
-    Ok(builder.create_with_backend(Lent(backend))?)
+    Ok(builder.create_with_backend(BorrowedBackend(backend))?)
 }
 
 /// redb's access to storage without its locking and closing, which would release our lock.
 #[derive(Debug)]
-struct Lent(Arc<dyn StorageBackend>);
+struct BorrowedBackend(Arc<dyn StorageBackend>);
 
-impl StorageBackend for Lent {
+impl StorageBackend for BorrowedBackend {
     fn len(&self) -> Result<u64, BackendError> {
         self.0.len()
     }

@@ -28,7 +28,7 @@ const READ_BUFFER: usize = 64 * 1024;
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const SUSPECTS_KEPT: usize = 16;
 
-pub(super) struct Transport {
+pub(super) struct Dialed {
     pub(super) io: Box<dyn Io>,
     pub(super) address: SocketAddr,
     pub(super) is_http2: bool,
@@ -68,7 +68,7 @@ impl Dialer {
         &self,
         tls: &Tls,
         offer_http2: bool,
-        greet: impl Fn(Transport) -> F,
+        greet: impl Fn(Dialed) -> F,
     ) -> Result<T> {
         let attempt = |address| {
             let greet = &greet;
@@ -135,7 +135,7 @@ impl Dialer {
         }
     }
 
-    async fn open(&self, address: SocketAddr, tls: &Tls, offer_http2: bool) -> Result<Transport> {
+    async fn open(&self, address: SocketAddr, tls: &Tls, offer_http2: bool) -> Result<Dialed> {
         let socket = TcpStream::connect(address).await.map_err(|cause| {
             let message = match cause.kind() {
                 io::ErrorKind::ConnectionRefused => {
@@ -158,10 +158,10 @@ impl Dialer {
             io = proxy.tunnel(io, &self.server, tls).await?;
         }
         let Some(name) = &self.tls_name else {
-            return Ok(Transport { io, address, is_http2: false });
+            return Ok(Dialed { io, address, is_http2: false });
         };
         let (io, is_http2) = tls.handshake(io, name.clone(), offer_http2).await?;
-        Ok(Transport { io, address, is_http2 })
+        Ok(Dialed { io, address, is_http2 })
     }
 }
 

@@ -105,19 +105,19 @@ impl Driver {
         let mut cancelled = stream::iter(cancellation).flat_map(FutureExt::into_stream);
         let mut timer = pin!(tokio::time::sleep(Time::ZERO));
         poll_fn(|cx| {
-            let orders = self.core.reporter.monitor.take_orders(cx);
-            if orders.close || cancelled.poll_next_unpin(cx) == Poll::Ready(Some(())) {
+            let demands = self.core.reporter.monitor.take_demands(cx);
+            if demands.close || cancelled.poll_next_unpin(cx) == Poll::Ready(Some(())) {
                 self.core.end = Some(End::Closed);
                 return Poll::Ready(());
             }
             let now = self.core.reporter.monitor.now();
-            if orders.audit {
+            if demands.audit {
                 self.core.machine.audit_now(now);
             }
-            if let Some(Barrier { asked_at, until }) = orders.catch_up {
+            if let Some(Barrier { asked_at, until }) = demands.catch_up {
                 self.core.machine.catch_up(asked_at, until);
             }
-            if orders.relist {
+            if demands.relist {
                 self.core.machine.relist_now(now);
             }
             self.turn(cx, timer.as_mut());

@@ -16,7 +16,7 @@ use kube_vigil_proto::{Barrier, Snapshot, Time};
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Notify, time::timeout};
 
-use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Audience};
+use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Broadcast};
 use crate::clock::Instant;
 use crate::{Error, ErrorKind, Result, duration::LONGEST_TIMEOUT};
 
@@ -37,7 +37,7 @@ struct Shared {
     on_publish: Notify,
     backlog_since: Mutex<Option<Time>>,
     handler: Mutex<Option<HandlerCounts>>,
-    audience: Mutex<Audience>,
+    broadcast: Mutex<Broadcast>,
     close: AtomicBool,
     on_close: Notify,
     audit: AtomicBool,
@@ -58,7 +58,7 @@ pub(crate) struct HandlerCounts {
     pub(crate) backlog: usize,
 }
 
-pub(super) struct Orders {
+pub(super) struct Demands {
     pub(super) close: bool,
     pub(super) audit: bool,
     pub(super) relist: bool,
@@ -107,7 +107,7 @@ impl Monitor {
     /// Listens to the notices from now on. A listener that joins before or just as the watch
     /// connects also gets those so far.
     pub fn notices(&self) -> Notices {
-        self.0.audience.lock().join()
+        self.0.broadcast.lock().join()
     }
 
     /// A barrier: once it returns, the watch has delivered every change that was committed before
@@ -189,7 +189,7 @@ impl Monitor {
             on_publish: Notify::new(),
             backlog_since: Mutex::default(),
             handler: Mutex::default(),
-            audience: Mutex::default(),
+            broadcast: Mutex::default(),
             close: AtomicBool::new(false),
             on_close: Notify::new(),
             audit: AtomicBool::new(false),
@@ -311,9 +311,9 @@ impl Monitor {
         instant - self.0.origin
     }
 
-    pub(super) fn take_orders(&self, cx: &Context<'_>) -> Orders {
+    pub(super) fn take_demands(&self, cx: &Context<'_>) -> Demands {
         self.0.task.register(cx.waker());
-        Orders {
+        Demands {
             close: self.is_closing(),
             audit: self.0.audit.swap(false, Ordering::Relaxed),
             relist: self.0.relist.swap(false, Ordering::Relaxed),
@@ -322,12 +322,12 @@ impl Monitor {
     }
 
     pub(super) fn has_listeners(&self) -> bool {
-        !self.0.audience.lock().is_empty()
+        !self.0.broadcast.lock().is_empty()
     }
 
     pub(super) fn announce(&self, notice: Notice) {
         notice.trace(&self.0.id, &self.0.resource);
-        self.0.audience.lock().tell(notice);
+        self.0.broadcast.lock().tell(notice);
     }
 
     pub(super) fn publish(

@@ -238,14 +238,14 @@ impl Inbox {
 
 /// Hands each notice to every listener.
 #[derive(Default)]
-pub(super) struct Audience {
+pub(super) struct Broadcast {
     listeners: Vec<Weak<Mutex<Inbox>>>,
     /// What a new listener gets: the notices up to the first connection, and the last of all.
     replay: Vec<Notice>,
     is_past_opening: bool,
 }
 
-impl Audience {
+impl Broadcast {
     pub(super) fn join(&mut self) -> Notices {
         let mut inbox = Inbox::default();
         self.replay.iter().for_each(|notice| inbox.push(notice.clone()));

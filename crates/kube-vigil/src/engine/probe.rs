@@ -67,7 +67,7 @@ type Key = (String, Option<u64>);
 
 /// The latest probe for each subject and connection.
 #[derive(Default)]
-struct Board(Mutex<HashMap<Key, Entry>>);
+struct SharedProbes(Mutex<HashMap<Key, Entry>>);
 
 struct Entry {
     /// It may still lie ahead.
@@ -85,8 +85,8 @@ impl Probe {
         self,
         client: &Client,
     ) -> (BoxFuture<'static, Result<Answer>>, ConnectionHandle) {
-        let board = client.extension::<Board>();
-        let mut entries = board.0.lock();
+        let probes = client.extension::<SharedProbes>();
+        let mut entries = probes.0.lock();
         let key = (self.subject.clone(), self.connection);
         let usable = entries
             .get(&key)
@@ -104,9 +104,10 @@ impl Probe {
         let sent_at = unanswered.map_or(now, |entry| now.max(entry.sent_at + SPACING));
         let (handle, uri) = (ConnectionHandle::default(), self.forms[0].list.uri().clone());
         let record = {
-            let (board, key) = (Arc::clone(&board), key.clone());
+            let (probes, key) = (Arc::clone(&probes), key.clone());
             move |outcome: &Result<Answer>| {
-                if let Some(entry) = board.0.lock().get_mut(&key).filter(|it| it.sent_at == sent_at)
+                if let Some(entry) =
+                    probes.0.lock().get_mut(&key).filter(|it| it.sent_at == sent_at)
                 {
                     entry.answer = outcome.as_ref().ok().cloned();
                 }

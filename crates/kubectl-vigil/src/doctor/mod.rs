@@ -60,7 +60,7 @@ pub struct DoctorArgs {
     output: Option<String>,
 }
 
-struct Patient {
+struct Checks {
     client: Client,
     query: Query<Untyped>,
     path: String,
@@ -113,9 +113,9 @@ async fn examine(
     })??;
     let is_http2 = head.version == http::Version::HTTP_2;
     let front = head.headers.get(http::header::SERVER).and_then(|name| name.to_str().ok());
-    let patient = Patient::new(client, kind)?;
+    let checks = Checks::new(client, kind)?;
 
-    let (rights, may_watch) = patient.rights().await;
+    let (rights, may_watch) = checks.rights().await;
     let protocol = if connection.http1 {
         Finding::new("protocol", Status::Note, "HTTP/1.1, because of --http1")
     } else {
@@ -131,11 +131,11 @@ async fn examine(
         return Ok(findings);
     }
     let (pinged, unpinged, heartbeat, streams, proof) = tokio::join!(
-        patient.watch(NO_NAME, ANY_VERSION, args.duration),
-        patient.unpinged_watches(args.duration),
-        client.transport().heartbeat(patient.request(NO_NAME, ANY_VERSION, ANSWER_PATIENCE)),
-        patient.streams(),
-        patient.proof(),
+        checks.watch(NO_NAME, ANY_VERSION, args.duration),
+        checks.unpinged_watches(args.duration),
+        client.transport().heartbeat(checks.request(NO_NAME, ANY_VERSION, ANSWER_PATIENCE)),
+        checks.streams(),
+        checks.proof(),
     );
     let is_late = streams[0].status == Status::Problem && heartbeat != Heartbeat::WebSocket;
     let ping_bound = client.transport().ping_bound();
@@ -150,7 +150,7 @@ async fn examine(
     Ok(findings)
 }
 
-impl Patient {
+impl Checks {
     fn new(client: &Client, kind: ApiKind) -> Result<Self, Failure> {
         let query = in_default_namespace(client, kind).request_timeout(ANSWER_PATIENCE);
         Ok(Self { client: client.clone(), path: query.collection_path()?, query })

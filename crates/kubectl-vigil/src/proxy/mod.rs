@@ -10,10 +10,11 @@ mod forward;
 mod identity;
 mod kubeconfig;
 mod logs;
-mod roster;
+mod parking;
 mod server;
 mod state;
 mod status;
+mod status_page;
 mod upstream;
 mod watch;
 
@@ -161,7 +162,7 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
         audit_interval: Some(args.audit_interval).filter(|interval| !interval.is_zero()),
     };
     let upstream = Arc::new(Upstream::new(client, admin, settings));
-    upstream.admin.serve_status(upstream.status_page());
+    upstream.admin.serve_status(upstream.status_renderer());
     let mut child = None;
     if let Some((command, kubeconfig)) = command.as_mut().zip(kubeconfig.as_ref()) {
         command.set_variable("VIGIL_STATUS_URL", serve_status(&upstream).await?);
@@ -201,6 +202,6 @@ pub async fn run(args: ProxyArgs, connection: &ConnectionArgs, signals: &mut Sig
 async fn serve_status(upstream: &Arc<Upstream>) -> anyhow::Result<String> {
     let path = format!("/{}/status", identity::secret()?);
     let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-    let address = serve_json(any_port, path.clone(), upstream.status_page()).await?;
+    let address = serve_json(any_port, path.clone(), upstream.status_renderer()).await?;
     Ok(format!("http://{address}{path}"))
 }

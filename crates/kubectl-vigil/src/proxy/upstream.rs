@@ -14,7 +14,7 @@ use http::{Request, Uri};
 use kube_vigil::{Client, Error, ErrorKind, Monitor, Notice};
 use tokio::time::{sleep, timeout};
 
-use super::{counters::Counters, descriptors, roster::Roster, watch::Parking};
+use super::{counters::Counters, descriptors, parking::Parking, status_page::StatusPage};
 use crate::{admin::Admin, terminal};
 
 const FIRST_REQUEST: Duration = Duration::from_secs(15);
@@ -31,7 +31,7 @@ pub struct Upstream {
     pub client: Client,
     pub admin: Admin,
     pub counters: Counters,
-    pub roster: Arc<Roster>,
+    pub status_page: Arc<StatusPage>,
     pub parking: Arc<Parking>,
     pub settings: Settings,
     /// A fault has been told, and its end has not.
@@ -44,7 +44,7 @@ impl Upstream {
     pub fn new(client: Client, admin: Admin, settings: Settings) -> Self {
         Self {
             counters: Counters::served_by(&admin),
-            roster: Arc::default(),
+            status_page: Arc::default(),
             client,
             admin,
             parking: Arc::default(),
@@ -56,9 +56,9 @@ impl Upstream {
     }
 
     /// Renders the status page whenever it is called.
-    pub fn status_page(self: &Arc<Self>) -> impl Fn() -> String + use<> {
+    pub fn status_renderer(self: &Arc<Self>) -> impl Fn() -> String + use<> {
         let this = Arc::clone(self);
-        move || this.roster.render(this.counters.requests.get())
+        move || this.status_page.render(this.counters.requests.get())
     }
 
     /// A program that goes around the proxy works as well as before, so nothing else would show it.
@@ -129,7 +129,7 @@ impl Upstream {
         }
         self.is_probed.store(false, Relaxed);
         self.admin.set_ready();
-        self.roster.end_outage();
+        self.status_page.end_outage();
         self.tell_recovery();
     }
 
@@ -143,7 +143,7 @@ impl Upstream {
     fn declare_outage(&self, cause: &impl Display) {
         self.tell_trouble(cause);
         self.admin.set_unready(cause);
-        self.roster.begin_outage(cause);
+        self.status_page.begin_outage(cause);
     }
 
     fn tell_trouble(&self, error: &impl Display) {

@@ -35,8 +35,8 @@ pub async fn run(args: WaitArgs, connection: &ConnectionArgs, signals: &mut Sign
         return Err(Failure::usage(format!("{flag} goes only with --for ready")));
     }
     let work = async {
-        let (news, latest) = watch::channel(None);
-        let waited = wait(&args, connection, news).await;
+        let (progress_sender, latest) = watch::channel(None);
+        let waited = wait(&args, connection, progress_sender).await;
         terminal::clear_progress();
         match waited {
             Ok(met) => stdout::print_once(report::success(&met, &args)?).await,
@@ -53,15 +53,15 @@ pub async fn run(args: WaitArgs, connection: &ConnectionArgs, signals: &mut Sign
 async fn wait(
     args: &WaitArgs,
     connection: &ConnectionArgs,
-    news: watch::Sender<Option<Progress>>,
+    progress_sender: watch::Sender<Option<Progress>>,
 ) -> Result<Vec<Object<Untyped>>, Failure> {
-    let (for_people, for_logs) = (news.subscribe(), news.subscribe());
-    let (client, wait, nothing) = prepare_in_time(args, connection, news).await?;
+    let (for_people, for_logs) = (progress_sender.subscribe(), progress_sender.subscribe());
+    let (client, wait, nothing) = prepare_in_time(args, connection, progress_sender).await?;
     let mut followers = args.logs.then(|| Followers::start(client, args.output.is_some()));
     let outcome = tokio::select! {
         outcome = wait => outcome,
         never = report::show_progress(for_people, if args.is_for("ready") { "ready" } else { "met" }) => match never {},
-        never = follow_news(followers.as_mut(), for_logs.clone()) => match never {},
+        never = follow_progress(followers.as_mut(), for_logs.clone()) => match never {},
     };
     if let Some(mut followers) = followers {
         terminal::clear_progress();
@@ -94,12 +94,13 @@ type Waiting = BoxFuture<'static, Result<Vec<Object<Untyped>>, Error>>;
 fn begin<Source>(
     wait: Wait<Untyped, Source>,
     started: Instant,
-    news: watch::Sender<Option<Progress>>,
+    progress_sender: watch::Sender<Option<Progress>>,
 ) -> Waiting
 where
     Wait<Untyped, Source>: IntoFuture<IntoFuture = Waiting>,
 {
-    let tell = move |progress: &Progress| drop(news.send_replace(Some(progress.clone())));
+    let tell =
+        move |progress: &Progress| drop(progress_sender.send_replace(Some(progress.clone())));
     wait.started_at(started).on_progress(tell).into_future()
 }
 
@@ -107,7 +108,7 @@ where
 async fn prepare_in_time(
     args: &WaitArgs,
     connection: &ConnectionArgs,
-    news: watch::Sender<Option<Progress>>,
+    progress_sender: watch::Sender<Option<Progress>>,
 ) -> Result<(Client, Waiting, String), Failure> {
     let started = Instant::now();
     let obstacle =
@@ -133,14 +134,14 @@ async fn prepare_in_time(
         let manifests = files::read(args.files.clone(), args.recursive).await?;
         let client = connection.connect().await?;
         if !manifests.is_empty() {
-            let wait = begin(args.wait_for_files(&client, &manifests), started, news);
+            let wait = begin(args.wait_for_files(&client, &manifests), started, progress_sender);
             return Ok((client, wait, "none of those objects".into()));
         }
         let targets = args.targets.resolve(&client, configure).await?;
         let nothing = none_of(&targets);
         let wait = args.wait_for_queries(targets.into_iter().map(|it| it.query).collect());
         let wait = wait.ok_or_else(|| Failure::usage("there is nothing to wait for"))?;
-        Ok((client, begin(wait, started, news), nothing))
+        Ok((client, begin(wait, started, progress_sender), nothing))
     };
     let Some(limit) = args.timeout.filter(|limit| !limit.is_zero()) else { return prepare.await };
     timeout(limit, prepare).await.map_err(|_| {
@@ -151,7 +152,7 @@ async fn prepare_in_time(
     })?
 }
 
-async fn follow_news(
+async fn follow_progress(
     followers: Option<&mut Followers>,
     mut latest: watch::Receiver<Option<Progress>>,
 ) -> Infallible {

@@ -17,10 +17,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Job,
-    news::{self, News},
-    outlet::{Outlet, Term},
+    Invocation,
+    handler::{Handler, TermStart},
     program::Program,
+    reporting::{self, Reporter},
 };
 use crate::{
     args::{Target, Untyped},
@@ -40,12 +40,12 @@ const LAST_EVENTS: Duration = Duration::from_secs(30);
 /// After a second signal, how long we wait for the checkpoint's save and the Lease's release.
 const LAST_SAVE: Duration = Duration::from_secs(2);
 
-pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
-    let Job { args, targets, admin, .. } = job;
+pub async fn run(invocation: &Invocation, client: &Client, signals: &mut Signals) -> Outcome {
+    let Invocation { args, targets, admin, .. } = invocation;
     let (stdout, mut to_print) = mpsc::unbounded_channel();
     let (role, roles) = watch::channel(Role::default());
-    let outlet = Arc::new(Outlet {
-        program: Program::new(args, client, job.formatter().names_resource)?,
+    let handler = Arc::new(Handler {
+        program: Program::new(args, client, invocation.formatter().names_resource)?,
         sources: targets
             .iter()
             .map(|it| (Arc::new(it.query.api_kind().clone()), it.label()))
@@ -56,11 +56,11 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
         stdout,
         role: roles.clone(),
         status_events: args.status_events,
-        term: Term { started_at: Instant::now(), follows_a_break: false }.into(),
+        term: TermStart { started_at: Instant::now(), follows_a_break: false }.into(),
         stopping: CancellationToken::new(),
         output_ended: CancellationToken::new(),
     });
-    let handling = match signals.unless_signalled(builder(job, &outlet).start()).await {
+    let handling = match signals.unless_signalled(builder(invocation, &handler).start()).await {
         Ok(handling) => handling?,
         Err(signal) => return Ok(signal.exit_code()),
     };
@@ -68,13 +68,13 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
 
     let (status, mut statuses) = mpsc::unbounded_channel();
     let events = stream::poll_fn(move |cx| to_print.poll_recv(cx));
-    let items = news::interleave(events, stream::poll_fn(move |cx| statuses.poll_recv(cx)));
+    let items = reporting::interleave(events, stream::poll_fn(move |cx| statuses.poll_recv(cx)));
     // Events can wait for a slow reader until long after their term.
     let items = items.filter(move |item| {
         let is_stale = matches!(item, Item::Status(status) if status.kind == StatusKind::Stale);
         ready(is_stale || roles.borrow().is_leader())
     });
-    let printing = stdout::print(items, job.formatter());
+    let printing = stdout::print(items, invocation.formatter());
     let ending = async {
         let signal = signals.next().await;
         if signal != Signal::Deadline(exit::DONE) {
@@ -90,7 +90,7 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     };
     let mut signal = None;
     let outcome = tokio::select! {
-        never = follow_roles(job, &handling, &outlet.term, &role, status) => never,
+        never = follow_roles(invocation, &handling, &handler.term, &role, status) => never,
         _ = handling.ended() => Ok(exit::DONE),
         outcome = printing => outcome,
         () = stdout::closed() => Ok(exit::DONE),
@@ -98,23 +98,23 @@ pub async fn run(job: &Job, client: &Client, signals: &mut Signals) -> Outcome {
     };
     let signal = signal.or(signals.last());
     // Without a signal to explain it, a handler's undone event is an error, wherever it is kept.
-    if signal.is_none() && outlet.program.is_some() {
+    if signal.is_none() && handler.program.is_some() {
         handling.drain();
     }
-    shut_down(job, handling, &outlet, signals, outcome, signal).await
+    shut_down(invocation, handling, &handler, signals, outcome, signal).await
 }
 
 async fn shut_down(
-    job: &Job,
+    invocation: &Invocation,
     handling: Handling,
-    outlet: &Outlet,
+    handler: &Handler,
     signals: &mut Signals,
     outcome: Outcome,
     signal: Option<Signal>,
 ) -> Outcome {
-    job.admin.set_unready("stopping");
-    outlet.stopping.cancel();
-    if let running @ 1.. = outlet.running_programs() {
+    invocation.admin.set_unready("stopping");
+    handler.stopping.cancel();
+    if let running @ 1.. = handler.running_programs() {
         terminal::say(format_args!(
             "waiting for {running} running handler(s); a signal kills them"
         ));
@@ -136,16 +136,16 @@ async fn shut_down(
         }
         (Err(error), Some(signal)) => Err(Failure::new(signal.exit_code(), error)),
         // A reader that has had enough is no error.
-        (Err(_), None) if outlet.program.is_none() => Ok(code),
+        (Err(_), None) if handler.program.is_none() => Ok(code),
         (Err(error), None) => Err(error.into()),
     }
 }
 
 /// Tells of each role, and reports on its watches.
 async fn follow_roles(
-    job: &Job,
+    invocation: &Invocation,
     handling: &Handling,
-    term: &Mutex<Term>,
+    term: &Mutex<TermStart>,
     current: &watch::Sender<Role>,
     statuses: mpsc::UnboundedSender<Status>,
 ) -> Outcome {
@@ -155,7 +155,7 @@ async fn follow_roles(
     while let Some(role) = next {
         let is_leader = role.is_leader();
         let before = was_leader.replace(is_leader);
-        if let Some(lease) = &job.args.leader_elect
+        if let Some(lease) = &invocation.args.leader_elect
             && before != Some(is_leader)
         {
             let state = if is_leader { "leading, with" } else { "standing by for" };
@@ -165,8 +165,8 @@ async fn follow_roles(
             term.follows_a_break |= before == Some(true);
         }
         // What a reader has had from us is not kept current any longer.
-        if before == Some(true) && !is_leader && job.args.status_events {
-            for target in &job.targets {
+        if before == Some(true) && !is_leader && invocation.args.status_events {
+            for target in &invocation.targets {
                 let mut status = Status::bare(StatusKind::Stale, target.label());
                 status.reason = Some("this replica has lost its Lease".into());
                 let _ = statuses.send(status);
@@ -174,11 +174,15 @@ async fn follow_roles(
         }
         current.send_replace(role.clone());
         let monitors = role.monitors();
-        let _news =
-            if is_leader { News::start(job, monitors) } else { News::of_standby(job, monitors) };
+        let _reporter = if is_leader {
+            Reporter::start(invocation, monitors)
+        } else {
+            Reporter::of_standby(invocation, monitors)
+        };
         let telling = async {
-            let mut news = news::statuses(&job.args, &job.targets, monitors, true);
-            while is_leader && let Some(status) = news.next().await {
+            let mut feed =
+                reporting::statuses(&invocation.args, &invocation.targets, monitors, true);
+            while is_leader && let Some(status) = feed.next().await {
                 let _ = statuses.send(status);
             }
             pending().await
@@ -191,16 +195,16 @@ async fn follow_roles(
     pending().await
 }
 
-fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
-    let Job { args, targets, .. } = job;
-    let (only_prints, outlet) = (outlet.program.is_none(), outlet.clone());
-    let output_ended = outlet.output_ended.clone();
+fn builder(invocation: &Invocation, handler: &Arc<Handler>) -> HandlerBuilder<Untyped> {
+    let Invocation { args, targets, .. } = invocation;
+    let (only_prints, handler) = (handler.program.is_none(), handler.clone());
+    let output_ended = handler.output_ended.clone();
     let queries = targets.iter().map(|target| target.query.clone());
     let mut builder = if args.batch {
-        HandlerBuilder::for_batches(queries, move |events| outlet.clone().handle(events))
+        HandlerBuilder::for_batches(queries, move |events| handler.clone().handle(events))
     } else {
         HandlerBuilder::for_each(queries, move |from, event| {
-            outlet.clone().handle(vec![(from, event)])
+            handler.clone().handle(vec![(from, event)])
         })
     };
     let labels: Vec<_> = targets.iter().map(Target::label).collect();
@@ -216,7 +220,7 @@ fn builder(job: &Job, outlet: &Arc<Outlet>) -> HandlerBuilder<Untyped> {
         None if only_prints => builder = builder.without_merging(),
         None => {}
     }
-    if let Some(fields) = job.fields.clone() {
+    if let Some(fields) = invocation.fields.clone() {
         builder = builder.when_changed(move |object| fields.values(object));
     }
     if args.watch_only {

@@ -3,11 +3,11 @@
 mod args;
 mod fields;
 mod handled;
+mod handler;
 mod kubeconfig;
-mod news;
-mod outlet;
 mod plain;
 mod program;
+mod reporting;
 
 use std::{
     sync::Arc,
@@ -35,7 +35,7 @@ const LAST_WRITE: Duration = Duration::from_secs(1);
 const LAST_PROOF: Duration = Duration::from_secs(5);
 
 /// The command line, with its resources looked up.
-pub struct Job {
+pub struct Invocation {
     args: WatchArgs,
     targets: Vec<Target>,
     fields: Option<Arc<Fields>>,
@@ -70,15 +70,15 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
         Err(signal) => return Ok(signal.exit_code()),
     };
 
-    let job = Job { args, targets, fields, admin, monitors };
+    let invocation = Invocation { args, targets, fields, admin, monitors };
     if is_handled {
-        handled::run(&job, &client, signals).await
+        handled::run(&invocation, &client, signals).await
     } else {
-        plain::run(&job, signals).await
+        plain::run(&invocation, signals).await
     }
 }
 
-impl Job {
+impl Invocation {
     fn formatter(&self) -> Formatter {
         let Self { args, targets, .. } = self;
         let kinds = || targets.iter().map(|target| target.query.api_kind());

@@ -7,8 +7,8 @@ use kube_vigil::{Event, Health, Watch};
 use tokio::time::timeout;
 
 use super::{
-    Job, LAST_WRITE,
-    news::{self, News},
+    Invocation, LAST_WRITE,
+    reporting::{self, Reporter},
 };
 use crate::{
     args::{Target, Untyped},
@@ -20,18 +20,19 @@ use crate::{
     signals::{Signal, Signals},
 };
 
-pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
-    let targets = &job.targets;
+pub async fn run(invocation: &Invocation, signals: &mut Signals) -> Outcome {
+    let targets = &invocation.targets;
     let started_at = Instant::now();
     let watches: Vec<_> = targets.iter().map(|target| target.query.watch()).collect();
     let monitors: Vec<_> = watches.iter().map(|watch| watch.monitor()).collect();
-    let _news = News::start(job, &monitors);
+    let _reporter = Reporter::start(invocation, &monitors);
 
     let events = watches
         .into_iter()
         .zip(targets)
-        .map(|(watch, target)| items(job, target, watch, started_at));
-    let mut printing = std::pin::pin!(stdout::print(stream::select_all(events), job.formatter()));
+        .map(|(watch, target)| items(invocation, target, watch, started_at));
+    let mut printing =
+        std::pin::pin!(stdout::print(stream::select_all(events), invocation.formatter()));
 
     let signal = tokio::select! {
         outcome = &mut printing => return outcome,
@@ -54,19 +55,19 @@ pub async fn run(job: &Job, signals: &mut Signals) -> Outcome {
 }
 
 fn items(
-    job: &Job,
+    invocation: &Invocation,
     target: &Target,
     mut watch: Watch<Untyped>,
     started_at: Instant,
 ) -> impl Stream<Item = Item> + Unpin + use<> {
     let (kind, label) = (Arc::new(target.query.api_kind().clone()), target.label());
-    let args = &job.args;
-    if let Some(fields) = job.fields.clone() {
+    let args = &invocation.args;
+    if let Some(fields) = invocation.fields.clone() {
         watch = watch.when_changed(move |object| fields.values(object));
     }
     let (mut hidden, status_events) = (args.watch_only, args.status_events);
     let monitor = watch.monitor();
-    let statuses = news::statuses(args, from_ref(target), from_ref(&monitor), false);
+    let statuses = reporting::statuses(args, from_ref(target), from_ref(&monitor), false);
     let events = watch.filter_map(move |event| {
         future::ready(match event {
             Ok(Event::Synced) => {
@@ -81,5 +82,5 @@ fn items(
             Err(error) => Some(Item::End(Err(error.into()))),
         })
     });
-    news::interleave(events, statuses)
+    reporting::interleave(events, statuses)
 }

@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use self::files::Files;
 use super::{
     config::{Environment, Loader, Oidc, Profile},
-    flight::Flight,
+    single_flight::SingleFlight,
     tls::{Identity, Settings, Tls},
 };
 use crate::{Error, ErrorKind, Result};
@@ -38,7 +38,7 @@ pub(super) struct Credentials {
 pub(super) struct CredentialStore {
     environment: Environment,
     state: Mutex<State>,
-    refresh: Flight<Refreshed>,
+    refresh: SingleFlight<Refreshed>,
 }
 
 #[derive(Clone)]
@@ -61,7 +61,7 @@ struct Issued {
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Reason {
+enum Trigger {
     Routine,
     FailedHandshake,
     Refusal,
@@ -69,7 +69,7 @@ enum Reason {
 
 #[derive(Clone)]
 struct Refreshed {
-    reason: Reason,
+    trigger: Trigger,
     problem: Option<Error>,
 }
 
@@ -83,7 +83,7 @@ impl CredentialStore {
         let issued = issue(&files, None, None, &environment).await?;
         let current = combine(&files, issued.as_ref(), None)?;
         let state = State { files, issued, current, next_check: Instant::now() + RECHECK };
-        Ok(Arc::new(Self { environment, state: Mutex::new(state), refresh: Flight::new() }))
+        Ok(Arc::new(Self { environment, state: Mutex::new(state), refresh: SingleFlight::new() }))
     }
 
     /// If a refresh fails, these are the last good ones, and the server may judge them.
@@ -94,7 +94,7 @@ impl CredentialStore {
                 return Arc::clone(&state.current);
             }
         }
-        self.refresh.join(Arc::clone(self).run_refresh(Reason::Routine)).await;
+        self.refresh.join(Arc::clone(self).run_refresh(Trigger::Routine)).await;
         self.latest()
     }
 
@@ -103,7 +103,7 @@ impl CredentialStore {
         self: &Arc<Self>,
         used: &Arc<Credentials>,
     ) -> Result<Option<Arc<Credentials>>> {
-        let renewed = self.replace(used, Reason::Refusal).await;
+        let renewed = self.replace(used, Trigger::Refusal).await;
         renewed.map_err(|error| {
             error.context("the server refused the credentials (401), and renewing them failed")
         })
@@ -114,7 +114,7 @@ impl CredentialStore {
         self: &Arc<Self>,
         used: &Arc<Credentials>,
     ) -> Option<Arc<Credentials>> {
-        let renewed = self.replace(used, Reason::FailedHandshake).await.ok()??;
+        let renewed = self.replace(used, Trigger::FailedHandshake).await.ok()??;
         (renewed.tls.serial != used.tls.serial).then_some(renewed)
     }
 
@@ -129,7 +129,7 @@ impl CredentialStore {
     async fn replace(
         self: &Arc<Self>,
         used: &Arc<Credentials>,
-        reason: Reason,
+        trigger: Trigger,
     ) -> Result<Option<Arc<Credentials>>> {
         let mut done: Option<Refreshed> = None;
         loop {
@@ -138,21 +138,21 @@ impl CredentialStore {
                 return Ok(Some(latest));
             }
             // A refresh that we joined may have been a lighter one than we need.
-            if let Some(done) = done.filter(|done| done.reason >= reason) {
+            if let Some(done) = done.filter(|done| done.trigger >= trigger) {
                 return done.problem.map_or(Ok(None), Err);
             }
-            done = Some(self.refresh.join(Arc::clone(self).run_refresh(reason)).await);
+            done = Some(self.refresh.join(Arc::clone(self).run_refresh(trigger)).await);
         }
     }
 
-    async fn run_refresh(self: Arc<Self>, reason: Reason) -> Refreshed {
+    async fn run_refresh(self: Arc<Self>, trigger: Trigger) -> Refreshed {
         let mut state = self.state.lock().clone();
         let mut problem = None;
 
         // Off the async threads: a home directory can be on a slow network.
         let mut files = state.files.clone();
         let reread = tokio::task::spawn_blocking(move || {
-            files.reread(reason != Reason::Routine);
+            files.reread(trigger != Trigger::Routine);
             files
         });
         if let Ok(files) = reread.await {
@@ -167,7 +167,7 @@ impl CredentialStore {
             state.files = files;
         }
 
-        let refused = reason == Reason::Refusal;
+        let refused = trigger == Trigger::Refusal;
         if refused || state.issued.as_ref().is_none_or(Issued::is_due) {
             let spent = if refused { state.current.authorization.as_ref() } else { None };
             match issue(&state.files, state.issued.as_ref(), spent, &self.environment).await {
@@ -186,7 +186,7 @@ impl CredentialStore {
         }
         state.next_check = Instant::now() + RECHECK;
         *self.state.lock() = state;
-        Refreshed { reason, problem }
+        Refreshed { trigger, problem }
     }
 }
 

@@ -56,13 +56,13 @@ struct Usage {
 }
 
 /// One of a connection's streams.
-pub(super) struct Lease(Arc<Connection>);
+pub(super) struct Checkout(Arc<Connection>);
 
 /// The body of a response.
 struct Download {
     inflow: Inflow,
     _upload: Option<AbortOnDropHandle<()>>,
-    lease: Lease,
+    checkout: Checkout,
 }
 
 impl Connection {
@@ -126,9 +126,9 @@ impl Connection {
         if usage.streams == 0 { usage.last_release.elapsed() } else { Duration::ZERO }
     }
 
-    pub(super) fn lease(self: &Arc<Self>) -> Lease {
+    pub(super) fn checkout(self: &Arc<Self>) -> Checkout {
         self.usage.lock().streams += 1;
-        Lease(Arc::clone(self))
+        Checkout(Arc::clone(self))
     }
 
     fn explain(&self, cause: &h2::Error) -> Error {
@@ -151,7 +151,7 @@ impl Connection {
     }
 }
 
-impl Lease {
+impl Checkout {
     pub(super) fn link(&self) -> &Arc<Link> {
         &self.0.link
     }
@@ -198,7 +198,7 @@ impl Lease {
         match response.await {
             Ok(response) => Ok(response.map(|stream| {
                 let inflow = self.0.inflows.add(stream);
-                ResponseBody::new(Download { inflow, _upload: upload, lease: self })
+                ResponseBody::new(Download { inflow, _upload: upload, checkout: self })
             })),
             Err(cause) => {
                 // Only streams past a graceful GOAWAY's last one get it as their error.
@@ -214,7 +214,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Checkout {
     fn drop(&mut self) {
         let mut usage = self.0.usage.lock();
         *usage = Usage { streams: usage.streams - 1, last_release: Instant::now() };
@@ -230,8 +230,9 @@ impl Body for Download {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         Poll::Ready(
-            ready!(self.inflow.poll_data(cx))
-                .map(|chunk| chunk.map(Frame::data).map_err(|cause| self.lease.0.explain(&cause))),
+            ready!(self.inflow.poll_data(cx)).map(|chunk| {
+                chunk.map(Frame::data).map_err(|cause| self.checkout.0.explain(&cause))
+            }),
         )
     }
 }

@@ -26,8 +26,8 @@ pub(super) use self::heartbeat::ping_bound;
 use self::{heartbeat::PingInterval, outage::Outage};
 use super::{
     body::{RequestBody, ResponseBody},
-    dial::{Dialer, Transport},
-    flight::Flight,
+    dial::{Dialed, Dialer},
+    single_flight::SingleFlight,
     tls::Tls,
 };
 use crate::{Error, ErrorKind, Result};
@@ -48,7 +48,7 @@ pub(super) struct Pool {
     ping_interval: PingInterval,
     dialled: AtomicU64,
     connections: Mutex<Connections>,
-    shared_dial: Flight<Result<()>>,
+    shared_dial: SingleFlight<Result<()>>,
     outage: Outage,
 }
 
@@ -113,12 +113,12 @@ pub(super) struct Alone;
 #[derive(Clone, Copy)]
 pub(super) struct OnBehalf;
 
-enum Lease {
+enum Checkout {
     Http1(http1::Connection),
-    Http2(http2::Lease),
+    Http2(http2::Checkout),
 }
 
-enum Fresh {
+enum NewConnection {
     Http1(http1::Connection),
     Http2(Arc<http2::Connection>),
 }
@@ -143,7 +143,7 @@ impl Pool {
             ping_interval: PingInterval::new(ping_interval),
             dialled: AtomicU64::new(0),
             connections: Mutex::default(),
-            shared_dial: Flight::new(),
+            shared_dial: SingleFlight::new(),
             outage: Outage::new(),
         })
     }
@@ -183,13 +183,13 @@ impl Pool {
         let patience = if is_on_behalf { TELLING_WAIT } else { SUSPICIOUS_WAIT };
         let mut resends = 0;
         loop {
-            let lease = match head.extensions.get::<Alone>() {
+            let checkout = match head.extensions.get::<Alone>() {
                 Some(_) => self.lease_fresh(tls, false).await?,
-                None => self.lease(tls, http1_only, head.extensions.get().copied()).await?,
+                None => self.checkout(tls, http1_only, head.extensions.get().copied()).await?,
             };
-            let link = Arc::clone(match &lease {
-                Lease::Http1(connection) => &connection.link,
-                Lease::Http2(lease) => lease.link(),
+            let link = Arc::clone(match &checkout {
+                Checkout::Http1(connection) => &connection.link,
+                Checkout::Http2(checkout) => checkout.link(),
             });
             link.is_upgrading.store(is_upgrade, Relaxed);
             if let Some(handle) = head.extensions.get::<ConnectionHandle>() {
@@ -198,9 +198,11 @@ impl Pool {
             let mut unanswered =
                 Unanswered { link: Some(Arc::clone(&link)), since: Instant::now(), patience };
             let spare = body.try_clone();
-            let outcome = match lease {
-                Lease::Http1(connection) => connection.send(head.clone(), body, &self.dialer).await,
-                Lease::Http2(lease) => lease.send(head.clone(), body).await,
+            let outcome = match checkout {
+                Checkout::Http1(connection) => {
+                    connection.send(head.clone(), body, &self.dialer).await
+                }
+                Checkout::Http2(checkout) => checkout.send(head.clone(), body).await,
             };
             unanswered.link = None;
             let Failure { error, unprocessed, unsent } = match outcome {
@@ -218,12 +220,12 @@ impl Pool {
         }
     }
 
-    async fn lease(
+    async fn checkout(
         self: &Arc<Self>,
         tls: &Arc<Tls>,
         http1_only: bool,
         preference: Option<Preference>,
-    ) -> Result<Lease> {
+    ) -> Result<Checkout> {
         let mut wasted_dials = 0;
         loop {
             let (dial_alone, had_connections) = {
@@ -232,8 +234,8 @@ impl Pool {
                 connections.prune();
                 let preferred =
                     preference.and_then(|it| connections.lease_preferred(it, http1_only));
-                if let Some(lease) = preferred.or_else(|| connections.lease(http1_only)) {
-                    return Ok(lease);
+                if let Some(checkout) = preferred.or_else(|| connections.checkout(http1_only)) {
+                    return Ok(checkout);
                 }
                 (http1_only || connections.declines_http2, !connections.http2.is_empty())
             };
@@ -251,26 +253,26 @@ impl Pool {
         }
     }
 
-    async fn lease_fresh(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Lease> {
+    async fn lease_fresh(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Checkout> {
         Ok(match self.dial(tls, offer_http2).await? {
-            Fresh::Http1(connection) => Lease::Http1(connection),
-            Fresh::Http2(connection) => {
-                let lease = connection.lease();
+            NewConnection::Http1(connection) => Checkout::Http1(connection),
+            NewConnection::Http2(connection) => {
+                let checkout = connection.checkout();
                 self.connections.lock().http2.push(connection);
-                Lease::Http2(lease)
+                Checkout::Http2(checkout)
             }
         })
     }
 
-    async fn dial(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Fresh> {
-        let greet = |Transport { io, address, is_http2 }| {
+    async fn dial(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<NewConnection> {
+        let greet = |Dialed { io, address, is_http2 }| {
             let (link, ping_interval) = (self.link(address, tls), self.ping_interval.clone());
             async move {
                 tracing::debug!(%address, is_http2, "connected");
                 if is_http2 {
-                    http2::Connection::open(io, link, ping_interval).await.map(Fresh::Http2)
+                    http2::Connection::open(io, link, ping_interval).await.map(NewConnection::Http2)
                 } else {
-                    http1::Connection::open(io, link).await.map(Fresh::Http1)
+                    http1::Connection::open(io, link).await.map(NewConnection::Http1)
                 }
             }
         };
@@ -280,7 +282,7 @@ impl Pool {
         let fresh = fresh?;
         if offer_http2 {
             let mut connections = self.connections.lock();
-            connections.declines_http2 = matches!(fresh, Fresh::Http1(_));
+            connections.declines_http2 = matches!(fresh, NewConnection::Http1(_));
             connections.has_front = !fresh.link().is_direct.load(Relaxed);
         }
         Ok(fresh)
@@ -301,10 +303,10 @@ impl Pool {
         })
     }
 
-    fn adopt(&self, fresh: Fresh) {
+    fn adopt(&self, fresh: NewConnection) {
         match fresh {
-            Fresh::Http1(connection) => self.keep(connection),
-            Fresh::Http2(connection) => self.connections.lock().http2.push(connection),
+            NewConnection::Http1(connection) => self.keep(connection),
+            NewConnection::Http2(connection) => self.connections.lock().http2.push(connection),
         }
     }
 
@@ -315,7 +317,7 @@ impl Pool {
     }
 }
 
-impl Fresh {
+impl NewConnection {
     fn link(&self) -> &Link {
         match self {
             Self::Http1(connection) => &connection.link,
@@ -325,25 +327,25 @@ impl Fresh {
 }
 
 impl Connections {
-    fn lease_preferred(&mut self, preference: Preference, http1_only: bool) -> Option<Lease> {
+    fn lease_preferred(&mut self, preference: Preference, http1_only: bool) -> Option<Checkout> {
         let Preference { connection: id, is_brief } = preference;
         if let Some(connection) = self.http2.iter().find(|it| it.link.id == id) {
             return (!http1_only && connection.has_room(is_brief))
-                .then(|| Lease::Http2(connection.lease()));
+                .then(|| Checkout::Http2(connection.checkout()));
         }
         let at = self.idle_http1.iter().position(|it| it.link.id == id)?;
-        Some(Lease::Http1(self.idle_http1.remove(at)))
+        Some(Checkout::Http1(self.idle_http1.remove(at)))
     }
 
-    fn lease(&mut self, http1_only: bool) -> Option<Lease> {
+    fn checkout(&mut self, http1_only: bool) -> Option<Checkout> {
         if !http1_only && let Some(connection) = self.http2.iter().find(|it| it.has_room(false)) {
-            return Some(Lease::Http2(connection.lease()));
+            return Some(Checkout::Http2(connection.checkout()));
         }
         // A caller that could have PINGs does not settle for a connection left by one that cannot.
         (http1_only || self.declines_http2)
             .then(|| self.idle_http1.pop())
             .flatten()
-            .map(Lease::Http1)
+            .map(Checkout::Http1)
     }
 
     /// A connection closes once neither the pool nor a response holds it.

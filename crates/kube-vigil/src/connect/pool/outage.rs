@@ -11,10 +11,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::{Fresh, Pool};
+use super::{NewConnection, Pool};
 use crate::{
     Result,
-    connect::{flight::Flight, tls::Tls},
+    connect::{single_flight::SingleFlight, tls::Tls},
     failure::is_link_fault,
 };
 
@@ -27,15 +27,15 @@ const YOUNG: Duration = Duration::from_secs(1);
 pub(super) struct Outage {
     /// How long the last connection lasted, if it broke young. It is zero if none could be made.
     lifetime: Mutex<Option<Duration>>,
-    dialling: Flight<()>,
+    dialling: SingleFlight<()>,
 }
 
 impl Outage {
     pub(super) fn new() -> Self {
-        Self { lifetime: Mutex::default(), dialling: Flight::new() }
+        Self { lifetime: Mutex::default(), dialling: SingleFlight::new() }
     }
 
-    pub(super) fn note_dial(&self, outcome: &Result<Fresh>) {
+    pub(super) fn note_dial(&self, outcome: &Result<NewConnection>) {
         let is_down = outcome.as_ref().is_err_and(is_link_fault);
         *self.lifetime.lock() = is_down.then_some(Duration::ZERO);
     }

@@ -1,7 +1,6 @@
 //! Keeps a client's watch open while the engine resumes it upstream.
 
 mod initial;
-mod parked;
 mod request;
 mod session;
 
@@ -12,8 +11,8 @@ use http::{Request, StatusCode, header};
 use hyper::body::Incoming;
 use tokio::sync::mpsc;
 
+pub use self::request::WatchRequest;
 use self::session::{End, Session};
-pub use self::{parked::Parking, request::WatchRequest};
 use super::{
     answer::{self, Answer, Break, Response},
     forward::forward_holding,
@@ -30,10 +29,10 @@ pub async fn serve(
     if !is_websocket && let Some(response) = relay(watch.clone(), upstream).await? {
         return Ok(response);
     }
-    let listed = Arc::new(upstream.roster.list(&watch.relay));
-    listed.pass_through();
-    let passed = forward_holding(request, upstream, Arc::clone(&listed)).await;
-    let passed = passed.inspect_err(|cause| listed.fail(cause))?;
+    let page_entry = Arc::new(upstream.status_page.add(&watch.relay));
+    page_entry.pass_through();
+    let passed = forward_holding(request, upstream, Arc::clone(&page_entry)).await;
+    let passed = passed.inspect_err(|cause| page_entry.fail(cause))?;
     match passed.status() {
         // The refusal may have been a passing one, as from a server that has only just started.
         StatusCode::OK if !is_websocket => {
@@ -42,7 +41,7 @@ pub async fn serve(
         }
         StatusCode::SWITCHING_PROTOCOLS => Ok(passed),
         refusal => {
-            listed.fail(format_args!("the server answered {refusal}"));
+            page_entry.fail(format_args!("the server answered {refusal}"));
             Ok(passed)
         }
     }

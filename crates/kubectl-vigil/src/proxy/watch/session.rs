@@ -12,15 +12,15 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{
     initial::{Missing, TypeMeta, in_time},
-    parked::Reached,
     request::{InitialEvents, Shape, WatchRequest},
 };
 use crate::{
     admin::Tracked,
     proxy::{
         answer::Break,
-        roster::{Listed, NEW_FOR},
+        parking::Reached,
         status::{Status, event},
+        status_page::{NEW_FOR, PageEntry},
         upstream::Upstream,
     },
 };
@@ -37,7 +37,7 @@ pub struct Session {
     request: WatchRequest,
     upstream: Arc<Upstream>,
     /// Dropped before the source, so that it sees the watch as the client left it.
-    listed: Listed,
+    page_entry: PageEntry,
     source: Source,
     deadline: Option<Instant>,
     /// Whether the initial events are over, so that the client holds a version to resume from.
@@ -76,7 +76,7 @@ impl Session {
         request.relay.give_up_after = Some(settings.give_up_after);
         request.relay.audit_interval = settings.audit_interval;
         let mut this = Self {
-            listed: upstream.roster.list(&request.relay),
+            page_entry: upstream.status_page.add(&request.relay),
             source: Source::Rows(TablePages::default()),
             deadline: request.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             is_resumable: request.relay.version.is_some(),
@@ -92,7 +92,7 @@ impl Session {
         if let Some((relay, reached)) =
             parked.filter(|(relay, _)| can_go_on(&relay.monitor().health()))
         {
-            this.listed.follow(relay.monitor());
+            this.page_entry.follow(relay.monitor());
             (this.source, this.reached) = (Source::Relay(relay), Some(reached));
             this.track();
         } else if this.is_resumable || this.request.shape != Shape::Table {
@@ -104,7 +104,7 @@ impl Session {
     fn start_relay(&mut self) {
         let relay = Relay::start(&self.upstream.client, self.request.relay.clone());
         self.upstream.follow(relay.monitor(), self.request.relay.resource.clone());
-        self.listed.follow(relay.monitor());
+        self.page_entry.follow(relay.monitor());
         self.source = Source::Relay(relay);
     }
 
@@ -296,7 +296,7 @@ impl Session {
 
     fn fail(&self, error: &Error) -> End {
         self.upstream.failed(error);
-        self.listed.fail(error);
+        self.page_entry.fail(error);
         match Status::try_from(error) {
             _ if error.is_forbidden() && !self.is_resumable => End::CannotList,
             Ok(status) if status.is_expired() => End::Expired(status),
@@ -316,18 +316,18 @@ impl Session {
     }
 
     fn initial_events_broke(&self) -> End {
-        self.listed.fail(INCOMPLETE);
+        self.page_entry.fail(INCOMPLETE);
         End::Expired(Status::expired(INCOMPLETE))
     }
 
     fn unavailable(&self, message: &str) -> End {
         self.upstream.suspect(message);
-        self.listed.fail(message);
+        self.page_entry.fail(message);
         End::Broken(Break::new(message))
     }
 
     pub fn time_out_unread(&self) -> End {
-        self.listed.fail("the client did not read its events within timeoutSeconds");
+        self.page_entry.fail("the client did not read its events within timeoutSeconds");
         self.time_out()
     }
 

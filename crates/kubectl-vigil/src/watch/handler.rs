@@ -13,7 +13,7 @@ use crate::{
     output::{Change, Status, StatusKind, stdout::Item},
 };
 
-pub struct Outlet {
+pub struct Handler {
     pub program: Option<Program>,
     /// The kind and the label of each watch.
     pub sources: Vec<(Arc<ApiKind>, String)>,
@@ -24,20 +24,20 @@ pub struct Outlet {
     pub stdout: mpsc::UnboundedSender<Item>,
     pub role: watch::Receiver<Role>,
     pub status_events: bool,
-    pub term: Mutex<Term>,
+    pub term: Mutex<TermStart>,
     pub stopping: CancellationToken,
     /// Calls now fail because nothing more can be printed, which is no failure to report.
     pub output_ended: CancellationToken,
 }
 
 #[derive(Clone, Copy)]
-pub struct Term {
+pub struct TermStart {
     pub started_at: Instant,
     /// An earlier one has ended, which was told as STALE.
     pub follows_a_break: bool,
 }
 
-impl Outlet {
+impl Handler {
     /// There is one event, unless they come in batches. Each has the number of its watch.
     pub async fn handle(
         self: Arc<Self>,

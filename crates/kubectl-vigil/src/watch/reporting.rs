@@ -11,7 +11,7 @@ use futures_util::{Stream, StreamExt, future, stream};
 use kube_vigil::{Error, ErrorKind, Health, Monitor, Notice, Notices, State};
 use tokio::task::JoinSet;
 
-use super::{Job, WatchArgs, fields::Fields};
+use super::{Invocation, WatchArgs, fields::Fields};
 use crate::{
     admin::Tracked,
     args::{Target, none_of},
@@ -24,26 +24,26 @@ const PROGRESS_DELAY: Duration = Duration::from_millis(400);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Reports until it is dropped.
-pub struct News {
+pub struct Reporter {
     tasks: JoinSet<()>,
     _tracked: Vec<Tracked>,
 }
 
-impl News {
-    pub fn start(job: &Job, monitors: &[Monitor]) -> Self {
-        let mut news = Self::of_standby(job, monitors);
-        if let Some(fields) = job.fields.clone() {
-            news.tasks.spawn(doubt_paths(fields, monitors.to_vec()));
+impl Reporter {
+    pub fn start(invocation: &Invocation, monitors: &[Monitor]) -> Self {
+        let mut reporter = Self::of_standby(invocation, monitors);
+        if let Some(fields) = invocation.fields.clone() {
+            reporter.tasks.spawn(warn_of_unmatched_paths(fields, monitors.to_vec()));
         }
-        news
+        reporter
     }
 
     /// For watches whose objects nobody reads.
-    pub fn of_standby(job: &Job, monitors: &[Monitor]) -> Self {
-        let Job { args, targets, admin, .. } = job;
+    pub fn of_standby(invocation: &Invocation, monitors: &[Monitor]) -> Self {
+        let Invocation { args, targets, admin, .. } = invocation;
         let tracked = monitors.iter().map(|monitor| admin.track(monitor.clone())).collect();
         admin.set_ready();
-        *job.monitors.lock() = monitors.to_vec();
+        *invocation.monitors.lock() = monitors.to_vec();
 
         let labels: Vec<String> = targets.iter().map(Target::label).collect();
         let mut tasks = JoinSet::new();
@@ -261,7 +261,7 @@ async fn explain_silence(nothing: String, monitors: Vec<Monitor>) {
 }
 
 /// A path with a mistake in it would hide every change.
-async fn doubt_paths(fields: Arc<Fields>, monitors: Vec<Monitor>) {
+async fn warn_of_unmatched_paths(fields: Arc<Fields>, monitors: Vec<Monitor>) {
     let has_objects = |it: &Monitor| it.health().objects > 0;
     let is_synced = |it: &Monitor| it.health().synced;
     while !monitors.iter().all(is_synced) || !monitors.iter().any(has_objects) {

@@ -4,9 +4,9 @@ use futures_util::future::{BoxFuture, FutureExt, Shared, WeakShared};
 use parking_lot::Mutex;
 
 /// At most one run at a time. Any caller drives it, and it is cancelled when the last one leaves.
-pub(super) struct Flight<T>(Mutex<Option<WeakShared<BoxFuture<'static, T>>>>);
+pub(super) struct SingleFlight<T>(Mutex<Option<WeakShared<BoxFuture<'static, T>>>>);
 
-impl<T: Clone + Send + Sync + 'static> Flight<T> {
+impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
     pub(super) fn new() -> Self {
         Self(Mutex::new(None))
     }

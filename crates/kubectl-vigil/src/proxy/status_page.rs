@@ -18,7 +18,7 @@ const MOST_KEPT: usize = 1000;
 const TELLING_LAG: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Roster(Mutex<Entries>);
+pub struct StatusPage(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
@@ -69,13 +69,13 @@ struct Row<'a> {
 }
 
 /// Keeps a watch on the page until it is dropped.
-pub struct Listed {
-    roster: Arc<Roster>,
+pub struct PageEntry {
+    status_page: Arc<StatusPage>,
     key: u64,
 }
 
-impl Roster {
-    pub fn list(self: &Arc<Self>, request: &RelayRequest) -> Listed {
+impl StatusPage {
+    pub fn add(self: &Arc<Self>, request: &RelayRequest) -> PageEntry {
         let subject = Subject {
             resource: request.resource.clone(),
             namespace: request.namespace.clone(),
@@ -93,7 +93,7 @@ impl Roster {
         let key = entries.next_key;
         let entry = Entry { subject, stage: Stage::Starting, new_until: Instant::now() + grace };
         entries.watches.insert(key, entry);
-        Listed { roster: Arc::clone(self), key }
+        PageEntry { status_page: Arc::clone(self), key }
     }
 
     pub fn begin_outage(&self, cause: &impl Display) {
@@ -192,7 +192,7 @@ fn problem(health: &Health, is_new: bool) -> Option<String> {
     }
 }
 
-impl Listed {
+impl PageEntry {
     pub fn follow(&self, monitor: &Monitor) {
         self.enter(Stage::Relayed(monitor.clone()));
     }
@@ -206,15 +206,15 @@ impl Listed {
     }
 
     fn enter(&self, stage: Stage) {
-        if let Some(entry) = self.roster.0.lock().watches.get_mut(&self.key) {
+        if let Some(entry) = self.status_page.0.lock().watches.get_mut(&self.key) {
             entry.stage = stage;
         }
     }
 }
 
-impl Drop for Listed {
+impl Drop for PageEntry {
     fn drop(&mut self) {
-        let watches = &mut self.roster.0.lock().watches;
+        let watches = &mut self.status_page.0.lock().watches;
         let Some(entry) = watches.remove(&self.key) else { return };
         // A client may open its next watch before it leaves the last.
         let was_left = entry.ended_at().is_none();
