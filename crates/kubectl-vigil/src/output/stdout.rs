@@ -165,8 +165,11 @@ pub fn write_out(mut text: &[u8]) -> io::Result<()> {
             Ok(Some(0)) => return Err(io::ErrorKind::WriteZero.into()),
             Ok(Some(written)) => text = &text[written..],
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            #[cfg(unix)]
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                std::thread::sleep(std::time::Duration::from_millis(5));
+                use rustix::event::{PollFd, PollFlags, poll};
+                // If this is interrupted or fails, the next write tells.
+                let _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None);
             }
             Err(error) => return Err(error),
         }

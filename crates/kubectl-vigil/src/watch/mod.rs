@@ -9,15 +9,15 @@ mod plain;
 mod program;
 mod reporting;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 pub use args::{WatchArgs, staleness};
 use futures_util::future::try_join_all;
 use kube_vigil::{Client, Monitor, State};
-use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use self::fields::Fields;
 use crate::{
@@ -41,7 +41,7 @@ pub struct Invocation {
     fields: Option<Arc<Fields>>,
     admin: Admin,
     /// Those of the watches that run now.
-    monitors: Arc<Mutex<Vec<Monitor>>>,
+    monitors: watch::Sender<Vec<Monitor>>,
 }
 
 pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
@@ -59,9 +59,9 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
         || args.debounce.is_some()
         || args.leader_elect.is_some()
         || !args.handler.is_empty();
-    let monitors = Arc::default();
+    let (monitors, running) = watch::channel(Vec::new());
     if let Some(limit) = args.timeout {
-        signals.set_deadline(Box::pin(verdict_after(limit, Arc::clone(&monitors), is_handled)));
+        signals.set_deadline(Box::pin(verdict_after(limit, running, is_handled)));
     }
     let admin = args.admin.serve().await?;
     let (client, targets) = match signals.unless_signalled(prepare(&args, connection, &admin)).await
@@ -102,16 +102,13 @@ impl Invocation {
 /// The exit code for `--timeout`. A script must not take an outage for a quiet time.
 async fn verdict_after(
     limit: Duration,
-    monitors: Arc<Mutex<Vec<Monitor>>>,
+    mut running: watch::Receiver<Vec<Monitor>>,
     is_handled: bool,
 ) -> u8 {
-    tokio::time::sleep(limit).await;
+    sleep(limit).await;
     // A short limit may be up before the watches have started.
-    let deadline = Instant::now() + LAST_PROOF;
-    while monitors.lock().is_empty() && Instant::now() < deadline {
-        tokio::time::sleep(Duration::from_millis(20)).await;
-    }
-    let monitors = monitors.lock().clone();
+    let _ = timeout(LAST_PROOF, running.wait_for(|monitors| !monitors.is_empty())).await;
+    let monitors = running.borrow().clone();
     // A handler's drain takes the proof itself.
     if is_handled && !monitors.is_empty() {
         return exit::DONE;

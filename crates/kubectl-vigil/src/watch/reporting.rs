@@ -43,7 +43,7 @@ impl Reporter {
         let Invocation { args, targets, admin, .. } = invocation;
         let tracked = monitors.iter().map(|monitor| admin.track(monitor.clone())).collect();
         admin.set_ready();
-        *invocation.monitors.lock() = monitors.to_vec();
+        invocation.monitors.send_replace(monitors.to_vec());
 
         let labels: Vec<String> = targets.iter().map(Target::label).collect();
         let mut tasks = JoinSet::new();
@@ -262,10 +262,11 @@ async fn explain_silence(nothing: String, monitors: Vec<Monitor>) {
 
 /// A path with a mistake in it would hide every change.
 async fn warn_of_unmatched_paths(fields: Arc<Fields>, monitors: Vec<Monitor>) {
-    let has_objects = |it: &Monitor| it.health().objects > 0;
-    let is_synced = |it: &Monitor| it.health().synced;
-    while !monitors.iter().all(is_synced) || !monitors.iter().any(has_objects) {
-        tokio::time::sleep(PROGRESS_DELAY).await;
+    let synced = monitors.iter().map(|monitor| monitor.until(|health| health.synced));
+    let filled =
+        monitors.iter().map(|monitor| Box::pin(monitor.until(|health| health.objects > 0)));
+    if future::try_join(future::try_join_all(synced), future::select_ok(filled)).await.is_err() {
+        return;
     }
     tokio::time::sleep(PROGRESS_DELAY).await;
     for path in fields.never_found() {
