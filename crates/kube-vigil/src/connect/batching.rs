@@ -13,8 +13,11 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
+    io::{AsyncRead, Join, ReadBuf},
+    net::{
+        TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
     time::{Instant, Sleep, sleep_until},
 };
 
@@ -23,7 +26,7 @@ const BATCH: usize = 128 * 1024;
 const PATIENCE: Duration = Duration::from_millis(8);
 
 pub(super) struct Batching {
-    socket: TcpStream,
+    socket: OwnedReadHalf,
     /// What has been read since this moment.
     tally: (usize, Instant),
     /// Present during a burst.
@@ -32,11 +35,13 @@ pub(super) struct Batching {
     is_draining: bool,
 }
 
-impl Batching {
-    pub(super) fn new(socket: TcpStream) -> Self {
-        Self { socket, tally: (0, Instant::now()), burst_end: None, is_draining: false }
-    }
+pub(super) fn batch_reads(socket: TcpStream) -> Join<Batching, OwnedWriteHalf> {
+    let (socket, writer) = socket.into_split();
+    let tally = (0, Instant::now());
+    tokio::io::join(Batching { socket, tally, burst_end: None, is_draining: false }, writer)
+}
 
+impl Batching {
     fn count(&mut self, bytes: usize) {
         self.tally.0 += bytes;
         if self.tally.0 < BATCH {
@@ -54,7 +59,7 @@ impl Batching {
     /// No crate that we use wraps `SO_RCVLOWAT`.
     #[allow(unsafe_code)]
     fn wake_at(&self, bytes: usize) -> io::Result<()> {
-        let (socket, bytes) = (self.socket.as_raw_fd(), bytes as libc::c_int);
+        let (socket, bytes) = (self.socket.as_ref().as_raw_fd(), bytes as libc::c_int);
         let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
         // SAFETY: the socket is open, and `value` points to `len` bytes that outlive the call.
         match unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) } {
@@ -81,42 +86,14 @@ impl AsyncRead for Batching {
         }
         // Linux wakes us if bytes wait, but what only imitates it may not.
         if self.is_draining {
-            match (&*socket2::SockRef::from(&self.socket)).read(buffer.initialize_unfilled()) {
+            match (&*socket2::SockRef::from(self.socket.as_ref()))
+                .read(buffer.initialize_unfilled())
+            {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_draining = false,
                 result => return Poll::Ready(result.map(|len| buffer.advance(len))),
             }
         }
         Poll::Pending
-    }
-}
-
-impl AsyncWrite for Batching {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffers: &[io::IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(cx, buffers)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
 
@@ -134,7 +111,7 @@ mod tests {
     async fn the_end_of_a_burst_arrives_and_so_does_a_lone_byte_after_it() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let socket = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let (mut server, mut client) = (listener.accept().await.unwrap().0, Batching::new(socket));
+        let (mut server, mut client) = (listener.accept().await.unwrap().0, batch_reads(socket));
         let mut bursts = 0;
         let exchange = async {
             while bursts < 3 {
@@ -143,7 +120,7 @@ mod tests {
                     tokio::try_join!(server.write_all(&sent), client.read_exact(&mut received))
                         .unwrap();
                     assert_eq!(sent, received);
-                    bursts += usize::from(client.burst_end.is_some());
+                    bursts += usize::from(client.reader().burst_end.is_some());
                 }
             }
         };

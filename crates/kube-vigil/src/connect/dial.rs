@@ -152,7 +152,7 @@ impl Dialer {
         let _ = socket2::SockRef::from(&socket).set_tcp_keepalive(&keepalive);
 
         #[cfg(target_os = "linux")]
-        let socket = super::batching::Batching::new(socket);
+        let socket = super::batching::batch_reads(socket);
         let mut io: Box<dyn Io> = Box::new(BufReader::with_capacity(READ_BUFFER, socket));
         if let Some(proxy) = &self.proxy {
             io = proxy.tunnel(io, &self.server, tls).await?;

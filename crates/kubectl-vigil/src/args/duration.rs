@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::{SpanRelativeTo, fmt::friendly::SpanParser};
+
 /// Far enough from the limits of every clock that adding it to "now" is safe.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 const FORM: &str = "write a number and a unit (ms, s, m, h, d), such as 30s, 5m or 1h30m";
@@ -11,29 +13,10 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }
-    let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
-    let mut seconds = 0.0;
-    let mut rest = text;
-    loop {
-        let (number, tail) = rest.split_at(rest.find(|c| !is_numeric(c)).unwrap_or(rest.len()));
-        let (unit, tail) = tail.split_at(tail.find(is_numeric).unwrap_or(tail.len()));
-        let scale = match unit {
-            "ns" => 1e-9,
-            "us" | "µs" => 1e-6,
-            "ms" => 1e-3,
-            "s" => 1.0,
-            "m" => 60.0,
-            "h" => 3600.0,
-            "d" => 86400.0,
-            _ => return Err(FORM.into()),
-        };
-        seconds += number.parse::<f64>().map_err(|_| FORM)? * scale;
-        rest = tail;
-        if rest.is_empty() {
-            let duration = Duration::try_from_secs_f64(seconds).ok().filter(|d| *d <= LONGEST);
-            return duration.ok_or_else(|| "the longest duration is 3650d".into());
-        }
-    }
+    let span = SpanParser::new().parse_span(text).map_err(|_| FORM)?;
+    let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| FORM)?;
+    let duration = Duration::try_from(duration).map_err(|_| FORM)?;
+    if duration > LONGEST { Err("the longest duration is 3650d".into()) } else { Ok(duration) }
 }
 
 /// A value parser for clap that refuses zero.
@@ -66,15 +49,20 @@ mod tests {
             assert_eq!(parse(text), Ok(Duration::from_millis(millis)));
             assert_eq!(show(Duration::from_millis(millis)), text);
         }
-        assert_eq!(parse("1.5h"), parse("1h30m"));
+        for (text, same) in
+            [("1.5h", "1h30m"), ("2d", "48h"), ("90m0s", "5400s"), ("1000us", "1ms")]
+        {
+            assert_eq!(parse(text).unwrap(), parse(same).unwrap());
+        }
     }
 
     #[test]
     fn refuses_the_rest() {
-        for text in ["", "30", "s", "-5s", "5 s", "1..2s", "5x", "1e9s", "1h30", "∞"] {
+        for text in ["", "30", "s", "-5s", "5s ago", "1mo", "1..2s", "5x", "1e9s", "1h30", "∞"] {
             assert_eq!(parse(text), Err(FORM.into()), "{text}");
         }
-        assert!(parse(&format!("{}h", "9".repeat(400))).unwrap_err().contains("longest"));
+        assert!(parse("3651d").unwrap_err().contains("longest"));
+        assert!(parse(&format!("{}h", "9".repeat(400))).is_err());
         assert!(positive("0s").is_err());
     }
 }

@@ -81,7 +81,7 @@ impl Formatter {
             Format::Yaml => {
                 let mut line = Vec::new();
                 json::change(&mut line, change, self.names_resource);
-                yaml::document(&mut text, Node(String::from_utf8_lossy(&line).trim_end()));
+                yaml::document(&mut text, String::from_utf8_lossy(&line).trim_end());
             }
             Format::JsonPath(template) => {
                 let mut root = change.value();
@@ -170,7 +170,7 @@ impl Formatter {
                 json::printable(&mut text, &status.json());
                 text.push('\n');
             }
-            Format::Yaml => yaml::document(&mut text, Node(&status.json())),
+            Format::Yaml => yaml::document(&mut text, &status.json()),
             Format::Name | Format::JsonPath(_) => text = line(),
             Format::Wide | Format::CustomColumns(_) => self.table.add(Vec::new(), line()),
             Format::Table | Format::Diff => {
@@ -191,7 +191,7 @@ pub fn render(template: &Template, root: &Value) -> String {
 pub fn object(json: &[u8], as_yaml: bool) -> Vec<u8> {
     if as_yaml {
         let mut text = String::new();
-        yaml::document(&mut text, Node(&String::from_utf8_lossy(json)));
+        yaml::document(&mut text, &String::from_utf8_lossy(json));
         return text.into();
     }
     let mut line = Vec::new();

@@ -1,109 +1,23 @@
-//! YAML in kubectl's layout, straight from the JSON text.
+//! YAML in kubectl's layout, with the keys in the order of the JSON.
 
-use super::{
-    json,
-    node::{Node, UNFOLD_DEPTH},
-};
+use serde_json::Deserializer;
+use serde_transcode::Transcoder;
 
-/// YAML parsers look at most 1,024 characters ahead for the colon after a key.
-const LONGEST_SIMPLE_KEY: usize = 1000;
+use super::json;
 
-pub fn document(out: &mut String, root: Node) {
+/// What is too deep for the YAML writer, or has characters that it would leave for a terminal to
+/// obey, is written as JSON, which is YAML too.
+pub fn document(out: &mut String, json: &str) {
     out.push_str("---\n");
-    value(out, root, 0, Place::LineStart);
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Place {
-    /// At the indentation, or after a dash.
-    LineStart,
-    AfterKey,
-}
-
-fn value(out: &mut String, node: Node, depth: usize, place: Place) {
-    let unfold = depth < UNFOLD_DEPTH;
-    let fields = if unfold { node.fields().0 } else { Vec::new() };
-    let items = if unfold { node.items() } else { Vec::new() };
-    if fields.is_empty() && items.is_empty() {
-        if place == Place::AfterKey {
-            out.push(' ');
-        }
-        match node.string().filter(|text| depth > 0 && suits_a_block(text)) {
-            Some(text) => block(out, &text, depth),
-            None => {
-                scalar(out, node);
-                out.push('\n');
-            }
-        }
-        return;
-    }
-
-    if place == Place::AfterKey {
-        out.push('\n');
-    }
-    let start_entry = |out: &mut String, index: usize, depth: usize| {
-        if index > 0 || place == Place::AfterKey {
-            indent(out, depth);
-        }
-    };
-    for (index, (key, field)) in fields.into_iter().enumerate() {
-        start_entry(out, index, depth);
-        let start = out.len();
-        scalar(out, key);
-        if out.len() - start > LONGEST_SIMPLE_KEY {
-            out.insert_str(start, "? ");
+    let layout =
+        serde_saphyr::ser_options! { compact_list_indent: true, folded_wrap_chars: usize::MAX };
+    let mut reader = Deserializer::from_str(json);
+    match serde_saphyr::to_string_with_options(&Transcoder::new(&mut reader), layout) {
+        Ok(yaml) if !yaml.contains(|c| c != '\n' && json::is_unprintable(c)) => out.push_str(&yaml),
+        _ => {
+            json::printable(out, json);
             out.push('\n');
-            indent(out, depth);
         }
-        out.push(':');
-        value(out, field, depth + 1, Place::AfterKey);
-    }
-    // Dashes line up with their key.
-    let depth = depth - usize::from(place == Place::AfterKey);
-    for (index, item) in items.into_iter().enumerate() {
-        start_entry(out, index, depth);
-        out.push_str("- ");
-        value(out, item, depth + 1, Place::LineStart);
-    }
-}
-
-fn indent(out: &mut String, depth: usize) {
-    out.extend(std::iter::repeat_n("  ", depth));
-}
-
-fn scalar(out: &mut String, node: Node) {
-    match node.string() {
-        Some(text) if needs_no_quotes(&text) => out.push_str(&text),
-        _ => json::printable(out, node.0),
-    }
-}
-
-/// Cautious: whatever YAML 1.1 or 1.2 might read as anything but this string gets quotes.
-fn needs_no_quotes(text: &str) -> bool {
-    const KEYWORDS: [&str; 12] =
-        ["y", "n", "yes", "no", "on", "off", "true", "false", "null", "nan", "inf", "infinity"];
-    text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || " -_./:@=+,".contains(c))
-        && !text.ends_with([' ', ':'])
-        && !text.contains(": ")
-        && !KEYWORDS.iter().any(|keyword| keyword.eq_ignore_ascii_case(text))
-}
-
-fn suits_a_block(text: &str) -> bool {
-    text.contains('\n')
-        && !text.starts_with([' ', '\n'])
-        && !text.ends_with("\n\n")
-        && text.split('\n').all(|line| !line.ends_with(' ') && !line.contains(json::is_unprintable))
-}
-
-fn block(out: &mut String, text: &str, depth: usize) {
-    out.push_str(if text.ends_with('\n') { "|\n" } else { "|-\n" });
-    for line in text.lines() {
-        if !line.is_empty() {
-            indent(out, depth);
-        }
-        out.push_str(line);
-        out.push('\n');
     }
 }
 
@@ -115,7 +29,7 @@ mod tests {
 
     fn yaml(json: &str) -> String {
         let mut out = String::new();
-        document(&mut out, Node(json));
+        document(&mut out, json);
         out
     }
 
@@ -155,6 +69,15 @@ mod tests {
             let read = serde_saphyr::from_str::<Value>(&text);
             assert_eq!(read.as_ref().ok(), Some(&value), "seed {seed}: {read:?}\n{text}");
         }
+    }
+
+    #[test]
+    fn kubectl_reads_back_the_texts_that_look_like_other_types() {
+        let texts = "y n No ON off ~ null 1_000 0o17 017 0b1 0x1F +1 .5 1. 1e3 .inf .NaN 1:30 2026-01-02 = << _1";
+        let data: Value = texts.split(' ').map(|text| (text, text)).collect();
+        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}, "data": data});
+        let read = kube_vigil::Manifest::parse("ours", yaml(&object.to_string())).unwrap();
+        assert_eq!(*read[0].object(), object);
     }
 
     #[test]

@@ -77,15 +77,10 @@ async fn output(plugin: &Exec, profile: &Profile) -> Result<Vec<u8>> {
 
 /// Windows finds only `.exe` files by itself, and cloud tools often come as `.cmd`.
 fn program(plugin: &Exec) -> std::path::PathBuf {
-    let command = &plugin.command;
-    if !cfg!(windows) || command.extension().is_some() {
-        return command.clone();
+    match which::which(&plugin.command) {
+        Ok(found) if cfg!(windows) => found,
+        _ => plugin.command.clone(),
     }
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let mut candidates = std::env::split_paths(&path).flat_map(|folder| {
-        ["exe", "cmd", "bat"].map(|suffix| folder.join(command).with_extension(suffix))
-    });
-    candidates.find(|candidate| candidate.is_file()).unwrap_or_else(|| command.clone())
 }
 
 struct Running {
