@@ -6,7 +6,8 @@ use jiff::{SpanRelativeTo, fmt::friendly::SpanParser};
 
 /// Far enough from the limits of every clock that adding it to "now" is safe.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
-const FORM: &str = "write a number and a unit (ms, s, m, h, d), such as 30s, 5m or 1h30m";
+const FORM: &str =
+    "write a number and a unit (ms, s, m, h, d), such as 30s, 5m or 1h30m; the longest is 3650d";
 
 /// A value parser for clap. Zero is allowed.
 pub fn parse(text: &str) -> Result<Duration, String> {
@@ -16,7 +17,7 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     let span = SpanParser::new().parse_span(text).map_err(|_| FORM)?;
     let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| FORM)?;
     let duration = Duration::try_from(duration).map_err(|_| FORM)?;
-    if duration > LONGEST { Err("the longest duration is 3650d".into()) } else { Ok(duration) }
+    if duration > LONGEST { Err(FORM.into()) } else { Ok(duration) }
 }
 
 /// A value parser for clap that refuses zero.
