@@ -1,0 +1,87 @@
+//! A session's health and notices, also from before it has a watch.
+
+use std::{future::ready, sync::OnceLock, time::Duration};
+
+use futures_util::{StreamExt, stream, stream::BoxStream};
+use kube_vigil::{Error, Monitor, Notice, State};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use crate::Spelling;
+
+type Notices = BoxStream<'static, Value>;
+
+pub(crate) struct Status {
+    spelling: Spelling,
+    monitor: OnceLock<Monitor>,
+    lookup_fault: Mutex<Option<Error>>,
+    /// How long events have waited in places that the watch does not know of.
+    lags: Mutex<Vec<Box<dyn Fn() -> Duration + Send>>>,
+    /// Sends each fault of the lookup, and last the watch's own notices.
+    sender: Mutex<Option<mpsc::UnboundedSender<Notices>>>,
+    pub(crate) notices: tokio::sync::Mutex<Notices>,
+}
+
+impl Status {
+    pub(crate) fn new(spelling: Spelling) -> Self {
+        let (sender, mut receiver) = mpsc::unbounded_channel();
+        let notices = stream::poll_fn(move |cx| receiver.poll_recv(cx)).flatten().boxed().into();
+        let (monitor, lookup_fault, lags) = Default::default();
+        Self { spelling, monitor, lookup_fault, lags, sender: Some(sender).into(), notices }
+    }
+
+    pub(crate) fn report_lookup_fault(&self, error: &Error) {
+        let error = error.clone().respell(self.spelling);
+        let notice = json!({"type": "NetworkError", "error": error});
+        *self.lookup_fault.lock() = Some(error);
+        if let Some(sender) = &*self.sender.lock() {
+            let _ = sender.send(stream::iter([notice]).boxed());
+        }
+    }
+
+    pub(crate) fn follow(&self, monitor: &Monitor) {
+        let spelling = self.spelling;
+        let notices =
+            self.monitor.get_or_init(|| monitor.clone()).notices().filter_map(move |notice| {
+                ready(match notice {
+                    // These are routine, and would wake the program for nothing.
+                    Notice::VersionAdvanced { .. } | Notice::Bookmark { .. } => None,
+                    Notice::GaveUp { error, .. } => {
+                        Some(json!({"type": "GaveUp", "error": error.respell(spelling)}))
+                    }
+                    notice => Some(json!(notice)),
+                })
+            });
+        if let Some(sender) = self.sender.lock().take() {
+            let _ = sender.send(notices.boxed());
+        }
+    }
+
+    pub(crate) fn add_lag(&self, lag: impl Fn() -> Duration + Send + 'static) {
+        self.lags.lock().push(Box::new(lag));
+    }
+
+    /// From this moment, a cache's view no longer passes as current.
+    pub(crate) fn close(&self) {
+        self.sender.lock().take();
+        if let Some(monitor) = self.monitor.get() {
+            monitor.close();
+        }
+    }
+
+    pub(crate) fn health(&self) -> Value {
+        let Some(mut health) = self.monitor.get().map(Monitor::health) else {
+            return json!({
+                "state": State::Syncing, "synced": false, "objects": 0, "ageSeconds": null,
+                "unproven": null, "lastError": *self.lookup_fault.lock(), "failuresInARow": 0,
+                "consumerLagSeconds": 0,
+            });
+        };
+        health.last_error = health.last_error.map(|error| error.respell(self.spelling));
+        for lag in &*self.lags.lock() {
+            health.consumer_lag = health.consumer_lag.max(lag());
+        }
+        json!(health)
+    }
+}
