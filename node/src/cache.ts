@@ -1,8 +1,8 @@
 import { EventEmitter } from "node:events";
-import { VigilError, invalid, translate, translating } from "./error.js";
+import { VigilError, invalid } from "./error.js";
 import type { Store } from "./native.js";
-import { QUERY_OPTIONS, checkDuration, refuseUnknown } from "./options.js";
-import { type Listener, Session } from "./session.js";
+import { refuseUnknown } from "./options.js";
+import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
 
 export interface CacheOptions extends QueryOptions {
@@ -16,19 +16,13 @@ export interface CacheOptions extends QueryOptions {
 
 /** Keeps the objects of a kind in memory, and resolves once it has them all. */
 export async function cache<T = KubernetesObject>(kind: string, options: CacheOptions = {}): Promise<Cache<T>> {
-  refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "acceptUnprovenAge", "syncTimeout"]);
-  const { syncTimeout = 30_000, ...query } = options;
-  checkDuration("syncTimeout", syncTimeout, 1);
   let started: Cache<T> | undefined;
-  const listener: Listener = {
-    notice: (notice) => {
-      started?.emit("notice", notice);
-      if (notice.type === "GaveUp" && notice.error) started?.emit("error", new VigilError(notice.error));
-    },
-    change: (state, health) => started?.emit(state, health),
-  };
-  const session = new Session(kind, { ...query, awaitsKind: true }, listener);
-  started = new Cache(session, await session.cache(syncTimeout));
+  const session = new Session("cache", kind, options, (event, value) => {
+    started?.emit<string>(event, value);
+    if (event !== "notice" || value.type !== "GaveUp" || !value.error) return;
+    started?.emit("error", new VigilError(value.error));
+  });
+  started = new Cache(session, await session.start((native) => native.cache()));
   return started;
 }
 
@@ -45,15 +39,15 @@ function readerOf<T>(store: Store): Reader<T> {
   return {
     get(namespace, name) {
       if (typeof namespace !== "string" || typeof name !== "string") throw invalid("get takes a namespace and a name");
-      const json = translating(() => store.get(namespace, name));
+      const json = store.get(namespace, name);
       return json === null ? undefined : JSON.parse(json);
     },
     list(filter = {}) {
       refuseUnknown(filter, ["namespace", "labelSelector"]);
-      return translating(() => store.list(filter.namespace, filter.labelSelector)).map((json) => JSON.parse(json));
+      return store.list(filter.labelSelector ?? "", filter.namespace).map((json) => JSON.parse(json));
     },
     get size() {
-      return translating(() => store.size());
+      return store.size();
     },
   };
 }
@@ -104,7 +98,7 @@ export class Cache<T = KubernetesObject>
    */
   fresh(limit?: number): this {
     this.#session.throwIfClosed();
-    translating(() => this.#store.ensureFresh(limit));
+    this.#store.ensureFresh(limit);
     return this;
   }
 
@@ -119,7 +113,7 @@ export class Cache<T = KubernetesObject>
       await this.#store.catchUp(timeout);
     } catch (error) {
       this.#session.throwIfClosed();
-      throw translate(error);
+      throw error;
     }
   }
 

@@ -23,20 +23,6 @@ export function isClosing(error: unknown): boolean {
   return error instanceof VigilError && error.kind === "Closed";
 }
 
-/** The addon gives its own errors as JSON in the message. Others, such as a panic's, stay as they are. */
-export function translate(error: unknown): unknown {
-  const isOurs = error instanceof Error && error.message.startsWith('{"kind":');
-  return isOurs ? new VigilError(JSON.parse(error.message)) : error;
-}
-
-export function translating<T>(call: () => T): T {
-  try {
-    return call();
-  } catch (error) {
-    throw translate(error);
-  }
-}
-
 /** A listener's fault must neither stop the watch nor go unseen. An async one's is left to Node. */
 export function shielded(listener: () => void): void {
   try {

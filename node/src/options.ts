@@ -1,10 +1,10 @@
 // An option that is dropped in silence would widen a filter or lift a limit, so each is checked.
-import { inspect } from "node:util";
 import { invalid } from "./error.js";
 
-/** JSON would leave a function out, and turn NaN and Infinity into null. */
+/** JSON would leave a function out, and turn NaN and Infinity into null. A signal stays in JavaScript. */
 export function toJson(settings: unknown): string {
   return JSON.stringify(settings ?? null, (name, value: unknown) => {
+    if (name === "signal" && value) return undefined;
     const isLost = typeof value === "number" ? !Number.isFinite(value) : ["function", "symbol"].includes(typeof value);
     if (isLost) throw invalid(`${name || "an argument"} cannot be ${typeof value === "number" ? value : `a ${typeof value}`}`);
     return value;
@@ -18,28 +18,3 @@ export function refuseUnknown(options: unknown, known: readonly string[]): void 
   const [empty] = Object.entries(options).find(([, value]) => value === null) ?? [];
   if (empty !== undefined) throw invalid(`${empty} cannot be null; leave it out for the default`);
 }
-
-export function checkDuration(name: string, value: unknown, least: number): void {
-  if (typeof value === "number" && Number.isFinite(value) && value >= least) return;
-  throw invalid(`${name} must be a number of milliseconds, ${least} or more, and not ${inspect(value)}`);
-}
-
-/** Node would run a timer that is longer than 24 days at once. */
-export function startTimer(milliseconds: number, ring: () => void): NodeJS.Timeout {
-  return setTimeout(ring, Math.min(milliseconds, 2 ** 31 - 1));
-}
-
-/** Those that `watch`, `cache` and `waitUntil` all take. */
-export const QUERY_OPTIONS = [
-  "namespace",
-  "allNamespaces",
-  "name",
-  "labelSelector",
-  "fieldSelector",
-  "maxStaleness",
-  "auditInterval",
-  "giveUpAfter",
-  "kubeconfig",
-  "context",
-  "signal",
-];

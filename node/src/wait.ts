@@ -1,4 +1,4 @@
-import { QUERY_OPTIONS, checkDuration, refuseUnknown } from "./options.js";
+import { toJson } from "./options.js";
 import { Session } from "./session.js";
 import type { KubernetesObject, QueryOptions } from "./types.js";
 
@@ -22,12 +22,9 @@ export async function waitUntil<T = KubernetesObject>(
   condition: string | string[],
   options: WaitOptions = {},
 ): Promise<T[]> {
-  refuseUnknown(options, [...QUERY_OPTIONS, "failOn", "atLeast", "timeout"]);
-  const { failOn = [], atLeast, timeout, ...query } = options;
-  if (timeout !== undefined) checkDuration("timeout", timeout, 0);
-  const session = new Session(kind, query);
+  const session = new Session("wait", kind, options);
   try {
-    const objects = await session.wait({ conditions: [condition].flat(), failOn: [failOn].flat(), atLeast }, timeout);
+    const objects = await session.start((native) => native.wait(toJson(condition)));
     return objects.map((json) => JSON.parse(json));
   } finally {
     session.close();

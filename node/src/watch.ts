@@ -1,7 +1,6 @@
 import { EventEmitter } from "node:events";
 import { invalid, isClosing } from "./error.js";
-import { QUERY_OPTIONS, refuseUnknown } from "./options.js";
-import { Session } from "./session.js";
+import { Session, batchOf } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions, WatchEvent } from "./types.js";
 
 export interface WatchOptions extends QueryOptions {
@@ -16,7 +15,6 @@ export interface WatchOptions extends QueryOptions {
  * `kind` is any name that kubectl takes, such as `pods` or `deployments.apps`.
  */
 export function watch<T = KubernetesObject>(kind: string, options: WatchOptions = {}): Watch<T> {
-  refuseUnknown(options, [...QUERY_OPTIONS, "metadataOnly", "fromVersion"]);
   return new Watch(kind, options);
 }
 
@@ -29,10 +27,7 @@ export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> impl
   /** @internal */
   constructor(kind: string, options: WatchOptions) {
     super();
-    this.#session = new Session(kind, options, {
-      notice: (notice) => this.emit("notice", notice),
-      change: (state, health) => this.emit(state, health),
-    });
+    this.#session = new Session("watch", kind, options, (event, value) => this.emit<string>(event, value));
     this.#signal = options.signal;
   }
 
@@ -53,7 +48,8 @@ export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> impl
 
   async *#run(signal: AbortSignal | undefined): AsyncGenerator<WatchEvent<T>, void> {
     try {
-      for await (const [event] of this.#session.events<T>(await this.#session.watch())) yield event;
+      const feed = await this.#session.start((native) => native.watch());
+      while (await feed.nextBatch()) yield* batchOf<T>(feed);
     } catch (error) {
       if (!isClosing(error)) throw error;
     } finally {

@@ -1,96 +1,57 @@
-//! A cache. Its objects stay here, compressed, until JavaScript reads them.
+//! A cache, which gives each object as JSON.
 
-use std::{sync::Arc, time::Duration};
-
-use futures_util::{StreamExt, stream};
-use kube_vigil::{ApiKind, Cache};
+use kube_vigil_host::{self as host, duration, to_json};
+use napi::bindgen_prelude::*;
 use napi_derive::napi;
-use parking_lot::Mutex;
-use serde_json::Value;
 
-use crate::{duration, feed::Feed, monitor::Monitor, text, thrown};
+use crate::error::{or_throw, promise};
 
 #[napi]
-pub struct Store {
-    kind: ApiKind,
-    cache: Cache<Value>,
-    /// A cache has several only across chosen namespaces, which JavaScript cannot ask for.
-    watch: kube_vigil::Monitor,
-}
+pub struct Store(pub(crate) host::Store);
 
 #[napi]
 impl Store {
-    pub(crate) fn new(kind: ApiKind, cache: Cache<Value>) -> Self {
-        Self { kind, watch: cache.monitors()[0].clone(), cache }
-    }
-
-    /// Without a timeout, only an error that retrying cannot mend ends the wait.
-    #[napi]
-    pub async fn synced(&self, timeout: Option<f64>) -> napi::Result<()> {
-        let patience = timeout.map_or(Ok(Duration::MAX), |it| duration("syncTimeout", it))?;
-        self.cache.synced(patience).await.map_err(thrown)
-    }
-
-    /// The same objects, to be read however old they are.
     #[napi(catch_unwind)]
-    pub fn last_known(&self) -> Self {
-        Self::new(self.kind.clone(), self.cache.last_known())
+    pub fn last_known(&self) -> Store {
+        Self(self.0.last_known())
     }
 
     #[napi(catch_unwind)]
-    pub fn get(&self, namespace: String, name: String) -> napi::Result<Option<String>> {
-        Ok(self.cache.get(&namespace, &name).map_err(thrown)?.as_ref().map(text))
+    pub fn get(&self, env: &Env, namespace: String, name: String) -> Result<Option<String>> {
+        Ok(or_throw(env, self.0.get(&namespace, &name))?.as_ref().map(to_json))
     }
 
     #[napi(catch_unwind)]
     pub fn list(
         &self,
+        env: &Env,
+        labels: String,
         namespace: Option<String>,
-        label_selector: Option<String>,
-    ) -> napi::Result<Vec<String>> {
-        let selector = label_selector.unwrap_or_default();
+    ) -> Result<Vec<String>> {
         let objects = match namespace {
-            Some(namespace) => self.cache.select_in(&namespace, &selector),
-            None => self.cache.select(&selector),
+            Some(namespace) => self.0.select_in(&namespace, &labels),
+            None => self.0.select(&labels),
         };
-        let objects = objects.map_err(thrown)?;
-        Ok(objects.iter().map(text).collect())
+        Ok(or_throw(env, objects)?.iter().map(to_json).collect())
     }
 
     #[napi(catch_unwind)]
-    pub fn size(&self) -> napi::Result<f64> {
-        Ok(self.cache.len().map_err(thrown)? as f64)
+    pub fn size(&self, env: &Env) -> Result<f64> {
+        Ok(or_throw(env, self.0.len())? as f64)
     }
 
     #[napi(catch_unwind)]
-    pub fn ensure_fresh(&self, limit: Option<f64>) -> napi::Result<()> {
+    pub fn ensure_fresh(&self, env: &Env, limit: Option<f64>) -> Result<()> {
         let fresh = match limit {
-            Some(limit) => self.cache.fresh_within(duration("the limit", limit)?),
-            None => self.cache.fresh(),
+            Some(limit) => self.0.fresh_within(or_throw(env, duration(limit))?),
+            None => self.0.fresh(),
         };
-        fresh.map(drop).map_err(thrown)
-    }
-
-    #[napi]
-    pub async fn catch_up(&self, timeout: f64) -> napi::Result<()> {
-        self.cache.catch_up(duration("the timeout", timeout)?).await.map_err(thrown)
+        or_throw(env, fresh).map(drop)
     }
 
     #[napi(catch_unwind)]
-    pub fn subscribe(&self) -> Feed {
-        let reader = Arc::new(Mutex::new(self.cache.subscribe()));
-        let observer = Arc::clone(&reader);
-        let events = stream::poll_fn(move |cx| reader.lock().poll_next_unpin(cx));
-        Feed::new(
-            self.kind.clone(),
-            self.watch.clone(),
-            events,
-            Box::new(move || observer.lock().lag()),
-        )
-    }
-
-    #[napi(catch_unwind)]
-    pub fn monitor(&self) -> Monitor {
-        Monitor::new(self.watch.clone())
+    pub fn catch_up<'env>(&self, env: &'env Env, timeout: f64) -> Result<PromiseRaw<'env, ()>> {
+        let store = self.0.clone();
+        promise(env, async move { Ok(store.catch_up(duration(timeout)?).await?) })
     }
 }

@@ -42,9 +42,44 @@ fn the_examples_and_drivers_have_the_right_types() {
 }
 
 #[test]
+fn the_declarations_are_those_of_the_addon() {
+    let (node, dir) = &*PACKAGE;
+    let mut generate = Command::new(&node.program);
+    let output = generate.arg(dir.join("declarations.mts")).arg(env!("OUT_DIR")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let file = dir.join("addon.d.ts");
+    let generated = String::from_utf8(output.stdout).unwrap();
+    assert!(generated.contains("class Session"), "napi has not described the addon: {generated}");
+    if fs::read_to_string(&file).unwrap() != generated {
+        fs::write(&file, generated).unwrap();
+        panic!("node/addon.d.ts was out of date. It has been written anew, so commit it");
+    }
+}
+
+#[test]
 fn the_package_has_the_version_of_the_crates() {
     let manifest: serde_json::Value = include_str!("../../../node/package.json").parse().unwrap();
     assert_eq!(manifest["version"], env!("CARGO_PKG_VERSION"));
+}
+
+#[tokio::test]
+async fn the_remedy_for_an_unproven_age_is_named_as_javascript_has_it() {
+    const READER: &str = r#"require("kube-vigil").cache("cm", { maxStaleness: 5000 }).then((maps) => {
+        console.log("synced");
+        setInterval(() => { try { maps.size; } catch (error) { console.log(error.message); } }, 100);
+    })"#;
+    // Such a server offers no proof to a user who may not list.
+    let plane = ControlPlane::without_streaming_lists().await;
+    let (admin, user, log) = (plane.admin(), plane.user(), plane.scratch().fresh("output"));
+    admin.grant(&user, "default", "configmaps", &["list", "watch"]).await;
+    let mut command = node(&plane, &plane.kubeconfig_as(plane.addr(), &user));
+    let _reader = Process::logged(command.args(["--eval", READER]), &log).unwrap();
+    let prints = async |text: &str| {
+        eventually(text, async || fs::read_to_string(&log).unwrap().contains(text)).await;
+    };
+    prints("synced").await;
+    admin.grant(&user, "default", "configmaps", &["watch"]).await;
+    prints("use acceptUnprovenAge").await;
 }
 
 #[tokio::test]

@@ -1,9 +1,12 @@
-import { VigilError, isClosing, shielded, translate } from "../error.js";
-import type { Store } from "../native.js";
-import { Session } from "../session.js";
-import type { Health, Notice } from "../types.js";
+import { VigilError, isClosing, shielded } from "../error.js";
+import type { Feed, Store } from "../native.js";
+import { Session, batchOf } from "../session.js";
+import type { Health, Notice, ObjectMeta } from "../types.js";
 import { type KubeConfig, sourceOf } from "./source.js";
-import { type Identified, Told } from "./told.js";
+
+export interface Identified {
+  metadata?: Pick<ObjectMeta, "name" | "namespace" | "uid" | "resourceVersion">;
+}
 
 export type ObjectCallback<T> = (object: T) => void;
 /** client-node's is typed so, and must still fit. */
@@ -14,6 +17,7 @@ type ObjectVerb = "add" | "update" | "delete" | "change";
 type Listener = (argument: never) => void;
 
 const VERBS = ["add", "update", "delete", "connect", "error", "stale", "live"];
+const VERB_OF = { ADDED: "add", MODIFIED: "update", DELETED: "delete" };
 
 /** `listFn` only gives the type. It is never called, so a filter that only it has is lost. */
 export function makeInformer<T extends Identified>(
@@ -30,9 +34,8 @@ function unlessOutside<T>(read: () => T): T | undefined {
   try {
     return read();
   } catch (error) {
-    const cause = translate(error);
-    if (cause instanceof VigilError && cause.kind === "InvalidInput") return undefined;
-    throw cause;
+    if (error instanceof VigilError && error.kind === "InvalidInput") return undefined;
+    throw error;
   }
 }
 
@@ -40,10 +43,11 @@ function unlessOutside<T>(read: () => T): T | undefined {
 export class ListWatch<T extends Identified> {
   readonly #open: () => Session;
   readonly #listeners = new Map<string, Listener[]>(VERBS.map((verb) => [verb, []]));
-  readonly #told = new Told<T>();
   #running: { session: Session; started: Promise<void> } | undefined;
   /** The last one that was complete. It stays readable after a stop. */
   #store: Store | undefined;
+  /** It knows what the listeners have had, so that a restart gives them only the differences. */
+  #feed: Feed | undefined;
   #version = "";
   #hasSaidStale = false;
 
@@ -58,16 +62,14 @@ export class ListWatch<T extends Identified> {
   ) {
     this.#open = () => {
       const [kind, source] = sourceOf(watch.config, path);
-      return new Session(
-        kind,
-        { ...source, labelSelector, fieldSelector },
-        { notice: (notice) => this.#hear(notice), change: (state, health) => this.#change(state, health) },
+      return new Session("dropIn", kind, { ...source, labelSelector, fieldSelector }, (event, value) =>
+        event === "notice" ? this.#hear(value) : this.#change(event, value),
       );
     };
     if (autoStart) this.#launch();
   }
 
-  /** Resolves once every object has been told, or the informer has stopped. While it runs, this starts nothing. */
+  /** Resolves once the listeners have had every object, or the informer has stopped. While it runs, this starts nothing. */
   async start(): Promise<void> {
     if (!this.#running) this.#launch();
     await this.#running?.started;
@@ -101,7 +103,7 @@ export class ListWatch<T extends Identified> {
   }
 
   list(namespace?: string): ReadonlyArray<T> {
-    return unlessOutside(() => this.#store?.list(namespace || undefined))?.map((json) => JSON.parse(json)) ?? [];
+    return unlessOutside(() => this.#store?.list("", namespace || undefined))?.map((json) => JSON.parse(json)) ?? [];
   }
 
   latestResourceVersion(): string {
@@ -121,20 +123,19 @@ export class ListWatch<T extends Identified> {
 
   async #run(session: Session, onSynced: () => void): Promise<void> {
     try {
-      // client-node's reads never throw, so they answer from a stale view too.
-      const store = (await session.cache()).lastKnown();
+      const [store, feed] = await session.start((native) => native.subscribe(this.#feed));
       session.throwIfClosed();
-      this.#told.restart(this.#store);
-      this.#store = store;
+      // client-node's reads never throw, so they answer from a stale view too.
+      this.#store = store.lastKnown();
+      this.#feed = feed;
       let isSynced = false;
-      for await (const [event] of session.events<T>(store.subscribe())) {
-        session.throwIfClosed();
-        if (isSynced && event.type !== "SYNCED") this.#version = event.object.metadata?.resourceVersion ?? "";
-        for (const [verb, object] of this.#told.changes(event)) {
-          this.#emit(verb, object);
-          session.throwIfClosed();
-        }
-        if (event.type === "SYNCED") {
+      while (await feed.nextBatch()) {
+        for (const event of batchOf<T>(feed)) {
+          if (event.type !== "SYNCED") {
+            if (isSynced) this.#version = event.object.metadata?.resourceVersion ?? "";
+            this.#emit(VERB_OF[event.type], event.object);
+            continue;
+          }
           isSynced = true;
           // The session that went stale has been stopped, and this one has nothing to take back.
           const health = session.health();

@@ -1,6 +1,6 @@
 // Reads client-node's ways of naming a cluster and a collection.
 import { invalid } from "../error.js";
-import type { Kind, SessionOptions } from "../session.js";
+import type { DropInOptions, Kind } from "../session.js";
 
 /** What is used of @kubernetes/client-node's `KubeConfig`. */
 export interface KubeConfig {
@@ -15,7 +15,7 @@ interface Exported {
 
 const COLLECTION = /^\/(?:api\/(v[^/]+)|apis\/([^/]+\/[^/]+))(?:\/watch)?(?:\/namespaces\/([^/?]+))?\/([^/?]+)\/?$/;
 
-export function sourceOf(config: KubeConfig, path: string): [Kind, SessionOptions] {
+export function sourceOf(config: KubeConfig, path: string): [Kind, DropInOptions] {
   const [, core, grouped, namespace, plural] = COLLECTION.exec(path) ?? [];
   const apiVersion = core ?? grouped;
   if (!apiVersion || !plural) {

@@ -1,8 +1,6 @@
 import { EventEmitter } from "node:events";
-import { VigilError, invalid, isClosing, shielded } from "../error.js";
-import type { Feed } from "../native.js";
-import { startTimer } from "../options.js";
-import { Session, type SessionOptions } from "../session.js";
+import { VigilError, invalid, shielded } from "../error.js";
+import { type DropInOptions, Session, batchOf } from "../session.js";
 import type { Health, Notice } from "../types.js";
 import { type KubeConfig, sourceOf } from "./source.js";
 
@@ -32,42 +30,28 @@ export class Watch extends EventEmitter<WatchEvents> {
     const { timeoutSeconds, ...selection } = query ?? {};
     const seconds = Number(timeoutSeconds ?? 0);
     if (!(seconds >= 0)) throw invalid(`timeoutSeconds must be a number, not ${timeoutSeconds}`);
+    const timeout = seconds > 0 && seconds <= Number.MAX_SAFE_INTEGER ? seconds * 1000 : undefined;
     const controller = new AbortController();
-    const session = new Session(
-      kind,
-      { ...source, ...optionsOf(selection), signal: controller.signal },
-      { notice: (notice) => this.emit("notice", notice, path), change: (state, health) => this.emit(state, health, path) },
-    );
-    const feed = session.watch();
-    let atTimeout: VigilError | null = null;
-    let extensions = 50;
-    const timeOut = (): void => {
-      const { state, objects } = session.health();
-      // A slow callback has held up the end of the first sync.
-      if (state === "syncing" && objects > 0 && extensions-- > 0) return void (timer = startTimer(100, timeOut));
-      // A clean end says that all is well, and that the callback has had all that came.
-      if (state === "live") return void feed.then((events) => events.finish());
-      atTimeout = new VigilError({ kind: "Stale", message: `the watch was ${state} at its timeout` });
-      session.close();
-    };
-    let timer = seconds > 0 ? startTimer(seconds * 1000, timeOut) : undefined;
+    const options = { ...source, ...optionsOf(selection), timeout, signal: controller.signal };
+    const session = new Session("dropIn", kind, options, (event, value) => this.emit<string>(event, value, path));
     const finish = (error: unknown): void => {
-      clearTimeout(timer);
       session.close();
-      shielded(() => done(controller.signal.aborted ? controller.signal.reason : (error ?? atTimeout)));
+      shielded(() => done(controller.signal.aborted ? controller.signal.reason : error));
     };
-    void deliver(session, feed, callback).then(() => finish(null), finish);
+    void deliver(session, callback).then(() => finish(null), finish);
     return controller;
   }
 }
 
-async function deliver(session: Session, feed: Promise<Feed>, callback: Callback): Promise<void> {
+async function deliver(session: Session, callback: Callback): Promise<void> {
   try {
-    for await (const [event] of session.events(await feed)) {
-      if (event.type !== "SYNCED" && !session.isClosed) shielded(() => callback(event.type, event.object, event));
+    const feed = await session.start((native) => native.watch());
+    while (await feed.nextBatch()) {
+      for (const event of batchOf(feed)) {
+        if (event.type !== "SYNCED") shielded(() => callback(event.type, event.object, event));
+      }
     }
   } catch (error) {
-    if (isClosing(error)) return;
     if (!(error instanceof VigilError && error.kind === "VersionExpired")) throw error;
     const { message } = error;
     const object = { kind: "Status", apiVersion: "v1", status: "Failure", reason: "Expired", code: 410, message };
@@ -75,7 +59,7 @@ async function deliver(session: Session, feed: Promise<Feed>, callback: Callback
   }
 }
 
-function optionsOf({ labelSelector, fieldSelector, resourceVersion, ...others }: Query): SessionOptions {
+function optionsOf({ labelSelector, fieldSelector, resourceVersion, ...others }: Query): DropInOptions {
   const unknown = Object.keys(others).find((name) => others[name] !== undefined && !WITHOUT_EFFECT.includes(name));
   if (unknown) throw invalid(`kube-vigil's Watch does not take the parameter ${unknown}`);
   const version = resourceVersion?.toString();

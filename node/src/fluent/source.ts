@@ -1,7 +1,7 @@
 // Reads kubernetes-fluent-client's ways of naming a collection and of tuning a watch.
 import { invalid } from "../error.js";
 import { refuseUnknown } from "../options.js";
-import type { Kind, SessionOptions } from "../session.js";
+import type { DropInOptions, Kind } from "../session.js";
 
 export type Model = abstract new (...args: never[]) => object;
 
@@ -36,7 +36,7 @@ export async function kindOf(model: Model, { kindOverride }: Filters): Promise<E
   };
 }
 
-export function optionsOf(filters: Filters, config: WatchCfg): SessionOptions {
+export function optionsOf(filters: Filters, config: WatchCfg): DropInOptions {
   refuseUnknown(filters, ["namespace", "name", "labels", "fields", "kindOverride"]);
   refuseUnknown(config, ["resyncFailureMax", "resyncDelaySec", "relistIntervalSec", "lastSeenLimitSeconds"]);
   const { namespace, name, labels = {}, fields = {} } = filters;

@@ -1,8 +1,8 @@
 import { EventEmitter } from "node:events";
 import { VigilError, isClosing, shielded } from "../error.js";
-import type { Store } from "../native.js";
+import type { Feed, Store } from "../native.js";
 import { Session } from "../session.js";
-import type { Health, KubernetesObject, Notice } from "../types.js";
+import type { Health, Notice } from "../types.js";
 import { type Filters, type Model, type WatchCfg, kindOf, optionsOf } from "./source.js";
 
 export enum WatchPhase {
@@ -36,17 +36,6 @@ export enum WatchEvent {
 
 export type WatchAction<M extends Model> = (object: InstanceType<M>, phase: WatchPhase) => Promise<void> | void;
 
-interface Owed {
-  uid: string | undefined;
-  phase: WatchPhase;
-  /** The event's. A callback that fails may have changed the object that it was given. */
-  json: string;
-  since: number;
-}
-
-/** Keeps a callback that always throws from taking a whole core. */
-const LEAST_DELAY = 100;
-
 const ERROR_EVENTS: Record<string, WatchEvent> = {
   NetworkError: WatchEvent.NETWORK_ERROR,
   ListFailed: WatchEvent.LIST_ERROR,
@@ -62,11 +51,6 @@ export class Watcher<M extends Model> {
   readonly #callback: WatchAction<M>;
   readonly #config: WatchCfg;
   readonly #controller = new AbortController();
-  /** What the callback has yet to take, by name and in order, so that no successor overtakes a deletion. */
-  readonly #owed = new Map<string, Owed[]>();
-  #retry: NodeJS.Timeout | undefined;
-  /** Calls of the callback wait for this, so that they never overlap. */
-  #turn: Promise<void> = Promise.resolve();
   #started: Promise<void> | undefined;
   #session: Session | undefined;
   #store: Store | undefined;
@@ -79,10 +63,8 @@ export class Watcher<M extends Model> {
     this.#filters = filters;
     this.#callback = callback;
     this.#config = config;
-    this.#controller.signal.addEventListener("abort", () => {
-      clearTimeout(this.#retry);
-      this.#emit(WatchEvent.ABORT, this.#controller.signal.reason);
-    });
+    const { signal } = this.#controller;
+    signal.addEventListener("abort", () => this.#emit(WatchEvent.ABORT, signal.reason));
   }
 
   /** Resolves after the callbacks of the first list. It rejects if that list is refused for good. */
@@ -98,23 +80,20 @@ export class Watcher<M extends Model> {
 
   /** Undefined before the start. */
   health(): Health | undefined {
-    const health = this.#session?.health();
-    if (!health) return undefined;
-    for (const { since } of [...this.#owed.values()].flat()) {
-      health.consumerLagSeconds = Math.max(health.consumerLagSeconds, (performance.now() - since) / 1000);
-    }
-    return health;
+    return this.#session?.health();
   }
 
   async #run(onSynced: () => void): Promise<void> {
     try {
       const session = await this.#open();
       this.#openAuditWindow();
-      this.#store = await session.cache();
+      const [store, feed] = await session.start((native) => native.subscribe());
+      this.#store = store;
       this.#emitList();
-      for await (const [event, json] of session.events(this.#store.subscribe())) {
-        if (event.type === "SYNCED") onSynced();
-        else await this.#inTurn(() => this.#take(event.object, event.type as WatchPhase, json));
+      for (let json; (json = await feed.nextCall()) && !this.#controller.signal.aborted; ) {
+        const { type, object } = JSON.parse(json);
+        if (type === "SYNCED") onSynced();
+        else await this.#call(feed, object, type);
       }
     } catch (error) {
       if (this.#controller.signal.aborted || isClosing(error)) return;
@@ -129,59 +108,22 @@ export class Watcher<M extends Model> {
     const { namespace } = this.#filters;
     const root = kind.apiVersion.includes("/") ? "apis" : "api";
     this.#path = `/${root}/${kind.apiVersion}${namespace ? `/namespaces/${namespace}` : ""}/${kind.plural}`;
-    this.#session = new Session(
-      kind,
-      { ...optionsOf(this.#filters, this.#config), signal: this.#controller.signal },
-      { notice: (notice) => this.#hear(notice), change: (state, health) => this.#emit(state, health) },
+    const options = { ...optionsOf(this.#filters, this.#config), signal: this.#controller.signal };
+    this.#session = new Session("dropIn", kind, options, (event, value) =>
+      event === "notice" ? this.#hear(value) : this.#emit(event, value),
     );
     return this.#session;
   }
 
-  #inTurn(work: () => Promise<void>): Promise<void> {
-    this.#turn = this.#turn.then(work);
-    return this.#turn;
-  }
-
-  async #take(object: KubernetesObject, phase: WatchPhase, json: string): Promise<void> {
-    const { namespace, name, uid } = object.metadata ?? {};
-    const key = `${namespace}/${name}`;
-    const owed = this.#owed.get(key) ?? [];
-    const last = owed.at(-1);
-    if (last && last.uid === uid && last.phase !== WatchPhase.Deleted) {
-      // An object that the callback has not taken in is still new to it.
-      Object.assign(last, { json, phase: phase === WatchPhase.Modified ? last.phase : phase });
-    } else {
-      owed.push({ uid, phase, json, since: performance.now() });
+  async #call(feed: Feed, object: InstanceType<M>, phase: WatchPhase): Promise<void> {
+    try {
+      await this.#callback(object, phase);
+    } catch (error) {
+      feed.failed();
+      return this.#emit(WatchEvent.DATA_ERROR, error);
     }
-    this.#owed.set(key, owed);
-    await this.#deliver(key, owed.length === 1 ? object : undefined);
-  }
-
-  /** `parsed` saves parsing the first one again. */
-  async #deliver(key: string, parsed?: KubernetesObject): Promise<void> {
-    const owed = this.#owed.get(key) ?? [];
-    for (let next = owed[0]; next && !this.#controller.signal.aborted; next = owed[0]) {
-      const object: InstanceType<M> = parsed ?? JSON.parse(next.json).object;
-      try {
-        await this.#callback(object, next.phase);
-      } catch (error) {
-        this.#emit(WatchEvent.DATA_ERROR, error);
-        return this.#retryLater();
-      }
-      owed.shift();
-      this.#emit(WatchEvent.DATA, object, next.phase);
-    }
-    this.#owed.delete(key);
-  }
-
-  #retryLater(): void {
-    if (this.#controller.signal.aborted) return;
-    const again = async (): Promise<void> => {
-      this.#retry = undefined;
-      for (const key of this.#owed.keys()) await this.#deliver(key);
-    };
-    const delay = Math.max((this.#config.resyncDelaySec ?? 5) * 1000, LEAST_DELAY);
-    this.#retry ??= setTimeout(() => void this.#inTurn(again), delay);
+    feed.done();
+    this.#emit(WatchEvent.DATA, object, phase);
   }
 
   #hear({ type, error, version, attempt, count }: Notice): void {
@@ -217,7 +159,7 @@ export class Watcher<M extends Model> {
   /** It takes parsing every object, so it is done only for a listener. */
   #emitList(): void {
     if (!this.#store || this.events.listenerCount(WatchEvent.LIST) === 0) return;
-    const items: unknown[] = this.#store.list().map((json) => JSON.parse(json));
+    const items: unknown[] = this.#store.list("").map((json) => JSON.parse(json));
     this.#emit(WatchEvent.LIST, { metadata: { resourceVersion: this.#version }, items });
   }
 
