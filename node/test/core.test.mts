@@ -6,7 +6,7 @@ import { createRequire } from "node:module";
 import { describe, it } from "node:test";
 import { promisify } from "node:util";
 import { Worker } from "node:worker_threads";
-import { cache, waitUntil, watch } from "kube-vigil";
+import { VigilError, cache, waitUntil, watch } from "kube-vigil";
 import { stage, summarize, until } from "./stage.mts";
 
 describe("watch, cache and waitUntil", { concurrency: true }, () => {
@@ -123,6 +123,15 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig: powerless.kubeconfig })), { statusCode: 403 });
   });
 
+  it("a message spells an option as JavaScript does", async (test) => {
+    const { kubeconfig } = await stage(test);
+    await assert.rejects(cache("cm", { kubeconfig, auditInterval: 30 }), { message: /^auditInterval must be 1s or more/ });
+    const configMaps = watch("cm", { kubeconfig, maxStaleness: 30 });
+    await assert.rejects(Array.fromAsync(configMaps), { name: "VigilError", message: /^maxStaleness must be 5s or more/ });
+    assert.match(configMaps.health().lastError.message, /^maxStaleness/);
+    assert.throws(() => watch("cm", { max_staleness: 5000 }), { kind: "InvalidInput", message: /expected one of .*maxStaleness/ });
+  });
+
   it("an outage at the start is waited out, up to the timeout", async (test) => {
     const { kubeconfig, link, create } = await stage(test);
     await create("a");
@@ -184,6 +193,22 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
       .then(([object]) => require("node:worker_threads").parentPort.postMessage(object.metadata.namespace))`;
     const worker = new Worker(script, { eval: true, env: { ...process.env, KUBECONFIG: second.kubeconfig } });
     assert.deepEqual(await once(worker, "message"), [second.namespace]);
+  });
+
+  it("a worker has errors of its own class, and its end harms no cache that shares its connection", async (test) => {
+    const { kubeconfig, create } = await stage(test);
+    const script = `const { cache, VigilError } = require(${JSON.stringify(createRequire(import.meta.url).resolve("kube-vigil"))});
+      const { parentPort, workerData } = require("node:worker_threads");
+      cache("cm", workerData).then((maps) => maps.catchUp(-1)).catch((error) => parentPort.postMessage(error instanceof VigilError))`;
+    const worker = new Worker(script, { eval: true, workerData: { kubeconfig } });
+    assert.deepEqual(await once(worker, "message"), [true]);
+    const maps = await cache("cm", { kubeconfig });
+    await worker.terminate();
+    await create("a");
+    await maps.catchUp();
+    assert.equal(maps.size, 1);
+    maps.close();
+    assert.throws(() => maps.size, VigilError);
   });
 
   it("from CommonJS, an open cache keeps the process alive and a closed one does not", async (test) => {
