@@ -33,6 +33,12 @@ impl Instant {
     }
 }
 
+impl Default for Instant {
+    fn default() -> Self {
+        Self::now()
+    }
+}
+
 impl Add<Duration> for Instant {
     type Output = Self;
 

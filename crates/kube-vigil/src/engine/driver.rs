@@ -26,7 +26,8 @@ use super::{
     versions::Rediscovery,
 };
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Reason,
+    ApiKind, Client, Error, ErrorKind, Reason, Result,
+    error::invalid,
     object::{Incoming, TypeFields},
     wire::status,
 };
@@ -42,9 +43,7 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
     {
         settings.streaming_lists = StreamingLists::Later;
     }
-    if client.is_json_only() || memory.needs_json(&source.resource) {
-        source.best_format = Format::Json;
-    }
+    source.is_json_only = client.is_json_only() || memory.needs_json(&source.resource);
     settings.is_selective = source.is_selective();
     if settings.polling == Polling::Lists && source.sole_name.is_some() {
         settings.polling = Polling::ListsOrGets;
@@ -64,11 +63,7 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
     match tokio::runtime::Handle::try_current() {
         Ok(runtime) => drop(runtime.spawn(driver.run(cancellation))),
         Err(_) => {
-            let error = Error::new(
-                ErrorKind::InvalidInput,
-                "a watch must be started inside a tokio runtime",
-            );
-            driver.core.end = Some(End::Failed(error));
+            driver.core.end = Some(Err(invalid("a watch must be started inside a tokio runtime")))
         }
     }
 }
@@ -92,12 +87,7 @@ struct Core {
     reporter: Reporter,
     commands: VecDeque<Command>,
     rediscovery: Rediscovery,
-    end: Option<End>,
-}
-
-enum End {
-    Closed,
-    Failed(Error),
+    end: Option<Result<()>>,
 }
 
 impl Driver {
@@ -106,8 +96,9 @@ impl Driver {
         let mut timer = pin!(tokio::time::sleep(Time::ZERO));
         poll_fn(|cx| {
             let demands = self.core.reporter.monitor.take_demands(cx);
-            if demands.close || cancelled.poll_next_unpin(cx) == Poll::Ready(Some(())) {
-                self.core.end = Some(End::Closed);
+            let is_closing = self.core.reporter.monitor.is_closing();
+            if is_closing || cancelled.poll_next_unpin(cx) == Poll::Ready(Some(())) {
+                self.core.end = Some(Ok(()));
                 return Poll::Ready(());
             }
             let now = self.core.reporter.monitor.now();
@@ -197,12 +188,9 @@ impl Driver {
         let (now, wake_at) = (monitor.now(), monitor.instant(deadline).for_timer());
         if now >= deadline {
             self.renewal = self.core.client.renewal_under_way();
-            self.core.reporter.cause = self.renewal.as_ref().map(|_| {
-                Error::new(
-                    ErrorKind::Credentials,
-                    "still waiting for the credentials to be renewed",
-                )
-            });
+            let waiting = "still waiting for the credentials to be renewed";
+            self.core.reporter.cause =
+                self.renewal.is_some().then(|| Error::new(ErrorKind::Credentials, waiting));
             self.core.reporter.answers_pings = self.requests.answers_pings();
             self.core.tick(now);
             self.core.reporter.cause = None;
@@ -218,7 +206,8 @@ impl Driver {
     fn obey(&mut self) {
         let Core { commands, client, source, reporter, .. } = &mut self.core;
         while let Some(command) = commands.pop_front() {
-            let is_request = matches!(command, Command::Send(..) | Command::Prefetch(..));
+            let is_request =
+                matches!(command, Command::Machine(Output::Send(..) | Output::Prefetch(..)));
             reporter.counters.requests += u64::from(is_request);
             self.requests.obey(command, client, source, &reporter.monitor);
         }
@@ -232,8 +221,7 @@ impl Drop for Driver {
         (self.requests, self.renewal, self.link, self.core.rediscovery) = Default::default();
         let aborted = |why| Some(Error::new(ErrorKind::Aborted, why));
         let error = match self.core.end.take() {
-            Some(End::Failed(error)) => Some(error),
-            Some(End::Closed) => None,
+            Some(end) => end.err(),
             None if std::thread::panicking() => aborted("the watch's task panicked"),
             // `main` returned before the task had its turn to notice.
             None if self.core.reporter.monitor.is_closing() => None,
@@ -260,7 +248,7 @@ impl Core {
     }
 
     fn fall_back_to_json(&mut self, cause: &Error) {
-        if std::mem::replace(&mut self.source.best_format, Format::Json) == Format::Protobuf {
+        if !std::mem::replace(&mut self.source.is_json_only, true) {
             self.reporter.memory.note_need_for_json(&self.source.resource);
             self.reporter.warn(format!("{cause}, so the watch goes on in JSON and loses nothing"));
         }
@@ -286,14 +274,10 @@ impl Core {
     fn dispatch(&mut self, object: Option<&Scanned<'_>>) {
         while let Some(output) = self.machine.poll_output() {
             match output {
-                Output::Send(id, request) => self.commands.push_back(Command::Send(id, request)),
-                Output::Prefetch(id, request) => {
-                    self.commands.push_back(Command::Prefetch(id, request))
-                }
-                Output::Read(id) => self.commands.push_back(Command::Read(id)),
-                Output::Cancel { id, evict } => {
-                    self.commands.push_back(Command::Cancel { id, evict })
-                }
+                Output::Send(..)
+                | Output::Prefetch(..)
+                | Output::Read(_)
+                | Output::Cancel { .. } => self.commands.push_back(Command::Machine(output)),
                 Output::Event(event) => self.deliver(&event, object),
                 Output::Notice(Notice::StreamingListsUnsupported) => {
                     self.reporter.memory.note_streaming_failure(&self.source.resource);
@@ -315,8 +299,7 @@ impl Core {
                     self.reporter.report(notice, self.machine.version());
                 }
                 Output::End(ending) => {
-                    self.end =
-                        Some(End::Failed(self.reporter.explain(ending, self.source.kind.as_ref())))
+                    self.end = Some(Err(self.reporter.explain(ending, self.source.kind.as_ref())))
                 }
             }
         }
@@ -428,11 +411,9 @@ impl Listener for Answer<'_> {
         if self.purpose == Purpose::EtcdCheck && error.is_not_found() && core.source.learn_scope() {
             return self.input(Input::FormatChanged, None);
         }
-        if let Some(kind) = core
-            .source
-            .kind
-            .as_ref()
-            .filter(|kind| error.is_not_found() && !kind.group().is_empty())
+        if let Some(kind) = &core.source.kind
+            && error.is_not_found()
+            && !kind.group().is_empty()
         {
             core.rediscovery.start(&core.client, kind);
         }

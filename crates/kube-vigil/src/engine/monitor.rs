@@ -26,6 +26,7 @@ const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Monitor(Arc<Shared>);
 
+#[derive(Default)]
 struct Shared {
     id: String,
     resource: String,
@@ -40,10 +41,7 @@ struct Shared {
     broadcast: Mutex<Broadcast>,
     close: AtomicBool,
     on_close: Notify,
-    audit: AtomicBool,
-    relist: AtomicBool,
-    /// It covers all who have asked for a proof since the task last looked.
-    catch_up: Mutex<Option<Barrier>>,
+    demands: Mutex<Demands>,
     task: AtomicWaker,
 }
 
@@ -58,10 +56,12 @@ pub(crate) struct HandlerCounts {
     pub(crate) backlog: usize,
 }
 
+/// What has been asked of the task since it last looked.
+#[derive(Default)]
 pub(super) struct Demands {
-    pub(super) close: bool,
     pub(super) audit: bool,
     pub(super) relist: bool,
+    /// It covers all who have asked for a proof.
     pub(super) catch_up: Option<Barrier>,
 }
 
@@ -149,16 +149,17 @@ impl Monitor {
     pub(crate) fn ask_for_proof(&self, instant: Instant, deadline: Duration) {
         let asked_at = self.time(instant);
         let until = self.now() + deadline.min(LONGEST_TIMEOUT);
-        let mut order = self.0.catch_up.lock();
-        *order = Some(Barrier { asked_at, until }.merged_with(*order));
-        drop(order);
-        self.0.task.wake();
+        self.demand(|it| it.catch_up = Some(Barrier { asked_at, until }.merged_with(it.catch_up)));
+    }
+
+    fn demand(&self, change: impl FnOnce(&mut Demands)) {
+        change(&mut self.0.demands.lock());
+        self.wake();
     }
 
     /// Starts an audit as soon as the watch is connected. [`Notice::Audited`] gives the result.
     pub fn audit_now(&self) {
-        self.0.audit.store(true, Ordering::Relaxed);
-        self.0.task.wake();
+        self.demand(|it| it.audit = true);
     }
 
     /// Whether the watch's own task still runs when asked, whatever the server or the consumer
@@ -179,24 +180,7 @@ impl Monitor {
     }
 
     pub(super) fn new(id: String, resource: String, namespace: Option<String>) -> Self {
-        Self(Arc::new(Shared {
-            id,
-            resource,
-            namespace,
-            origin: Instant::now(),
-            accepts_unproven: AtomicBool::new(false),
-            published: RwLock::default(),
-            on_publish: Notify::new(),
-            backlog_since: Mutex::default(),
-            handler: Mutex::default(),
-            broadcast: Mutex::default(),
-            close: AtomicBool::new(false),
-            on_close: Notify::new(),
-            audit: AtomicBool::new(false),
-            relist: AtomicBool::new(false),
-            catch_up: Mutex::default(),
-            task: AtomicWaker::new(),
-        }))
+        Self(Arc::new(Shared { id, resource, namespace, ..Shared::default() }))
     }
 
     /// The monitor of a watch that could not start.
@@ -294,8 +278,7 @@ impl Monitor {
 
     /// Lists again at once, unless the watch is recovering or listing anyway.
     pub(crate) fn relist_now(&self) {
-        self.0.relist.store(true, Ordering::Relaxed);
-        self.0.task.wake();
+        self.demand(|it| it.relist = true);
     }
 
     pub(crate) fn why_ended(&self) -> Error {
@@ -313,12 +296,7 @@ impl Monitor {
 
     pub(super) fn take_demands(&self, cx: &Context<'_>) -> Demands {
         self.0.task.register(cx.waker());
-        Demands {
-            close: self.is_closing(),
-            audit: self.0.audit.swap(false, Ordering::Relaxed),
-            relist: self.0.relist.swap(false, Ordering::Relaxed),
-            catch_up: self.0.catch_up.lock().take(),
-        }
+        std::mem::take(&mut self.0.demands.lock())
     }
 
     pub(super) fn has_listeners(&self) -> bool {

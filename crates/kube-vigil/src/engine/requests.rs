@@ -2,24 +2,17 @@
 
 use std::task::Context;
 
-use kube_vigil_proto::{Request, RequestId};
+use kube_vigil_proto::{Output, Request, RequestId};
 
 use super::{Monitor, exchange::Exchange, probe::Probe, source::Source};
 use crate::{Client, connect::ConnectionHandle};
 
-/// What the state machine wants done.
+/// It waits until no exchange is being read.
 pub(super) enum Command {
-    Send(RequestId, Request),
-    Cancel {
-        id: RequestId,
-        evict: bool,
-    },
-    Prefetch(RequestId, Request),
-    Read(RequestId),
+    /// What the state machine wants done with a request.
+    Machine(Output),
     /// A probe was answered over this connection.
-    Follow {
-        connection: u64,
-    },
+    Follow { connection: u64 },
 }
 
 #[derive(Default)]
@@ -42,27 +35,25 @@ impl Requests {
         monitor: &Monitor,
     ) {
         match command {
-            Command::Send(id, request) => {
+            Command::Follow { connection } => self.probed_over = Some(connection),
+            Command::Machine(Output::Send(id, request)) => {
                 let exchange = self.start(request, client, source, monitor);
                 self.exchanges.push((id, exchange));
             }
-            Command::Cancel { id, evict } => {
+            Command::Machine(Output::Cancel { id, evict }) => {
                 let exchange = self.exchanges.extract_if(.., |(other, _)| *other == id).next();
                 if evict {
-                    exchange
-                        .as_ref()
-                        .map_or(&self.stream, |(_, exchange)| &exchange.handle)
-                        .evict();
+                    exchange.as_ref().map_or(&self.stream, |(_, it)| &it.handle).evict();
                 }
                 self.next_page.take_if(|(other, _)| *other == id);
             }
-            Command::Follow { connection } => self.probed_over = Some(connection),
-            Command::Prefetch(id, request) => {
+            Command::Machine(Output::Prefetch(id, request)) => {
                 self.next_page = Some((id, self.start(request, client, source, monitor)));
             }
-            Command::Read(id) => {
+            Command::Machine(Output::Read(id)) => {
                 self.exchanges.extend(self.next_page.take_if(|(other, _)| *other == id));
             }
+            Command::Machine(Output::Event(_) | Output::Notice(_) | Output::End(_)) => {}
         }
     }
 
@@ -87,13 +78,8 @@ impl Requests {
             }
             _ => {
                 let http = source.request(&request);
-                Exchange::start(
-                    client,
-                    request,
-                    format,
-                    http,
-                    self.probed_over.or(self.stream.usable_connection()),
-                )
+                let connection = self.probed_over.or(self.stream.usable_connection());
+                Exchange::start(client, request, format, http, connection)
             }
         };
         if let Request::Watch { .. } = exchange.request {

@@ -33,6 +33,7 @@ const STREAMED_PROBE_SECONDS: u64 = 2;
 #[derive(Clone, Copy)]
 pub(super) struct AsTable;
 
+#[derive(Default)]
 pub(crate) struct Source {
     /// A relay does not know it.
     pub(crate) kind: Option<ApiKind>,
@@ -48,8 +49,8 @@ pub(crate) struct Source {
     pub(crate) headers: HeaderMap,
     pub(crate) metadata_only: bool,
     pub(crate) as_table: bool,
-    /// It is JSON once this resource has shown that it needs that.
-    pub(crate) best_format: Format,
+    /// The client asks for no protobuf, or this resource has shown that it needs JSON.
+    pub(crate) is_json_only: bool,
     /// A relay learns these from the list.
     pub(crate) types: Option<TypeFields>,
     /// Such as `deployments.apps`.
@@ -65,28 +66,23 @@ impl Source {
     pub(super) fn of(collection: Collection, metadata_only: bool) -> Self {
         let sole_name = collection.sole_name().map(str::to_owned);
         let Collection { kind, path, namespace, label_selector, field_selector, .. } = collection;
-        let is_cluster_scoped = !kind.is_namespaced();
-        let resource = kind.resource();
-        let types = Some(TypeFields::new(kind.api_version(), kind.kind()));
-        let (parameters, headers) = Default::default();
         Self {
+            is_cluster_scoped: !kind.is_namespaced(),
+            resource: kind.resource(),
+            types: Some(TypeFields::new(kind.api_version(), kind.kind())),
             kind: Some(kind),
-            probe_forms_refused: 0,
-            list_refused_at: None,
             path,
             label_selector,
             field_selector,
-            parameters,
-            headers,
             metadata_only,
-            as_table: false,
-            best_format: Format::Protobuf,
-            types,
-            resource,
             namespace,
             sole_name,
-            is_cluster_scoped,
+            ..Self::default()
         }
+    }
+
+    fn best_format(&self) -> Format {
+        if self.is_json_only { Format::Json } else { Format::Protobuf }
     }
 
     /// FNV-1a of path and selectors. Checkpoints are filed under it, so it must never change.
@@ -177,7 +173,7 @@ impl Source {
         let streaming = streaming.parameters();
         let streaming = streaming.iter().map(|(name, value)| (*name, &**value));
         let parameters: Vec<_> = streaming.chain(by_name.into_iter().skip(1)).collect();
-        let accept = media::accept(Extent::Metadata, self.best_format);
+        let accept = media::accept(Extent::Metadata, self.best_format());
         let streamed_from = if skips_name { &self.path } else { &path };
         let stream = Some(self.get(streamed_from, &parameters, Some(accept))?);
 
@@ -221,7 +217,7 @@ impl Source {
             // A relay's objects go on as JSON.
             (_, None) => false,
         };
-        if has_schema { self.best_format } else { Format::Json }
+        if has_schema { self.best_format() } else { Format::Json }
     }
 
     fn get_metadata(
@@ -229,7 +225,7 @@ impl Source {
         path: &str,
         parameters: &[(&str, &str)],
     ) -> Result<http::Request<Bytes>> {
-        self.get(path, parameters, Some(media::accept(Extent::MetadataList, self.best_format)))
+        self.get(path, parameters, Some(media::accept(Extent::MetadataList, self.best_format())))
     }
 
     pub(super) fn request(&self, request: &Request) -> Result<http::Request<Bytes>> {

@@ -6,7 +6,7 @@ use http::{
     HeaderMap, HeaderValue,
     header::{ACCEPT, WARNING},
 };
-use kube_vigil_proto::{Format, Settings, Start, StreamingLists};
+use kube_vigil_proto::{Settings, Start, StreamingLists};
 
 use crate::{
     Client, Object, Result,
@@ -65,35 +65,17 @@ pub struct Relay(Queue<Relayed>);
 impl Relay {
     /// Starts it, on the current tokio runtime.
     pub fn start(client: &Client, request: RelayRequest) -> Self {
-        let RelayRequest {
-            path,
-            label_selector,
-            field_selector,
-            parameters,
-            headers,
-            resource,
-            namespace,
-            ..
-        } = request;
-        let accept = headers.get(ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let metadata_only = accept.contains("as=PartialObjectMetadata");
+        let accept = request.headers.get(ACCEPT).and_then(|value| value.to_str().ok());
         let source = Source {
-            kind: None,
-            probe_forms_refused: 0,
-            list_refused_at: None,
-            path,
-            label_selector,
-            field_selector,
-            parameters,
-            headers,
-            metadata_only,
-            as_table: false,
-            best_format: Format::Protobuf,
-            types: None,
-            resource,
-            namespace,
-            sole_name: None,
-            is_cluster_scoped: false,
+            metadata_only: accept.is_some_and(|it| it.contains("as=PartialObjectMetadata")),
+            path: request.path,
+            label_selector: request.label_selector,
+            field_selector: request.field_selector,
+            parameters: request.parameters,
+            headers: request.headers,
+            resource: request.resource,
+            namespace: request.namespace,
+            ..Source::default()
         };
         let (is_table, mut is_listing) = (source.relays_tables(), false);
         let mut reached = request.version.clone().unwrap_or_default();
