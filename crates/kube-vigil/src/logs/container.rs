@@ -89,53 +89,46 @@ impl Container {
         is_one_of_many: bool,
     ) -> Self {
         let (shared, pod_uid) = (shared.clone(), pod.metadata.uid.clone());
-        let eviction = pod.eviction().filter(|_| is_one_of_many).map(Into::into);
+        let eviction = if is_one_of_many { pod.eviction().map(Into::into) } else { None };
         Self { shared, origin, pod_uid, eviction, stream: None, held_up: None }
     }
 
     /// Reads the log as far as it goes now. It tells whether the container had one to give.
-    pub(super) async fn read_once(self, never_started: Option<Error>) -> bool {
+    pub(super) async fn read_once(mut self, never_started: Option<Error>) -> bool {
         let options = LogOptions { follow: false, ..self.shared.options.log.clone() };
-        let ending = self.ending();
-        ending(
-            Reader::new(self, options, None)
-                .read()
-                .await
-                .map_err(|error| never_started.unwrap_or(error)),
-        )
+        let outcome = Reader::new(&mut self, options, None).read().await;
+        self.report(outcome.map_err(|error| never_started.unwrap_or(error)))
     }
 
     /// `was_there` tells a pod that existed at the start from one that came later.
-    pub(super) async fn follow(self, status: watch::Receiver<Status>, was_there: bool) {
-        let (options, ending) = (self.shared.options.log.clone(), self.ending());
-        let reader = Reader::new(self, options, Some(status.clone()));
+    pub(super) async fn follow(mut self, status: watch::Receiver<Status>, was_there: bool) {
+        let options = self.shared.options.log.clone();
+        let reader = Reader::new(&mut self, options, Some(status.clone()));
         let outcome = if was_there { reader } else { reader.with_every_run() }.read().await;
-        ending(outcome.and_then(|()| status.borrow().never_started().map_or(Ok(()), Err)));
+        self.report(outcome.and_then(|()| status.borrow().never_started().map_or(Ok(()), Err)));
     }
 
-    /// What tells of the outcome, and gives false for an evicted pod's lack of a log.
-    fn ending(&self) -> impl FnOnce(Result<()>) -> bool + use<> {
-        let (shared, name, eviction) = (self.shared.clone(), self.name(), self.eviction.clone());
-        move |outcome| {
-            match (outcome, eviction) {
-                (Err(error), Some(reason)) if !error.is_forbidden() => {
-                    tracing::info!("{name} has no log, since its node has ended it ({reason})");
-                    return false;
-                }
-                (Err(error), _) => shared.fail(error.context(name)),
-                (Ok(()), _) => {}
-            }
-            true
+    /// Passes an error on. An evicted pod's lack of a log is none, and gives false.
+    fn report(&self, outcome: Result<()>) -> bool {
+        let Err(error) = outcome else { return true };
+        let name = self.origin.describe();
+        if let Some(reason) = &self.eviction
+            && !error.is_forbidden()
+        {
+            tracing::info!("{name} has no log, since its node has ended it ({reason})");
+            return false;
         }
+        self.shared.fail(error.context(name));
+        true
     }
 }
 
-impl Host for Container {
+impl Host for &mut Container {
     async fn open(&self, options: LogOptions, is_aside: bool) -> Result<Body> {
         let Shared { client, readings, timeout, .. } = &*self.shared;
         let mut turn = if is_aside { None } else { readings.clone().acquire_owned().await.ok() };
-        let follows = options.follow;
-        let held = turn.take_if(|_| !follows);
+        // A followed stream takes its turn only until it is open.
+        let held = if options.follow { None } else { turn.take() };
         self.origin.open(client, options, (&HeaderMap::new(), *timeout), held).await
     }
 
@@ -170,16 +163,17 @@ impl Host for Container {
         let Shared { room, streams, held_up, .. } = &*self.shared;
         let take = |from: &Arc<Semaphore>| from.clone().try_acquire_owned().ok();
         let is_held_up = has_lines && room.available_permits() == 0;
-        self.held_up = is_held_up.then(|| self.held_up.take().or_else(|| take(held_up))).flatten();
+        self.held_up =
+            if is_held_up { self.held_up.take().or_else(|| take(held_up)) } else { None };
         self.stream = self.stream.take().or_else(|| take(streams));
         self.stream.is_some() && (!is_held_up || self.held_up.is_some())
     }
 
-    fn patience(&self) -> Option<Duration> {
+    fn give_up_after(&self) -> Option<Duration> {
         self.shared.give_up_after
     }
 
     fn name(&self) -> String {
-        format!("container {} of pod {}", self.origin.container, self.origin.pod)
+        self.origin.describe()
     }
 }

@@ -21,6 +21,12 @@ pub(super) struct Origin {
     pub(super) container: String,
 }
 
+impl Origin {
+    pub(super) fn describe(&self) -> String {
+        format!("container {} of pod {}", self.container, self.pod)
+    }
+}
+
 impl LogLine {
     pub(super) fn new(origin: &Arc<Origin>, bytes: Bytes, is_cut: bool) -> Self {
         Self { origin: origin.clone(), bytes, is_cut, lossy: OnceLock::new() }

@@ -4,6 +4,7 @@
 //! lines, and [`relay`] for another program's request.
 
 mod container;
+mod kubelet;
 mod line;
 mod ownership;
 mod piece;

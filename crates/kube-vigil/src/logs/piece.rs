@@ -5,29 +5,13 @@ use std::ops::Range;
 use bytes::{Bytes, BytesMut};
 use jiff::Timestamp;
 
+use super::kubelet;
 use crate::{Result, error::bad_answer};
 
 /// So that a log without newlines cannot fill the memory.
 const LINE_LIMIT: usize = 1 << 20;
 /// RFC 3339 with nanoseconds and an offset, and a space.
 const LONGEST_STAMP: usize = 36;
-/// A kubelet sends its head before it opens the log. So it can tell of a failure only in the body
-/// of a 200, with no timestamp and no newline.
-const FAILURES: [&str; 13] = [
-    "context cancel",
-    "failed to create fsnotify watcher",
-    "failed to get parse function",
-    "failed to open log file",
-    "failed to read log file",
-    "failed to reset seek in log file",
-    "failed to seek ",
-    "failed to tail ",
-    "failed to try resolving symlinks",
-    "failed to watch ",
-    "rpc error",
-    "unable to retrieve container logs",
-    "unexpected stream type",
-];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Piece {
@@ -90,10 +74,10 @@ impl Splitter {
 
     fn take(&mut self, length: usize) -> Result<Piece> {
         let (bytes, offset) = (self.unread.split_to(length).freeze(), self.offset);
-        let piece = Piece { stamp: stamp_of(&bytes).filter(|_| offset == 0), bytes, offset };
+        let stamp = if offset == 0 { stamp_of(&bytes) } else { None };
+        let piece = Piece { stamp, bytes, offset };
         (self.searched, self.offset) = (0, if piece.ends_its_line() { 0 } else { offset + length });
-        let is_failure = |words: &&str| piece.bytes.starts_with(words.as_bytes());
-        if offset == 0 && !piece.ends_its_line() && FAILURES.iter().any(is_failure) {
+        if offset == 0 && !piece.ends_its_line() && kubelet::is_failure(&piece.bytes) {
             let words = String::from_utf8_lossy(&piece.bytes[..length.min(200)]);
             return Err(bad_answer(format!("the kubelet says {words:?}")));
         }
@@ -103,9 +87,10 @@ impl Splitter {
 
 /// The time that `text` starts with, and its length with the space after it.
 fn stamp_of(text: &[u8]) -> Option<(Timestamp, usize)> {
-    let is_date = text.first()?.is_ascii_digit() && text.get(10) == Some(&b'T');
-    let space =
-        text.iter().take(LONGEST_STAMP).position(|byte| *byte == b' ').filter(|_| is_date)?;
+    if !text.first()?.is_ascii_digit() || text.get(10) != Some(&b'T') {
+        return None;
+    }
+    let space = text.iter().take(LONGEST_STAMP).position(|byte| *byte == b' ')?;
     Some((str::from_utf8(&text[..space]).ok()?.parse().ok()?, space + 1))
 }
 

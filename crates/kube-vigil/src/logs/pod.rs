@@ -151,12 +151,9 @@ impl Status {
         let Some(status) = pod.status_of(container) else { return };
         let (state, count) = (&status.state, status.restart_count);
         // A container that the runtime has lost is shown as ended, and has no log.
-        let ended = |state: &State| {
-            state
-                .terminated
-                .as_ref()
-                .filter(|it| it.reason != "ContainerStatusUnknown")
-                .map(|it| it.id.clone())
+        let ended = |state: &State| match &state.terminated {
+            Some(end) if end.reason != "ContainerStatusUnknown" => Some(end.id.clone()),
+            _ => None,
         };
         // Not every node gives ids.
         let or_count =
@@ -220,23 +217,24 @@ impl Pod {
     }
 
     pub(super) fn hindrance(&self, container: &str) -> String {
-        let failure = self
-            .status
-            .init_container_statuses
-            .iter()
-            .filter(|it| it.name != container)
-            .find_map(|init| {
-                let last =
-                    init.last_state.terminated.as_ref().filter(|_| init.state.waiting.is_some());
-                let code = init.state.terminated.as_ref().or(last)?.exit_code;
-                (code != 0).then(|| {
-                    format!("the init container {} has failed with exit code {code}", init.name)
-                })
-            });
+        for init in self.status.init_container_statuses.iter().filter(|it| it.name != container) {
+            // While it waits for its next try, its last state has the exit.
+            let state = if init.state.waiting.is_some() && init.state.terminated.is_none() {
+                &init.last_state
+            } else {
+                &init.state
+            };
+            if let Some(Detail { exit_code: code, .. }) = state.terminated
+                && code != 0
+            {
+                return format!(
+                    "the init container {} has failed with exit code {code}",
+                    init.name
+                );
+            }
+        }
         let waiting = self.status_of(container).and_then(|status| status.state.waiting.as_ref());
-        let reason =
-            self.eviction().or(waiting.map(|it| &*it.reason)).unwrap_or(&self.status.phase);
-        failure.unwrap_or_else(|| reason.into())
+        self.eviction().or(waiting.map(|it| &*it.reason)).unwrap_or(&self.status.phase).into()
     }
 
     fn container_names(&self) -> impl Iterator<Item = &String> {
@@ -245,13 +243,12 @@ impl Pod {
     }
 
     fn status_of(&self, container: &str) -> Option<&ContainerStatus> {
-        let PodStatus {
-            init_container_statuses,
-            container_statuses,
-            ephemeral_container_statuses,
-            ..
-        } = &self.status;
-        let all = [init_container_statuses, container_statuses, ephemeral_container_statuses];
-        all.into_iter().flatten().find(|status| status.name == container)
+        let status = &self.status;
+        let mut all = status
+            .init_container_statuses
+            .iter()
+            .chain(&status.container_statuses)
+            .chain(&status.ephemeral_container_statuses);
+        all.find(|status| status.name == container)
     }
 }

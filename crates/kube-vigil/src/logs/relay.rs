@@ -165,7 +165,7 @@ impl Host for Relayed {
         self.answered.cancel();
     }
 
-    fn patience(&self) -> Option<Duration> {
+    fn give_up_after(&self) -> Option<Duration> {
         Some(if self.answered.is_cancelled() { self.give_up_after } else { Duration::ZERO })
     }
 

@@ -40,11 +40,11 @@ impl Origin {
             ("sinceTime", options.since_time.map(|it| format!("{it:.0}"))),
             ("insecureSkipTLSVerifyBackend", switch(options.insecure_skip_tls_verify_backend)),
         ];
-        let call = Call::new(client, Method::GET, self.pod_path()? + "/log")
+        let mut call = Call::new(client, Method::GET, self.pod_path()? + "/log")
             .accept("application/json, */*");
-        let mut call = parameters
-            .into_iter()
-            .fold(call, |call, (name, value)| call.param(name, &value.unwrap_or_default()));
+        for (name, value) in parameters {
+            call = call.param(name, &value.unwrap_or_default());
+        }
         call.headers.extend(headers.clone());
         (call.retries, call.timeout) = (false, timeout);
         let mut reply = call.open().await?;

@@ -5,19 +5,21 @@
 //!
 //! | What a node may get wrong | What the reader does |
 //! |---|---|
-//! | An answer can end early and look whole | It asks where the log ends, and reads until it is there (`survey`) |
+//! | An answer can end early and look whole | It asks where the log ends, and reads until it is there (`end`) |
 //! | The clock can step, so `sinceTime` can hide lines | It resumes with `tailLines`, and finds its last lines again (`run`) |
 //! | `tailLines` may be ignored, and counts records and not lines | It skips to its position, and asks for more if that is not there |
 //! | Timestamps may be missing, or stand within a line | It checks them against the log without timestamps (`output`) |
 //! | `restartCount` can fall or rise early | It knows a run by its container's id, and by its lines (`restarts`) |
 
+mod end;
+mod follow;
 mod output;
 mod reading;
 mod restarts;
 mod run;
 #[cfg(test)]
 mod simulation;
-mod survey;
+mod start;
 
 use std::time::Duration;
 
@@ -31,6 +33,7 @@ use tokio::{
 
 use self::output::Output;
 use super::{
+    kubelet::is_refusal,
     piece::Piece,
     pod::{Run, Status},
     position::Position,
@@ -90,7 +93,7 @@ pub(super) trait Host: Send + Sync {
     fn started(&mut self) {}
 
     /// How long to go on while requests fail, if not for ever.
-    fn patience(&self) -> Option<Duration>;
+    fn give_up_after(&self) -> Option<Duration>;
 
     /// For messages.
     fn name(&self) -> String;
@@ -129,8 +132,6 @@ struct RunState {
     overshoots: u32,
     /// Where the log ended when we first looked, until a reading has come by there.
     owed: Option<Position>,
-    /// The last reading came by the place that it was to reach.
-    has_passed_goal: bool,
     /// The file starts with what the kubelet cannot parse, and has this many records after that.
     readable: Option<u64>,
 }
@@ -144,18 +145,11 @@ impl<H: Host> Reader<H> {
     ) -> Self {
         options.follow &= !options.previous;
         let status = status.unwrap_or_else(|| watch::channel(Status::unknown()).1);
-        let run = RunState { is_previous: options.previous, ..RunState::default() };
-        let mut reader = Self {
-            host,
-            output: Output::new(&options),
-            options,
-            asked_at: Instant::now(),
-            status,
-            run,
-        };
-        reader.run.identity = reader.status.borrow().latest.clone();
-        reader.run.is_done = reader.run.identity.is_none();
-        reader
+        let identity = status.borrow().latest.clone();
+        let is_done = identity.is_none();
+        let run =
+            RunState { identity, is_done, is_previous: options.previous, ..RunState::default() };
+        Self { host, output: Output::new(&options), options, asked_at: Instant::now(), status, run }
     }
 
     /// For a pod that has appeared since the request, all of whose runs are wanted.
@@ -174,8 +168,8 @@ impl<H: Host> Reader<H> {
         let (mut failures, mut failing_since, mut told) = (0, Instant::now(), String::new());
         while !self.output.is_full() {
             let status = self.status.borrow_and_update().clone();
-            let has_news = self.is_new_run(&status);
-            if self.run.is_done && !has_news {
+            let has_new_run = self.is_new_run(&status);
+            if self.run.is_done && !has_new_run {
                 if status.is_last_turn {
                     return Ok(());
                 }
@@ -188,23 +182,27 @@ impl<H: Host> Reader<H> {
                 continue;
             }
             if status.is_gone {
-                return self.leave(has_news).await;
+                if has_new_run {
+                    // That whole run is lost, however ours has ended.
+                    (self.run.is_done, self.run.has_closed) = (false, false);
+                }
+                return self.leave().await;
             }
             let sent_before = self.output.bytes();
-            let outcome = match has_news {
-                true => self.move_on(&status).await,
-                false => self.read_run(&status).await,
+            let outcome = if has_new_run {
+                self.move_on(&status).await
+            } else {
+                self.read_run(&status).await
             };
             self.flush().await?;
             if outcome.is_ok() || self.output.bytes() > sent_before || failures == 0 {
                 (failures, failing_since) = (0, Instant::now());
             }
-            match outcome {
-                Err(error) if !self.output.is_full() => {
-                    self.bear(error, failures, failing_since.elapsed()).await?;
-                    failures = failures.saturating_add(1);
-                }
-                _ => {}
+            if let Err(error) = outcome
+                && !self.output.is_full()
+            {
+                self.back_off(error, failures, failing_since.elapsed()).await?;
+                failures = failures.saturating_add(1);
             }
             if self.run.is_done && !status.is_known {
                 break;
@@ -214,7 +212,7 @@ impl<H: Host> Reader<H> {
     }
 
     /// Waits before the next attempt, unless the error is final.
-    async fn bear(&mut self, error: Error, failures: u32, failing_for: Duration) -> Result<()> {
+    async fn back_off(&mut self, error: Error, failures: u32, failing_for: Duration) -> Result<()> {
         let status = self.status.borrow().clone();
         let is_refusal = is_refusal(&error);
         self.run.has_closed &= is_refusal;
@@ -225,19 +223,19 @@ impl<H: Host> Reader<H> {
             return self.give_run_up(&error.to_string()).await;
         }
         if is_refusal && status.is_known && (self.run.is_started || !status.is_last_turn) {
-            if !status.is_lost
-                && failing_for > if status.is_running { REFUSALS.1 } else { REFUSALS.0 }
-            {
-                return match status.is_running || !self.run.is_started && status.is_last_turn {
-                    true => Err(error),
-                    false => self.give_run_up(&error.to_string()).await,
-                };
+            let limit = if status.is_running { REFUSALS.1 } else { REFUSALS.0 };
+            if !status.is_lost && failing_for > limit {
+                if status.is_running || !self.run.is_started && status.is_last_turn {
+                    return Err(error);
+                }
+                return self.give_run_up(&error.to_string()).await;
             }
         } else if !error.is_transient()
             || failures >= RETRIES && (is_refusal || !self.options.follow)
         {
             return Err(error);
-        } else if let Some(limit) = self.host.patience().filter(|limit| failing_for >= *limit) {
+        } else if let Some(limit) = self.host.give_up_after().filter(|limit| failing_for >= *limit)
+        {
             return Err(if limit.is_zero() {
                 error
             } else {
@@ -261,21 +259,16 @@ impl<H: Host> Reader<H> {
         self.host.tell_of_gap(gap).await
     }
 
-    /// Ends early with news of the pod.
+    /// Ends early when the pod's status changes.
     async fn pause(&mut self, duration: Duration) {
-        let _ = timeout(duration, news(&mut self.status)).await;
+        let _ = timeout(duration, status_changed(&mut self.status)).await;
     }
 }
 
-async fn news(status: &mut watch::Receiver<Status>) {
+async fn status_changed(status: &mut watch::Receiver<Status>) {
     if status.changed().await.is_err() {
         std::future::pending().await
     }
-}
-
-/// The kubelet has no such log at present.
-fn is_refusal(error: &Error) -> bool {
-    matches!(error.code(), Some(400 | 404)) || error.kind() == ErrorKind::BadData
 }
 
 fn cut_short() -> Error {

@@ -82,7 +82,9 @@ impl Output {
             (self.bytes + bytes.len() as u64, self.batch_bytes + bytes.len() + size_of::<Line>());
         self.lines_left = self.lines_left.map(|it| it - u64::from(!is_cut));
         let is_cut = is_cut && !self.is_full();
-        self.batch.extend((!bytes.is_empty()).then_some((bytes, is_cut)));
+        if !bytes.is_empty() {
+            self.batch.push((bytes, is_cut));
+        }
     }
 }
 
@@ -177,7 +179,9 @@ impl<H: Host> Reader<H> {
                 }
                 verdict.unwrap_or(stamps_records || starts_a_record)
             };
-            stamps.extend(is_the_nodes.then_some(range));
+            if is_the_nodes {
+                stamps.push(range);
+            }
         }
         Ok(stamps)
     }
@@ -200,10 +204,14 @@ impl<H: Host> Reader<H> {
         let before = &piece.bytes[from.max(stamp.start.saturating_sub(CONTEXT))..stamp.start];
         let joined = [before, &piece.bytes[stamp.end..to.min(stamp.end + CONTEXT)]].concat();
         let starts_line = stamp.start + piece.offset == 0;
-        let verdict = |plain: &Piece| match starts_line {
-            _ if memmem::find(&plain.bytes, model).is_some() => Some(false),
-            true => plain.bytes.starts_with(&joined).then_some(true),
-            false => memmem::find(&plain.bytes, &joined).map(|_| true),
+        let verdict = |plain: &Piece| {
+            if memmem::find(&plain.bytes, model).is_some() {
+                Some(false)
+            } else if starts_line {
+                plain.bytes.starts_with(&joined).then_some(true)
+            } else {
+                memmem::find(&plain.bytes, &joined).map(|_| true)
+            }
         };
         let since_time = Timestamp::from_second(since.as_second()).ok();
         let by_tail = self.request(self.options.tail_lines.or(self.run.readable));
@@ -211,7 +219,7 @@ impl<H: Host> Reader<H> {
         // The container may have been restarted since the line came.
         let previous = LogOptions { previous: true, ..since.clone() };
         let mut refusal = None;
-        for request in [since, by_tail, previous] {
+        for (attempt, request) in [since, by_tail, previous].into_iter().enumerate() {
             let search = async {
                 let mut reading =
                     self.open(LogOptions { timestamps: false, ..request }, false).await?;
@@ -230,17 +238,17 @@ impl<H: Host> Reader<H> {
                 Ok(reading.unfinished.as_ref().and_then(verdict).or(found))
             };
             match search.await {
+                Err(error) if is_refusal(&error) && attempt == 0 => refusal = Some(error),
+                Err(error) if is_refusal(&error) => {}
                 Ok(None) => {}
-                Err(error) if is_refusal(&error) => refusal = refusal.or(Some(Some(error))),
                 outcome => return outcome,
             }
-            refusal.get_or_insert(None);
         }
         // A log that is only lost for a while can be asked again, unless it has yet to give a line.
-        refusal
-            .flatten()
-            .filter(|it| it.code() == Some(400) && self.output.bytes > 0)
-            .map_or(Ok(None), Err)
+        match refusal {
+            Some(error) if error.code() == Some(400) && self.output.bytes > 0 => Err(error),
+            _ => Ok(None),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::{Body, Host, LogOptions, Reader};
 use crate::{
     Error, ErrorKind, Result,
     logs::{
+        kubelet,
         piece::{Piece, Splitter},
         position::Position,
     },
@@ -85,13 +86,12 @@ impl<H: Host> Reader<H> {
     /// `is_whole` tells that it starts where the file does.
     pub(super) async fn open(&self, request: LogOptions, is_whole: bool) -> Result<Reading> {
         let is_aside = !request.timestamps;
-        let unanswered =
-            |_| Error::new(ErrorKind::Timeout, "the request for the log was not answered");
-        let body = match request.follow {
-            true => {
-                timeout(STALL, self.host.open(request, is_aside)).await.map_err(unanswered)??
-            }
-            false => self.host.open(request, is_aside).await?,
+        let body = if request.follow {
+            let unanswered =
+                |_| Error::new(ErrorKind::Timeout, "the request for the log was not answered");
+            timeout(STALL, self.host.open(request, is_aside)).await.map_err(unanswered)??
+        } else {
+            self.host.open(request, is_aside).await?
         };
         let cursor = if is_whole { Position::default() } else { Position::anywhere() };
         Ok(Reading {
@@ -114,11 +114,14 @@ impl<H: Host> Reader<H> {
             Ok(opened) => return Ok(opened),
             Err(refusal) => refusal,
         };
+        // The tail doubles until it reaches that record, and then the two bounds close in on it.
         let (mut good, mut bad) = (0, records.unwrap_or(u64::MAX));
         while good + 1 < bad {
             let tried = (good * 2 + 1).min(good + (bad - good) / 2);
-            *if self.try_tail(Some(tried), false).await?.is_ok() { &mut good } else { &mut bad } =
-                tried;
+            match self.try_tail(Some(tried), false).await? {
+                Ok(_) => good = tried,
+                Err(_) => bad = tried,
+            }
             if good > u32::MAX.into() {
                 return Err(refusal);
             }
@@ -134,9 +137,7 @@ impl<H: Host> Reader<H> {
     ) -> Result<Result<(Reading, Option<Piece>)>> {
         let mut reading = self.open(self.request(records), is_whole).await?;
         match reading.next().await {
-            Err(error) if error.to_string().contains("failed to get parse function") => {
-                Ok(Err(error))
-            }
+            Err(error) if kubelet::is_unparsable(&error) => Ok(Err(error)),
             first => Ok(Ok((reading, first?))),
         }
     }

@@ -22,6 +22,13 @@ use crate::{
 const ROTATED: &str = "the log was rotated or replaced while it was not being read";
 const RESTARTED: &str = "the container restarted before they could be read";
 
+/// Which of its two logs the kubelet is asked for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Slot {
+    Latest,
+    Previous,
+}
+
 impl<H: Host> Reader<H> {
     pub(super) fn is_new_run(&self, status: &Status) -> bool {
         status.latest.as_ref().is_some_and(|latest| {
@@ -47,7 +54,7 @@ impl<H: Host> Reader<H> {
         if self.run.is_started && self.host.is_replaced().await? {
             return self.await_deletion().await;
         }
-        let found = self.end_of_previous().await?;
+        let found = self.end_of(Slot::Previous).await?;
         // The pod says that there is one, so the kubelet may only have lost it for a moment.
         if found.is_none() && status.is_known {
             return Ok(());
@@ -69,7 +76,7 @@ impl<H: Host> Reader<H> {
             if self.host.is_replaced().await? {
                 return self.await_deletion().await;
             }
-            if self.is_in_previous().await? {
+            if self.switch_to(Slot::Previous).await? {
                 return Ok(());
             }
             // The stream has closed because the run has ended, if the pod soon says so.
@@ -94,7 +101,7 @@ impl<H: Host> Reader<H> {
         (self.run.unfinished, self.run.owed) = (None, None);
         self.output.skip(0);
         if !self.run.is_previous {
-            self.run.precursor = Some(self.end_of_previous().await?);
+            self.run.precursor = Some(self.end_of(Slot::Previous).await?);
         }
         Ok(())
     }
@@ -114,19 +121,22 @@ impl<H: Host> Reader<H> {
         Ok(matches!(timeout(BRIEF, end).await, Ok(Ok(()))))
     }
 
-    /// If the run before the kubelet's latest holds the position, it goes on from there.
-    async fn is_in_previous(&mut self) -> Result<bool> {
-        let was_previous = std::mem::replace(&mut self.run.is_previous, true);
-        let found = self.holds_position().await;
-        self.run.is_previous = was_previous || matches!(found, Ok(true));
-        found
+    /// Goes on in that run if it holds the position, and tells whether it does.
+    async fn switch_to(&mut self, slot: Slot) -> Result<bool> {
+        let was_previous = std::mem::replace(&mut self.run.is_previous, slot == Slot::Previous);
+        let found = self.catch_up(None).await;
+        if matches!(found, Ok(Found::All | Found::Part)) {
+            return Ok(true);
+        }
+        self.run.is_previous = was_previous;
+        match found {
+            Err(error) if !is_refusal(&error) => Err(error),
+            _ => Ok(false),
+        }
     }
 
-    async fn holds_position(&mut self) -> Result<bool> {
-        match self.catch_up(None).await {
-            Err(error) if is_refusal(&error) => Ok(false),
-            found => Ok(!matches!(found?, Found::Nothing { .. })),
-        }
+    async fn ends_at(&mut self, slot: Slot, position: &Position) -> Result<bool> {
+        Ok(self.end_of(slot).await?.is_some_and(|end| position.is_at(&end)))
     }
 
     async fn await_deletion(&mut self) -> Result<()> {
@@ -134,7 +144,7 @@ impl<H: Host> Reader<H> {
         while self.status.borrow().is_known && !self.status.borrow_and_update().is_gone {
             self.pause(Duration::MAX).await;
         }
-        self.leave(false).await
+        self.leave().await
     }
 
     /// The pod names a later run than ours.
@@ -143,12 +153,13 @@ impl<H: Host> Reader<H> {
         let ours = self.run.identity.clone();
         let is_next = ours.as_ref().is_some_and(|ours| Some(&ours.id) == status.previous.as_ref());
         let mut is_previous_read = is_next;
-        let is_placed = self.run.position.is_at_start()
-            || self.run.is_done && is_next && self.is_end_of_previous().await?;
+        let position = self.run.position.clone();
+        let is_placed = position.is_at_start()
+            || self.run.is_done && is_next && self.ends_at(Slot::Previous, &position).await?;
         if !is_placed {
-            if self.is_in_previous().await? {
+            if self.switch_to(Slot::Previous).await? {
                 is_previous_read = true;
-            } else if self.is_in_latest().await? {
+            } else if self.switch_to(Slot::Latest).await? {
                 // The kubelet was at this run already when we took its lines for those of an earlier one.
                 (self.run.identity, self.run.is_done) = (Some(latest), false);
                 return self.tell_of_gap(RESTARTED).await;
@@ -159,14 +170,10 @@ impl<H: Host> Reader<H> {
                 return self.give_run_up(RESTARTED).await;
             }
             // The kubelet was a run ahead of the pod when we read the previous one, and that was this.
-            let had = self
-                .run
-                .precursor
-                .clone()
-                .flatten()
-                .filter(|it| it.has_time() && self.run.position.is_at_start());
-            if let Some(had) = had
-                && self.end_of_previous().await?.is_some_and(|end| had.is_at(&end))
+            if let Some(Some(had)) = self.run.precursor.clone()
+                && had.has_time()
+                && self.run.position.is_at_start()
+                && self.ends_at(Slot::Previous, &had).await?
             {
                 (self.run.position, self.run.is_done) = (had, true);
                 return self.tell_of_gap(RESTARTED).await;
@@ -175,14 +182,16 @@ impl<H: Host> Reader<H> {
             return self.read_run(status).await;
         }
         let position = self.run.position.clone();
-        if position.has_time() && self.ends_latest(&position).await? {
+        // While a container waits for its restart, its latest run is the previous one too.
+        if position.has_time() && self.ends_at(Slot::Latest, &position).await? {
             self.run.identity = Some(latest);
             return self.tell_of_gap(RESTARTED).await;
         }
         let number = ours.map_or(0, |it| it.number);
-        let unread = status.previous.clone().filter(|_| !is_previous_read);
-        let is_previous = unread.is_some();
-        let next = unread.map_or(latest.clone(), |id| Run { id, number: latest.number - 1 });
+        let (next, is_previous) = match status.previous.clone() {
+            Some(id) if !is_previous_read => (Run { id, number: latest.number - 1 }, true),
+            _ => (latest, false),
+        };
         if next.number > number + 1 {
             self.tell_of_gap(RESTARTED).await?;
         }
@@ -199,22 +208,6 @@ impl<H: Host> Reader<H> {
         Ok(())
     }
 
-    /// While a container waits for its restart, its latest run is the previous one too.
-    async fn ends_latest(&mut self, position: &Position) -> Result<bool> {
-        Ok(self.end_of(false).await?.is_some_and(|end| position.is_at(&end)))
-    }
-
-    async fn is_end_of_previous(&mut self) -> Result<bool> {
-        Ok(self.end_of_previous().await?.is_some_and(|end| self.run.position.is_at(&end)))
-    }
-
-    async fn is_in_latest(&mut self) -> Result<bool> {
-        let was_previous = std::mem::replace(&mut self.run.is_previous, false);
-        let found = self.holds_position().await;
-        self.run.is_previous = was_previous && !matches!(found, Ok(true));
-        found
-    }
-
     /// The rest of the run cannot be had. There is none if its stream has closed by itself.
     pub(super) async fn give_run_up(&mut self, why: &str) -> Result<()> {
         if !self.run.has_closed {
@@ -227,15 +220,11 @@ impl<H: Host> Reader<H> {
         Ok(())
     }
 
-    pub(super) async fn leave(&mut self, has_unread_run: bool) -> Result<()> {
-        (self.run.is_done, self.run.has_closed) = match has_unread_run {
-            true => (false, false),
-            false => (self.run.is_done, self.run.has_closed),
-        };
+    /// The pod was deleted.
+    pub(super) async fn leave(&mut self) -> Result<()> {
         if self.run.is_done {
-            Ok(())
-        } else {
-            self.give_run_up("the pod was deleted before they could be read").await
+            return Ok(());
         }
+        self.give_run_up("the pod was deleted before they could be read").await
     }
 }

@@ -218,7 +218,7 @@ impl Host for Link {
         if self.stops_at_gap { Err(gap) } else { Ok(()) }
     }
 
-    fn patience(&self) -> Option<Duration> {
+    fn give_up_after(&self) -> Option<Duration> {
         None
     }
 

@@ -1,6 +1,6 @@
 //! Finds where a log ends at present, and delivers nothing.
 
-use super::{Host, Reader, cut_short, is_refusal};
+use super::{Host, Reader, cut_short, is_refusal, restarts::Slot};
 use crate::{
     Result,
     logs::{piece::Piece, position::Position},
@@ -55,7 +55,9 @@ impl<H: Host> Reader<H> {
                 continue;
             }
             // The first line of a tail may lack its start, and then comes with another timestamp.
-            landmark = last.clone().filter(|it| reading.pieces > 1 && it.offset == 0).or(landmark);
+            if reading.pieces > 1 && last.as_ref().is_some_and(|it| it.offset == 0) {
+                landmark = last.clone();
+            }
             let end = End { position: reading.cursor, last, unfinished: reading.unfinished };
             if earlier.as_ref().is_some_and(|(it, _)| {
                 it.position == end.position && !end.rest().starts_with(it.rest())
@@ -77,14 +79,10 @@ impl<H: Host> Reader<H> {
         }
     }
 
-    /// Where the run before the kubelet's latest ends, if it has that.
-    pub(super) async fn end_of_previous(&mut self) -> Result<Option<Position>> {
-        self.end_of(true).await
-    }
-
-    pub(super) async fn end_of(&mut self, is_previous: bool) -> Result<Option<Position>> {
-        let (was_previous, readable) =
-            (std::mem::replace(&mut self.run.is_previous, is_previous), self.run.readable);
+    /// Where that run ends, if the kubelet has it.
+    pub(super) async fn end_of(&mut self, slot: Slot) -> Result<Option<Position>> {
+        let (was_previous, readable) = (self.run.is_previous, self.run.readable);
+        self.run.is_previous = slot == Slot::Previous;
         let end = self.end().await;
         (self.run.is_previous, self.run.readable) = (was_previous, readable);
         match end {
