@@ -84,8 +84,8 @@ impl Streaks {
     }
 }
 
-/// Spaces attempts out, after a burst that goes at once.
-#[derive(Debug)]
+/// Spaces attempts out, after a burst that goes at once. The default holds none back.
+#[derive(Debug, Default)]
 pub struct Pace {
     gap: Duration,
     burst: u32,

@@ -70,8 +70,9 @@ struct Evidence {
 }
 
 /// What has been announced about the view.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 enum Status {
+    #[default]
     Unsynced,
     /// The watch began at a version of unknown age, and has proven nothing yet.
     CatchingUp {
@@ -85,9 +86,10 @@ enum Status {
 
 /// A proof has two halves: the view has kept up with the API server, and the API server has kept
 /// to etcd's history. It is as old as the older of them.
+#[derive(Default)]
 pub(crate) struct Freshness {
     chosen_limit: Option<Duration>,
-    protocol: Protocol,
+    protocol: Option<Protocol>,
     status: Status,
     /// A miss or a rollback showed that the view is wrong, and no list has mended it yet.
     is_disproved: bool,
@@ -105,27 +107,17 @@ pub(crate) struct Freshness {
 
 impl Freshness {
     pub(crate) fn new(chosen_limit: Option<Duration>) -> Self {
-        Self {
-            chosen_limit,
-            protocol: Protocol::Http1,
-            status: Status::Unsynced,
-            is_disproved: false,
-            firm: None,
-            weak: Vec::new(),
-            presumed: None,
-            etcd_checked: None,
-            paused: Duration::ZERO,
-        }
+        Self { chosen_limit, ..Self::default() }
     }
 
     pub(crate) fn set_protocol(&mut self, protocol: Protocol) {
-        self.protocol = protocol;
+        self.protocol = Some(protocol);
     }
 
     pub(crate) fn limit(&self) -> Duration {
         self.chosen_limit.unwrap_or(match self.protocol {
-            Protocol::Http1 => HTTP1_LIMIT,
-            Protocol::Http2 => HTTP2_LIMIT,
+            None | Some(Protocol::Http1) => HTTP1_LIMIT,
+            Some(Protocol::Http2) => HTTP2_LIMIT,
         })
     }
 

@@ -34,10 +34,8 @@ impl Known {
     pub(crate) fn put(&mut self, id: Identity, listed: bool, mut emit: impl FnMut(Event)) {
         let (pass, hasher) = (self.pass, &self.hasher);
         let same_key = |slot: &Slot| slot.id.key() == id.key();
-        match self
-            .objects
-            .entry(hasher.hash_one(id.key()), same_key, |slot| hasher.hash_one(slot.id.key()))
-        {
+        let hash = |id: &Identity| hasher.hash_one(id.key());
+        match self.objects.entry(hash(&id), same_key, |slot| hash(&slot.id)) {
             Entry::Vacant(entry) => {
                 let met_in_pass = if listed { pass } else { pass.wrapping_sub(1) };
                 entry.insert(Slot { id: id.clone(), met_in_pass });

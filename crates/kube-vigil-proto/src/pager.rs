@@ -52,7 +52,7 @@ impl Pager {
 
     /// A token has the version in it, and the server refuses both together.
     fn request_for(&self, page_token: Option<String>) -> Request {
-        let exact = self.exact.clone().filter(|_| page_token.is_none());
+        let exact = if page_token.is_none() { self.exact.clone() } else { None };
         Request::List { limit: self.limit, exact, page_token, metadata_only: self.metadata_only }
     }
 }

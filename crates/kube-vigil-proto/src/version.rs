@@ -18,6 +18,11 @@ pub fn has_reached(a: &str, b: &str) -> bool {
     a == b || precedes(b, a)
 }
 
+/// `a`, unless `b` is known to come after it.
+pub(crate) fn later<'a>(a: &'a str, b: &'a str) -> &'a str {
+    if precedes(a, b) { b } else { a }
+}
+
 /// The version just before this one, if that can be told.
 pub(crate) fn before(version: &str) -> Option<String> {
     let number: u128 = version.parse().ok()?;

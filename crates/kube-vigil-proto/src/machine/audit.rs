@@ -227,12 +227,10 @@ impl Audit {
 
     pub(super) fn excuse(&mut self, pause: Duration) {
         self.started_at += pause;
-        match &mut self.stage {
-            Stage::Counting { page: pages, .. } | Stage::Listing { pages, .. } => {
-                pages.excuse(pause)
-            }
-            Stage::Settling { since, .. } => *since += pause,
-            Stage::Starting => {}
+        if let Some(pages) = self.pages_mut() {
+            pages.excuse(pause);
+        } else if let Stage::Settling { since, .. } = &mut self.stage {
+            *since += pause;
         }
     }
 

@@ -173,14 +173,12 @@ impl EtcdCheck {
             (Step::CheckOurs { .. }, Input::Failed(Failure::TooNew)) => {
                 return self.conclude(false, now);
             }
-            // etcd has been past a version that it has compacted.
+            // etcd can only have compacted a version that it has reached.
             (_, Input::PageEnded(_) | Input::Failed(Failure::Expired)) => {
                 self.has_worked |= !matches!(run.step, Step::AskCache { .. });
                 return self.conclude(true, now);
             }
-            _ if is_unsupported => {
-                return self.conclude(true, now);
-            }
+            _ if is_unsupported => return self.conclude(true, now),
             (_, &Input::Failed(failure)) => return Some(Verdict::Failed(failure)),
             (_, Input::FormatChanged) => {
                 let (ours, asked) = (run.ours.clone(), run.asked);

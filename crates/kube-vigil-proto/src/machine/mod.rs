@@ -161,6 +161,13 @@ enum Plan {
     Repair { version: String, as_of: Option<Moment> },
 }
 
+impl Plan {
+    /// With no version to list at, the current state must do.
+    fn repair(version: Option<String>, as_of: Option<Moment>) -> Self {
+        version.map_or(Self::Current, |version| Self::Repair { version, as_of })
+    }
+}
+
 /// What the first sync waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sync {
@@ -306,10 +313,7 @@ impl Machine {
                 Phase::Listing { pages, .. } => self.stall(pages.heard_at(), now),
                 Phase::Priming { .. } => self.fall_back_to_pages(now),
                 Phase::Watching(_) => self.on_watch_deadline(now),
-                Phase::LookingUp(_)
-                | Phase::Checking { .. }
-                | Phase::Probing { .. }
-                | Phase::Ended => {}
+                _ => {}
             }
         }
         if is_due(self.probe_deadline()) {
@@ -429,15 +433,13 @@ impl Machine {
     }
 
     fn schedule(&self) -> Schedule<'_> {
+        let audit_will_prove = self.audit.as_ref().and_then(Audit::will_prove);
         Schedule {
             strategy: self.strategy,
             probes: &self.probes,
             quirks: &self.quirks,
             limit: self.freshness.limit(),
-            kept_up_at: self
-                .freshness
-                .kept_up_at()
-                .max(self.audit.as_ref().and_then(Audit::will_prove)),
+            kept_up_at: self.freshness.kept_up_at().max(audit_will_prove),
             etcd_checked_at: self.freshness.etcd_checked_at(),
             wanted_at: self.proof_wanted_at(),
             has_barrier: self.barrier.is_some(),

@@ -22,6 +22,7 @@ const LEAST_PAUSE: Duration = Duration::from_secs(1);
 /// This many requests since a failure, within this time, make a storm.
 const STORM: (u64, Duration) = (24, Duration::from_secs(30));
 
+#[derive(Default)]
 pub(super) struct Retries {
     chosen_delay: Option<Duration>,
     /// No watch has been accepted since the start, or since a fault was reported.
@@ -51,23 +52,8 @@ pub(super) struct Retries {
 
 impl Retries {
     pub(super) fn new(chosen_delay: Option<Duration>) -> Self {
-        Self {
-            chosen_delay,
-            is_recovering: true,
-            has_watched: false,
-            steady_since: None,
-            interrupted_at: None,
-            failures: Streaks::default(),
-            recent: VecDeque::new(),
-            early_ends: Pace::of_early_ends(),
-            stalls: 0,
-            strikes: 0,
-            has_listed_lately: false,
-            refused_since: None,
-            awaits_link: false,
-            link_wakes: 0,
-            has_turn: false,
-        }
+        let early_ends = Pace::of_early_ends();
+        Self { chosen_delay, is_recovering: true, early_ends, ..Self::default() }
     }
 
     pub(super) fn watch_accepted(&mut self) {

@@ -180,8 +180,9 @@ impl Schedule<'_> {
         let is_unsettled = probes.is_owed()
             || probes.is_failing()
             || probes.is_refused() && !probes.is_refused_for_good();
-        let Some(newest) = self.newest_probe().filter(|_| !is_unsettled) else {
-            return probes.retry_at();
+        let newest = match self.newest_probe() {
+            Some(newest) if !is_unsettled => newest,
+            _ => return probes.retry_at(),
         };
         let chances = [self.probe_for_chance(stream), self.last_call(stream)].into_iter().flatten();
         let routine = chances.filter(|at| newest + self.probe_tolerance() < *at).min();
@@ -231,11 +232,8 @@ impl Schedule<'_> {
         let planned = bookmark - lead;
         // A probe that finds the server further on saves the check against etcd.
         let check_at = self.etcd_check_at();
-        let at = if check_at + self.probe_tolerance() >= planned {
-            planned.min(check_at)
-        } else {
-            planned
-        };
+        let is_check_near = check_at + self.probe_tolerance() >= planned;
+        let at = if is_check_near { planned.min(check_at) } else { planned };
         (bookmark < stream.closes_no_sooner_than()).then_some(at)
     }
 
@@ -302,14 +300,10 @@ impl Schedule<'_> {
             stream.closes_no_sooner_than() <= round_closes + CACHE_LAG / 4
                 && self.can_reach(stream, marker)
         };
-        let wanted = self
-            .probes
-            .markers()
-            .find(|it| self.wanted_beside(stream).is_some_and(|at| it.sent.at >= at));
-        let elsewhere = self
-            .probes
-            .markers()
-            .find(|it| stream.is_abandoned() && it.answered_at > stream.sent_at());
+        let (markers, wanted_at) = (|| self.probes.markers(), self.wanted_beside(stream));
+        let wanted = markers().find(|it| wanted_at.is_some_and(|at| it.sent.at >= at));
+        let elsewhere =
+            markers().find(|it| stream.is_abandoned() && it.answered_at > stream.sent_at());
         let for_marker = elsewhere.or(wanted.filter(|it| !is_served(it))).map(|it| it.answered_at);
         let at = for_marker.into_iter().chain(self.last_call(stream)).min()?;
         Some(if stream.term() == Term::Round { at.max(stream.sent_at() + CACHE_LAG) } else { at })

@@ -147,11 +147,15 @@ impl View {
         let is_old_deletion = is_deletion && held == Some(id);
         self.has_old_deletions |= is_old_deletion;
         // etcd expires many objects in one revision, so more deletions may share this version.
-        let has_moved = match is_deletion {
-            true => version::before(id.version()).is_some_and(|before| self.move_to(&before, now)),
-            false => self.move_to(id.version(), now),
+        let has_moved = if is_deletion {
+            version::before(id.version()).is_some_and(|before| self.move_to(&before, now))
+        } else {
+            self.move_to(id.version(), now)
         };
-        if let Some(gap) = self.gap.as_mut().filter(|_| has_moved && !is_deletion) {
+        if has_moved
+            && !is_deletion
+            && let Some(gap) = &mut self.gap
+        {
             gap.deleted.clear();
         }
         let is_bookmarked = self.before_bookmark.is_some() && self.position() == Some(id.version());
@@ -236,7 +240,9 @@ impl View {
 
     /// Records an object that the consumer has already.
     pub(super) fn adopt(&mut self, id: Identity) {
-        if let Some(gap) = self.gap.as_mut().filter(|_| !version::is_ordered(id.version())) {
+        if !version::is_ordered(id.version())
+            && let Some(gap) = &mut self.gap
+        {
             gap.assumed.insert(id.clone());
         }
         self.known.put(id, true, drop);
@@ -244,14 +250,15 @@ impl View {
 
     /// An audit's list of this version has shown us all that the consumer has.
     pub(super) fn close_gap(&mut self, listed: &str) {
-        let has_reached = self.has_reached(listed);
-        self.gap.take_if(|gap| {
+        if self.has_reached(listed) {
+            self.gap = None;
+        } else if let Some(gap) = &mut self.gap {
             // By the second audit, the stream has had ample time to say otherwise.
-            if std::mem::replace(&mut gap.is_listed, true) {
+            if gap.is_listed {
                 gap.assumed = HashSet::new();
             }
-            has_reached
-        });
+            gap.is_listed = true;
+        }
     }
 
     pub(super) fn start_comparison(&mut self) {

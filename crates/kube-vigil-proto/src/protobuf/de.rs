@@ -23,7 +23,7 @@ impl Schema {
         let gave_up = &Cell::new(false);
         let decoded =
             T::deserialize(Decoder { value: Value::Object(Object::Whole(self, object)), gave_up });
-        decoded.ok().filter(|_| !gave_up.get())
+        if gave_up.get() { None } else { decoded.ok() }
     }
 }
 
@@ -219,10 +219,8 @@ impl<'de, I: Iterator<Item = Value<'de>>> SeqAccess<'de> for Access<'de, I> {
         &mut self,
         seed: T,
     ) -> Result<Option<T::Value>, Error> {
-        self.rest
-            .next()
-            .map(|value| seed.deserialize(Decoder { value, gave_up: self.gave_up }))
-            .transpose()
+        let Some(value) = self.rest.next() else { return Ok(None) };
+        seed.deserialize(Decoder { value, gave_up: self.gave_up }).map(Some)
     }
 }
 

@@ -41,7 +41,9 @@ fn write_value(out: &mut Vec<u8>, value: Value<'_>) {
         Value::List(values, stretch) => {
             out.push(b'[');
             for (index, item) in items(values, stretch).enumerate() {
-                out.extend((index > 0).then_some(b','));
+                if index > 0 {
+                    out.push(b',');
+                }
                 write_value(out, item);
             }
             out.push(b']');
@@ -52,7 +54,9 @@ fn write_value(out: &mut Vec<u8>, value: Value<'_>) {
 fn write_object<'a>(out: &mut Vec<u8>, members: impl Iterator<Item = (Text<'a>, Value<'a>)>) {
     out.push(b'{');
     for (index, (key, value)) in members.enumerate() {
-        out.extend((index > 0).then_some(b','));
+        if index > 0 {
+            out.push(b',');
+        }
         write_text(out, key);
         out.push(b':');
         write_value(out, value);

@@ -54,7 +54,9 @@ pub(crate) fn first_row(table: &[u8]) -> Option<Scanned<'_>> {
 fn member(json: &[u8], at: usize, name: &[u8]) -> Option<usize> {
     let mut found = None;
     let note = |key: &[u8], at| {
-        found = found.or((key == name).then_some(at));
+        if key == name {
+            found.get_or_insert(at);
+        }
         syntax::value(json, at)
     };
     syntax::members(json, at, note).ok()?;
@@ -122,7 +124,8 @@ pub(crate) fn without_managed_fields(json: &[u8]) -> Option<Vec<u8>> {
             let end = syntax::value(json, at)?;
             if key == b"managedFields" {
                 // A member goes with the comma before it, and the first with the one after.
-                let comma = syntax::expect(json, end, b',').ok().filter(|_| member_at == first_at);
+                let comma =
+                    if member_at == first_at { syntax::expect(json, end, b',').ok() } else { None };
                 cut = Some(member_at..comma.unwrap_or(end));
             }
             member_at = end;

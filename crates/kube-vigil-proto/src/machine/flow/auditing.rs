@@ -3,7 +3,6 @@
 use super::Relist;
 use crate::{
     Basis, Event, Failure, Input, Notice, Step, Time, Unproven,
-    freshness::Moment,
     machine::{
         Machine, Plan, Sync,
         audit::{Audit, Progress, Purpose},
@@ -83,11 +82,8 @@ impl Machine {
             }
             // The list must not be behind what we have delivered.
             (Some(ours), Some(marker)) if version::is_ordered(&marker.version) => {
-                let is_behind = version::precedes(&marker.version, ours);
-                (
-                    self.if_exact_is_cheap(if is_behind { ours } else { &marker.version }),
-                    marker.sent,
-                )
+                let later = version::later(&marker.version, ours);
+                (self.if_exact_is_cheap(later), marker.sent)
             }
             _ => (None, moment),
         };
@@ -170,8 +166,8 @@ impl Machine {
         self.out.notify(Notice::Audited { misses: 0 });
         let is_behind = self.view.horizon().is_none_or(|ours| version::precedes(&listed, ours));
         self.out.notify(Notice::HistoryMerged);
-        let version = self.if_exact_is_cheap(&listed).filter(|_| !is_behind);
-        self.repair(version, as_of, now);
+        let version = if is_behind { None } else { self.if_exact_is_cheap(&listed) };
+        self.relist(Plan::repair(version, as_of), Relist::Repair, now);
         true
     }
 
@@ -210,12 +206,7 @@ impl Machine {
         if version.is_none() {
             self.out.notify(Notice::HistoryMerged);
         }
-        self.repair(version, audit.as_of(), now);
-    }
-
-    fn repair(&mut self, version: Option<String>, as_of: Option<Moment>, now: Time) {
-        let plan = version.map_or(Plan::Current, |version| Plan::Repair { version, as_of });
-        self.relist(plan, Relist::Repair, now);
+        self.relist(Plan::repair(version, audit.as_of()), Relist::Repair, now);
     }
 
     fn fail_audit(&mut self, failure: Failure, now: Time) {

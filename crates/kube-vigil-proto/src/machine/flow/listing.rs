@@ -238,7 +238,7 @@ impl Machine {
     /// Brings the next poll forward to this time, unless it waits for a backoff.
     pub(in crate::machine) fn poll_now(&mut self, at: Time) {
         let is_between_polls = self.strategy.is_polling() && !self.retries.is_recovering();
-        if let (Phase::Waiting { until }, true) = (&mut self.phase, is_between_polls) {
+        if is_between_polls && let Phase::Waiting { until } = &mut self.phase {
             *until = at.max(self.etcd.retry_at()).min(*until);
         }
     }

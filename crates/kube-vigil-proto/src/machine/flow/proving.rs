@@ -249,8 +249,12 @@ impl Machine {
             return;
         }
         let probed = self.probes.latest().map_or("", |marker| &marker.version);
-        let highest = if version::precedes(ours, probed) { probed } else { ours };
-        self.etcd.start(highest, None, self.freshness.moment(now), &mut self.out);
+        self.etcd.start(
+            version::later(ours, probed),
+            None,
+            self.freshness.moment(now),
+            &mut self.out,
+        );
     }
 
     pub(in crate::machine) fn on_etcd_check_input(&mut self, input: &Input<'_>, now: Time) {
@@ -287,9 +291,7 @@ impl Machine {
             Verdict::Abandoned { .. } => {}
             Verdict::Overtaken => {
                 self.audits.avoid_cache();
-                let horizon = self.view.horizon().map(str::to_owned);
-                let plan =
-                    horizon.map_or(Plan::Current, |version| Plan::Repair { version, as_of: None });
+                let plan = Plan::repair(self.view.horizon().map(str::to_owned), None);
                 self.cancel(false, now);
                 return self.relist(plan, Relist::Routine, now);
             }

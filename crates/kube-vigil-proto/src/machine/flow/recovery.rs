@@ -249,17 +249,15 @@ impl Machine {
         self.plan = plan;
         self.cancel_reads();
         self.view.start_list();
-        let cause = match reason {
-            Relist::Routine => return self.attempt(now),
-            Relist::Repair => None,
-            Relist::Unexpected(cause) => Some(cause),
-        };
+        if matches!(reason, Relist::Routine) {
+            return self.attempt(now);
+        }
         self.retries.start_recovering();
         let is_first = !self.retries.has_listed_lately() || lacks_baseline;
-        match cause {
-            None => self.attempt(now),
-            Some(Failure::Expired | Failure::TooNew) if is_first => self.attempt(now),
-            Some(cause) => {
+        match reason {
+            Relist::Routine | Relist::Repair => self.attempt(now),
+            Relist::Unexpected(Failure::Expired | Failure::TooNew) if is_first => self.attempt(now),
+            Relist::Unexpected(cause) => {
                 if cause == Failure::Expired {
                     self.lists.enlarge_pages();
                 }

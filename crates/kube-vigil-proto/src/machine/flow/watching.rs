@@ -105,7 +105,9 @@ impl Machine {
     fn on_accepted(&mut self, since: Time, now: Time) {
         let is_first = !self.retries.has_watched();
         self.retries.watch_accepted();
-        if let Some(audit) = self.audit.as_mut().filter(|_| self.retries.is_interrupted()) {
+        if self.retries.is_interrupted()
+            && let Some(audit) = &mut self.audit
+        {
             audit.restart_settling(now);
         }
         self.on_connected(since);
