@@ -99,7 +99,7 @@ pub(super) fn of_pod(pod: &Value) -> Option<Cause> {
             let mut cause = status::containers(pod).find_map(of_container)?;
             // Whether a failed pod is replaced is up to its workload.
             cause.stuck_as =
-                cause.stuck_as.filter(|_| !has_failed).map(|name| format!("{uid} {name}"));
+                if has_failed { None } else { cause.stuck_as.map(|name| format!("{uid} {name}")) };
             cause
         }
     };
@@ -147,7 +147,7 @@ pub(super) fn of_missing_pods(
 ) -> Option<Cause> {
     let refusal = status::holding(workload, "ReplicaFailure").or_else(|| {
         // An event outlives its cause, so it must be newer than the last pod that was made.
-        let last_made = pods?.iter().map(|pod| text(&pod["metadata"]["creationTimestamp"])).max();
+        let last_made = pods?.iter().map(status::created_at).max();
         latest_event(workload, events).filter(|event| {
             lacks_pods(workload)
                 && event["reason"] == "FailedCreate"

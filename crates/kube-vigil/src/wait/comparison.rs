@@ -4,7 +4,11 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::{condition::scalar, jsonpath::JsonPath, status, verdict::Finding};
+use super::{
+    jsonpath::JsonPath,
+    status::{self, scalar},
+    verdict::Finding,
+};
 use crate::{Result, error::invalid};
 
 #[derive(Clone)]
@@ -53,27 +57,17 @@ impl Comparison {
         Ok(Self { left, right: Some(right), must_differ: path.ends_with('!') })
     }
 
-    pub(super) fn reads_status(&self) -> bool {
-        self.has_path(JsonPath::is_in_status)
-    }
-
-    pub(super) fn leaves_metadata(&self) -> bool {
-        self.has_path(JsonPath::leaves_metadata)
-    }
-
-    fn has_path(&self, test: fn(&JsonPath) -> bool) -> bool {
+    pub(super) fn has_path(&self, test: fn(&JsonPath) -> bool) -> bool {
         test(&self.left.path)
             || matches!(&self.right, Some(Operand::Path(right)) if test(&right.path))
     }
 
     /// The entry of `status.conditions` that the path leads into.
     pub(super) fn entry<'a>(&self, object: &'a Value) -> Option<&'a Value> {
-        let expected = match &self.right {
-            Some(Operand::Value(value)) => Some(value.as_str()),
-            _ => None,
-        };
         let mut found = self.left.path.find(object);
-        if let Some(expected) = expected.filter(|_| found.len() > 1) {
+        if let Some(Operand::Value(expected)) = &self.right
+            && found.len() > 1
+        {
             found.retain(|value| scalar(value).is_some_and(|it| self.matches(&it, expected)));
         }
         status::conditions(object).find(|entry| {
@@ -85,14 +79,11 @@ impl Comparison {
 
     /// An `Err` is a mistake in the condition.
     pub(super) fn judge(&self, object: &Value, may_find_several: bool) -> Result<Finding> {
-        let (left, nothing) =
-            (&self.left, |path: &Path| Finding::Unmet(format!("{} finds nothing", path.text)));
+        let left = &self.left;
+        let nothing = |path: &Path| Finding::Unmet(format!("{} finds nothing", path.text));
         let Some(right) = &self.right else {
-            return Ok(if left.path.find(object).is_empty() {
-                nothing(left)
-            } else {
-                Finding::Holds
-            });
+            let is_found = !left.path.find(object).is_empty();
+            return Ok(if is_found { Finding::Holds } else { nothing(left) });
         };
         let found = left.values(object, may_find_several)?;
         let Some(first) = found.first() else { return Ok(nothing(left)) };
@@ -107,10 +98,10 @@ impl Comparison {
             return Ok(Finding::Holds);
         }
         // Outside the status, a text could be a Secret's data.
-        let mut reason = match left.path.is_in_status() {
-            true => format!("{} is {first:.100}", left.text),
-            false if self.must_differ => format!("{} has that value", left.text),
-            false => format!("{} has another value", left.text),
+        let mut reason = if left.path.is_in_status() {
+            format!("{} is {first:.100}", left.text)
+        } else {
+            format!("{} has {} value", left.text, if self.must_differ { "that" } else { "another" })
         };
         if let Operand::Path(right) = right
             && (right.path.is_in_status()

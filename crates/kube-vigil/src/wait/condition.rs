@@ -5,7 +5,14 @@ use std::{fmt, str::FromStr, sync::Arc};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{comparison::Comparison, readiness, rules::Rules, status, verdict::Finding};
+use super::{
+    comparison::Comparison,
+    jsonpath::JsonPath,
+    readiness,
+    rules::Rules,
+    status::{self, scalar},
+    verdict::Finding,
+};
 use crate::{Error, Result, error::invalid, object::decode_json};
 
 /// A test on one object.
@@ -20,9 +27,14 @@ pub struct Condition(Rule);
 enum Rule {
     Exists,
     Deleted,
-    Condition { kind: String, status: String },
+    Condition {
+        kind: String,
+        status: String,
+    },
     Phase(String),
-    JsonPath(Result<Comparison>),
+    JsonPath(Comparison),
+    /// A path that does not parse. The error is given when the wait starts.
+    Invalid(Error),
     Ready,
     Closure(Arc<JsonTest>),
 }
@@ -46,14 +58,15 @@ pub fn phase(phase: impl Into<String>) -> Condition {
 
 /// A path in kubectl's JSONPath, such as `{.status.loadBalancer.ingress}`, finds something.
 pub fn jsonpath(path: &str) -> Condition {
-    Condition(Rule::JsonPath(Comparison::finds(path)))
+    Condition(Comparison::finds(path).map_or_else(Rule::Invalid, Rule::JsonPath))
 }
 
 /// A path in kubectl's JSONPath finds this string, number or boolean. If it finds a list or a map,
 /// the wait ends with an error. So it does for several values, except in `fail_on`, where any one
 /// of them counts.
 pub fn jsonpath_is(path: &str, value: impl fmt::Display) -> Condition {
-    Condition(Rule::JsonPath(Comparison::equals(path, value.to_string())))
+    let comparison = Comparison::equals(path, value.to_string());
+    Condition(comparison.map_or_else(Rule::Invalid, Rule::JsonPath))
 }
 
 /// The object is ready, in the way that is right for its kind: a workload's new revision is fully
@@ -122,17 +135,15 @@ impl Condition {
     /// Whether it reads more than `metadata`. What a closure reads cannot be known.
     pub(super) fn needs_whole_objects(&self) -> bool {
         match &self.0 {
-            Rule::Exists | Rule::Deleted | Rule::Closure(_) => false,
-            Rule::JsonPath(comparison) => {
-                comparison.as_ref().is_ok_and(Comparison::leaves_metadata)
-            }
+            Rule::Exists | Rule::Deleted | Rule::Closure(_) | Rule::Invalid(_) => false,
+            Rule::JsonPath(comparison) => comparison.has_path(JsonPath::leaves_metadata),
             Rule::Condition { .. } | Rule::Phase(_) | Rule::Ready => true,
         }
     }
 
     pub(super) fn check(&self) -> Result<()> {
         match &self.0 {
-            Rule::JsonPath(Err(error)) => Err(error.clone()),
+            Rule::Invalid(error) => Err(error.clone()),
             Rule::Condition { kind, status } if kind.is_empty() || status.is_empty() => {
                 Err(invalid("a condition's type and status may not be empty"))
             }
@@ -146,8 +157,8 @@ impl Condition {
         let finding = self.find(json, object, reading)?;
         let reads_status = match &self.0 {
             // The rules for readiness mind the generation themselves.
-            Rule::Exists | Rule::Deleted | Rule::Ready => false,
-            Rule::JsonPath(comparison) => comparison.as_ref().is_ok_and(Comparison::reads_status),
+            Rule::Exists | Rule::Deleted | Rule::Ready | Rule::Invalid(_) => false,
+            Rule::JsonPath(comparison) => comparison.has_path(JsonPath::is_in_status),
             Rule::Condition { .. } | Rule::Phase(_) | Rule::Closure(_) => true,
         };
         if let Finding::Holds = finding
@@ -169,7 +180,7 @@ impl Condition {
             Rule::Condition { kind, .. } => {
                 status::conditions(object).find(|entry| is(&entry["type"], kind))
             }
-            Rule::JsonPath(Ok(comparison)) => comparison.entry(object),
+            Rule::JsonPath(comparison) => comparison.entry(object),
             _ => None,
         }
     }
@@ -195,9 +206,10 @@ impl Condition {
                 }
                 None => {
                     let types = status::conditions(object).filter_map(|it| it["type"].as_str());
-                    let others = Some(Vec::from_iter(types).join(", ")).filter(|it| !it.is_empty());
-                    let others = others.map(|others| format!(" (it has {others})"));
-                    format!("no {kind} condition yet{}", others.unwrap_or_default())
+                    match Vec::from_iter(types).join(", ").as_str() {
+                        "" => format!("no {kind} condition yet"),
+                        others => format!("no {kind} condition yet (it has {others})"),
+                    }
                 }
             },
             Rule::Phase(phase) => match &object["status"]["phase"] {
@@ -206,12 +218,8 @@ impl Condition {
                     scalar(found).map_or("no phase yet".into(), |found| format!("phase is {found}"))
                 }
             },
-            Rule::JsonPath(comparison) => {
-                return comparison
-                    .as_ref()
-                    .map_err(Error::clone)?
-                    .judge(object, reading.is_for_failure);
-            }
+            Rule::JsonPath(comparison) => return comparison.judge(object, reading.is_for_failure),
+            Rule::Invalid(error) => return Err(error.clone()),
             Rule::Closure(holds) => match holds(json) {
                 Ok(true) => return Ok(Finding::Holds),
                 Ok(false) => "the closure returns false".into(),
@@ -226,17 +234,17 @@ impl FromStr for Condition {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (form, argument) = split(text.split_once('='), text);
+        let (form, argument) = split(text, '=');
         let parsed = match (form.to_ascii_lowercase().as_str(), argument) {
             ("ready", None) => ready(),
             ("create", None) => exists(),
             ("delete", None) => deleted(),
             ("phase", Some(name)) => phase(name),
             ("condition", Some(argument)) => {
-                let (kind, status) = split(argument.split_once('='), argument);
+                let (kind, status) = split(argument, '=');
                 condition_is(kind, status.unwrap_or("True"))
             }
-            ("jsonpath", Some(argument)) => Condition(Rule::JsonPath(Comparison::parse(argument))),
+            ("jsonpath", Some(argument)) => Condition(Rule::JsonPath(Comparison::parse(argument)?)),
             _ => {
                 return Err(invalid(format!(
                     "unknown condition {text:?}: expected ready, condition=TYPE[=STATUS], \
@@ -257,8 +265,8 @@ impl fmt::Display for Condition {
             Rule::Condition { kind, status } if status == "True" => write!(f, "condition={kind}"),
             Rule::Condition { kind, status } => write!(f, "condition={kind}={status}"),
             Rule::Phase(phase) => write!(f, "phase={phase}"),
-            Rule::JsonPath(Ok(comparison)) => write!(f, "jsonpath={comparison}"),
-            Rule::JsonPath(Err(_)) => write!(f, "an invalid jsonpath"),
+            Rule::JsonPath(comparison) => write!(f, "jsonpath={comparison}"),
+            Rule::Invalid(_) => write!(f, "an invalid jsonpath"),
             Rule::Ready => write!(f, "ready"),
             Rule::Closure(_) => write!(f, "the closure"),
         }
@@ -271,20 +279,12 @@ impl fmt::Debug for Condition {
     }
 }
 
-fn split<'a>(halves: Option<(&'a str, &'a str)>, whole: &'a str) -> (&'a str, Option<&'a str>) {
-    halves.map_or((whole, None), |(before, after)| (before, Some(after)))
+pub(crate) fn split(text: &str, separator: char) -> (&str, Option<&str>) {
+    text.split_once(separator).map_or((text, None), |(before, after)| (before, Some(after)))
 }
 
 fn is(found: &Value, expected: &str) -> bool {
     scalar(found).is_some_and(|found| found.eq_ignore_ascii_case(expected))
-}
-
-pub(super) fn scalar(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
-        _ => None,
-    }
 }
 
 #[cfg(test)]
@@ -300,7 +300,7 @@ mod tests {
 
     /// The reason why it is unmet, or nothing.
     fn unmet(condition: &str, object: &Value) -> Result<String> {
-        Ok(judge(condition, object, false)?.reason().into())
+        Ok(judge(condition, object, false)?.reason())
     }
 
     #[test]

@@ -50,9 +50,11 @@ impl Inquiry {
                 case.due = case.due.min(now + INTERVAL.0);
             }
         }
-        let due = |object: &&Object<K>| self.cases.get(object.uid()).map(|case| case.due);
-        let first = unready.iter().min_by_key(due).filter(|it| due(it) <= Some(now));
-        first.filter(|_| now >= self.not_before).cloned()
+        if now < self.not_before {
+            return None;
+        }
+        let due = |object: &&Object<K>| self.cases[object.uid()].due;
+        unready.iter().min_by_key(due).filter(|it| due(it) <= now).cloned()
     }
 
     /// Takes in what a look at this state of an object found, which is `None` if the look failed.
@@ -66,10 +68,10 @@ impl Inquiry {
         self.not_before = now + BETWEEN_LOOKS;
         let case = self.cases.entry(object.uid().into()).or_insert_with(|| Case::new(object, now));
         case.due = now + ((now - case.opened_at) / 10).clamp(INTERVAL.0, INTERVAL.1);
-        let Some(causes) = causes.filter(|_| case.generation == object.generation()) else {
-            return false;
-        };
-        case.causes = causes;
+        match causes {
+            Some(causes) if case.generation == object.generation() => case.causes = causes,
+            _ => return false,
+        }
         let Some(limit) = self.stuck_after else { return false };
         for name in case.causes.iter().filter_map(|cause| cause.stuck_as.clone()) {
             case.spells.entry(name).or_insert((now, now)).1 = now;

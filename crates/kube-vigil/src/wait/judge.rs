@@ -198,10 +198,8 @@ impl<K> Judge<K> {
         let (is_named, is_met) = (view.is_named(), view.met.contains_key(&key));
         // A Job's work is done for good, and a Deployment that is gone serves nothing.
         let is_job = view.collection.kind.resource() == "jobs.batch";
-        let (must_stay, must_finish) = (
-            self.goal.is_readiness() && !is_job,
-            self.goal.is_readiness() && is_job && self.goal.at_least.is_none(),
-        );
+        let must_stay = self.goal.is_readiness() && !is_job;
+        let must_finish = self.goal.is_readiness() && is_job && self.goal.at_least.is_none();
         // An old Job must be deleted before the file's can be made.
         let is_other_revision =
             view.unmet.get(&key).is_some_and(|it| matches!(it.finding, Finding::OtherRevision(_)));
@@ -260,12 +258,8 @@ impl<K> Judge<K> {
 
     /// The first of the objects whose pods or events may say why they are not met.
     pub(super) fn unmet(&self) -> Vec<Object<K>> {
-        let unmet = self.views.iter().flat_map(|view| view.unmet.values());
-        unmet
-            .filter(|it| !matches!(it.finding, Finding::OtherRevision(_)))
-            .take(ENTRIES)
-            .map(|it| it.object.clone())
-            .collect()
+        let unmet = self.findings().filter(|(_, it)| !matches!(it, Finding::OtherRevision(_)));
+        unmet.take(ENTRIES).map(|(object, _)| object.clone()).collect()
     }
 
     /// How many are met, unmet and absent.
@@ -278,20 +272,22 @@ impl<K> Judge<K> {
 impl<K> View<K> {
     fn new((collection, expected): (Collection, Names)) -> Self {
         let required = expected.iter().filter(|(_, it)| !it.is_optional).map(|(name, _)| name);
-        let named = collection.name.iter().filter(|_| expected.is_empty());
-        let absent = required.chain(named).cloned().collect();
-        let (answers, whole, synced, is_suspect, departed, met, unmet) = Default::default();
+        let absent = if expected.is_empty() {
+            collection.name.iter().cloned().collect()
+        } else {
+            required.cloned().collect()
+        };
         Self {
             collection,
             expected,
-            answers,
             absent,
-            whole,
-            synced,
-            is_suspect,
-            departed,
-            met,
-            unmet,
+            answers: HashMap::new(),
+            whole: false,
+            synced: false,
+            is_suspect: false,
+            departed: BTreeSet::new(),
+            met: BTreeMap::new(),
+            unmet: BTreeMap::new(),
         }
     }
 
@@ -307,10 +303,8 @@ impl<K> View<K> {
         for condition in &goal.fail_on {
             if condition.judge(&json, &value, goal.reading(true))? == Finding::Holds {
                 let why = status::explanation(&value, condition.entry(&value));
-                return Ok((
-                    Finding::Failed(format!("failed ({condition}){}", after_colon(why))),
-                    None,
-                ));
+                let what = format!("failed ({condition}){}", after_colon(why));
+                return Ok((Finding::Failed(what), None));
             }
         }
         let (mut unmet, mut topic) = (None, None);

@@ -1,14 +1,18 @@
 //! One look behind an object that is not ready: at its current pods and its Warning events.
 
+use http::Method;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
     causes::{self, Cause},
-    status::{self, group_and_kind, items, text},
+    status::{self, created_at, group_and_kind, items, text},
 };
 use crate::{
     ApiKind, Client, Result,
+    call::{Call, unless_missing},
     listing::Listing,
+    object::decode_json,
     selection::{Selection, workload::pod_kind},
 };
 
@@ -23,15 +27,14 @@ pub(super) async fn causes_of(client: &Client, object: &Value) -> Result<Vec<Cau
     }
     let pods = if is_pod { Some(vec![object.clone()]) } else { own_pods(client, object).await? };
     let (may_list_pods, mut pods) = (pods.is_some(), pods.unwrap_or_default());
-    pods.sort_by(|a, b| {
-        text(&b["metadata"]["creationTimestamp"]).cmp(text(&a["metadata"]["creationTimestamp"]))
-    });
-    let current: Vec<_> = pods.iter().filter(|pod| is_of_current_revision(pod, object)).collect();
-    let is_starting = |pod: &&&Value| {
+    pods.sort_by(|a, b| created_at(b).cmp(created_at(a)));
+    let (current, old): (Vec<_>, Vec<_>) =
+        pods.iter().partition(|pod| is_of_current_revision(pod, object));
+    let is_starting = |pod: &&Value| {
         status::holding(pod, "Ready").is_none()
             && matches!(text(&pod["status"]["phase"]), "Pending" | "Running")
     };
-    let starting: Vec<_> = current.iter().filter(is_starting).collect();
+    let starting: Vec<_> = current.iter().copied().filter(is_starting).collect();
     // An evicted pod lingers after it was replaced. Only a Job counts its failed pods.
     let is_replaced = |pod: &Value| {
         pod["status"]["phase"] == "Failed" && object["kind"] != "Job" && !starting.is_empty()
@@ -40,8 +43,7 @@ pub(super) async fn causes_of(client: &Client, object: &Value) -> Result<Vec<Cau
     let mut found: Vec<_> = suspects.filter_map(|pod| causes::of_pod(pod)).collect();
     // A StatefulSet that goes in order replaces no pod until all are ready, the old ones too.
     if object["kind"] == "StatefulSet" && object["spec"]["podManagementPolicy"] != "Parallel" {
-        let old = pods.iter().filter(|pod| !is_of_current_revision(pod, object));
-        found.extend(old.filter_map(causes::of_pod).map(Cause::of_old_pod));
+        found.extend(old.into_iter().filter_map(causes::of_pod).map(Cause::of_old_pod));
     }
     // A Job's `backoffLimit` says how often its containers may fail.
     if object["kind"] == "Job" {
@@ -61,8 +63,7 @@ pub(super) async fn causes_of(client: &Client, object: &Value) -> Result<Vec<Cau
     let events = if needs_events { warnings(client, object).await? } else { Vec::new() };
     found.extend(causes::of_missing_pods(object, may_list_pods.then_some(&pods), &events));
     if found.is_empty() {
-        let subjects =
-            if has_pods { starting.into_iter().copied().collect() } else { vec![object] };
+        let subjects = if has_pods { starting } else { vec![object] };
         found.extend(subjects.into_iter().filter_map(|subject| causes::by_event(subject, &events)));
     }
     found.sort_by_key(|cause| cause.stuck_as.is_none());
@@ -115,17 +116,23 @@ fn is_owned_by(object: &Value, uid: &Value) -> bool {
     items(&object["metadata"]["ownerReferences"]).any(|owner| owner["uid"] == *uid)
 }
 
-fn events_beside(object: &Value) -> Result<Selection> {
+/// The events in the object's namespace whose fields have these values.
+async fn events_beside(
+    client: &Client,
+    object: &Value,
+    fields: &[(&str, &str)],
+) -> Result<Vec<Value>> {
     let mut events = Selection::new(ApiKind::namespaced("v1", "Event", "events"));
     // Events about a cluster-scoped object go to this namespace.
     events.set_namespace(object["metadata"]["namespace"].as_str().unwrap_or("default"))?;
-    Ok(events)
+    for (field, value) in fields {
+        events.fields.add(field, true, value)?;
+    }
+    Ok(list(client, events, false).await?.unwrap_or_default())
 }
 
 pub(super) async fn events_about(client: &Client, object: &Value) -> Result<Vec<Value>> {
-    let mut events = events_beside(object)?;
-    events.fields.add("involvedObject.uid", true, text(&object["metadata"]["uid"]))?;
-    Ok(list(client, events, false).await?.unwrap_or_default())
+    events_beside(client, object, &[("involvedObject.uid", text(&object["metadata"]["uid"]))]).await
 }
 
 pub(super) async fn pending_pods_beside(client: &Client, object: &Value) -> Result<Vec<Value>> {
@@ -136,24 +143,27 @@ pub(super) async fn pending_pods_beside(client: &Client, object: &Value) -> Resu
 }
 
 async fn warnings(client: &Client, object: &Value) -> Result<Vec<Value>> {
-    let mut events = events_beside(object)?;
-    events.fields.add("type", true, "Warning")?;
+    let mut fields = vec![("type", "Warning")];
     if !makes_pods(object) {
-        events.fields.add("involvedObject.uid", true, text(&object["metadata"]["uid"]))?;
+        fields.push(("involvedObject.uid", text(&object["metadata"]["uid"])));
     }
-    Ok(list(client, events, false).await?.unwrap_or_default())
+    events_beside(client, object, &fields).await
 }
 
 /// The names of those for which the cluster autoscaler or Karpenter is adding one.
 async fn pods_that_get_a_node(client: &Client, object: &Value) -> Result<Vec<String>> {
     let mut pods = Vec::new();
     for reason in ["TriggeredScaleUp", "Nominated"] {
-        let mut events = events_beside(object)?;
-        events.fields.add("reason", true, reason)?;
-        let events = list(client, events, false).await?.unwrap_or_default();
+        let events = events_beside(client, object, &[("reason", reason)]).await?;
         pods.extend(events.iter().map(|event| text(&event["involvedObject"]["name"]).to_owned()));
     }
     Ok(pods)
+}
+
+/// The object at this path, if there is one.
+pub(crate) async fn get<T: DeserializeOwned>(client: &Client, path: &str) -> Result<Option<T>> {
+    let json = unless_missing(Call::new(client, Method::GET, path).bytes().await)?;
+    json.map(|json| decode_json(&json)).transpose()
 }
 
 /// There is no list without the right to it.

@@ -8,7 +8,7 @@ use super::verdict::Finding;
 pub(super) struct Rules {}
 
 impl Rules {
-    pub(super) fn judge(&self, _: &Value, own_account: impl Fn() -> Finding) -> Finding {
-        own_account()
+    pub(super) fn judge(&self, _: &Value, without_rule: impl Fn() -> Finding) -> Finding {
+        without_rule()
     }
 }

@@ -22,14 +22,17 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
-    /// Nothing need be wrong where nothing happens: a file may yet be applied, and an operator may
-    /// be slow. So a timeout says how long to wait for that.
+    /// A wait in which nothing happens need not be in trouble: a file may yet be applied, and an
+    /// operator may be slow. So if the user has given a timeout, that says how long to wait for them.
     pub(crate) fn new(stuck_after: Option<Duration>, timeout: Option<Duration>) -> Self {
-        let trouble = Some(stuck_after.unwrap_or(STUCK_AFTER)).filter(|limit| !limit.is_zero());
+        let limit = stuck_after.unwrap_or(STUCK_AFTER);
+        if limit.is_zero() {
+            return Self::default();
+        }
         Self {
-            trouble,
-            neglect: trouble.filter(|_| timeout.is_none() || stuck_after.is_some()),
-            standstill: trouble.filter(|_| timeout.is_none()).map(|it| it * STANDSTILL_FACTOR),
+            trouble: Some(limit),
+            neglect: (timeout.is_none() || stuck_after.is_some()).then_some(limit),
+            standstill: timeout.is_none().then(|| limit * STANDSTILL_FACTOR),
         }
     }
 

@@ -1,19 +1,13 @@
 //! Asks the server what an object alone does not tell. What we may not read counts as unknown.
 
-use http::Method;
 use serde_json::Value;
 
 use super::{
-    look::{events_about, pending_pods_beside},
+    look::{events_about, get, pending_pods_beside},
     status::{items, text},
     verdict::{Finding, Question},
 };
-use crate::{
-    ApiKind, Client, Result,
-    call::{Call, unless_missing},
-    object::decode_json,
-    selection::path,
-};
+use crate::{ApiKind, Client, Result, selection::path};
 
 pub(super) async fn answer(
     client: &Client,
@@ -23,32 +17,23 @@ pub(super) async fn answer(
 ) -> Result<Finding> {
     let open = Finding::Open(question);
     Ok(match question {
-        Question::Status
-            if client.has_status_subresource(kind).await?
-                && !has_empty_status(client, kind).await =>
-        {
-            open
-        }
-        Question::Status => Finding::Holds,
+        Question::Status if !client.has_status_subresource(kind).await? => Finding::Holds,
+        Question::Status if has_empty_status(client, kind).await => Finding::Holds,
+        Question::Status => open,
         Question::Claim => claim(client, object).await?,
         Question::Address if events_about(client, object).await?.is_empty() => Finding::Unattended(
             "it has no address, and no sign of a controller that would give it one".into(),
         ),
-        Question::Address => Finding::Lacking(open.reason().into()),
+        Question::Address => Finding::Lacking(open.reason()),
     })
 }
 
 /// Scaffolding gives each kind a status, and some leave it with no field. If we may not read the
 /// CRD, the wait goes on.
 async fn has_empty_status(client: &Client, kind: &ApiKind) -> bool {
-    let definition = async {
-        let target = path::object(
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            &kind.resource(),
-        )?;
-        decode_json::<Value>(&Call::new(client, Method::GET, target).bytes().await?)
-    };
-    let definition = definition.await.unwrap_or_default();
+    let definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+    let Ok(target) = path::object(definitions, &kind.resource()) else { return false };
+    let Ok(Some(definition)) = get::<Value>(client, &target).await else { return false };
     let is_ours =
         |version: &&Value| kind.api_version().rsplit('/').next() == version["name"].as_str();
     items(&definition["spec"]["versions"]).find(is_ours).is_some_and(|version| {
@@ -65,11 +50,9 @@ async fn claim(client: &Client, claim: &Value) -> Result<Finding> {
     if name.is_empty() {
         return Ok(Finding::Unattended("it has no StorageClass, and no volume fits it".into()));
     }
-    let target = format!("/apis/storage.k8s.io/v1/storageclasses/{}", path::segment("name", name)?);
-    let awaits_pod = match unless_missing(Call::new(client, Method::GET, target).bytes().await) {
-        Ok(Some(class)) => {
-            decode_json::<Value>(&class)?["volumeBindingMode"] == "WaitForFirstConsumer"
-        }
+    let target = path::object("/apis/storage.k8s.io/v1/storageclasses", name)?;
+    let awaits_pod = match get::<Value>(client, &target).await {
+        Ok(Some(class)) => class["volumeBindingMode"] == "WaitForFirstConsumer",
         Ok(None) => {
             let why = format!("its StorageClass {name} does not exist, and no volume fits it");
             return Ok(Finding::Troubled(why));
@@ -89,5 +72,5 @@ async fn claim(client: &Client, claim: &Value) -> Result<Finding> {
     if awaits_pod && !pending_pods_beside(client, claim).await?.iter().any(uses_it) {
         return Ok(Finding::Holds);
     }
-    Ok(Finding::Lacking(Finding::Open(Question::Claim).reason().into()))
+    Ok(Finding::Lacking(Finding::Open(Question::Claim).reason()))
 }

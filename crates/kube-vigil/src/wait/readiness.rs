@@ -26,16 +26,16 @@ pub(super) fn of(object: &Value, check_generation: bool, rules: &Rules) -> Findi
         return Lacking("it is being deleted".into());
     }
     let is_built_in = status::is_built_in(object);
-    let own_account =
+    let without_rule =
         || if is_built_in { built_in(object, check_generation) } else { general::judge(object) };
-    if let Some(reason) = behind(object).filter(|_| check_generation) {
+    if check_generation && let Some(reason) = behind(object) {
         // Some operators take note of a generation only when they are done with it.
-        return match own_account() {
+        return match without_rule() {
             Unmet(work) if !is_built_in => Unmet(format!("{reason}; {work}")),
             _ => OldStatus(reason),
         };
     }
-    rules.judge(object, own_account)
+    rules.judge(object, without_rule)
 }
 
 fn built_in(object: &Value, check_generation: bool) -> Finding {
@@ -82,16 +82,12 @@ fn deployment(object: &Value) -> Finding {
     let (all, updated) = (count(&status["replicas"]), count(&status["updatedReplicas"]));
     let unmet = rollout(wanted, updated, all, count(&status["availableReplicas"]));
     let progressing = status::entry(object, "Progressing");
+    if let Some(condition) = progressing.filter(|it| it["reason"] == "ProgressDeadlineExceeded") {
+        let why = status::words(condition).unwrap_or_default();
+        // The controller raises `observedGeneration` one write before it clears the condition.
+        return if may_predate_spec(condition, object) { Failing(why) } else { Failed(why) };
+    }
     match unmet {
-        _ if progressing.is_some_and(|it| it["reason"] == "ProgressDeadlineExceeded") => {
-            let why = progressing.and_then(status::words).unwrap_or_default();
-            // The controller raises `observedGeneration` one write before it clears the condition.
-            if progressing.is_some_and(|it| may_predate_spec(it, object)) {
-                Failing(why)
-            } else {
-                Failed(why)
-            }
-        }
         Some(reason) if object["spec"]["paused"] == true && (updated < wanted || updated < all) => {
             Troubled(format!("it is paused, and `kubectl rollout resume` would go on: {reason}"))
         }
@@ -231,9 +227,7 @@ fn claim(object: &Value) -> Finding {
 fn resize(claim: &Value) -> Finding {
     let sizes = [&claim["spec"]["resources"]["requests"], &claim["status"]["capacity"]]
         .map(|it| &it["storage"]);
-    let is_short = status::amount(sizes[0])
-        .zip(status::amount(sizes[1]))
-        .is_some_and(|(asked, has)| has < asked);
+    let is_short = matches!(sizes.map(status::amount), [Some(asked), Some(has)] if has < asked);
     let failure = ["ControllerResizeError", "NodeResizeError"]
         .into_iter()
         .find_map(|it| Some((it, status::holding(claim, it)?)));
@@ -253,7 +247,7 @@ fn load_balancer(object: &Value) -> Finding {
         Holds
     } else if status::items(&object["metadata"]["finalizers"]).next().is_some() {
         // A cloud's controller puts one there before it builds the balancer.
-        Lacking(open.reason().into())
+        Lacking(open.reason())
     } else {
         open
     }

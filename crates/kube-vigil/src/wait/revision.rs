@@ -61,11 +61,13 @@ pub(crate) struct Revision {
 }
 
 /// One place in the object, as each source has it.
-#[derive(Clone)]
 struct Field<'a> {
+    /// For the message alone.
     path: String,
-    name: &'a str,
-    parent: &'a str,
+    /// Of the members that lead to it.
+    names: Vec<&'a str>,
+    /// It is an item of the list that the last of them names.
+    is_item: bool,
     wanted: &'a Value,
     found: &'a Value,
     /// What the last client-side `kubectl apply` sent.
@@ -87,13 +89,15 @@ impl Revision {
         let applied = content(&parsed(text(&live["metadata"]["annotations"][LAST_APPLIED])));
         let found = content(live);
         let is_autoscaled = self.is_autoscaled || owners::is_autoscaled(live);
-        if let Some(spec) = wanted["spec"].as_object_mut().filter(|_| is_autoscaled) {
+        if let Some(spec) = wanted["spec"].as_object_mut()
+            && is_autoscaled
+        {
             spec.insert("replicas".into(), live["spec"]["replicas"].clone());
         }
         let root = Field {
             path: String::new(),
-            name: "",
-            parent: "",
+            names: Vec::new(),
+            is_item: false,
             wanted: &wanted,
             found: &found,
             applied: &applied,
@@ -140,12 +144,28 @@ fn content(object: &Value) -> Value {
 }
 
 impl<'a> Field<'a> {
+    fn name(&self) -> &'a str {
+        self.names.last().unwrap_or(&"")
+    }
+
+    fn parent(&self) -> &'a str {
+        self.names.iter().nth_back(1).unwrap_or(&"")
+    }
+
+    fn is_metadata(&self) -> bool {
+        self.names.starts_with(&["metadata"])
+    }
+
+    /// Whether it lies inside a workload's template for pods.
+    fn is_in_template(&self) -> bool {
+        matches!(&self.names[..], [_, between @ .., _] if between.contains(&"template"))
+    }
     fn member(&self, name: &'a str) -> Self {
         let dot = if self.path.is_empty() { "" } else { "." };
         Self {
             path: format!("{}{dot}{name:.100}", self.path),
-            name,
-            parent: self.name,
+            names: [&self.names[..], &[name]].concat(),
+            is_item: false,
             wanted: &self.wanted[name],
             found: &self.found[name],
             applied: &self.applied[name],
@@ -160,6 +180,8 @@ impl<'a> Field<'a> {
         let known = if wanted.is_null() { found } else { wanted };
         Self {
             path: format!("{}[{index}]", self.path),
+            names: self.names.clone(),
+            is_item: true,
             wanted,
             found,
             applied: namesake(known, self.applied).unwrap_or(&self.applied[index]),
@@ -197,12 +219,12 @@ impl<'a> Field<'a> {
         if self.owners.has(Role::Recorded) {
             return self.applied == self.wanted;
         }
-        self.name == "image" && stored::is_moved_image(text(self.wanted), text(self.found))
+        self.name() == "image" && stored::is_moved_image(text(self.wanted), text(self.found))
     }
 
     /// Whether a controller has filled in what the file leaves empty, or keeps its notes there.
     fn is_filled_in(&self) -> bool {
-        (*self.wanted == "" || self.name == "caBundle" || self.path.starts_with("metadata."))
+        (*self.wanted == "" || self.name() == "caBundle" || self.is_metadata())
             && self.owners.has(Role::Controller)
             && !self.owners.has_an_author()
     }
@@ -213,7 +235,7 @@ impl<'a> Field<'a> {
         let mut is_taken = vec![false; found.len()];
         // The order of any custom resource's items may mean something, as that of routes does.
         let keeps_order =
-            ORDERED.contains(&self.name) || !self.is_built_in && !INJECTED.contains(&self.name);
+            ORDERED.contains(&self.name()) || !self.is_built_in && !INJECTED.contains(&self.name());
         let mut first = 0;
         let pair = |(index, wanted): (usize, &'a Value)| {
             let free = || (first..found.len()).filter(|at| !is_taken[*at]);

@@ -90,12 +90,12 @@ impl Rules {
         self.0.extend(later.0);
     }
 
-    /// `own_account` gives the finding where no rule applies, and the words where one does.
-    pub(super) fn judge(&self, object: &Value, own_account: impl Fn() -> Finding) -> Finding {
+    /// `without_rule` gives the finding where no rule applies, and the words where one does.
+    pub(super) fn judge(&self, object: &Value, without_rule: impl Fn() -> Finding) -> Finding {
         if let Some(rule) = best(self.0.iter().map(Arc::as_ref), object) {
-            return rule.judge(object, own_account, Finding::Failed);
+            return rule.judge(object, without_rule, Finding::Failed);
         }
-        let Some(rule) = best(SHIPPED.iter(), object) else { return own_account() };
+        let Some(rule) = best(SHIPPED.iter(), object) else { return without_rule() };
         // In CEL it is an error to ask whether there is a status.
         let mut object = object.clone();
         for section in ["spec", "status"] {
@@ -104,7 +104,7 @@ impl Rules {
             }
         }
         // A bad word need not be final, and only the user or `Stalled` can say that it is.
-        match own_account() {
+        match without_rule() {
             stalled @ Finding::Failed(_) => stalled,
             account => rule.judge(&object, || account.clone(), Finding::Troubled),
         }
@@ -177,24 +177,17 @@ impl Entry {
     fn judge(
         &self,
         object: &Value,
-        own_account: impl Fn() -> Finding,
+        without_rule: impl Fn() -> Finding,
         failure: fn(String) -> Finding,
     ) -> Finding {
-        let tests = self.tests();
-        let outcome = expression::first_true(&tests, object);
+        let outcome = expression::first_true(&self.tests(), object);
         if outcome == Ok(Some("current")) {
             return Finding::Holds;
         }
-        let account = own_account();
+        let account = without_rule();
         let because = |what: &str| match &account {
             Finding::Holds => format!("{what}, by {}", self.place),
-            Finding::UnknownStatus(words) => {
-                format!(
-                    "{what}, by {}: {}",
-                    self.place,
-                    words.split_once(": ").map_or("", |it| it.1)
-                )
-            }
+            Finding::UnknownStatus(outline) => format!("{what}, by {}: {outline}", self.place),
             account => format!("{} ({what}, by {})", account.reason(), self.place),
         };
         match outcome {

@@ -75,7 +75,7 @@ struct View<K> {
     /// Its latest age is only presumed, so a condition that holds needs a list to prove it.
     is_unproven: bool,
     last_list: LastList,
-    /// What follows a single check's list is of no account, not even a refused watch.
+    /// A single check has its list. Nothing that follows matters, not even a refused watch.
     is_done: bool,
 }
 
@@ -104,12 +104,8 @@ pub(crate) async fn run<K: 'static, Source>(wait: Wait<K, Source>) -> Result<Vec
         return Err(invalid(format!("{condition} needs whole objects, so drop "))
             .then_option("metadata_only", ""));
     }
-    let client = subjects
-        .first()
-        .ok_or_else(|| invalid("there is nothing to wait for"))?
-        .spec
-        .client
-        .clone();
+    let Some(first) = subjects.first() else { return Err(invalid("there is nothing to wait for")) };
+    let client = first.spec.client.clone();
     let is_single_check = timeout == Some(Duration::ZERO);
     let views = subjects.into_iter().map(|mut subject| {
         // One check needs only the right to list, and a streaming list is a watch.
@@ -269,9 +265,11 @@ impl<K: 'static> Run<K> {
         // The object may have a newer spec by now.
         self.inquiry.review(&self.judge.unmet(), Instant::now());
         let is_stuck = self.inquiry.record(&object, causes, Instant::now());
-        match self.patience.trouble.filter(|_| is_stuck && self.is_live()) {
-            Some(limit) => self.judge.give_up_as_stuck(&object, limit),
-            None => Ok(()),
+        match self.patience.trouble {
+            Some(limit) if is_stuck && self.is_live() => {
+                self.judge.give_up_as_stuck(&object, limit)
+            }
+            _ => Ok(()),
         }
     }
 
@@ -288,13 +286,12 @@ impl<K: 'static> Run<K> {
             let key = (object.uid().to_owned(), object.generation(), limit);
             let since = earlier.get(&key).copied().unwrap_or(now);
             self.endangered_since.insert(key, since);
-            if now >= since + limit {
-                overdue.get_or_insert_with(|| {
-                    (object.clone(), matches!(finding, Finding::Failing(_)), limit)
-                });
+            if now >= since + limit && overdue.is_none() {
+                overdue = Some((object.clone(), matches!(finding, Finding::Failing(_)), limit));
             }
         }
-        match overdue.filter(|_| self.is_live()) {
+        match overdue {
+            Some(_) if !self.is_live() => Ok(()),
             Some((object, true, _)) => self.judge.give_up_on(&object, Standing::Failed, "failed"),
             Some((object, false, limit)) => self.judge.give_up_as_stuck(&object, limit),
             None => Ok(()),
@@ -304,11 +301,10 @@ impl<K: 'static> Run<K> {
     fn end_for_standstill(&mut self) -> Result<()> {
         let earlier = self.standstill.take();
         // While we see nothing, the controllers may not either, and then need their time anew.
-        let Some((limit, state)) =
-            self.judge.standstill(&self.patience).filter(|_| self.is_current())
-        else {
+        if !self.is_current() {
             return Ok(());
-        };
+        }
+        let Some((limit, state)) = self.judge.standstill(&self.patience) else { return Ok(()) };
         let since = earlier.filter(|it| it.0 == state).map_or_else(Instant::now, |it| it.1);
         self.standstill = Some((state, since));
         if since.elapsed() >= limit && self.is_live() {

@@ -24,17 +24,18 @@ pub(super) fn holding<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
 
 /// Such as `Ready is False (Slow: it takes a while)`.
 pub(super) fn describe(kind: &str, entry: &Value) -> String {
-    let found = match &entry["status"] {
-        Value::String(text) => text.clone(),
-        value @ (Value::Bool(_) | Value::Number(_)) => value.to_string(),
-        _ => "unset".into(),
-    };
+    let found = scalar(&entry["status"]).unwrap_or("unset".into());
     let why = words(entry).map(|why| format!(" ({why})"));
     format!("{kind} is {found}{}", why.unwrap_or_default())
 }
 
 pub(super) fn is_terminating(object: &Value) -> bool {
     object["metadata"]["deletionTimestamp"].is_string()
+}
+
+/// In RFC 3339 and UTC, which sorts as text.
+pub(super) fn created_at(object: &Value) -> &str {
+    text(&object["metadata"]["creationTimestamp"])
 }
 
 pub(super) fn group_and_kind(object: &Value) -> (&str, &str) {
@@ -44,6 +45,14 @@ pub(super) fn group_and_kind(object: &Value) -> (&str, &str) {
 
 pub(super) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+pub(super) fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
 }
 
 /// The API leaves zeros out.

@@ -53,7 +53,7 @@ pub fn verdict(object: &Value) -> Verdict {
     match readiness::of(object, true, &Rules::default()) {
         Finding::Holds => Verdict::Ready,
         Finding::Failed(reason) => Verdict::Failed(reason),
-        finding => Verdict::Waiting(finding.hindrance(), finding.reason().into()),
+        finding => Verdict::Waiting(finding.hindrance(), finding.reason()),
     }
 }
 
@@ -71,6 +71,7 @@ pub(super) enum Finding {
     OtherRevision(String),
     /// Something is wrong that may pass, and nothing says that it is being mended.
     Troubled(String),
+    /// The text is an outline of what the status does have.
     UnknownStatus(String),
     /// It has failed, unless its controller is just about to say otherwise.
     Failing(String),
@@ -92,8 +93,8 @@ pub(super) enum Question {
 }
 
 impl Finding {
-    pub(super) fn reason(&self) -> &str {
-        match self {
+    pub(super) fn reason(&self) -> String {
+        let reason = match self {
             Self::Holds => "",
             Self::Unmet(reason)
             | Self::Lacking(reason)
@@ -101,16 +102,19 @@ impl Finding {
             | Self::Unattended(reason)
             | Self::OtherRevision(reason)
             | Self::Troubled(reason)
-            | Self::UnknownStatus(reason)
             | Self::Failing(reason)
             | Self::Failed(reason) => reason,
+            Self::UnknownStatus(outline) => {
+                &format!("its status has no known sign of readiness: {outline}")
+            }
             Self::Open(Question::Status) => "it has no status yet",
             Self::Open(Question::Claim) => "phase is Pending",
             Self::Open(Question::Address) => "its load balancer has no address yet",
-        }
+        };
+        reason.into()
     }
 
-    /// For an object that a rule holds back. Its own account says only whether work goes on.
+    /// For an object that a rule holds back. What we find without the rule says only whether work goes on.
     #[cfg(feature = "rules")]
     pub(super) fn still_waiting(&self, reason: String) -> Self {
         match self {

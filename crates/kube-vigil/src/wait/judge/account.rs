@@ -30,16 +30,12 @@ impl<K> Judge<K> {
                 None => {}
             }
             parts.extend(phrases.into_iter().flatten().take(most));
-            parts.extend((total - met > most).then(|| format!("and {} more", total - met - most)));
+            if total - met > most {
+                parts.push(format!("and {} more", total - met - most));
+            }
         }
-        Progress {
-            met,
-            unmet,
-            missing: total - met - unmet,
-            summary: parts.join("; "),
-            trouble: None,
-            entries,
-        }
+        let (missing, summary) = (total - met - unmet, parts.join("; "));
+        Progress { met, unmet, missing, summary, trouble: None, entries }
     }
 
     /// The culprit, what is absent, what is unmet and what is met, the first three with a phrase.
@@ -53,7 +49,7 @@ impl<K> Judge<K> {
                     inquiry.causes(object.uid()).iter().take(CAUSES_PER_ENTRY).cloned().collect();
                 let entry = Entry {
                     hindrance: Some(finding.hindrance()),
-                    reason: finding.reason().into(),
+                    reason: finding.reason(),
                     causes,
                     ..view.entry(object.namespace(), object.name(), standing)
                 };
@@ -72,13 +68,13 @@ impl<K> Judge<K> {
         let absent = absent.enumerate().map(|(place, (view, name))| {
             let is_to_blame = place == 0 && self.is_absence_to_blame;
             let standing = if is_to_blame { Standing::Stuck } else { Standing::Missing };
+            let why = view.why_absent(name);
             let entry = Entry {
                 hindrance: Some(Hindrance::Missing),
-                reason: view.why_absent(name).into(),
+                reason: format!("it {why}"),
                 ..view.entry(view.collection.namespace.as_deref(), name, standing)
             };
-            let phrase = entry.reason.replacen("it", &view.subject(Some(name)), 1);
-            (entry, Some(phrase))
+            (entry, Some(format!("{} {why}", view.subject(Some(name)))))
         });
         let unmet = views().flat_map(|view| view.unmet.iter().map(move |unmet| (view, unmet)));
         let unmet = unmet.filter(move |(_, (key, _))| Some(*key) != culprit_key.as_ref());
@@ -97,11 +93,12 @@ impl<K> View<K> {
         Entry::new(kind.api_version(), kind.kind(), namespace, name, standing)
     }
 
+    /// The words that follow the subject of the sentence.
     pub(super) fn why_absent(&self, name: &str) -> &'static str {
         if self.expected.get(name).is_some_and(|it| it.is_cleaned_up) {
-            "it does not exist; if its ttlSecondsAfterFinished has removed it, nothing tells how it ended"
+            "does not exist; if its ttlSecondsAfterFinished has removed it, nothing tells how it ended"
         } else {
-            "it does not exist yet"
+            "does not exist yet"
         }
     }
 
@@ -109,10 +106,8 @@ impl<K> View<K> {
     pub(super) fn subject(&self, name: Option<&String>) -> String {
         let Collection { kind, namespace, label_selector, field_selector, .. } = &self.collection;
         let selectors = format!("{label_selector},{field_selector}");
-        let which = match (
-            name.or(self.collection.name.as_ref()).or(self.expected.keys().next()),
-            selectors.trim_matches(','),
-        ) {
+        let name = name.or(self.collection.name.as_ref()).or(self.expected.keys().next());
+        let which = match (name, selectors.trim_matches(',')) {
             (Some(name), _) => format!(" {name}"),
             (None, "") => String::new(),
             (None, selectors) => format!(" matching {selectors}"),

@@ -26,9 +26,12 @@ impl<K> Judge<K> {
         }
         // An object that a file names should be there, and any other may come when it will.
         for view in self.views.iter().filter(|view| !view.absent.is_empty()) {
-            longest = longest.max(Some(patience.neglect.filter(|_| !view.expected.is_empty())?));
+            if view.expected.is_empty() {
+                return None;
+            }
+            longest = longest.max(Some(patience.neglect?));
         }
-        Some((longest.filter(|_| self.is_whole())?, state.finish()))
+        if self.is_whole() { Some((longest?, state.finish())) } else { None }
     }
 
     /// It blames an object that needs someone to act, if there is one.
@@ -37,7 +40,7 @@ impl<K> Judge<K> {
         {
             let (subject, why) = (view.subject(Some(name)), view.why_absent(name));
             self.is_absence_to_blame = true;
-            let message = format!("{subject} has been missing for {limit:?}: {why}");
+            let message = format!("{subject} has been missing for {limit:?}: it {why}");
             return Err(Error::new(ErrorKind::WaitFailed, message));
         }
         let is_neglected = |finding: &Finding| {

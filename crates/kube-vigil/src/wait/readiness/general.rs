@@ -5,8 +5,7 @@ use serde_json::{Map, Value};
 
 use super::tone::{self, Tone};
 use crate::wait::{
-    condition::scalar,
-    status::{self, is_among, text},
+    status::{self, MESSAGE_CHARS, is_among, scalar, text},
     verdict::{Finding, Question},
 };
 
@@ -57,12 +56,9 @@ pub(super) fn judge(object: &Value) -> Finding {
     if status::conditions(object).next().is_some() && status::conditions(object).all(is_default) {
         return Finding::Unattended("no controller has seen it yet".into());
     }
-    by_signs(object).unwrap_or_else(|| match outline(object) {
-        Some(outline) => {
-            Finding::UnknownStatus(format!("its status has no known sign of readiness: {outline}"))
-        }
-        None => Finding::Open(Question::Status),
-    })
+    let unknown =
+        || outline(object).map_or(Finding::Open(Question::Status), Finding::UnknownStatus);
+    by_signs(object).unwrap_or_else(unknown)
 }
 
 /// `None` if the status has no sign either way.
@@ -70,9 +66,9 @@ fn by_signs(object: &Value) -> Option<Finding> {
     let is_task = tone::words(text(&object["kind"])).last().is_some_and(|it| is_among(it, TASKS));
     let has_summary = SUMMARIES.iter().any(|kind| status::holding(object, kind).is_some());
     let mut signs = Signs { found: Vec::new(), is_task, has_summary, spec: &object["spec"] };
-    let status = object["status"].as_object()?;
+    let status = object.get("status").filter(|it| it.is_object())?;
     // A task that has ended keeps the failures of its earlier tries.
-    let has_ended = is_task && tone::of(text(&object["status"]["phase"])) == Some(Tone::Good);
+    let has_ended = is_task && tone::of(text(&status["phase"])) == Some(Tone::Good);
     signs.read(status, "status", if has_ended { 0 } else { DEPTH });
     signs.read_replicas(object);
     // What Crossplane manages is Synced before it exists.
@@ -89,9 +85,7 @@ fn by_signs(object: &Value) -> Option<Finding> {
         (Some(bad), None, _) => Finding::Troubled(bad),
         (None, Some(busy), _) => Finding::Unmet(busy),
         // What is scaled to zero on purpose may well say that it is not available.
-        (None, None, Some(_))
-            if object["spec"]["replicas"] == 0 && object["status"]["replicas"] == 0 =>
-        {
+        (None, None, Some(_)) if signs.spec["replicas"] == 0 && status["replicas"] == 0 => {
             Finding::Holds
         }
         (None, None, Some(lacking)) => Finding::Lacking(lacking),
@@ -113,9 +107,10 @@ fn outline(object: &Value) -> Option<String> {
             text.len() <= 60 && text.chars().all(|it| it.is_alphabetic() || " _-".contains(it))
         };
         let is_secret = tone::words(name).iter().any(|word| is_among(word, SECRETS));
-        match scalar(value).filter(|_| !is_secret && value.as_str().is_none_or(is_plain)) {
-            Some(_) => format!("status.{name:.100} is {value}"),
-            None => format!("status.{name:.100} is set"),
+        if scalar(value).is_some() && !is_secret && value.as_str().is_none_or(is_plain) {
+            format!("status.{name:.100} is {value}")
+        } else {
+            format!("status.{name:.100} is set")
         }
     };
     let parts: Vec<_> = conditions.chain(fields.map(field)).take(SHOWN_FIELDS).collect();
@@ -136,7 +131,8 @@ impl Signs<'_> {
         }
     }
 
-    fn read(&mut self, holder: &Map<String, Value>, path: &str, depth: usize) {
+    fn read(&mut self, holder: &Value, path: &str, depth: usize) {
+        let Some(holder) = holder.as_object() else { return };
         let conditions =
             holder.get("conditions").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         self.read_conditions(conditions, if path == "status" { "" } else { path });
@@ -149,24 +145,20 @@ impl Signs<'_> {
             // The summary has allowed for a part that is switched off, such as a `streamStatus`.
             let is_of_a_part = words.len() > 1 && value.is_string();
             let is_allowed_for = self.has_summary && is_of_a_part && tone == Some(Tone::Lacking);
-            if let Some(tone) = tone.filter(|_| !is_allowed_for) {
-                let why = holder
-                    .get("message")
-                    .map(text)
-                    .filter(|it| !it.is_empty() && tone != Tone::Good);
-                let why = why
-                    .map(|why| format!(" ({why:.0$})", status::MESSAGE_CHARS))
-                    .unwrap_or_default();
+            if !is_allowed_for && let Some(tone) = tone {
                 let value = value.as_str().map_or_else(|| value.to_string(), Into::into);
-                self.add(tone, format!("{path} is {value:.0$}{why}", status::MESSAGE_CHARS));
+                let mut sign = format!("{path} is {value:.MESSAGE_CHARS$}");
+                let why = holder.get("message").map_or("", text);
+                if !why.is_empty() && tone != Tone::Good {
+                    sign += &format!(" ({why:.MESSAGE_CHARS$})");
+                }
+                self.add(tone, sign);
             }
             self.read_count(holder, name, &words, &path);
             if depth > 0 {
-                value.as_object().into_iter().for_each(|part| self.read(part, &path, depth - 1));
+                self.read(value, &path, depth - 1);
                 for (index, item) in status::items(value).enumerate() {
-                    item.as_object()
-                        .into_iter()
-                        .for_each(|part| self.read(part, &format!("{path}[{index}]"), depth - 1));
+                    self.read(item, &format!("{path}[{index}]"), depth - 1);
                 }
             }
         }
@@ -204,10 +196,12 @@ impl Signs<'_> {
         words: &[String],
         path: &str,
     ) {
-        let fraction = text(&holder[name])
-            .split_once('/')
-            .and_then(|(a, b)| Some((a.parse().ok()?, b.parse::<i64>().ok()?)));
-        let fraction = fraction.filter(|_| words.iter().any(|it| is_among(it, "ready replicas")));
+        let fraction = match text(&holder[name]).split_once('/') {
+            Some((count, all)) if words.iter().any(|it| is_among(it, "ready replicas")) => {
+                count.parse().ok().zip(all.parse::<i64>().ok())
+            }
+            _ => None,
+        };
         let Some(count) = holder[name].as_i64().or(fraction.map(|it| it.0)) else { return };
         let is_top = path.matches('.').count() == 1;
         let wanted = match words {
@@ -215,12 +209,8 @@ impl Signs<'_> {
             [ready] if ready == "ready" => holder.get("size").or(holder.get("total")),
             [ready, things] if is_among(ready, "available ready") => {
                 // The status may still count for an earlier spec.
-                let asked = self
-                    .spec
-                    .get(things)
-                    .or(self.spec.get("count"))
-                    .filter(|it| it.is_i64() && is_top);
-                asked.or(holder.get(things))
+                let asked = self.spec.get(things).or(self.spec.get("count"));
+                asked.filter(|it| it.is_i64() && is_top).or(holder.get(things))
             }
             [number, ready] if number == "number" && ready == "ready" => {
                 holder.get("desiredNumberScheduled")
@@ -289,15 +279,11 @@ fn field_tone(name: &[String], value: &Value) -> Option<Tone> {
     let (first, last) = (name.first()?, name.last()?);
     let is_error = is_among(first, "err error failure")
         && (first == last || is_among(last, "description message msg reason"));
+    let is_verdict = is_among(first, "applied available healthy pass ready valid");
     Some(match value {
         Value::String(state) if is_among(last, STATES) => tone::of(state)?,
-        Value::Bool(holds) if is_among(first, "applied available healthy pass ready valid") => {
-            if *holds {
-                Tone::Good
-            } else {
-                Tone::Lacking
-            }
-        }
+        Value::Bool(true) if is_verdict => Tone::Good,
+        Value::Bool(false) if is_verdict => Tone::Lacking,
         Value::String(level) if last == "level" => tone::of(level).filter(|it| *it == Tone::Bad)?,
         Value::String(message) if is_error && !message.is_empty() => Tone::Bad,
         Value::Array(errors) if last == "errors" && !errors.is_empty() => Tone::Bad,

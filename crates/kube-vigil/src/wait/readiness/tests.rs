@@ -18,9 +18,11 @@ fn shown(object: &Value) -> String {
         Holds => "ready".into(),
         Failed(reason) => format!("FAILED {reason}"),
         Failing(reason) => format!("FAILING {reason}"),
-        Troubled(reason) | Finding::UnknownStatus(reason) => format!("TROUBLED {reason}"),
+        finding @ (Troubled(_) | Finding::UnknownStatus(_)) => {
+            format!("TROUBLED {}", finding.reason())
+        }
         Open(Question::Status) => "unreported".into(),
-        finding => finding.reason().into(),
+        finding => finding.reason(),
     }
 }
 

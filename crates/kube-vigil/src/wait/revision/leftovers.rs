@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Field, INJECTED, owners::Role, stored};
-use crate::wait::status::{items, text};
+use crate::wait::status::{is_among, items, text};
 
 impl Field<'_> {
     pub(super) fn first_left_over(&self) -> Option<String> {
@@ -13,9 +13,8 @@ impl Field<'_> {
         match self.found {
             // An empty selector means something. The server's own empty values have no such place.
             Value::Object(fields) if fields.is_empty() => {
-                let is_a_value = self.name.ends_with("elector") || !self.is_built_in;
-                let is_default =
-                    self.path == "spec.podSelector" || self.path.starts_with("metadata");
+                let is_a_value = self.name().ends_with("elector") || !self.is_built_in;
+                let is_default = self.names == ["spec", "podSelector"] || self.is_metadata();
                 (self.wanted.is_null() && is_a_value && !is_default && self.was_in_a_file())
                     .then(|| self.path.clone())
             }
@@ -28,7 +27,7 @@ impl Field<'_> {
                         && !(member.found.is_object() || member.found.is_array())
                         && !member.owners.has(Role::Recorded)
                         && (!member.has_known_defaults() || stored::has_default(&member));
-                member.first_left_over().filter(|_| !is_default)
+                if is_default { None } else { member.first_left_over() }
             }),
             Value::Array(list) if self.wanted.is_array() || self.owners.is_keyed() => {
                 self.first_left_over_item(list)
@@ -62,15 +61,13 @@ impl Field<'_> {
         if self.owners.is_keyed() {
             // A CRD can give a whole list as a default.
             let is_no_default = self.is_built_in || self.wanted.is_array() || self.was_in_a_file();
-            is_no_default
-                && [Role::Recorded, Role::Applied, Role::Patched]
-                    .into_iter()
-                    .any(|it| item.owners.has(it))
+            let takes_files = [Role::Recorded, Role::Applied, Role::Patched];
+            is_no_default && takes_files.into_iter().any(|it| item.owners.has(it))
         } else if self.owners.has(Role::Recorded) {
             items(self.applied).count() > items(self.wanted).count()
         } else {
             // A list without keys has one owner for all its items, the injected ones included.
-            (self.name == "envFrom" || !INJECTED.contains(&self.name))
+            (self.name() == "envFrom" || !INJECTED.contains(&self.name()))
                 && self.owners.has_an_author()
                 && !stored::has_default(self)
         }
@@ -83,7 +80,7 @@ impl Field<'_> {
         }
         let is_no_default = self.has_known_defaults() && !stored::has_default(self);
         // Admission adds to a pod's template, where one owner may have a whole list or map.
-        let is_beyond_admission = !self.path.contains(".template.");
+        let is_beyond_admission = !self.is_in_template();
         // A patch cannot take a key of `stringData` out of `data`.
         let may_linger = self.file["stringData"].is_object();
         self.owners.has_by_name(Role::Applied)
@@ -98,24 +95,15 @@ impl Field<'_> {
     /// Kubernetes adds no new ones: that would restart every workload. Rights and rules for traffic
     /// have next to none.
     fn has_known_defaults(&self) -> bool {
-        let is_policy = matches!(
-            text(&self.file["kind"]),
-            "ClusterRole"
-                | "ClusterRoleBinding"
-                | "Ingress"
-                | "NetworkPolicy"
-                | "Role"
-                | "RoleBinding"
-        );
-        self.path.starts_with("metadata.annotations.")
-            || self.is_built_in
-                && (is_policy
-                    || self.path.contains(".template.")
-                    || matches!(self.parent, "data" | "binaryData"))
+        let policies = "ClusterRole ClusterRoleBinding Ingress NetworkPolicy Role RoleBinding";
+        let is_policy = is_among(text(&self.file["kind"]), policies);
+        let is_data = matches!(self.parent(), "data" | "binaryData");
+        matches!(self.names[..], ["metadata", "annotations", _, ..])
+            || self.is_built_in && (is_policy || is_data || self.is_in_template())
     }
 
     pub(super) fn is_in_a_map(&self) -> bool {
         ["annotations", "data", "labels", "matchLabels", "nodeSelector", "selector"]
-            .contains(&self.parent)
+            .contains(&self.parent())
     }
 }

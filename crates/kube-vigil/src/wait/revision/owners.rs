@@ -61,15 +61,18 @@ impl<'a> Owners<'a> {
             let (manager, is_main) = (text(&write["manager"]), Some(*write) == main);
             let is_rollback = manager == "kubectl" && write["operation"] == "Update";
             let takes_files = manager.starts_with("helm") || manager.starts_with("kubectl");
-            match is_main {
-                true if write["operation"] == "Apply" => Role::Applied,
-                true if has_record(write) => Role::Recorded,
-                true if takes_files => Role::Patched,
-                false if is_rollback && Some(time(write)) >= main.as_ref().map(time) => {
-                    Role::Patched
-                }
-                false if !takes_files => Role::Controller,
-                _ => Role::Author,
+            if is_main && write["operation"] == "Apply" {
+                Role::Applied
+            } else if is_main && has_record(write) {
+                Role::Recorded
+            } else if is_main && takes_files
+                || is_rollback && Some(time(write)) >= main.as_ref().map(time)
+            {
+                Role::Patched
+            } else if is_main || takes_files {
+                Role::Author
+            } else {
+                Role::Controller
             }
         };
         let shares = writes.iter().filter_map(|write| share(write, role(write))).collect();

@@ -15,31 +15,30 @@ const DEFAULTED: &str = "apiGroup apiVersion clusterIP clusterIPs concurrencyPol
     scheme serviceAccount serviceAccountName sessionAffinity successThreshold targetPort \
     terminationGracePeriodSeconds terminationMessagePath terminationMessagePolicy timeoutSeconds \
     type volumeLifecycleModes volumeMode volumeName";
+/// The server takes these out where they have no meaning.
+const CONDITIONAL: &str = "internalTrafficPolicy sessionAffinityConfig";
 /// Maps of quantities.
 const AMOUNTS: &str = "capacity default defaultRequest hard limits max min overhead requests";
 const QUANTITIES: &str = "averageValue cpu divisor memory sizeLimit storage";
 
 pub(super) fn has_default(field: &Field) -> bool {
-    let is_of_old_volume = ["azureDisk", "iscsi", "rbd", "scaleIO"].contains(&field.parent);
+    let is_of_old_volume = ["azureDisk", "iscsi", "rbd", "scaleIO"].contains(&field.parent());
     field.is_built_in
         && !field.is_in_a_map()
-        && (is_among(field.name, DEFAULTED) || is_of_old_volume)
+        && (is_among(field.name(), DEFAULTED) || is_of_old_volume)
 }
 
 /// Whether the live value is the file's in another spelling, or the default that takes its place.
 pub(super) fn is_same(field: &Field) -> bool {
-    let Field { name, wanted, found, .. } = *field;
+    let (name, wanted, found) = (field.name(), field.wanted, field.found);
     let is_zero = *wanted == "" || *wanted == false || wanted.as_f64() == Some(0.0);
     let is_unset = is_zero
         && has_default(field)
         && field.place.is_none_or(|it| it.drops_zero() || wanted == "" || name == "targetPort");
-    // The server takes these out where they have no meaning.
+    let is_claims_type =
+        field.parent().starts_with("volumeClaimTemplate") && matches!(name, "apiVersion" | "kind");
     let is_pointless = field.is_built_in
-        && (["internalTrafficPolicy", "sessionAffinityConfig"]
-            .iter()
-            .any(|it| field.path.contains(it))
-            || field.parent.starts_with("volumeClaimTemplate")
-                && matches!(name, "apiVersion" | "kind"));
+        && (is_claims_type || field.names.iter().any(|it| is_among(it, CONDITIONAL)));
     // In a list of texts, it stores a null as an empty one.
     let is_same_item =
         |(wanted, found): (&Value, &Value)| wanted == found || wanted.is_null() && found == "";
@@ -55,20 +54,19 @@ pub(super) fn is_same(field: &Field) -> bool {
 /// Whether a zero or an empty value of the file's may have been stored as nothing. Where it is a
 /// value of its own, as `automountServiceAccountToken: false` is, its absence is a difference.
 pub(super) fn may_be_dropped(field: &Field) -> bool {
-    let is_item = field.path.ends_with(']');
+    if field.names.contains(&"sessionAffinityConfig")
+        || field.is_metadata() && field.wanted.is_object()
+    {
+        return true;
+    }
     match field.place {
-        _ if field.path.contains("sessionAffinityConfig")
-            || field.path.starts_with("metadata") && field.wanted.is_object() =>
-        {
-            true
-        }
         Some(place) => place.drops_zero(),
         None if field.is_built_in => true,
         // A webhook or an operator in Go leaves zeros out when it writes the object back.
         None => {
             field.owners.has_an_author_by_name()
-                || field.owners.may_be_rewritten && !is_item
-                || field.applied == field.wanted && !is_item
+                || !field.is_item
+                    && (field.owners.may_be_rewritten || field.applied == field.wanted)
         }
     }
 }
@@ -100,9 +98,9 @@ fn split_registry(image: &str) -> (Option<&str>, &str) {
 
 /// The server stores `0.5` as `500m`, and rounds up to that unit. Any other text must match as text: `1.1` is not version `1.10`.
 fn is_same_amount(field: &Field) -> bool {
-    let is_quantity = is_among(field.parent, AMOUNTS)
-        || is_among(field.name, QUANTITIES)
-        || (field.parent, field.name) == ("target", "value");
+    let is_quantity = is_among(field.parent(), AMOUNTS)
+        || is_among(field.name(), QUANTITIES)
+        || (field.parent(), field.name()) == ("target", "value");
     match (amount(field.wanted), amount(field.found)) {
         (Some(a), Some(b)) if is_quantity => {
             (a - b).abs() <= a.abs() * 1e-12 || (a * 1e3).ceil() / 1e3 == b
@@ -114,9 +112,8 @@ fn is_same_amount(field: &Field) -> bool {
 
 /// An operator in Go writes `10m` back as `10m0s`.
 fn is_same_duration(wanted: &str, found: &str) -> bool {
-    let found = found
-        .parse::<SignedDuration>()
-        .ok()
-        .filter(|_| found.ends_with('s') && found.contains('m'));
-    found.is_some() && found == wanted.parse().ok()
+    let parse = |text: &str| text.parse::<SignedDuration>().ok();
+    found.ends_with('s')
+        && found.contains('m')
+        && parse(found).is_some_and(|it| Some(it) == parse(wanted))
 }

@@ -26,8 +26,8 @@ impl<K: 'static> Run<K> {
                 state => progress.trouble = Some(format!("the view is {state}{cause}")),
             }
         }
-        if let Some(report) =
-            self.on_progress.as_mut().filter(|_| self.reported.as_ref() != Some(&progress))
+        if let Some(report) = &mut self.on_progress
+            && self.reported.as_ref() != Some(&progress)
         {
             report(self.reported.insert(progress));
         }
@@ -79,13 +79,15 @@ impl<K: 'static> Run<K> {
         {
             return error.clone();
         }
-        let mut message = match self.is_single_check && self.judge.is_whole() {
-            true => "cannot tell right now: ".to_owned(),
-            false => format!("timed out after {limit:?}: "),
+        let mut message = if self.is_single_check && self.judge.is_whole() {
+            "cannot tell right now: ".to_owned()
+        } else {
+            format!("timed out after {limit:?}: ")
         };
-        message += match self.judge.is_met() {
-            true => "the condition holds, but only in a view that may be out of date",
-            false => &unmet,
+        message += if self.judge.is_met() {
+            "the condition holds, but only in a view that may be out of date"
+        } else {
+            &unmet
         };
         if let Some(health) = health {
             message += &format!("; the view was {health}");
