@@ -13,6 +13,7 @@ use crate::{
     engine::{Change, Verb},
 };
 
+#[derive(Default)]
 pub(super) struct Books {
     /// For each waiting or running job, by its first event: the position just before that event,
     /// and when it came.
@@ -69,12 +70,12 @@ impl Books {
     pub(super) fn new(saved: Option<&Saved>, changes_only: bool) -> Self {
         let header = saved.and_then(|saved| saved.header.as_ref());
         let version = header.and_then(|header| header.progress.version.as_deref());
+        let verified_at = header.and_then(|header| header.progress.verified_at);
         let is_exact = saved.and_then(Saved::resume_version).is_some();
         let pending = saved.iter().flat_map(|saved| &saved.records).filter(|record| record.pending);
         // Work that an earlier run did beyond the version counts as event 1.
         let done = u64::from(!is_exact);
         Self {
-            outstanding: BTreeMap::new(),
             interrupted: pending
                 .map(|record| (key(&record.identity), record.identity.clone()))
                 .collect(),
@@ -83,16 +84,11 @@ impl Books {
             latest_done: done,
             position: Position {
                 version: version.map(Into::into),
-                covers: 0,
-                is_of_this_run: false,
-                is_passed: false,
-                verified_at: header.and_then(|header| header.progress.verified_at),
+                verified_at,
+                ..Position::default()
             },
-            proven: String::new(),
-            inherited: 0,
-            successors: HashMap::new(),
-            term: None,
             unsaved: saved.map(|_| Unsaved::default()),
+            ..Self::default()
         }
     }
 
@@ -147,12 +143,12 @@ impl Books {
             Some(number) => &self.outstanding.get(&number)?.0,
             None => &self.position,
         };
-        let version = position.version.as_deref().filter(|_| position.is_of_this_run)?;
-        Some(if number.is_none() && precedes(version, &self.proven) {
-            &self.proven
-        } else {
-            version
-        })
+        if !position.is_of_this_run {
+            return None;
+        }
+        let version = position.version.as_deref()?;
+        let is_proven_later = number.is_none() && precedes(version, &self.proven);
+        Some(if is_proven_later { &self.proven } else { version })
     }
 
     /// The events so far are all that this term takes over from the last.
@@ -209,9 +205,8 @@ impl Books {
     }
 
     pub(super) fn has_unsaved(&self) -> bool {
-        self.unsaved.as_ref().filter(|_| !self.is_skipping).is_some_and(|unsaved| {
-            !unsaved.records.is_empty() || unsaved.saved_progress != Some(self.progress())
-        })
+        let Some(Unsaved { records, saved_progress, .. }) = &self.unsaved else { return false };
+        !self.is_skipping && (!records.is_empty() || *saved_progress != Some(self.progress()))
     }
 
     /// One save at a time: call [`saved`](Self::saved) before the next.
@@ -235,16 +230,13 @@ impl Books {
     fn progress(&self) -> Progress {
         let position =
             self.outstanding.values().next().map_or(&self.position, |(before, _)| before);
-        let version = position.version.as_deref().map(Into::into);
+        // The records lack an inherited deletion, so they are whole only once it is done.
+        let is_whole = self.oldest().is_none_or(|(number, _)| number > self.inherited);
         Progress {
-            version,
+            version: position.version.as_deref().map(Into::into),
             ahead: self.latest_done > position.covers,
             verified_at: position.verified_at,
-            // The records lack an inherited deletion, so they are whole only once it is done.
-            term: self
-                .term
-                .clone()
-                .filter(|_| self.oldest().is_none_or(|(it, _)| it > self.inherited)),
+            term: if is_whole { self.term.clone() } else { None },
         }
     }
 
@@ -255,12 +247,14 @@ impl Books {
     }
 }
 
+/// It differs from every state that a watch can bring.
+pub(super) fn without_version(id: &Identity) -> Identity {
+    Identity::new(id.namespace(), id.name(), id.uid(), "")
+}
+
 /// What the watch is told that it has delivered. No version equals that of a pending record, so
 /// the watch reports such an object again, whatever became of it.
 pub(super) fn known(saved: Saved) -> Vec<Identity> {
-    let known = |Record { identity: id, pending }| match pending {
-        true => Identity::new(id.namespace(), id.name(), id.uid(), ""),
-        false => id,
-    };
+    let known = |Record { identity: id, pending }| if pending { without_version(&id) } else { id };
     saved.records.into_iter().map(known).collect()
 }

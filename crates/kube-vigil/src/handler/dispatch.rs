@@ -132,7 +132,8 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         Ok(())
     }
 
-    /// False if the session ends first. Until the server answers a watch, those alone retry.
+    /// Makes sure that the checkpoint is of this cluster. False if the session ends first. It asks
+    /// only once the server has answered a watch, so that in an outage only the watches retry.
     async fn check_cluster(&mut self) -> Result<bool> {
         let (intakes, news) = (self.intakes(), &self.news);
         let journals = self.sources.iter_mut().filter_map(|source| source.journal.as_mut());
@@ -257,7 +258,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             parts.push((position, key));
             events.extend(jobs.into_iter().map(|job| (position, to_event(job))));
         }
-        let first = events.first().filter(|_| !self.calls.is_batched);
+        let first = if self.calls.is_batched { None } else { events.first() };
         let id = first.and_then(|(_, event)| event.id()).cloned();
         let (handler, limit) = (self.calls.handler.clone(), self.calls.timeout);
         let tenure = self.tenure.clone();

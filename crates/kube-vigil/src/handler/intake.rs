@@ -69,20 +69,16 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
         match delivery {
             Delivery::Change(change) => {
                 let change = change.map(Incoming::to_object);
+                let id = ObjectId(change.id.clone());
                 let is_wanted = self.filter.as_ref().is_none_or(|filter| {
-                    filter.lock().passes(
-                        change.verb,
-                        &ObjectId(change.id.clone()),
-                        change.body.as_ref(),
-                    )
+                    filter.lock().passes(change.verb, &id, change.body.as_ref())
                 });
                 let mut ledger = self.ledger();
-                let deleted =
-                    (change.verb == Verb::Deleted { inferred: false }).then(|| change.id.clone());
+                let is_seen_deletion = change.verb == Verb::Deleted { inferred: false };
                 ledger.push(Job::Change(change), is_wanted, self.monitor.now());
                 // The watch's own version stays below a deletion's, and the next leader would repeat it.
-                if let Some(id) = deleted {
-                    ledger.books.proved(id.version());
+                if is_seen_deletion {
+                    ledger.books.proved(id.resource_version());
                 }
                 // Whoever hears that the view is live again may look at the lag next.
                 self.report_lag(&ledger);

@@ -157,7 +157,9 @@ impl<B: Body> Ledger<B> {
             let backlog = self.backlogs.get_mut(&member)?;
             for waiting in backlog.jobs.iter_mut().take(backlog.running) {
                 waiting.exposed = true;
-                jobs.extend(waiting.is_wanted.then(|| (waiting.first, waiting.job.clone())));
+                if waiting.is_wanted {
+                    jobs.push((waiting.first, waiting.job.clone()));
+                }
             }
         }
         jobs.sort_by_key(|(number, _)| *number);
@@ -293,8 +295,10 @@ impl<B: Body> Ledger<B> {
             }
             return;
         };
-        let unexposed = first.job.change().filter(|_| !first.exposed);
-        backlog.needs_save = unexposed.and_then(|it| self.books.record_pending(key, &it.id));
+        backlog.needs_save = match &first.job {
+            Job::Change(change) if !first.exposed => self.books.record_pending(key, &change.id),
+            _ => None,
+        };
         match first.job {
             Job::Synced if !self.pacing.is_batched => self.withheld = Some(first.first),
             _ => self.schedule(key, now),

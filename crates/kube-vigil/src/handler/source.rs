@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{Error, Health, Object, Result, checkpoint::Journal, engine::HandlerCounts};
 
-/// Finished work waits this long for company. That leaves most of a second for the disk.
+/// A save waits this long, so that it covers more work. We promise a save within a second, and this
+/// leaves most of that for the disk.
 const SAVE_DELAY: Duration = Duration::from_millis(200);
 
 pub(super) struct Source<K> {
@@ -138,7 +139,7 @@ impl<K> Source<K> {
 
     /// Begins a save, or tells how long it is until the next.
     pub(super) fn save_if_due(&mut self) -> Option<Duration> {
-        let journal = self.journal.as_ref().filter(|_| self.saving.is_none())?;
+        let (Some(journal), None) = (&self.journal, &self.saving) else { return None };
         let (now, mut ledger) = (self.intake.monitor.now(), self.intake.ledger());
         if self.save_at.is_none() && ledger.books.has_unsaved() {
             self.save_at = Some(now + SAVE_DELAY);

@@ -10,7 +10,7 @@ use super::{
     call::{Calls, Finalizer},
     driver::Plan,
     run::Crew,
-    triggers::{self, Predicate, Source, Trigger},
+    triggers::{self, Source, Trigger},
 };
 use crate::{Cache, Object, ObjectKey, duration::LONGEST_TIMEOUT, lease::LeaseSettings};
 
@@ -100,7 +100,6 @@ impl<K: 'static> Reconciler<K> {
         matters: impl Fn(&Object<T>, &Object<T>) -> bool + Send + Sync + 'static,
         keys_of: impl Fn(&Object<T>) -> I + Send + Sync + 'static,
     ) -> Self {
-        let matters: Predicate<T> = Box::new(matters);
         let keys_of = move |object: &Object<T>| keys_of(object).into_iter().collect();
         self.plan.sources.push(Source::related(others, matters, keys_of));
         self
@@ -116,9 +115,8 @@ impl<K: 'static> Reconciler<K> {
     /// Reconciles each object whose key this stream gives, as on a webhook or a timer. A key is
     /// ignored if there is no such object, or if another replica has it.
     pub fn triggers(mut self, keys: impl Stream<Item = ObjectKey> + Send + 'static) -> Self {
-        self.plan
-            .sources
-            .push(Source::outside(keys.map(|key| Trigger::Changed(vec![key])).boxed()));
+        let triggers = keys.map(|key| Trigger::Changed(vec![key]));
+        self.plan.sources.push(Source::outside(triggers.boxed()));
         self
     }
 
@@ -137,13 +135,8 @@ impl<K: 'static> Reconciler<K> {
         F: Future<Output = Result<Next, Failure>> + Send + 'static,
     {
         let cleanup = Box::new(move |object, cx| cleanup(object, cx).boxed());
-        if self
-            .plan
-            .calls
-            .finalizer
-            .replace(Finalizer { name: name.into().into(), cleanup })
-            .is_some()
-        {
+        let finalizer = Finalizer { name: name.into().into(), cleanup };
+        if self.plan.calls.finalizer.replace(finalizer).is_some() {
             self.crew.refuse("a reconciler has one finalizer at most");
         }
         self

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::owner::with_owner;
 use crate::{
-    Client, Object, OwnerReference, Result,
+    Client, Error, Object, OwnerReference, Result,
     amend::{Stored, amend},
     cache::Origin,
     call::{Call, names_unknown_fields, unless_missing},
@@ -145,8 +145,7 @@ impl Context {
                 outcome => return Ok(outcome?.is_some()),
             };
             // A schema may do without the fields that we add, and those that the caller left empty.
-            let text = error.status().map_or("", |status| &status.message);
-            let is_unknown = |field: &str| text.contains(&format!("].{field}\""));
+            let is_unknown = |field: &str| names_unknown_member(&error, field);
             let before = (wanted.clone(), has_times);
             has_times &= !is_unknown("lastTransitionTime");
             if let Value::Object(fields) = &mut wanted {
@@ -188,8 +187,8 @@ impl Context {
     ) -> Result<Option<Stored>> {
         let Shared { origin, cache, object, .. } = &*self.0;
         // The call may have written to its object since it was given it.
-        let latest =
-            cache.latest(object.id()).filter(|_| origin.is_verbatim && !self.wrote_elsewhere());
+        let is_cache_exact = origin.is_verbatim && !self.wrote_elsewhere();
+        let latest = if is_cache_exact { cache.latest(object.id()) } else { None };
         let known = latest.and_then(|latest| {
             // Ours is unpacked already.
             let state = if latest.id() == object.id() { object } else { &latest };
@@ -197,16 +196,17 @@ impl Context {
         });
         let write =
             self.request(Method::PATCH, subresource)?.written_by(origin.client.field_manager());
-        let patch_for =
-            |stored: &Stored| patch_for(stored).filter(|_| stored.metadata.uid == object.uid());
+        let patch_for = |stored: &Stored| {
+            if stored.metadata.uid == object.uid() { patch_for(stored) } else { None }
+        };
         unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)
     }
 
     fn request(&self, method: Method, subresource: &str) -> Result<Call> {
         let Shared { origin, object, .. } = &*self.0;
-        let collection = path::collection(&origin.kind, object.namespace())?;
-        let name = path::segment("name", object.name())?;
-        Ok(Call::new(&origin.client, method, format!("{collection}/{name}{subresource}")))
+        let path =
+            path::object(&path::collection(&origin.kind, object.namespace())?, object.name())?;
+        Ok(Call::new(&origin.client, method, path + subresource))
     }
 }
 
@@ -214,6 +214,11 @@ impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Context").field(self.0.object.id()).finish_non_exhaustive()
     }
+}
+
+/// The server names such a field by its path, as in `"status.conditions[0].reason"`.
+fn names_unknown_member(error: &Error, field: &str) -> bool {
+    error.status().is_some_and(|status| status.message.contains(&format!("].{field}\"")))
 }
 
 /// There is no `now` if the schema has no `lastTransitionTime`.

@@ -21,9 +21,9 @@ use super::{
     run::{Member, Post},
     triggers::{Predicate, Source, Trigger, Triggers},
 };
-use crate::clock::Instant;
 use crate::{
     Cache, Error, ErrorKind, Monitor, Object, ObjectKey, Result,
+    clock::Instant,
     error::invalid,
     lease::{Term, Views, shard_of},
     queue::{Policy, Priority, Started, WorkQueue},
@@ -36,7 +36,8 @@ const REST: Backoff = Backoff {
     jitter: 0.25,
 };
 const REST_AFTER_CHANGE: Duration = Duration::from_secs(1);
-/// A proof comes with no event, so a driver that waits for one looks again this often.
+/// Any cache of the client may lack a write, and those that the reconciler was not given cannot wake
+/// it. So while a call waits for a write to show, the driver looks again this often.
 pub(crate) const RECHECK: Duration = Duration::from_millis(25);
 /// How long a stop waits for objects that have left the selector to be told of.
 const LAST_DEPARTURES: Duration = Duration::from_secs(5);
@@ -87,11 +88,8 @@ impl<K: 'static> Member for Plan<K> {
     }
 
     fn monitors(&self) -> Vec<&Monitor> {
-        self.objects
-            .monitors()
-            .iter()
-            .chain(self.sources.iter().flat_map(|it| &it.monitors))
-            .collect()
+        let others = self.sources.iter().flat_map(|it| &it.monitors);
+        self.objects.monitors().iter().chain(others).collect()
     }
 
     fn start(self: Box<Self>, post: Post) -> Result<BoxFuture<'static, Result<()>>> {
@@ -122,6 +120,7 @@ impl<K: 'static> Member for Plan<K> {
         let mut figures = post.figures.lock();
         (figures.name, figures.concurrency) = (name.clone(), concurrency);
         drop(figures);
+        let policy = Policy { backoff: REST, rest_after_change: REST_AFTER_CHANGE, debounce };
         let driver = Driver {
             name,
             // No call starts on a stale view, and the queue may be filled from one.
@@ -132,11 +131,7 @@ impl<K: 'static> Member for Plan<K> {
             caches,
             post,
             origin: Instant::now(),
-            queue: WorkQueue::new(Policy {
-                backoff: REST,
-                rest_after_change: REST_AFTER_CHANGE,
-                debounce,
-            }),
+            queue: WorkQueue::new(policy),
             running: JoinSet::new(),
             known_terms: HashMap::new(),
             ended_at: HashMap::new(),
@@ -191,7 +186,7 @@ impl<K: 'static> Driver<K> {
             coop::consume_budget().await;
             self.start_calls();
             self.publish_depth();
-            let recheck = (self.is_held_up || !self.parked.is_empty()).then_some(RECHECK);
+            let recheck = (!self.parked.is_empty()).then_some(RECHECK);
             let due_in = self.queue.deadline().map(|at| at.saturating_sub(self.now()));
             let pause = recheck.into_iter().chain(due_in).min();
             let new_terms = async {
@@ -199,16 +194,17 @@ impl<K: 'static> Driver<K> {
                 terms.changed().await
             };
             tokio::select! {
-                () = stop.cancelled() => {}
-                () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
-                Ok(()) = new_terms => self.adopt_shards(),
-                Some(triggers) = triggers.next() => triggers.into_iter().try_for_each(|it| self.take(it))?,
-                Some(joined) = self.running.join_next() => {
-                    let lost = |_| Error::new(ErrorKind::Aborted, "a call's task was lost");
-                    let (key, cx, outcome) = joined.map_err(lost)?;
-                    self.settle(key, &cx, outcome);
-                }
-            }
+                            () = stop.cancelled() => {}
+                            () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+                            Ok(()) = self.views.current(), if self.is_held_up => {}
+            Ok(()) = new_terms => self.adopt_shards(),
+                            Some(triggers) = triggers.next() => triggers.into_iter().try_for_each(|it| self.take(it))?,
+                            Some(joined) = self.running.join_next() => {
+                                let lost = |_| Error::new(ErrorKind::Aborted, "a call's task was lost");
+                                let (key, cx, outcome) = joined.map_err(lost)?;
+                                self.settle(key, &cx, outcome);
+                            }
+                        }
         }
         Ok(())
     }
@@ -325,7 +321,7 @@ impl<K: 'static> Driver<K> {
 
     fn waits_for_a_view(&mut self) -> bool {
         let has_work = self.queue.ready() > 0 || !self.parked.is_empty() || self.owes_everything;
-        let behind = self.views.first_not_current().filter(|_| has_work);
+        let behind = if has_work { self.views.first_not_current() } else { None };
         match (std::mem::replace(&mut self.is_held_up, behind.is_some()), behind) {
             (false, Some(view)) => {
                 let (resource, health) = (view.subject().0, view.health());
@@ -349,11 +345,13 @@ impl<K: 'static> Driver<K> {
 
     fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
         let term = self.term_for(&key);
-        let is_ours = self.post.terms.is_none() || term.is_some();
+        if self.post.terms.is_some() && term.is_none() {
+            return self.queue.remove(&key);
+        }
         let object = self.find(&key).map(Object::unpacked);
         let subject =
             object.as_ref().map(Object::untyped).or_else(|| self.departures.get(&key).cloned());
-        let Some(subject) = subject.filter(|_| is_ours) else { return self.queue.remove(&key) };
+        let Some(subject) = subject else { return self.queue.remove(&key) };
         if object.is_some() {
             self.departures.remove(&key);
             self.post.figures.lock().began(key.clone(), waited);

@@ -81,8 +81,8 @@ impl Crew {
             .map(|(lease, shards)| Leadership::new(client, &lease, shards, views.clone(), &names));
         let leadership = leadership.transpose()?;
 
-        let (stop, mut drivers, mut reconcilers) =
-            (CancellationToken::new(), Vec::new(), Vec::new());
+        let stop = CancellationToken::new();
+        let (mut drivers, mut reconcilers) = (Vec::new(), Vec::new());
         for member in members {
             let (terms, figures) = (leadership.as_ref().map(Leadership::terms), Arc::default());
             reconcilers.push(Arc::clone(&figures));

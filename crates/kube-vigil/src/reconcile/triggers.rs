@@ -65,7 +65,7 @@ impl Source {
 
     pub(super) fn related<T: 'static>(
         others: &Cache<T>,
-        matters: Predicate<T>,
+        matters: impl Fn(&Object<T>, &Object<T>) -> bool + Send + 'static,
         keys_of: impl Fn(&Object<T>) -> Vec<ObjectKey> + Send + 'static,
     ) -> Self {
         let trigger_of = move |event, is_synced: bool| {
@@ -110,7 +110,7 @@ impl Source {
 
 /// The keys of a child's owners of this kind, at any API version.
 pub(super) fn owners_of<T>(child: &Object<T>, kind: &ApiKind) -> Vec<ObjectKey> {
-    let namespace = child.namespace().filter(|_| kind.is_namespaced()).unwrap_or_default();
+    let namespace = if kind.is_namespaced() { child.namespace().unwrap_or_default() } else { "" };
     let owners = child.owners().into_iter().filter(|owner| {
         let group = group_of(&owner.api_version);
         (group, &*owner.kind) == (kind.group(), kind.kind())

@@ -20,7 +20,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
-use self::{progress::Progress, standby::Standby};
+use self::{note::Note, progress::Progress, standby::Standby};
 use super::{
     Handling, Role,
     handling::{Controls, Tenure},
@@ -35,7 +35,7 @@ use crate::{
 
 /// The news of a takeover belongs with that of its Lease.
 const LOG_TARGET: &str = "kube_vigil::lease";
-/// How often we look whether a file's lock is free, or the leader has got further.
+/// How often we try a file's lock, whose release sends no event.
 const RECHECK: Duration = Duration::from_millis(200);
 /// How long a drain waits for a takeover, or for the leader, which tells every 2 s how far it is.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(12);
@@ -186,10 +186,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
         self.controls.orders.drain.cancelled().await;
         let mut trouble = "changes may be missing: the server has not answered".to_owned();
         let wait = async {
-            while !self.progress.has_seen_the_lease() {
-                sleep(RECHECK).await;
-            }
-            let inherited = self.progress.inherited();
+            let inherited = self.progress.until(|_| true).await;
             // A leader with another query says nothing of our objects.
             let mark_of = |standby: &Standby| inherited.marks.get(standby.monitor.id()).cloned();
             let each = standbys.iter().map(|standby| standby.inherit(mark_of(standby)));
@@ -203,20 +200,18 @@ impl<K: Send + Sync + 'static> Replica<K> {
                 let changes = inheritance.changes(is_initial && !self.plan.changes_only);
                 owed.extend(changes.map(|change| (&standby.monitor, change)));
             }
-            loop {
-                let note = self.progress.inherited();
+            let is_all_handled = |note: &Note| {
                 owed.retain(|(watch, (id, is_deletion))| {
                     !note.marks.get(watch.id()).is_some_and(|mark| mark.is_past(id, *is_deletion))
                 });
-                if owed.is_empty() {
-                    return Ok(());
-                }
                 trouble = format!(
                     "no leader has told of handling {} event(s); the next gets them",
                     owed.len()
                 );
-                sleep(RECHECK).await;
-            }
+                owed.is_empty()
+            };
+            self.progress.until(is_all_handled).await;
+            Ok(())
         };
         timeout(DRAIN_PATIENCE, wait).await.unwrap_or_else(|_| Err(unfinished(trouble)))
     }

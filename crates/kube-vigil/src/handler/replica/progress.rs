@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::{
     note::{BYTES_FOR_UNDONE, Mark, Note},
@@ -13,7 +14,10 @@ use crate::{handler::intake::Intake, lease::Handover};
 
 const ANNOTATION: &str = "kube-vigil/progress";
 
-pub(super) struct Progress<K>(Mutex<Sources<K>>);
+pub(super) struct Progress<K> {
+    sources: Mutex<Sources<K>>,
+    on_look: Notify,
+}
 
 struct Sources<K> {
     /// That of the term that we are in, or compete for, as it was last written.
@@ -33,11 +37,11 @@ struct Sources<K> {
 
 impl<K> Progress<K> {
     pub(super) fn new() -> Self {
-        Self(Mutex::new(Sources::after(Note::default(), &[])))
+        Self { sources: Mutex::new(Sources::after(Note::default(), &[])), on_look: Notify::new() }
     }
 
     pub(super) fn begin_standby(&self, standbys: &[Standby]) {
-        let mut sources = self.0.lock();
+        let mut sources = self.sources.lock();
         // If the Lease is deleted, our own last note is the latest that there is.
         let next = Sources::after(sources.note(), standbys);
         // A stranger that ended our term may be gone again before we next read the Lease.
@@ -45,27 +49,36 @@ impl<K> Progress<K> {
     }
 
     pub(super) fn begin_session(&self, intakes: Vec<Arc<Intake<K>>>) {
-        let mut sources = self.0.lock();
+        let mut sources = self.sources.lock();
         sources.note();
         sources.saw_a_stranger = false;
         (sources.witnesses, sources.intakes) = (BTreeMap::new(), intakes);
     }
 
     pub(super) fn end_session(&self) {
-        self.0.lock().has_ended = true;
+        self.sources.lock().has_ended = true;
     }
 
     pub(super) fn term(&self) -> String {
-        self.0.lock().ours.term.clone()
+        self.sources.lock().ours.term.clone()
     }
 
-    pub(super) fn has_seen_the_lease(&self) -> bool {
-        self.0.lock().has_seen_the_lease
+    /// Waits until a look at the Lease has found a note that `is_met` accepts, and gives that.
+    pub(super) async fn until(&self, mut is_met: impl FnMut(&Note) -> bool) -> Note {
+        loop {
+            let next_look = self.on_look.notified();
+            let has_seen_the_lease = self.sources.lock().has_seen_the_lease;
+            let note = self.inherited();
+            if has_seen_the_lease && is_met(&note) {
+                return note;
+            }
+            next_look.await;
+        }
     }
 
     /// It names no term if a stranger has led since, so that no checkpoint passes for the latest.
     pub(super) fn inherited(&self) -> Note {
-        let sources = self.0.lock();
+        let sources = self.sources.lock();
         let mut note = sources.inherited.clone();
         if sources.saw_a_stranger {
             note.term.clear();
@@ -101,11 +114,8 @@ impl<K> Sources<K> {
         }
         for intake in &self.intakes {
             if let Some(mark) = self.ours.marks.get_mut(intake.monitor.id()) {
-                mark.advance(
-                    &intake.ledger(),
-                    BYTES_FOR_UNDONE / self.intakes.len(),
-                    self.has_ended,
-                );
+                let bytes = BYTES_FOR_UNDONE / self.intakes.len();
+                mark.advance(&intake.ledger(), bytes, self.has_ended);
             }
         }
         self.ours.clone()
@@ -118,11 +128,13 @@ impl<K: Send + Sync> Handover for Progress<K> {
     }
 
     fn saw(&self, note: &str, holder: Option<&str>) {
-        let mut sources = self.0.lock();
+        let mut sources = self.sources.lock();
         let note = serde_json::from_str::<Note>(note).ok();
         let author = note.as_ref().map(|note| &*note.holder);
         sources.saw_a_stranger |= holder.is_some() && holder != author;
         sources.has_seen_the_lease = true;
+        // Those who wake need the lock, and so see all that follows.
+        self.on_look.notify_waiters();
         let Some(note) = note.filter(|note| note.term != sources.ours.term) else { return };
         for (id, witness) in &sources.witnesses {
             if let Some(mark) = note.marks.get(id) {
@@ -133,7 +145,7 @@ impl<K: Send + Sync> Handover for Progress<K> {
     }
 
     fn note(&self, holder: &str) -> String {
-        serde_json::json!(Note { holder: holder.into(), ..self.0.lock().note() }).to_string()
+        serde_json::json!(Note { holder: holder.into(), ..self.sources.lock().note() }).to_string()
     }
 }
 

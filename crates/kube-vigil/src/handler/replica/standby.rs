@@ -51,7 +51,7 @@ impl Standby {
         mark: Option<Mark>,
     ) -> Result<(Inheritance, Option<String>)> {
         Views::new([&self.monitor]).catch_up().await?;
-        let (mark, is_whole) = {
+        let mark = {
             let witness = self.witness.lock();
             let Some(mark) = mark else {
                 return Ok((witness.inheritance(&witness.initial_mark(), None), None));
@@ -61,12 +61,11 @@ impl Standby {
                 let mark = Mark { version: String::new(), deletions: String::new(), ..mark };
                 return Ok((witness.inheritance(&mark, None), Some(doubt)));
             }
-            let is_whole = witness.has_all_deletions_since(&mark);
-            (mark, is_whole)
+            if witness.has_all_deletions_since(&mark) {
+                return Ok((witness.inheritance(&mark, None), None));
+            }
+            mark
         };
-        if is_whole {
-            return Ok((self.witness.lock().inheritance(&mark, None), None));
-        }
         // We began, or had to list again, after the mark. The server may still have what we missed.
         let mut spec = self.spec.clone();
         (spec.options.from_version, spec.options.relist_if_expired) =

@@ -2,8 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use kube_vigil_proto::Identity;
-
 use super::{note::Note, standby::Standby, witness::Inheritance};
 use crate::{
     Error, ErrorKind, Result,
@@ -11,6 +9,7 @@ use crate::{
     engine::Verb,
     handler::{
         backlog::key,
+        bookkeeping::without_version,
         session::{Prepared, Takeover},
     },
 };
@@ -73,9 +72,7 @@ fn join(
             (Some(own), _) => own.clone(),
             (None, None) if goes_by_the_lease => Record { identity, pending: false },
             (None, Some(Verb::Modified)) if goes_by_the_lease => {
-                let (namespace, name, uid) =
-                    (identity.namespace(), identity.name(), identity.uid());
-                Record { identity: Identity::new(namespace, name, uid, ""), pending: false }
+                Record { identity: without_version(&identity), pending: false }
             }
             (None, _) => Record { identity, pending: true },
         };
