@@ -123,12 +123,13 @@ impl<K> Ingest<K> {
 impl<K: 'static> Sink for Feed<K> {
     fn deliver(&mut self, delivery: Delivery<'_>) {
         let Self { ingest, number, staged } = self;
+        let contents = &ingest.store.contents;
         let change = match delivery {
             Delivery::Change(change @ Change { verb: Verb::Deleted { .. }, .. }) => change
                 .map(|last| Entry { object: ingest.object(last), filed_under: Box::default() }),
             Delivery::Change(change) => change.map(|incoming| ingest.entry(incoming)),
             Delivery::ListStarted => {
-                ingest.store.contents.write().forget_versions(*number);
+                contents.write().forget_versions(*number);
                 *staged = Some(staged.take().map(merged).unwrap_or_default());
                 return;
             }
@@ -137,12 +138,10 @@ impl<K: 'static> Sink for Feed<K> {
                 return ingest.store.note_gap();
             }
             Delivery::Reached(version) => {
-                return version
-                    .clone_into(&mut ingest.store.contents.write().positions[*number].streamed);
+                return version.clone_into(&mut contents.write().positions[*number].streamed);
             }
             Delivery::Claimed { version, .. } => {
-                return version
-                    .clone_into(&mut ingest.store.contents.write().positions[*number].proven);
+                return version.clone_into(&mut contents.write().positions[*number].proven);
             }
             Delivery::Synced
             | Delivery::Verified

@@ -10,7 +10,7 @@ use super::{
     unseen::UnseenWrites,
 };
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Event, Monitor, Object, ObjectId,
+    ApiKind, Client, Error, ErrorKind, Event, Monitor, Object, ObjectId, State,
     engine::{Change, Verb},
     selection::Selection,
 };
@@ -80,14 +80,13 @@ impl<K> Store<K> {
                         contents.note_change(&id);
                     }
                     let Some(old) = contents.remove(id.0.key()) else { continue };
-                    let last = last.filter(|_| !inferred).unwrap_or(old).object;
+                    let last = if inferred { old } else { last.unwrap_or(old) }.object;
                     Event::Deleted { id, inferred, last: Some(last) }
                 }
             };
-            subscribers
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|backlog| backlog.lock().push(event.clone()));
+            for backlog in subscribers.iter().filter_map(Weak::upgrade) {
+                backlog.lock().push(event.clone());
+            }
         }
     }
 
@@ -103,11 +102,9 @@ impl<K> Store<K> {
 
     /// A list shows where objects have arrived, and not what they went through.
     pub(super) fn note_gap(&self) {
-        let subscribers = self.subscribers.lock();
-        subscribers
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|backlog| backlog.lock().has_gap = true);
+        for backlog in self.subscribers.lock().iter().filter_map(Weak::upgrade) {
+            backlog.lock().has_gap = true;
+        }
     }
 
     pub(super) fn wake_subscribers(&self) {
@@ -123,10 +120,8 @@ impl<K> Store<K> {
     /// A cache that lacks one of its namespaces is of no use, so one end ends all.
     pub(super) fn finish(&self, error: Option<Error>) {
         if self.end.set(error).is_ok() {
-            self.monitors
-                .iter()
-                .filter(|monitor| monitor.state() != crate::State::Ended)
-                .for_each(Monitor::close);
+            let running = self.monitors.iter().filter(|monitor| monitor.state() != State::Ended);
+            running.for_each(Monitor::close);
             self.wake_subscribers();
         }
     }
@@ -134,14 +129,9 @@ impl<K> Store<K> {
     pub(super) fn why_ended(&self) -> Error {
         let first = self.end.get().cloned().flatten();
         // A watch shows its end a moment before its sink hears of it.
-        let shown = || {
-            self.monitors
-                .iter()
-                .map(Monitor::health)
-                .find(|health| health.state == crate::State::Ended)
-        };
+        let ended = || self.monitors.iter().find(|monitor| monitor.state() == State::Ended);
         first
-            .or_else(|| shown()?.last_error)
+            .or_else(|| ended()?.health().last_error)
             .unwrap_or_else(|| Error::new(ErrorKind::Closed, "the cache was closed"))
     }
 }

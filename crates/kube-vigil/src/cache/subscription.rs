@@ -73,7 +73,10 @@ impl<K> Subscription<K> {
         let Some(period) = self.resync_period else { return false };
         let timer = self.next_resync.get_or_insert_with(|| Box::pin(tokio::time::sleep(period)));
         let is_due = timer.as_mut().poll(cx).is_ready();
-        self.next_resync.take_if(|_| is_due).is_some()
+        if is_due {
+            self.next_resync = None;
+        }
+        is_due
     }
 
     /// An object with an event waiting is left out: the subscriber does not have that state yet.
@@ -98,11 +101,9 @@ impl<K> Stream for Subscription<K> {
             this.start_resync();
         }
         if let Some(object) = this.snapshot.next() {
-            return Poll::Ready(Some(Ok(if this.synced {
-                Event::Resynced { object }
-            } else {
-                Event::Added { object }
-            })));
+            let event =
+                if this.synced { Event::Resynced { object } } else { Event::Added { object } };
+            return Poll::Ready(Some(Ok(event)));
         }
         this.snapshot = Default::default();
         if !std::mem::replace(&mut this.synced, true) {

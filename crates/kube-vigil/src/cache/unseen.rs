@@ -10,9 +10,9 @@ use kube_vigil_proto::Identity;
 use tokio::time::timeout;
 
 use super::{Store, contents::Contents};
-use crate::clock::Instant;
 use crate::{
     Error, ErrorKind, Monitor, Object, ObjectId, Result, State,
+    clock::Instant,
     writes::{Effect, LATE_WRITES, Labels, OwnWrites},
 };
 
@@ -55,8 +55,8 @@ impl UnseenWrites {
     fn push(&mut self, effect: Effect) {
         let now = Instant::now();
         let mut write = Write { effect, since: now, until: now };
-        if let Some(first) = self.writes.front().filter(|_| self.writes.len() >= MOST_WRITES) {
-            write = Write { effect: Effect::Unknown, since: first.since, until: now };
+        if self.writes.len() >= MOST_WRITES {
+            write = Write { effect: Effect::Unknown, since: self.writes[0].since, until: now };
             self.writes.clear();
         }
         self.writes.push_back(write);
@@ -200,10 +200,8 @@ impl<K> OwnWrites for Store<K> {
             Effect::Unknown => false,
         };
         let is_settled = self.unseen.lock().writes.iter().all(is_about_another);
-        contents
-            .get(id.0.key())
-            .filter(|held| is_settled && held.uid() == id.uid())
-            .map(Object::untyped)
+        let held = contents.get(id.0.key())?;
+        (is_settled && held.uid() == id.uid()).then(|| held.untyped())
     }
 
     fn expect_anything(&self) {

@@ -1,6 +1,10 @@
 //! One candidate's requests about Leases, and what their failures mean.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use http::Method;
 use parking_lot::Mutex;
@@ -43,7 +47,7 @@ pub(crate) trait Handover: Send + Sync {
 pub(super) struct LeaseApi {
     client: Client,
     selection: Selection,
-    path: String,
+    pub(super) path: String,
     /// It ends in a random part, because two processes with one identity would both lead.
     pub(super) identity: String,
     pub(super) timing: Timing,
@@ -58,14 +62,13 @@ pub(super) struct LeaseApi {
 
 #[derive(Default)]
 struct Trouble {
-    has_read: bool,
-    has_written: bool,
+    has_worked: HashSet<Access>,
     refused_since: Option<Instant>,
     /// The last failure that was logged, until the next success.
     logged: Option<String>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Access {
     Read,
     Write,
@@ -102,10 +105,6 @@ impl LeaseApi {
         })
     }
 
-    pub(super) fn path(&self) -> &str {
-        &self.path
-    }
-
     pub(super) async fn get(&self, name: &str) -> Result<Option<Record>> {
         let answer = unless_missing(self.call(Method::GET, name).bytes().await)?;
         self.succeeded(Access::Read);
@@ -138,11 +137,12 @@ impl LeaseApi {
             record.0["metadata"]["annotations"][handover.key()] =
                 handover.note(&self.identity).into();
         }
-        let call = match record.is_stored() {
-            true => self.call(Method::PUT, record.text("name")),
-            false => self.call(Method::POST, ""),
+        let (method, name) = if record.is_stored() {
+            (Method::PUT, record.text("name"))
+        } else {
+            (Method::POST, "")
         };
-        match call.body(JSON, record.0.to_string()).bytes().await {
+        match self.call(method, name).body(JSON, record.0.to_string()).bytes().await {
             Ok(answer) => {
                 self.succeeded(Access::Write);
                 checked(decode_json(&answer)?).map(Some)
@@ -176,11 +176,7 @@ impl LeaseApi {
     /// worked, and waiting will not help.
     pub(super) fn tolerate(&self, access: Access, error: Error) -> Result<()> {
         let mut trouble = self.trouble.lock();
-        let has_worked = match access {
-            Access::Read => trouble.has_read,
-            Access::Write => trouble.has_written,
-        };
-        if has_worked || error.is_transient() {
+        if trouble.has_worked.contains(&access) || error.is_transient() {
             trouble.refused_since = None;
             drop(trouble);
             self.warn(&error);
@@ -201,11 +197,7 @@ impl LeaseApi {
 
     fn succeeded(&self, access: Access) {
         let mut trouble = self.trouble.lock();
-        let has_worked = match access {
-            Access::Read => &mut trouble.has_read,
-            Access::Write => &mut trouble.has_written,
-        };
-        if !std::mem::replace(has_worked, true) {
+        if trouble.has_worked.insert(access) {
             trouble.refused_since = None;
         }
         trouble.logged = None;
@@ -225,10 +217,9 @@ impl LeaseApi {
 fn checked(record: Record) -> Result<Record> {
     let is_map = |value: &Value| value.is_object() || value.is_null();
     let metadata = &record.0["metadata"];
+    let maps = [&record.0["spec"], &metadata["labels"], &metadata["annotations"]];
     let is_lease = record.is_stored()
         && path::segment("name", record.text("name")).is_ok_and(|it| it == record.text("name"))
-        && [&record.0["spec"], &metadata["labels"], &metadata["annotations"]]
-            .into_iter()
-            .all(is_map);
+        && maps.into_iter().all(is_map);
     if is_lease { Ok(record) } else { Err(bad_answer("the server's answer is no Lease")) }
 }

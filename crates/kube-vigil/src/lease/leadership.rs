@@ -51,7 +51,7 @@ impl Leadership {
         }
         let purposes = client.extension::<Purposes>();
         let mut purposes = purposes.0.lock();
-        let lease_path = format!("{}/{name}", api.path());
+        let lease_path = format!("{}/{name}", api.path);
         if let Some(other) = purposes.get(&lease_path).and_then(Weak::upgrade) {
             return Err(invalid(format!(
                 "the reconcilers of {other} and of {purpose} would compete for the Lease {name}, \
@@ -61,14 +61,8 @@ impl Leadership {
         let purpose = Arc::from(purpose);
         purposes.insert(lease_path, Arc::downgrade(&purpose));
         let terms = watch::Sender::new(vec![None; shards.unwrap_or(1)]);
-        Ok(Self {
-            api: Arc::new(api),
-            name,
-            views,
-            terms,
-            is_sharded: shards.is_some(),
-            _purpose: purpose,
-        })
+        let is_sharded = shards.is_some();
+        Ok(Self { api: Arc::new(api), name, views, terms, is_sharded, _purpose: purpose })
     }
 
     pub(crate) fn terms(&self) -> watch::Receiver<Terms> {

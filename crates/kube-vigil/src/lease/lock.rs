@@ -8,8 +8,7 @@ use super::{
     api::LeaseApi,
     record::{Record, Sighting},
 };
-use crate::Result;
-use crate::clock::Instant;
+use crate::{Result, clock::Instant};
 
 pub(super) struct Lock {
     pub(super) api: Arc<LeaseApi>,

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kube_vigil_proto::version::precedes;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -37,12 +38,7 @@ impl Record {
     }
 
     /// Takes the Lease, or renews it. `now` is the wall clock.
-    pub(super) fn claimed(
-        mut self,
-        identity: &str,
-        duration: Duration,
-        now: jiff::Timestamp,
-    ) -> Self {
+    pub(super) fn claimed(mut self, identity: &str, duration: Duration, now: Timestamp) -> Self {
         let now = format!("{now:.6}");
         if self.holder() != Some(identity) {
             let transitions = self.transitions().saturating_add(self.is_stored().into());
@@ -55,7 +51,7 @@ impl Record {
         self
     }
 
-    pub(super) fn released(mut self, now: jiff::Timestamp) -> Self {
+    pub(super) fn released(mut self, now: Timestamp) -> Self {
         self.set("holderIdentity", "");
         self.set("leaseDurationSeconds", 1);
         self.set("renewTime", format!("{now:.6}"));

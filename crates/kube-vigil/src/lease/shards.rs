@@ -23,9 +23,9 @@ use super::{
     lock::Lock,
     record::{Record, Sighting},
 };
-use crate::clock::{Instant, sleep_until};
 use crate::{
     Error, ObjectKey, Result,
+    clock::{Instant, sleep_until},
     engine::fnv1a,
     error::invalid,
     selection::labels::{self, LabelSelector, Test},
@@ -141,25 +141,21 @@ impl Replica<'_> {
             lock.look().await.map_err(|error| (Access::Read, error))?;
         }
         if let Some(sent_at) = lock.take().await.map_err(|error| (Access::Write, error))? {
-            let (term, recall) = (
-                Term::begin(lock, sent_at, self.leadership.views.clone()),
-                CancellationToken::new(),
-            );
+            let term = Term::begin(lock, sent_at, self.leadership.views.clone());
+            let recall = CancellationToken::new();
             self.tasks.spawn(self.leadership.serve(shard, term, recall.clone()));
             self.serving.insert(shard, recall);
         }
         Ok(())
     }
 
-    /// Each newcomer would take an expired Lease for a live one at first. Nobody takes over that of
-    /// a member, or of a shard from when there were more.
+    /// Nobody ever takes over the Lease of a member that has gone, or of a shard from when there were
+    /// more. It is deleted, since each newcomer would take it for a live one until it had expired anew.
     async fn delete_a_leftover(&self) {
         let Leadership { api, name: group, .. } = self.leadership;
         let is_surplus = |name: &str| {
-            let number = name
-                .strip_prefix(&format!("{group}-shard-"))
-                .and_then(|it| it.parse::<usize>().ok());
-            !self.is_outvoted && number.is_some_and(|number| number >= self.shards.len())
+            let number = name.strip_prefix(&format!("{group}-shard-")).map(str::parse::<usize>);
+            !self.is_outvoted && matches!(number, Some(Ok(number)) if number >= self.shards.len())
         };
         let has_expired =
             |it: &&Sighting| it.taken_until.is_some_and(|until| until <= Instant::now());
@@ -181,20 +177,14 @@ impl Replica<'_> {
             }
         }
         self.group.retain(|name, _| listed.contains_key(name));
+        let identity = &self.leadership.api.identity;
         for (name, record) in listed {
-            self.group.entry(name).or_default().see(
-                Some(record),
-                &self.leadership.api.identity,
-                Instant::now(),
-            );
+            self.group.entry(name).or_default().see(Some(record), identity, Instant::now());
         }
     }
 
     fn is_member(&self, record: &Record) -> bool {
-        record
-            .text("name")
-            .strip_prefix(&self.leadership.name)
-            .is_some_and(|it| it.starts_with("-member-"))
+        record.text("name").starts_with(&format!("{}-member-", self.leadership.name))
     }
 
     /// How many shards we should serve.

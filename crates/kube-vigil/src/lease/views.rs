@@ -5,8 +5,7 @@ use std::{future::pending, sync::Arc, time::Duration};
 use futures_util::future::{select_all, try_join_all};
 use tokio::time::timeout;
 
-use crate::clock::Instant;
-use crate::{Error, ErrorKind, Health, Monitor, Result, State};
+use crate::{Error, ErrorKind, Health, Monitor, Result, State, clock::Instant};
 
 const PROOF_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -37,7 +36,8 @@ impl Views {
         Ok(())
     }
 
-    /// The barrier. Where an unproven age is accepted, it waits for the best evidence that there is.
+    /// Waits until all show every write before this call, as a new leader's must.
+    /// Where an unproven age is accepted, it waits for the best evidence that there is.
     pub(crate) async fn catch_up(&self) -> Result<()> {
         let now = Instant::now();
         let each = self.0.iter().map(|monitor| async move {

@@ -53,15 +53,15 @@ impl<T: Send + 'static> Queue<T> {
         convert: impl FnMut(Delivery<'_>) -> Option<(T, usize)> + Send + 'static,
     ) -> Self {
         let error = engine.as_ref().err().cloned();
-        let (entries, ended) = (VecDeque::new(), error.is_some());
-        let shared = Arc::new(Mutex::new(Shared {
-            entries,
+        let shared = Shared {
+            entries: VecDeque::new(),
             bytes: 0,
-            ended,
+            ended: error.is_some(),
             error,
             consumer: None,
             engine: None,
-        }));
+        };
+        let shared = Arc::new(Mutex::new(shared));
         let monitor = engine.map_or_else(Monitor::failed, |engine| {
             let monitor = engine.monitor().clone();
             engine.start(Feeder { shared: shared.clone(), monitor: monitor.clone(), convert });
@@ -141,9 +141,8 @@ where
     fn flush(&mut self) {
         let mut shared = self.shared.lock();
         let has_news = shared.ended || !shared.entries.is_empty();
-        let consumer = shared.consumer.take_if(|_| has_news);
-        drop(shared);
-        if let Some(consumer) = consumer {
+        if has_news && let Some(consumer) = shared.consumer.take() {
+            drop(shared);
             consumer.wake();
         }
     }

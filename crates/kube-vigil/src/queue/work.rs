@@ -278,10 +278,13 @@ impl<K: Clone + Eq + Hash> WorkQueue<K> {
     }
 
     fn next_due(&self) -> Option<(Time, &K)> {
+        if self.is_closing {
+            return None;
+        }
         let allowed_at = self.rested_at.saturating_sub(RETRY_GAP * (RETRY_BURST - 1));
         let timer = self.timers.iter().next().map(|((at, _), key)| (*at, key));
         let retry = self.retries.iter().next().map(|((at, _), key)| (allowed_at.max(*at), key));
-        timer.into_iter().chain(retry).min_by_key(|(at, _)| *at).filter(|_| !self.is_closing)
+        timer.into_iter().chain(retry).min_by_key(|(at, _)| *at)
     }
 
     /// Files the key under this entry, in place of any other.

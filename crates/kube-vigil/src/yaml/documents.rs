@@ -20,9 +20,11 @@ pub(crate) fn parse<T>(
     if bytes.len() > SIZE_LIMIT {
         return Err(invalid(format!("{source} is larger than the limit of 64 MiB")));
     }
+    // A byte order mark makes this read UTF-16 too.
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if is_malformed {
-        let line = line_after(text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default());
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let line = before.matches('\n').count() + 1;
         return Err(invalid(format!("{source}, line {line}: it is not UTF-8; save it as that")));
     }
     // Files that were joined with `cat` have their byte order marks in the middle.
@@ -30,11 +32,10 @@ pub(crate) fn parse<T>(
         if text.contains('\u{feff}') { text.replace("\n\u{feff}", "\n").into() } else { text };
     // JSON is YAML, but documents that follow each other with no `---` are only JSON.
     let is_json = text.trim_start().starts_with(['{', '[']) && !text.contains("\n---");
-    match is_json.then(|| json(source, &text, &convert)) {
-        Some(Err(error)) => yaml(source, &text, &convert).map_err(|_| error),
-        Some(documents) => documents,
-        None => yaml(source, &text, &convert),
+    if !is_json {
+        return yaml(source, &text, &convert);
     }
+    json(source, &text, &convert).or_else(|error| yaml(source, &text, &convert).map_err(|_| error))
 }
 
 fn json<T>(source: &str, text: &str, convert: impl Fn(String, Value) -> T) -> Result<Vec<T>> {
@@ -98,8 +99,4 @@ fn explain(place: &str, Fault { line, column, cause }: &Fault, text: &str) -> Er
         _ => cause.to_string(),
     };
     invalid(format!("{place} (line {line}, column {column}): {cause}"))
-}
-
-fn line_after(text: &str) -> usize {
-    text.matches('\n').count() + 1
 }

@@ -21,11 +21,11 @@ pub(crate) fn at(path: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
     entries.sort();
     let mut files = Vec::new();
     for entry in entries.into_iter().filter(|entry| !is_hidden(entry)) {
-        match entry.is_dir() {
-            // A link could lead back up.
-            true if is_recursive && !entry.is_symlink() => files.extend(at(&entry, true)?),
-            false if has_known_extension(&entry) => files.push(entry),
-            _ => {}
+        // A link could lead back up.
+        if is_recursive && entry.is_dir() && !entry.is_symlink() {
+            files.extend(at(&entry, true)?);
+        } else if !entry.is_dir() && has_known_extension(&entry) {
+            files.push(entry);
         }
     }
     Ok(files)

@@ -18,7 +18,7 @@ pub(super) fn put_on(text: &str) -> String {
     let mut masked = String::with_capacity(text.len() + 1);
     for line in text.split_inclusive('\n') {
         // To kubectl, a comment may touch the separator.
-        let line = line.strip_prefix("---#").map_or(line, |_| "---\n");
+        let line = if line.starts_with("---#") { "---\n" } else { line };
         line.split_inclusive([' ', '\t']).for_each(|word| mask_word(word, &mut masked));
     }
     // kubectl ends the last line too, and the parser panics in a scalar that the text's end cuts off.
@@ -43,7 +43,9 @@ fn mask_word(word: &str, masked: &mut String) {
             '!' => last_comma > Some(at),
             _ => false,
         };
-        masked.extend(needs_gap.then_some(GAP));
+        if needs_gap {
+            masked.push(GAP);
+        }
     }
 }
 

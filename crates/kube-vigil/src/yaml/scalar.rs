@@ -100,7 +100,10 @@ fn number(text: &str) -> Option<Scalar> {
             .all(|(at, _)| text[..at].ends_with(is_digit) && text[at + 1..].starts_with(is_digit)),
         _ => false,
     };
-    let bare = is_candidate.then(|| text.replace('_', ""))?;
+    if !is_candidate {
+        return None;
+    }
+    let bare = text.replace('_', "");
     // A float that is too large, such as the commit id 12e4567, is text.
     integer(&bare)
         .or_else(|| bare.parse().ok().filter(|it: &f64| it.is_finite()).map(Scalar::Float))
