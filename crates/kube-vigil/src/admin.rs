@@ -212,7 +212,7 @@ impl<K> Reconciler<K> {
     /// ready as long as its caches are current.
     pub fn admin(self, admin: &Admin) -> Self {
         let (mut reconciler, admin) = (self.metrics(&admin.metrics()), admin.clone());
-        reconciler.crew.observers.push(Box::new(move |_| admin.set_ready()));
+        reconciler.group.observers.push(Box::new(move |_| admin.set_ready()));
         reconciler
     }
 }

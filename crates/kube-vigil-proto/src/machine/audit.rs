@@ -19,7 +19,7 @@ const SETTLE: Duration = Duration::from_millis(2500);
 /// many brief ones have closed on time, a suspect's event is no longer on the way.
 const BUSY_CLOSES: u32 = 5;
 
-type Key = (String, String);
+type NamespacedName = (String, String);
 
 pub(super) struct Audit {
     purpose: Purpose,
@@ -28,9 +28,9 @@ pub(super) struct Audit {
     /// The list is current as of then.
     as_of: Moment,
     position_at_start: String,
-    suspects: BTreeMap<Key, Suspect>,
+    suspects: BTreeMap<NamespacedName, Suspect>,
     /// The last event of each object that changed before the list had ended.
-    changes: BTreeMap<Key, Identity>,
+    changes: BTreeMap<NamespacedName, Identity>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,7 +83,7 @@ pub(super) enum Progress {
     Failed(Failure),
 }
 
-fn key_of(id: &Identity) -> Key {
+fn key_of(id: &Identity) -> NamespacedName {
     (id.namespace().to_owned(), id.name().to_owned())
 }
 

@@ -225,7 +225,7 @@ impl ListMethod {
 }
 
 /// When the first sync last got further. Reading the same pages again is no progress.
-pub(super) struct Headway {
+pub(super) struct SyncProgress {
     /// In this list, and in the longest so far.
     items: u64,
     most_items: u64,
@@ -234,7 +234,7 @@ pub(super) struct Headway {
     awaits_kind: bool,
 }
 
-impl Headway {
+impl SyncProgress {
     pub(super) fn new(now: Time) -> Self {
         Self { items: 0, most_items: 0, at: now, awaits_kind: false }
     }

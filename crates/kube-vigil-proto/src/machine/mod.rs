@@ -70,7 +70,7 @@ use self::{
     backlog::Backlog,
     etcd_check::EtcdCheck,
     flow::Relist,
-    lists::{Headway, ListMethod, Pages, Priming},
+    lists::{ListMethod, Pages, Priming, SyncProgress},
     outbox::Outbox,
     probes::Probes,
     quirks::Quirks,
@@ -98,7 +98,7 @@ pub struct Machine {
     strategy: Strategy,
     /// What the next list is for, or the one under way.
     plan: Plan,
-    sync: Sync,
+    first_sync: FirstSync,
     barrier: Option<Barrier>,
 
     view: View,
@@ -111,7 +111,7 @@ pub struct Machine {
     lists: ListMethod,
     quirks: Quirks,
     backlog: Backlog,
-    headway: Headway,
+    sync_progress: SyncProgress,
 
     /// When the last watch was sent.
     watched_at: Time,
@@ -170,7 +170,7 @@ impl Plan {
 
 /// What the first sync waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Sync {
+enum FirstSync {
     List,
     /// The list is in. A check that is slow or fails does not hold the sync up.
     EtcdCheck,
@@ -201,20 +201,20 @@ impl Machine {
     pub fn new(settings: Settings, seed: u64, now: Time) -> Self {
         let mut settings = settings.within_bounds();
         let (mut plan, mut verified) = (Plan::Current, Duration::ZERO);
-        let (view, sync) = match &mut settings.start {
+        let (view, first_sync) = match &mut settings.start {
             Start::Fresh | Start::Relay { version: None } | Start::Lookup => {
-                (View::default(), Sync::List)
+                (View::default(), FirstSync::List)
             }
             Start::At { version, .. } => {
                 plan = Plan::Baseline(version.clone());
-                (View::default(), Sync::List)
+                (View::default(), FirstSync::List)
             }
             Start::Relay { version: Some(version) } => {
-                (View::starting_at(version.clone()), Sync::Watch)
+                (View::starting_at(version.clone()), FirstSync::Watch)
             }
             Start::Restored { known, version, verified_ago } => {
                 verified = verified_ago.unwrap_or(Duration::MAX);
-                (View::restored(std::mem::take(known), version.clone()), Sync::Proof)
+                (View::restored(std::mem::take(known), version.clone()), FirstSync::Proof)
             }
         };
         let mut machine = Self {
@@ -223,7 +223,7 @@ impl Machine {
             phase: Phase::Waiting { until: now },
             strategy: Strategy::default(),
             plan,
-            sync,
+            first_sync,
             barrier: None,
             view,
             freshness: Freshness::new(settings.max_staleness),
@@ -235,7 +235,7 @@ impl Machine {
             lists: ListMethod::new(settings.streaming_lists, now),
             quirks: Quirks::default(),
             backlog: Backlog::default(),
-            headway: Headway::new(now),
+            sync_progress: SyncProgress::new(now),
             watched_at: now,
             paused_at: None,
             held_up: Duration::ZERO,
@@ -243,7 +243,7 @@ impl Machine {
         };
         machine.schedule_audit(now, now);
         if machine.audits.backdate(verified, now) {
-            machine.sync = Sync::AuditAndProof;
+            machine.first_sync = FirstSync::AuditAndProof;
         }
         machine.probes.owe(now);
         machine.attempt(now);
@@ -387,7 +387,7 @@ impl Machine {
         let Some(since) = self.paused_at.take() else { return };
         let pause = now.saturating_sub(since);
         self.held_up += pause;
-        self.headway.excuse(pause);
+        self.sync_progress.excuse(pause);
         self.freshness.excuse(pause);
         self.probes.excuse(pause);
         self.etcd.excuse(pause);
@@ -475,9 +475,9 @@ impl Machine {
         if self.freshness.is_stale() {
             Some(self.freshness.stale_at()? + limit)
         } else if !self.freshness.is_synced() && self.retries.failures() > 0 {
-            Some(self.headway.stuck_since()? + limit)
+            Some(self.sync_progress.stuck_since()? + limit)
         } else if let Phase::LookingUp(_) = self.phase {
-            Some(self.headway.stuck_since()? + limit.max(SLOW_LOOKUP))
+            Some(self.sync_progress.stuck_since()? + limit.max(SLOW_LOOKUP))
         } else {
             None
         }

@@ -14,7 +14,7 @@ use super::{
     probes::{Marker, Probes},
     quirks::{BRIEF_WATCH, BUFFERED_WATCH, Bookmarks, Quirks},
     strategy::Strategy,
-    stream::{Stream, Term},
+    stream::{Lifespan, Stream},
 };
 use crate::{Time, Via, backoff::between};
 
@@ -71,8 +71,8 @@ pub(super) enum Move {
     Stall,
 }
 
-pub(super) fn long_watch(rng: &mut Rng) -> (Term, Duration) {
-    (Term::Long, between(LONG_WATCH.0, LONG_WATCH.1, rng))
+pub(super) fn long_watch(rng: &mut Rng) -> (Lifespan, Duration) {
+    (Lifespan::Long, between(LONG_WATCH.0, LONG_WATCH.1, rng))
 }
 
 /// Between two watches.
@@ -108,21 +108,24 @@ impl Schedule<'_> {
         spread: f64,
         rng: &mut Rng,
         now: Time,
-    ) -> (Term, Duration) {
+    ) -> (Lifespan, Duration) {
         let (room, longest) = (self.room(now), self.quirks.longest_watch(now));
-        let (term, timeout) = if !self.can_prove() {
-            (Term::Interim, self.limit - self.margin())
+        let (lifespan, timeout) = if !self.can_prove() {
+            (Lifespan::Interim, self.limit - self.margin())
         } else if is_round {
-            (Term::Round, self.round_timeout().min(self.longest_round(now)))
+            (Lifespan::Round, self.round_timeout().min(self.longest_round(now)))
         } else if longest > BOOKMARK_PERIOD + secs(10) && self.bookmark_chance(now).is_some() {
             long_watch(rng)
         } else {
             let leaves_a_round = longest.saturating_add(self.round_time()) <= room;
-            let term =
-                if self.close_proves() && !leaves_a_round { Term::UntilDue } else { Term::Interim };
-            (term, between(room.mul_f64(1.0 - spread), room, rng))
+            let lifespan = if self.close_proves() && !leaves_a_round {
+                Lifespan::UntilDue
+            } else {
+                Lifespan::Interim
+            };
+            (lifespan, between(room.mul_f64(1.0 - spread), room, rng))
         };
-        (term, timeout.min(longest))
+        (lifespan, timeout.min(longest))
     }
 
     /// A round that is the view's last chance lasts only as long as its proof needs.
@@ -146,10 +149,14 @@ impl Schedule<'_> {
     }
 
     /// A watch of a server that cannot resume ends in time for the next list.
-    pub(super) fn watch_between_lists(&self, list_took: Duration, now: Time) -> (Term, Duration) {
+    pub(super) fn watch_between_lists(
+        &self,
+        list_took: Duration,
+        now: Time,
+    ) -> (Lifespan, Duration) {
         let room = self.due().saturating_sub(now + self.margin() + 2 * list_took);
         let timeout = room.max(list_took.min(self.limit / 3));
-        (Term::Interim, timeout.min(self.quirks.longest_watch(now)))
+        (Lifespan::Interim, timeout.min(self.quirks.longest_watch(now)))
     }
 
     /// The longest watch whose close leaves time for what must follow it.
@@ -209,21 +216,21 @@ impl Schedule<'_> {
     /// Only a caller's haste is worth cutting a round short, or a stream that is about to end.
     fn wanted_beside(&self, stream: &Stream) -> Option<Time> {
         let ends_within = |span, at: Time| stream.closes_no_sooner_than() <= at + span;
-        self.wanted_at.filter(|at| match stream.term() {
+        self.wanted_at.filter(|at| match stream.lifespan() {
             // The view may depend on its close.
-            Term::Round | Term::UntilDue
+            Lifespan::Round | Lifespan::UntilDue
                 if ends_within(CACHE_LAG, *at) && self.latest_round() <= *at =>
             {
                 false
             }
-            Term::Round => self.has_barrier,
+            Lifespan::Round => self.has_barrier,
             _ => self.has_barrier || !ends_within(WATCH_WITH_BOOKMARK, *at),
         })
     }
 
     /// When to probe for the best chance that this stream offers.
     fn probe_for_chance(&self, stream: &Stream) -> Option<Time> {
-        if stream.term() == Term::UntilDue && !stream.is_via(Via::WebSocket) {
+        if stream.lifespan() == Lifespan::UntilDue && !stream.is_via(Via::WebSocket) {
             return Some(stream.closes_no_sooner_than() - self.probe_lead().min(stream.timeout()));
         }
         let bookmark = self.bookmark_chance(stream.bookmark_phase())?;
@@ -256,10 +263,10 @@ impl Schedule<'_> {
             self.newest_probe().is_some_and(|newest| newest + self.probe_tolerance() < at)
         });
         let is_presumed = self.strategy == Strategy::Presumed;
-        let proves = match stream.term() {
-            Term::Round => has_probe || is_presumed,
-            Term::UntilDue => has_probe || is_presumed || awaits_probe,
-            Term::Interim | Term::Long => false,
+        let proves = match stream.lifespan() {
+            Lifespan::Round => has_probe || is_presumed,
+            Lifespan::UntilDue => has_probe || is_presumed || awaits_probe,
+            Lifespan::Interim | Lifespan::Long => false,
         };
         // A stream that is still open when it is overdue has a backlog, or will never close.
         match (proves, ends_first) {
@@ -279,7 +286,7 @@ impl Schedule<'_> {
             (CACHE_LAG, stream.connection().is_none_or(|it| it == marker.connection))
         };
         is_same_server && marker.answered_at + lead <= stream.closes_no_sooner_than()
-            || stream.term() == Term::Round && marker.answered_at <= stream.sent_at()
+            || stream.lifespan() == Lifespan::Round && marker.answered_at <= stream.sent_at()
     }
 
     fn renew_at(&self, stream: &Stream) -> Option<Time> {
@@ -288,7 +295,7 @@ impl Schedule<'_> {
         }
         // A recovery ends only with the headers, which some fronts hold back until the close.
         let awaits_headers =
-            self.is_recovering && stream.route().is_none() && stream.term() == Term::Round;
+            self.is_recovering && stream.route().is_none() && stream.lifespan() == Lifespan::Round;
         if self.probes.request().is_some()
             || !self.can_prove()
             || awaits_headers && self.probes.has_just_proven()
@@ -306,7 +313,11 @@ impl Schedule<'_> {
             markers().find(|it| stream.is_abandoned() && it.answered_at > stream.sent_at());
         let for_marker = elsewhere.or(wanted.filter(|it| !is_served(it))).map(|it| it.answered_at);
         let at = for_marker.into_iter().chain(self.last_call(stream)).min()?;
-        Some(if stream.term() == Term::Round { at.max(stream.sent_at() + CACHE_LAG) } else { at })
+        Some(if stream.lifespan() == Lifespan::Round {
+            at.max(stream.sent_at() + CACHE_LAG)
+        } else {
+            at
+        })
     }
 
     /// When to end a stream that is too long for a front that may be holding its events back.
@@ -355,7 +366,7 @@ impl Schedule<'_> {
             return latest;
         }
         let needed_at =
-            if stream.term() == Term::Interim { self.latest_round() } else { self.due() };
+            if stream.lifespan() == Lifespan::Interim { self.latest_round() } else { self.due() };
         needed_at.max(self.overdue_at(stream)).min(latest)
     }
 }

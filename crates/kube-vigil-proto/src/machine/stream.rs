@@ -12,7 +12,7 @@ const TOGETHER: Duration = Duration::from_millis(200);
 
 /// Why a watch lasts as long as it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Term {
+pub(super) enum Lifespan {
     /// It follows a probe, and is so brief that its last bookmark or its close soon proves that.
     Round,
     /// It closes just before the view would be stale, and a probe goes shortly before that.
@@ -26,7 +26,7 @@ pub(super) enum Term {
 #[derive(Clone)]
 pub(super) struct Stream {
     request: RequestId,
-    term: Term,
+    lifespan: Lifespan,
     /// The version that it was asked to start after. Empty for none.
     from: String,
     sent_at: Time,
@@ -50,14 +50,14 @@ impl Stream {
     /// Without a version this is a streaming list.
     pub(super) fn open(
         from: Option<String>,
-        (term, timeout): (Term, Duration),
+        (lifespan, timeout): (Lifespan, Duration),
         out: &mut Outbox,
         now: Time,
     ) -> Self {
         let timeout_seconds = timeout.as_secs().max(1);
         Self {
             request: out.send(Request::Watch { from: from.clone(), timeout_seconds }),
-            term,
+            lifespan,
             from: from.unwrap_or_default(),
             sent_at: now,
             timeout: Duration::from_secs(timeout_seconds),
@@ -113,8 +113,8 @@ impl Stream {
         self.request
     }
 
-    pub(super) fn term(&self) -> Term {
-        self.term
+    pub(super) fn lifespan(&self) -> Lifespan {
+        self.lifespan
     }
 
     pub(super) fn sent_at(&self) -> Time {

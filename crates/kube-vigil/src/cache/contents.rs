@@ -9,7 +9,7 @@ use crate::{Object, ObjectId};
 
 const RECENT_CHANGES: usize = 128;
 
-pub(super) type Key<'a> = (&'a str, &'a str);
+pub(super) type NamespacedName<'a> = (&'a str, &'a str);
 
 pub(super) struct Contents<K> {
     entries: HashTable<Entry<K>>,
@@ -36,7 +36,7 @@ pub(super) struct Position {
     pub(super) proven: String,
 }
 
-pub(super) fn key<K>(object: &Object<K>) -> Key<'_> {
+pub(super) fn key<K>(object: &Object<K>) -> NamespacedName<'_> {
     object.id().0.key()
 }
 
@@ -63,7 +63,7 @@ impl<K> Contents<K> {
         self.entries.len()
     }
 
-    pub(super) fn get(&self, wanted: Key<'_>) -> Option<&Object<K>> {
+    pub(super) fn get(&self, wanted: NamespacedName<'_>) -> Option<&Object<K>> {
         let entry =
             self.entries.find(self.hasher.hash_one(wanted), |entry| key(&entry.object) == wanted);
         entry.map(|entry| &entry.object)
@@ -91,7 +91,7 @@ impl<K> Contents<K> {
         old
     }
 
-    pub(super) fn remove(&mut self, wanted: Key<'_>) -> Option<Entry<K>> {
+    pub(super) fn remove(&mut self, wanted: NamespacedName<'_>) -> Option<Entry<K>> {
         let old = self.take(wanted);
         if self.entries.capacity() > 64.max(8 * self.len()) {
             self.entries
@@ -101,7 +101,7 @@ impl<K> Contents<K> {
         old
     }
 
-    fn take(&mut self, wanted: Key<'_>) -> Option<Entry<K>> {
+    fn take(&mut self, wanted: NamespacedName<'_>) -> Option<Entry<K>> {
         let hash = self.hasher.hash_one(wanted);
         let (entry, _) =
             self.entries.find_entry(hash, |entry| key(&entry.object) == wanted).ok()?.remove();

@@ -264,7 +264,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         let tenure = self.tenure.clone();
         self.running.spawn(async move {
             let outcome = tenure.run(attempt(limit, || handler(events))).await;
-            let outcome = outcome.map(|it| it.unwrap_or_else(|mishap| Err(mishap.to_string())));
+            let outcome = outcome.map(|it| it.unwrap_or_else(|aborted| Err(aborted.to_string())));
             Finished { parts, id, outcome }
         });
     }

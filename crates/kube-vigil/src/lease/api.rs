@@ -38,10 +38,10 @@ pub(crate) trait Handover: Send + Sync {
     fn key(&self) -> &'static str;
 
     /// What a look at the Lease has found.
-    fn saw(&self, note: &str, holder: Option<&str>);
+    fn saw(&self, annotation: &str, holder: Option<&str>);
 
     /// What a write by this holder is to leave there.
-    fn note(&self, holder: &str) -> String;
+    fn annotation(&self, holder: &str) -> String;
 }
 
 pub(super) struct LeaseApi {
@@ -111,8 +111,8 @@ impl LeaseApi {
         let Some(answer) = answer else { return Ok(None) };
         let record = checked(decode_json(&answer)?)?;
         if let Some(handover) = &self.handover {
-            let note = record.0["metadata"]["annotations"][handover.key()].as_str();
-            handover.saw(note.unwrap_or_default(), record.holder());
+            let annotation = record.0["metadata"]["annotations"][handover.key()].as_str();
+            handover.saw(annotation.unwrap_or_default(), record.holder());
         }
         Ok(Some(record))
     }
@@ -135,7 +135,7 @@ impl LeaseApi {
         }
         if let Some(handover) = &self.handover {
             record.0["metadata"]["annotations"][handover.key()] =
-                handover.note(&self.identity).into();
+                handover.annotation(&self.identity).into();
         }
         let (method, name) = if record.is_stored() {
             (Method::PUT, record.text("name"))

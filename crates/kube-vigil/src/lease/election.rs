@@ -110,7 +110,7 @@ pub(super) async fn win(lock: &Arc<Mutex<Lock>>, views: &Views, ties: &Views) ->
                 Err(error) => api.tolerate(Access::Write, error)?,
             }
         }
-        if let Some(expiry) = lock.sighting.taken_until.filter(|at| *at > Instant::now()) {
+        if let Some(expiry) = lock.observation.taken_until.filter(|at| *at > Instant::now()) {
             look_at = look_at.min(expiry);
         }
         tokio::select! {

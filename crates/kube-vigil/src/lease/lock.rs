@@ -6,21 +6,21 @@ use jiff::Timestamp;
 
 use super::{
     api::LeaseApi,
-    record::{Record, Sighting},
+    record::{Observation, Record},
 };
 use crate::{Result, clock::Instant};
 
 pub(super) struct Lock {
     pub(super) api: Arc<LeaseApi>,
     pub(super) name: String,
-    pub(super) sighting: Sighting,
+    pub(super) observation: Observation,
     /// A write has failed, and may have landed all the same.
     is_unsure: bool,
 }
 
 impl Lock {
     pub(super) fn new(api: Arc<LeaseApi>, name: String) -> Self {
-        Self { api, name, sighting: Sighting::default(), is_unsure: false }
+        Self { api, name, observation: Observation::default(), is_unsure: false }
     }
 
     pub(super) async fn look(&mut self) -> Result<()> {
@@ -30,17 +30,17 @@ impl Lock {
     }
 
     pub(super) fn see(&mut self, record: Option<Record>) {
-        self.sighting.see(record, &self.api.identity, Instant::now());
+        self.observation.see(record, &self.api.identity, Instant::now());
         self.is_unsure = false;
     }
 
     /// Takes the Lease if it is free, and gives the time at which the request was sent.
     pub(super) async fn take(&mut self) -> Result<Option<Instant>> {
         let sent_at = Instant::now();
-        if !self.sighting.is_free(sent_at) {
+        if !self.observation.is_free(sent_at) {
             return Ok(None);
         }
-        let record = self.sighting.record.clone().unwrap_or_else(|| Record::new(&self.name));
+        let record = self.observation.record.clone().unwrap_or_else(|| Record::new(&self.name));
         let claim = record.claimed(&self.api.identity, self.api.timing.0, Timestamp::now());
         Ok(self.write(claim).await?.then_some(sent_at))
     }
@@ -68,7 +68,7 @@ impl Lock {
         if self.is_unsure {
             self.look().await?;
         }
-        Ok(self.sighting.record.clone().filter(|it| it.holder() == Some(&self.api.identity)))
+        Ok(self.observation.record.clone().filter(|it| it.holder() == Some(&self.api.identity)))
     }
 
     /// False if another write came first.

@@ -82,14 +82,14 @@ impl Record {
 
 /// The last look at a Lease.
 #[derive(Default)]
-pub(super) struct Sighting {
+pub(super) struct Observation {
     /// There is none if the Lease does not exist.
     pub(super) record: Option<Record>,
     /// Until then, another candidate may be in its term.
     pub(super) taken_until: Option<Instant>,
 }
 
-impl Sighting {
+impl Observation {
     pub(super) fn see(&mut self, new: Option<Record>, identity: &str, now: Instant) {
         let old = std::mem::replace(&mut self.record, new);
         let (old, new) = (old.as_ref(), self.record.as_ref());
@@ -128,12 +128,12 @@ mod tests {
 
     /// The second from which the Lease is free, after a look each second.
     fn free_at(looks: Vec<Option<Record>>) -> u64 {
-        let (start, mut sighting) = (Instant::now(), Sighting::default());
+        let (start, mut observation) = (Instant::now(), Observation::default());
         let at = |second| start + Duration::from_secs(second);
         for (second, look) in (0..).zip(looks) {
-            sighting.see(look, "us", at(second));
+            observation.see(look, "us", at(second));
         }
-        (0..).find(|second| sighting.is_free(at(*second))).unwrap()
+        (0..).find(|second| observation.is_free(at(*second))).unwrap()
     }
 
     #[test]

@@ -21,7 +21,7 @@ use super::{
     api::Access,
     election::seat,
     lock::Lock,
-    record::{Record, Sighting},
+    record::{Observation, Record},
 };
 use crate::{
     Error, ObjectKey, Result,
@@ -66,7 +66,7 @@ struct Replica<'a> {
     membership: Lock,
     shards: Vec<Arc<Mutex<Lock>>>,
     /// Every Lease of the group, by name.
-    group: HashMap<String, Sighting>,
+    group: HashMap<String, Observation>,
     /// The shards that we serve. Cancelling a token gives the shard back.
     serving: BTreeMap<usize, CancellationToken>,
     tasks: JoinSet<()>,
@@ -95,7 +95,7 @@ pub(super) async fn compete(leadership: &Leadership) -> Result<Infallible> {
         if let Err((access, error)) = replica.round().await {
             api.tolerate(access, error)?;
         }
-        let expiries = replica.group.values().filter_map(|sighting| sighting.taken_until);
+        let expiries = replica.group.values().filter_map(|observation| observation.taken_until);
         sleep_until(expiries.filter(|at| *at > Instant::now()).fold(next_round, Instant::min))
             .await;
     }
@@ -107,7 +107,7 @@ impl Replica<'_> {
         let listed = api.list(&format!("{GROUP_LABEL}={name}")).await;
         self.see(listed.map_err(|error| (Access::Read, error))?);
         // A newcomer takes nothing before it has been listed, so it has seen all older members.
-        let share = if self.membership.sighting.record.is_some() { self.share() } else { 0 };
+        let share = if self.membership.observation.record.is_some() { self.share() } else { 0 };
         self.membership.take().await.map_err(|error| (Access::Write, error))?;
 
         while self.tasks.try_join_next().is_some() {}
@@ -158,7 +158,7 @@ impl Replica<'_> {
             !self.is_outvoted && matches!(number, Some(Ok(number)) if number >= self.shards.len())
         };
         let has_expired =
-            |it: &&Sighting| it.taken_until.is_some_and(|until| until <= Instant::now());
+            |it: &&Observation| it.taken_until.is_some_and(|until| until <= Instant::now());
         let mut expired =
             self.group.values().filter(has_expired).filter_map(|it| it.record.as_ref());
         if let Some(record) = expired.find(|it| self.is_member(it) || is_surplus(it.text("name"))) {
@@ -190,9 +190,9 @@ impl Replica<'_> {
     /// How many shards we should serve.
     fn share(&mut self) -> usize {
         let (identity, count) = (&*self.leadership.api.identity, self.shards.len());
-        let held = self.group.values().filter_map(|sighting| {
-            let record = sighting.record.as_ref()?;
-            (record.holder()? == identity || !sighting.is_free(Instant::now())).then_some(record)
+        let held = self.group.values().filter_map(|observation| {
+            let record = observation.record.as_ref()?;
+            (record.holder()? == identity || !observation.is_free(Instant::now())).then_some(record)
         });
         let (members, shards): (Vec<_>, Vec<_>) = held.partition(|record| self.is_member(record));
 

@@ -18,7 +18,7 @@ use self::names::SeriesNames;
 use crate::{
     Handling, Monitor, State,
     lease::{Election, Seats},
-    reconcile::{Figures, Reconciler, Report},
+    reconcile::{Reconciler, Report, Stats},
 };
 
 /// A set of things to report on. Clones share the set. The values are read when it is rendered,
@@ -32,11 +32,11 @@ pub struct Metrics(pub(crate) Arc<Mutex<Subjects>>);
 #[derive(Clone, Default)]
 pub(crate) struct Subjects {
     pub(crate) monitors: Vec<Monitor>,
-    pub(crate) reconcilers: Vec<Arc<Mutex<Figures>>>,
+    pub(crate) reconcilers: Vec<Arc<Mutex<Stats>>>,
     seats: Vec<Seats>,
     /// Copies share the names, as each rendering works on a copy.
     watch_names: Arc<Mutex<SeriesNames<Monitor>>>,
-    reconciler_names: Arc<Mutex<SeriesNames<Arc<Mutex<Figures>>>>>,
+    reconciler_names: Arc<Mutex<SeriesNames<Arc<Mutex<Stats>>>>>,
 }
 
 impl Metrics {
@@ -101,7 +101,7 @@ impl<K> Reconciler<K> {
     /// Reports on the reconciler, its caches and its Leases once it runs.
     pub fn metrics(mut self, metrics: &Metrics) -> Self {
         let metrics = metrics.clone();
-        self.crew.observers.push(Box::new(move |report| metrics.add_report(report)));
+        self.group.observers.push(Box::new(move |report| metrics.add_report(report)));
         self
     }
 }

@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, fmt};
 use prometheus_client::encoding::DescriptorEncoder;
 
 use super::Reading;
-use crate::reconcile::{Figures, Histogram};
+use crate::reconcile::{Histogram, Stats};
 
-type Metric = (&'static str, &'static str, fn(&Figures) -> Reading);
+type Metric = (&'static str, &'static str, fn(&Stats) -> Reading);
 
 const CONTROLLER: [Metric; 7] = [
     ("reconcile_errors", "Calls that failed.", |f| Reading::Counter(f.errors)),
@@ -43,7 +43,7 @@ const QUEUE: [Metric; 7] = [
 
 pub(super) fn encode(
     names: &[String],
-    reconcilers: &[Figures],
+    reconcilers: &[Stats],
     encoder: &mut DescriptorEncoder<'_>,
 ) -> fmt::Result {
     let each = || names.iter().map(String::as_str).zip(reconcilers);
@@ -106,7 +106,7 @@ pub(super) fn encode_seats(
     )
 }
 
-fn ages(figures: &Figures) -> impl Iterator<Item = f64> {
+fn ages(figures: &Stats) -> impl Iterator<Item = f64> {
     figures.running_since.values().map(|since| since.elapsed().as_secs_f64())
 }
 

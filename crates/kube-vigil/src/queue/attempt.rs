@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 
 /// How a call ended without a result.
 #[derive(Debug)]
-pub(crate) enum Mishap {
+pub(crate) enum Aborted {
     TimedOut(Duration),
     Panicked(Option<String>),
 }
@@ -14,24 +14,24 @@ pub(crate) enum Mishap {
 pub(crate) async fn attempt<F: Future>(
     limit: Option<Duration>,
     call: impl FnOnce() -> F,
-) -> Result<F::Output, Mishap> {
+) -> Result<F::Output, Aborted> {
     // The closure is called in here, because it can panic before it has given a future.
     let limited = async {
         let Some(limit) = limit else { return Ok(call().await) };
-        tokio::time::timeout(limit, call()).await.map_err(|_| Mishap::TimedOut(limit))
+        tokio::time::timeout(limit, call()).await.map_err(|_| Aborted::TimedOut(limit))
     };
     let outcome = AssertUnwindSafe(limited).catch_unwind().await;
-    outcome.unwrap_or_else(|panic| Err(Mishap::panicked(&*panic)))
+    outcome.unwrap_or_else(|panic| Err(Aborted::panicked(&*panic)))
 }
 
-impl Mishap {
+impl Aborted {
     pub(crate) fn panicked(panic: &(dyn Any + Send)) -> Self {
         let text = panic.downcast_ref::<&str>().map(|text| (*text).to_owned());
         Self::Panicked(text.or_else(|| panic.downcast_ref().cloned()))
     }
 }
 
-impl fmt::Display for Mishap {
+impl fmt::Display for Aborted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TimedOut(limit) => write!(f, "timed out after {limit:?}"),

@@ -48,12 +48,12 @@ impl<B> Merge for Change<B> {
 }
 
 /// Namespace and name.
-type Name = (String, String);
+type NamespacedName = (String, String);
 
 /// The merged events of many objects. Each object keeps the place of its first event.
 pub(crate) struct MergingQueue<T> {
-    by_arrival: BTreeMap<u64, (Name, Vec<T>)>,
-    places: HashMap<Name, u64>,
+    by_arrival: BTreeMap<u64, (NamespacedName, Vec<T>)>,
+    places: HashMap<NamespacedName, u64>,
 }
 
 impl<T> Default for MergingQueue<T> {

@@ -7,7 +7,7 @@ mod merge;
 mod work;
 
 pub(crate) use self::{
-    attempt::{Mishap, attempt},
+    attempt::{Aborted, attempt},
     bounded::Queue,
     filter::ChangeFilter,
     merge::{Merge, MergingQueue, merge},

@@ -9,8 +9,8 @@ use super::{
     Context, Failure, Next,
     call::{Calls, Finalizer},
     driver::Plan,
-    run::Crew,
-    triggers::{self, Source, Trigger},
+    run::Group,
+    triggers::{self, Trigger, TriggerSource},
 };
 use crate::{Cache, Object, ObjectKey, duration::LONGEST_TIMEOUT, lease::LeaseSettings};
 
@@ -22,7 +22,7 @@ const RESYNC: Duration = Duration::from_secs(10 * 3600);
 #[must_use = "nothing runs until `run_until` is awaited"]
 pub struct Reconciler<K> {
     pub(super) plan: Plan<K>,
-    pub(crate) crew: Crew,
+    pub(crate) group: Group,
 }
 
 impl<K: 'static> Cache<K> {
@@ -50,7 +50,7 @@ impl<K: 'static> Cache<K> {
             debounce: Duration::ZERO,
             resync: RESYNC,
         };
-        Reconciler { plan, crew: Crew::default() }
+        Reconciler { plan, group: Group::default() }
     }
 }
 
@@ -101,14 +101,14 @@ impl<K: 'static> Reconciler<K> {
         keys_of: impl Fn(&Object<T>) -> I + Send + Sync + 'static,
     ) -> Self {
         let keys_of = move |object: &Object<T>| keys_of(object).into_iter().collect();
-        self.plan.sources.push(Source::related(others, matters, keys_of));
+        self.plan.sources.push(TriggerSource::related(others, matters, keys_of));
         self
     }
 
     /// Names a cache that calls read, and whose changes need no call. No call then starts while it
     /// is stale, where a read of it would fail.
     pub fn reads<T: 'static>(mut self, others: &Cache<T>) -> Self {
-        self.plan.sources.push(Source::silent(others));
+        self.plan.sources.push(TriggerSource::silent(others));
         self
     }
 
@@ -116,7 +116,7 @@ impl<K: 'static> Reconciler<K> {
     /// ignored if there is no such object, or if another replica has it.
     pub fn triggers(mut self, keys: impl Stream<Item = ObjectKey> + Send + 'static) -> Self {
         let triggers = keys.map(|key| Trigger::Changed(vec![key]));
-        self.plan.sources.push(Source::outside(triggers.boxed()));
+        self.plan.sources.push(TriggerSource::outside(triggers.boxed()));
         self
     }
 
@@ -137,7 +137,7 @@ impl<K: 'static> Reconciler<K> {
         let cleanup = Box::new(move |object, cx| cleanup(object, cx).boxed());
         let finalizer = Finalizer { name: name.into().into(), cleanup };
         if self.plan.calls.finalizer.replace(finalizer).is_some() {
-            self.crew.refuse("a reconciler has one finalizer at most");
+            self.group.refuse("a reconciler has one finalizer at most");
         }
         self
     }
@@ -174,20 +174,20 @@ impl<K: 'static> Reconciler<K> {
 
     /// Makes calls only while this replica holds the Lease. The others keep their caches warm.
     pub fn leader_elect(mut self, lease: impl Into<LeaseSettings>) -> Self {
-        self.crew.compete_for(lease.into(), None);
+        self.group.compete_for(lease.into(), None);
         self
     }
 
     /// Divides the objects into this many shards, 256 at most, and makes calls only for those that
     /// this replica holds. The live replicas take even shares.
     pub fn sharded(mut self, leases: impl Into<LeaseSettings>, shards: usize) -> Self {
-        self.crew.compete_for(leases.into(), Some(shards));
+        self.group.compete_for(leases.into(), Some(shards));
         self
     }
 
     /// Runs another reconciler with this one, under the same Lease or shards. They stop together.
     pub fn alongside<T: 'static>(mut self, other: Reconciler<T>) -> Self {
-        self.crew.absorb(Box::new(other.plan), other.crew);
+        self.group.absorb(Box::new(other.plan), other.group);
         self
     }
 
@@ -198,7 +198,7 @@ impl<K: 'static> Reconciler<K> {
     /// never let it use its Lease.
     pub async fn run_until(self, stop: impl Future) -> crate::Result<()> {
         let client = self.plan.objects.origin().client.clone();
-        self.crew.run(&client, Box::new(self.plan), stop).await
+        self.group.run(&client, Box::new(self.plan), stop).await
     }
 }
 

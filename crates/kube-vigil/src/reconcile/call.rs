@@ -8,7 +8,7 @@ use super::{Context, Failure, Next, departure};
 use crate::{
     Object,
     lease::Term,
-    queue::{Mishap, attempt},
+    queue::{Aborted, attempt},
     writes::LATE_WRITES,
 };
 
@@ -34,7 +34,7 @@ pub(super) enum Outcome {
         is_news: bool,
     },
     Failed(Failure),
-    Mishap(Mishap),
+    Aborted(Aborted),
     /// The term ended. Whoever has the next one reconciles every object.
     Cancelled,
 }
@@ -56,7 +56,7 @@ impl<K> Calls<K> {
         };
         match outcome {
             Some(Ok(result)) => result.unwrap_or_else(Outcome::Failed),
-            Some(Err(mishap)) => Outcome::Mishap(mishap),
+            Some(Err(aborted)) => Outcome::Aborted(aborted),
             None => Outcome::Cancelled,
         }
     }

@@ -18,8 +18,8 @@ use super::{
     Context, Failure,
     call::{Calls, Outcome, has_finalizer},
     departure::{self, Departures},
-    run::{Member, Post},
-    triggers::{Predicate, Source, Trigger, Triggers},
+    run::{AnyReconciler, Handles},
+    triggers::{Predicate, Trigger, TriggerSource, Triggers},
 };
 use crate::{
     Cache, Error, ErrorKind, Monitor, Object, ObjectKey, Result,
@@ -49,7 +49,7 @@ pub(super) struct Plan<K> {
     pub(super) objects: Cache<K>,
     pub(super) calls: Calls<K>,
     pub(super) predicates: Vec<Predicate<K>>,
-    pub(super) sources: Vec<Source>,
+    pub(super) sources: Vec<TriggerSource>,
     pub(super) concurrency: usize,
     pub(super) debounce: Duration,
     pub(super) resync: Duration,
@@ -63,7 +63,7 @@ struct Driver<K> {
     views: Views,
     /// By client. A call may read a cache that the reconciler was not told of.
     caches: Vec<Arc<Caches>>,
-    post: Post,
+    handles: Handles,
     origin: Instant,
     queue: WorkQueue<ObjectKey>,
     running: JoinSet<(ObjectKey, Context, Outcome)>,
@@ -82,7 +82,7 @@ struct Driver<K> {
     owes_everything: bool,
 }
 
-impl<K: 'static> Member for Plan<K> {
+impl<K: 'static> AnyReconciler for Plan<K> {
     fn name(&self) -> &str {
         &self.name
     }
@@ -92,7 +92,7 @@ impl<K: 'static> Member for Plan<K> {
         self.objects.monitors().iter().chain(others).collect()
     }
 
-    fn start(self: Box<Self>, post: Post) -> Result<BoxFuture<'static, Result<()>>> {
+    fn start(self: Box<Self>, handles: Handles) -> Result<BoxFuture<'static, Result<()>>> {
         let views = Views::new(self.monitors());
         let Self { name, objects, calls, predicates, mut sources, concurrency, debounce, resync } =
             *self;
@@ -113,13 +113,13 @@ impl<K: 'static> Member for Plan<K> {
                         || departure::is_told(new, name)
                 })
         };
-        sources.push(Source::primary(&objects, resync, matters));
+        sources.push(TriggerSource::primary(&objects, resync, matters));
         let mut caches: Vec<_> = sources.iter().filter_map(|it| it.caches.clone()).collect();
         caches.dedup_by(|one, other| Arc::ptr_eq(one, other));
         let triggers = stream::select_all(sources.into_iter().map(|source| (source.open)()));
-        let mut figures = post.figures.lock();
-        (figures.name, figures.concurrency) = (name.clone(), concurrency);
-        drop(figures);
+        let mut stats = handles.stats.lock();
+        (stats.name, stats.concurrency) = (name.clone(), concurrency);
+        drop(stats);
         let policy = Policy { backoff: REST, rest_after_change: REST_AFTER_CHANGE, debounce };
         let driver = Driver {
             name,
@@ -129,7 +129,7 @@ impl<K: 'static> Member for Plan<K> {
             concurrency,
             views,
             caches,
-            post,
+            handles,
             origin: Instant::now(),
             queue: WorkQueue::new(policy),
             running: JoinSet::new(),
@@ -148,8 +148,8 @@ impl<K: 'static> Member for Plan<K> {
 impl<K: 'static> Driver<K> {
     async fn run(mut self, mut triggers: Triggers) -> Result<()> {
         let outcome = self.work(&mut triggers).await;
-        self.post.stop.cancel();
-        self.post.figures.lock().has_stopped = true;
+        self.handles.stop.cancel();
+        self.handles.stats.lock().has_stopped = true;
         self.finish_calls().await;
         let _ = timeout(LAST_DEPARTURES, self.tell_departures(triggers)).await;
         outcome
@@ -179,7 +179,7 @@ impl<K: 'static> Driver<K> {
     }
 
     async fn work(&mut self, triggers: &mut Triggers) -> Result<()> {
-        let (stop, mut terms) = (self.post.stop.clone(), self.post.terms.clone());
+        let (stop, mut terms) = (self.handles.stop.clone(), self.handles.terms.clone());
         let mut triggers = triggers.ready_chunks(TRIGGERS_PER_TURN);
         while !stop.is_cancelled() {
             // A stream that is always ready must not keep other tasks from running.
@@ -241,7 +241,7 @@ impl<K: 'static> Driver<K> {
 
     /// Others may have had a shard since our last term, and its changes were not queued.
     fn adopt_shards(&mut self) {
-        let Some(terms) = self.post.terms.as_ref().map(|terms| terms.borrow().clone()) else {
+        let Some(terms) = self.handles.terms.as_ref().map(|terms| terms.borrow().clone()) else {
             return;
         };
         let mut is_new = vec![false; terms.len()];
@@ -274,14 +274,14 @@ impl<K: 'static> Driver<K> {
     }
 
     fn add(&mut self, key: ObjectKey, priority: Priority) {
-        if self.post.terms.is_none() || self.term_for(&key).is_some() {
-            self.post.figures.lock().adds += 1;
+        if self.handles.terms.is_none() || self.term_for(&key).is_some() {
+            self.handles.stats.lock().adds += 1;
             self.queue.add(key, priority, self.now());
         }
     }
 
     fn term_for(&self, key: &ObjectKey) -> Option<Arc<Term>> {
-        let terms = self.post.terms.as_ref()?.borrow();
+        let terms = self.handles.terms.as_ref()?.borrow();
         terms[shard_of(key, terms.len())].clone()
     }
 
@@ -345,7 +345,7 @@ impl<K: 'static> Driver<K> {
 
     fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
         let term = self.term_for(&key);
-        if self.post.terms.is_some() && term.is_none() {
+        if self.handles.terms.is_some() && term.is_none() {
             return self.queue.remove(&key);
         }
         let object = self.find(&key).map(Object::unpacked);
@@ -354,7 +354,7 @@ impl<K: 'static> Driver<K> {
         let Some(subject) = subject else { return self.queue.remove(&key) };
         if object.is_some() {
             self.departures.remove(&key);
-            self.post.figures.lock().began(key.clone(), waited);
+            self.handles.stats.lock().began(key.clone(), waited);
         }
         let (origin, cache) = (self.objects.origin().clone(), self.objects.own_writes());
         let cx = Context::new(origin, cache, subject, failures);
@@ -370,7 +370,7 @@ impl<K: 'static> Driver<K> {
             self.all_caches().for_each(|cache| cache.expect_anything());
         }
         self.ended_at.insert(key.clone(), Instant::now());
-        self.post.figures.lock().ended(&key, &outcome);
+        self.handles.stats.lock().ended(&key, &outcome);
         let now = self.now();
         let failure = match outcome {
             Outcome::Succeeded(next) => return self.queue.done(key, next.0, now),
@@ -390,7 +390,7 @@ impl<K: 'static> Driver<K> {
             }
             Outcome::Cancelled => return self.queue.done(key, None, now),
             Outcome::Failed(failure) => failure,
-            Outcome::Mishap(mishap) => mishap.into(),
+            Outcome::Aborted(aborted) => aborted.into(),
         };
         // An error's text escapes control characters.
         let Failure { cause, is_terminal } = failure;
@@ -412,9 +412,9 @@ impl<K: 'static> Driver<K> {
     }
 
     fn publish_depth(&self) {
-        let mut figures = self.post.figures.lock();
-        figures.depth = self.queue.ready() + self.parked.len();
-        figures.failing = self.queue.failing();
+        let mut stats = self.handles.stats.lock();
+        stats.depth = self.queue.ready() + self.parked.len();
+        stats.failing = self.queue.failing();
     }
 
     fn now(&self) -> Time {
@@ -425,9 +425,9 @@ impl<K: 'static> Driver<K> {
 /// However the task ends, the reconcilers that run with it stop too.
 impl<K> Drop for Driver<K> {
     fn drop(&mut self) {
-        self.post.stop.cancel();
-        let mut figures = self.post.figures.lock();
-        figures.has_stopped = true;
-        figures.running_since.clear();
+        self.handles.stop.cancel();
+        let mut stats = self.handles.stats.lock();
+        stats.has_stopped = true;
+        stats.running_since.clear();
     }
 }

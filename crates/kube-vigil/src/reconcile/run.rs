@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use super::stats::{Figures, Report};
+use super::stats::{Report, Stats};
 use crate::{
     Client, Error, ErrorKind, Monitor, Result,
     error::invalid,
@@ -15,20 +15,20 @@ use crate::{
 };
 
 /// A reconciler of any kind.
-pub(super) trait Member: Send {
+pub(super) trait AnyReconciler: Send {
     fn name(&self) -> &str;
 
     fn monitors(&self) -> Vec<&Monitor>;
 
     /// The future ends after `stop`, once the running calls have.
-    fn start(self: Box<Self>, post: Post) -> Result<BoxFuture<'static, Result<()>>>;
+    fn start(self: Box<Self>, handles: Handles) -> Result<BoxFuture<'static, Result<()>>>;
 }
 
 /// What a reconciler is given at its start.
-pub(super) struct Post {
+pub(super) struct Handles {
     /// There are none without an election.
     pub(super) terms: Option<watch::Receiver<Terms>>,
-    pub(super) figures: Arc<Mutex<Figures>>,
+    pub(super) stats: Arc<Mutex<Stats>>,
     pub(super) stop: CancellationToken,
 }
 
@@ -36,8 +36,8 @@ type Observer = Box<dyn FnOnce(Report) + Send>;
 
 /// The settings that reconcilers share when they run together.
 #[derive(Default)]
-pub(crate) struct Crew {
-    others: Vec<Box<dyn Member>>,
+pub(crate) struct Group {
+    others: Vec<Box<dyn AnyReconciler>>,
     /// With the number of shards.
     lease: Option<(LeaseSettings, Option<usize>)>,
     pub(crate) observers: Vec<Observer>,
@@ -45,7 +45,7 @@ pub(crate) struct Crew {
     misuse: Option<Error>,
 }
 
-impl Crew {
+impl Group {
     pub(super) fn refuse(&mut self, why: &str) {
         self.misuse.get_or_insert(invalid(why));
     }
@@ -56,7 +56,7 @@ impl Crew {
         }
     }
 
-    pub(super) fn absorb(&mut self, member: Box<dyn Member>, theirs: Self) {
+    pub(super) fn absorb(&mut self, member: Box<dyn AnyReconciler>, theirs: Self) {
         self.others.push(member);
         self.others.extend(theirs.others);
         self.observers.extend(theirs.observers);
@@ -69,7 +69,7 @@ impl Crew {
     pub(super) async fn run(
         self,
         client: &Client,
-        first: Box<dyn Member>,
+        first: Box<dyn AnyReconciler>,
         until: impl Future,
     ) -> Result<()> {
         let Self { others: mut members, lease, observers, misuse } = self;
@@ -84,9 +84,9 @@ impl Crew {
         let stop = CancellationToken::new();
         let (mut drivers, mut reconcilers) = (Vec::new(), Vec::new());
         for member in members {
-            let (terms, figures) = (leadership.as_ref().map(Leadership::terms), Arc::default());
-            reconcilers.push(Arc::clone(&figures));
-            drivers.push(member.start(Post { terms, figures, stop: stop.clone() })?);
+            let (terms, stats) = (leadership.as_ref().map(Leadership::terms), Arc::default());
+            reconcilers.push(Arc::clone(&stats));
+            drivers.push(member.start(Handles { terms, stats, stop: stop.clone() })?);
         }
         let seats = leadership.as_ref().map(Leadership::seats).unwrap_or_default();
         let report = Report { reconcilers, views, seats };

@@ -10,19 +10,19 @@ use super::{Failure, Next, call::Outcome};
 use crate::{
     ObjectKey,
     lease::{Seats, Views},
-    queue::Mishap,
+    queue::Aborted,
 };
 
 /// All that probes and metrics need of the reconcilers that run together.
 #[derive(Clone)]
 pub(crate) struct Report {
-    pub(crate) reconcilers: Vec<Arc<Mutex<Figures>>>,
+    pub(crate) reconcilers: Vec<Arc<Mutex<Stats>>>,
     pub(crate) views: Views,
     pub(crate) seats: Seats,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Figures {
+pub(crate) struct Stats {
     pub(crate) name: String,
     pub(crate) concurrency: usize,
     pub(crate) has_stopped: bool,
@@ -78,7 +78,7 @@ impl Histogram {
     }
 }
 
-impl Figures {
+impl Stats {
     pub(super) fn began(&mut self, key: ObjectKey, waited: Duration) {
         self.waits.observe(waited);
         self.running_since.insert(key, Instant::now());
@@ -91,14 +91,14 @@ impl Figures {
         match outcome {
             Outcome::Succeeded(Next(None)) => self.successes += 1,
             Outcome::Succeeded(Next(Some(_))) => self.requeues += 1,
-            Outcome::Failed(_) | Outcome::Mishap(_) => self.errors += 1,
+            Outcome::Failed(_) | Outcome::Aborted(_) => self.errors += 1,
             Outcome::Departed { is_news } => self.left_selector += u64::from(*is_news),
             Outcome::Cancelled => {}
         }
         match outcome {
             Outcome::Failed(Failure { is_terminal: true, .. }) => self.terminal_errors += 1,
-            Outcome::Mishap(Mishap::Panicked(_)) => self.panics += 1,
-            Outcome::Mishap(Mishap::TimedOut(_)) => self.timeouts += 1,
+            Outcome::Aborted(Aborted::Panicked(_)) => self.panics += 1,
+            Outcome::Aborted(Aborted::TimedOut(_)) => self.timeouts += 1,
             _ => {}
         }
     }

@@ -14,7 +14,7 @@ use futures_util::{
 
 use crate::{
     ApiKind, Cache, Error, ErrorKind, Event, Monitor, Object, ObjectKey, Subscription,
-    cache::noting_refusals, kind::group_of, queue::Mishap, writes::Caches,
+    cache::noting_refusals, kind::group_of, queue::Aborted, writes::Caches,
 };
 
 pub(super) type Predicate<T> = Box<dyn Fn(&Object<T>, &Object<T>) -> bool + Send + Sync>;
@@ -32,7 +32,7 @@ pub(super) enum Trigger {
 }
 
 /// A cache that calls read, or a stream from outside.
-pub(super) struct Source {
+pub(super) struct TriggerSource {
     pub(super) monitors: Vec<Monitor>,
     /// All caches of the client that this one came from.
     pub(super) caches: Option<Arc<Caches>>,
@@ -40,7 +40,7 @@ pub(super) struct Source {
     pub(super) open: Box<dyn FnOnce() -> Triggers + Send>,
 }
 
-impl Source {
+impl TriggerSource {
     /// The objects that are reconciled.
     pub(super) fn primary<K: 'static>(
         objects: &Cache<K>,
@@ -141,9 +141,9 @@ fn translate<T: 'static>(
                         return Poll::Ready(Some(Trigger::Everything));
                     }
                     trigger.unwrap_or_else(|panic| {
-                        let mishap = Mishap::panicked(&*panic);
+                        let aborted = Aborted::panicked(&*panic);
                         tracing::error!(
-                            "a predicate or mapper {mishap}, so every object is reconciled"
+                            "a predicate or mapper {aborted}, so every object is reconciled"
                         );
                         Some(Trigger::Everything)
                     })

@@ -71,9 +71,9 @@ struct View<K> {
     /// etcd has gone back, and the view has not been current since.
     is_suspect: bool,
     /// Those that count as met and are gone.
-    departed: BTreeSet<Key>,
-    met: BTreeMap<Key, Object<K>>,
-    unmet: BTreeMap<Key, Unmet<K>>,
+    departed: BTreeSet<ObjectRef>,
+    met: BTreeMap<ObjectRef, Object<K>>,
+    unmet: BTreeMap<ObjectRef, Unmet<K>>,
 }
 
 struct Unmet<K> {
@@ -84,7 +84,7 @@ struct Unmet<K> {
 }
 
 /// Namespace, name and UID.
-type Key = (Option<String>, String, String);
+type ObjectRef = (Option<String>, String, String);
 
 impl Goal {
     pub(crate) fn is_deletion(&self) -> bool {
@@ -333,7 +333,7 @@ impl<K> View<K> {
     }
 
     /// As if the object had never been seen.
-    fn forget(&mut self, key: &Key) {
+    fn forget(&mut self, key: &ObjectRef) {
         self.met.remove(key);
         self.unmet.remove(key);
         let name = &key.1;
@@ -372,6 +372,6 @@ fn after_colon(why: Option<String>) -> String {
     why.map(|why| format!(": {why}")).unwrap_or_default()
 }
 
-fn key(id: &ObjectId) -> Key {
+fn key(id: &ObjectId) -> ObjectRef {
     (id.namespace().map(Into::into), id.name().into(), id.uid().into())
 }

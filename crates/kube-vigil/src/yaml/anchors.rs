@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::fault::Cause;
+use super::fault::Problem;
 
 /// A map that is not empty takes a whole node of its B-tree.
 const MAP_BYTES: usize = 640;
@@ -34,25 +34,25 @@ impl Anchors {
     }
 
     /// If the name was given again inside the value, that later one holds.
-    pub(super) fn end(&mut self, name: String, value: &Value) -> Result<(), Cause> {
+    pub(super) fn end(&mut self, name: String, value: &Value) -> Result<(), Problem> {
         self.charge(bytes(value))?;
         self.values.entry(name).or_insert_with(|| value.clone());
         Ok(())
     }
 
-    pub(super) fn copy(&mut self, name: &str, levels_left: usize) -> Result<Value, Cause> {
-        let value = self.values.get(name).ok_or(Cause::UnknownAnchor)?;
+    pub(super) fn copy(&mut self, name: &str, levels_left: usize) -> Result<Value, Problem> {
+        let value = self.values.get(name).ok_or(Problem::UnknownAnchor)?;
         if levels(value) > levels_left {
-            return Err(Cause::TooDeep);
+            return Err(Problem::TooDeep);
         }
         self.charge(bytes(value))?;
         Ok(self.values[name].clone())
     }
 
-    fn charge(&mut self, bytes: usize) -> Result<(), Cause> {
+    fn charge(&mut self, bytes: usize) -> Result<(), Problem> {
         self.copied_bytes = self.copied_bytes.saturating_add(bytes);
         if self.copied_bytes > self.limit {
-            return Err(Cause::TooManyCopies { limit: self.limit });
+            return Err(Problem::TooManyCopies { limit: self.limit });
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::{
     Error, Result,
     error::invalid,
-    yaml::{Cause, Documents, Fault, Losses, json_number},
+    yaml::{Documents, Fault, Losses, Problem, json_number},
 };
 
 pub(crate) const SIZE_LIMIT: usize = 64 << 20;
@@ -81,19 +81,19 @@ fn yaml<T>(source: &str, text: &str, convert: impl Fn(String, Value) -> T) -> Re
 fn explain(place: &str, Fault { line, column, cause }: &Fault, text: &str) -> Error {
     let faulty_line = text.lines().nth(line - 1).unwrap_or_default();
     let cause = match cause {
-        Cause::Syntax(_) | Cause::Key if faulty_line.contains("{{") => {
+        Problem::Syntax(_) | Problem::Key if faulty_line.contains("{{") => {
             "invalid YAML; if this is a template, render it first".into()
         }
-        Cause::Syntax(_) if faulty_line.starts_with("```") => {
+        Problem::Syntax(_) if faulty_line.starts_with("```") => {
             "invalid YAML; remove the fences of Markdown".into()
         }
-        Cause::Syntax(_) if text.lines().any(|line| line.trim_start().starts_with("//")) => {
+        Problem::Syntax(_) if text.lines().any(|line| line.trim_start().starts_with("//")) => {
             "invalid YAML; a comment starts with \"#\", not with \"//\"".into()
         }
-        Cause::Syntax(_) if text.contains(":\u{a0}") => {
+        Problem::Syntax(_) if text.contains(":\u{a0}") => {
             "invalid YAML; a no-break space follows a key".into()
         }
-        Cause::Syntax(_) => {
+        Problem::Syntax(_) => {
             format!("{cause}; look for wrong indentation, a tab or a missing quote")
         }
         _ => cause.to_string(),

@@ -9,11 +9,11 @@ use libyaml_safer::Mark;
 pub(crate) struct Fault {
     pub(crate) line: usize,
     pub(crate) column: usize,
-    pub(crate) cause: Cause,
+    pub(crate) cause: Problem,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Cause {
+pub(crate) enum Problem {
     /// In the parser's words, which are constants.
     Syntax(&'static str),
     Character,
@@ -32,7 +32,7 @@ pub(crate) enum Cause {
     },
 }
 
-impl Cause {
+impl Problem {
     pub(super) fn at(self, mark: Mark) -> Fault {
         Fault { line: mark.line as usize + 1, column: mark.column as usize + 1, cause: self }
     }
@@ -49,19 +49,21 @@ impl From<libyaml_safer::Error> for Fault {
         let (start, end) = (error.context_mark(), error.problem_mark());
         // What is left open is noticed only later, so its start is the place to look at.
         let (cause, mark) = match (error.context(), error.problem()) {
-            (Some("while scanning a tag" | "while parsing a tag"), _) => (Cause::UnknownTag, start),
-            (Some("while scanning an alias"), _) => (Cause::UnknownAnchor, start),
-            (Some("while scanning a quoted scalar"), _) => {
-                (Cause::Syntax("a quote is not closed"), start)
+            (Some("while scanning a tag" | "while parsing a tag"), _) => {
+                (Problem::UnknownTag, start)
             }
-            (Some("while scanning a simple key"), problem) => (Cause::Syntax(problem), start),
-            (_, problem) => (Cause::Syntax(problem), end),
+            (Some("while scanning an alias"), _) => (Problem::UnknownAnchor, start),
+            (Some("while scanning a quoted scalar"), _) => {
+                (Problem::Syntax("a quote is not closed"), start)
+            }
+            (Some("while scanning a simple key"), problem) => (Problem::Syntax(problem), start),
+            (_, problem) => (Problem::Syntax(problem), end),
         };
         cause.at(mark.unwrap_or_default())
     }
 }
 
-impl fmt::Display for Cause {
+impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Syntax(problem) => write!(f, "invalid YAML: {problem}"),

@@ -12,9 +12,9 @@ mod tree;
 
 use serde_json::Value;
 
-#[cfg(feature = "manifests")]
-pub(crate) use self::{fault::Cause, scalar::json_number};
 pub(crate) use self::{fault::Fault, tree::Documents};
+#[cfg(feature = "manifests")]
+pub(crate) use self::{fault::Problem, scalar::json_number};
 
 /// What to do where kubectl silently drops a part of the text.
 #[derive(Clone, Copy, PartialEq)]

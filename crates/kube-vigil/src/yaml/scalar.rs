@@ -3,7 +3,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Number, Value};
 
-use super::{Losses, fault::Cause};
+use super::{Losses, fault::Problem};
 
 pub(super) const STANDARD_TAGS: &str = "tag:yaml.org,2002:";
 
@@ -23,7 +23,7 @@ impl Scalar {
         tag: Option<&str>,
         is_plain: bool,
         losses: Losses,
-    ) -> Result<Self, Cause> {
+    ) -> Result<Self, Problem> {
         let Some(tag) = tag else {
             return Ok(if is_plain { Self::infer(text) } else { Self::Text(text) });
         };
@@ -32,7 +32,7 @@ impl Scalar {
             Some("binary") => {
                 let bytes = BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).ok();
                 let text = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-                text.map(Self::Text).ok_or(Cause::WrongTag)
+                text.map(Self::Text).ok_or(Problem::WrongTag)
             }
             Some(name @ ("null" | "bool" | "int" | "float")) => match (name, Self::infer(text)) {
                 ("float", Self::Integer(integer)) => Ok(Self::Float(integer as f64)),
@@ -40,10 +40,10 @@ impl Scalar {
                 | ("bool", scalar @ Self::Bool(_))
                 | ("int", scalar @ Self::Integer(_))
                 | ("float", scalar @ Self::Float(_)) => Ok(scalar),
-                _ => Err(Cause::WrongTag),
+                _ => Err(Problem::WrongTag),
             },
             // Else a password that starts with "!" would silently be a tag on an empty value.
-            _ if is_plain && losses == Losses::Refuse => Err(Cause::UnknownTag),
+            _ if is_plain && losses == Losses::Refuse => Err(Problem::UnknownTag),
             _ => Ok(Self::Text(text)),
         }
     }
@@ -63,20 +63,20 @@ impl Scalar {
         }
     }
 
-    pub(super) fn into_value(self) -> Result<Value, Cause> {
+    pub(super) fn into_value(self) -> Result<Value, Problem> {
         Ok(match self {
             Self::Null => Value::Null,
             Self::Bool(flag) => flag.into(),
             Self::Integer(integer) => integer.into(),
-            Self::Float(float) => json_number(float).ok_or(Cause::NotFinite)?.into(),
+            Self::Float(float) => json_number(float).ok_or(Problem::NotFinite)?.into(),
             Self::Text(text) => text.into(),
         })
     }
 
     /// A key gets its type first, and is then written as text again. So `on` becomes `true`.
-    pub(super) fn into_key(self) -> Result<String, Cause> {
+    pub(super) fn into_key(self) -> Result<String, Problem> {
         match self {
-            Self::Null => Err(Cause::Key),
+            Self::Null => Err(Problem::Key),
             Self::Bool(flag) => Ok(flag.to_string()),
             Self::Integer(integer) => Ok(integer.to_string()),
             Self::Float(float) => Ok(float_key(float as f32)),

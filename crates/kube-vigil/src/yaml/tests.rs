@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{fault::Cause, *};
+use super::{fault::Problem, *};
 
 fn strictly(text: &str) -> Result<Value, Fault> {
     Ok(Documents::new(text, Losses::Refuse)?.read()?.map_or(Value::Null, |(_, value)| value))
@@ -61,23 +61,23 @@ fn the_syntax_is_kubectls() {
 fn only_two_different_values_make_a_key_ambiguous() {
     assert_eq!(strictly("a: [x]\nb: 1\n'a': [\"x\"]").unwrap(), json!({"a": ["x"], "b": 1}));
     let fault = strictly("a: 1\nb: 1\na: '1'").unwrap_err();
-    assert_eq!((fault.line, fault.cause), (3, Cause::TwoValues { key: "a".into() }));
+    assert_eq!((fault.line, fault.cause), (3, Problem::TwoValues { key: "a".into() }));
     assert_eq!(parse("a: 1\na: 2").unwrap(), json!({"a": 2}));
 }
 
 #[test]
 fn what_has_no_json_is_refused() {
     for (text, cause) in [
-        ("a: .inf", Cause::NotFinite),
-        ("~: 1", Cause::Key),
-        ("[a]: 1", Cause::Key),
-        ("<<: 1", Cause::Merge),
-        ("a: &a 1\nb: &a [*a]", Cause::UnknownAnchor),
-        ("a: !!int x", Cause::WrongTag),
-        ("a: [!b, c]", Cause::UnknownTag),
-        ("a: [!<b>, c]", Cause::UnknownTag),
-        ("a: \"b\\", Cause::Syntax("a quote is not closed")),
-        ("a: \x1b", Cause::Character),
+        ("a: .inf", Problem::NotFinite),
+        ("~: 1", Problem::Key),
+        ("[a]: 1", Problem::Key),
+        ("<<: 1", Problem::Merge),
+        ("a: &a 1\nb: &a [*a]", Problem::UnknownAnchor),
+        ("a: !!int x", Problem::WrongTag),
+        ("a: [!b, c]", Problem::UnknownTag),
+        ("a: [!<b>, c]", Problem::UnknownTag),
+        ("a: \"b\\", Problem::Syntax("a quote is not closed")),
+        ("a: \x1b", Problem::Character),
     ] {
         assert_eq!(strictly(text).unwrap_err().cause, cause, "{text}");
     }
@@ -87,7 +87,7 @@ fn what_has_no_json_is_refused() {
 fn aliases_cannot_nest_past_the_limit() {
     let nested = |inner: &str| format!("{}{inner}{}", "[".repeat(100), "]".repeat(100));
     let text = format!("a: &a {}\nb: {}", nested("x"), nested("*a"));
-    assert_eq!(strictly(&text).unwrap_err().cause, Cause::TooDeep);
+    assert_eq!(strictly(&text).unwrap_err().cause, Problem::TooDeep);
 }
 
 #[test]

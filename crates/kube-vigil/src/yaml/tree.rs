@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::{
     Losses,
     anchors::Anchors,
-    fault::{Cause, Fault},
+    fault::{Fault, Problem},
     masks,
     scalar::{STANDARD_TAGS, Scalar},
 };
@@ -26,7 +26,7 @@ pub(crate) struct Documents {
     losses: Losses,
 }
 
-enum Key {
+enum MapKey {
     Name(String),
     Merge,
 }
@@ -35,7 +35,7 @@ impl Documents {
     pub(crate) fn new(text: &str, losses: Losses) -> Result<Self, Fault> {
         // The parser would not say on which line it found one.
         if let Some(at) = text.find(is_forbidden) {
-            return Err(Cause::Character.after(&text[..at]));
+            return Err(Problem::Character.after(&text[..at]));
         }
         let mut parser = Parser::new();
         parser.set_encoding(Encoding::Utf8);
@@ -59,7 +59,7 @@ impl Documents {
 
     fn value(&mut self, mut event: Event, levels_left: usize) -> Result<Value, Fault> {
         let mark = event.start_mark;
-        let here = |cause: Cause| cause.at(mark);
+        let here = |cause: Problem| cause.at(mark);
         let anchor = take_anchor(&mut event);
         if let Some(name) = &anchor {
             self.anchors.begin(name);
@@ -69,10 +69,10 @@ impl Documents {
             EventData::Scalar { value, tag, style, .. } => {
                 self.scalar(value, tag, style).and_then(Scalar::into_value).map_err(here)?
             }
-            _ if levels_left == 0 => return Err(here(Cause::TooDeep)),
+            _ if levels_left == 0 => return Err(here(Problem::TooDeep)),
             EventData::SequenceStart { .. } => self.list(levels_left - 1)?,
             EventData::MappingStart { .. } => self.map(levels_left - 1)?,
-            _ => return Err(here(Cause::Syntax("a value is missing"))),
+            _ => return Err(here(Problem::Syntax("a value is missing"))),
         };
         if let Some(name) = anchor {
             self.anchors.end(name, &value).map_err(here)?;
@@ -85,7 +85,7 @@ impl Documents {
         text: String,
         tag: Option<String>,
         style: ScalarStyle,
-    ) -> Result<Scalar, Cause> {
+    ) -> Result<Scalar, Problem> {
         let is_plain = style == ScalarStyle::Plain;
         Scalar::new(masks::take_off(text, style), tag.as_deref(), is_plain, self.losses)
     }
@@ -115,15 +115,15 @@ impl Documents {
             let event = self.parser.parse()?;
             let value = self.value(event, levels_left)?;
             match key {
-                Key::Merge => {
+                MapKey::Merge => {
                     let entries = entries_to_merge(value).map_err(|cause| cause.at(mark))?;
                     merged_keys.extend(entries.keys().cloned());
                     map.extend(entries);
                 }
-                Key::Name(key) => {
+                MapKey::Name(key) => {
                     let may_replace = merged_keys.remove(&key) || self.losses == Losses::Allow;
                     if !may_replace && map.get(&key).is_some_and(|earlier| *earlier != value) {
-                        return Err(Cause::TwoValues { key }.at(mark));
+                        return Err(Problem::TwoValues { key }.at(mark));
                     }
                     map.insert(key, value);
                 }
@@ -131,13 +131,13 @@ impl Documents {
         }
     }
 
-    fn key(&mut self, event: Event) -> Result<Key, Cause> {
+    fn key(&mut self, event: Event) -> Result<MapKey, Problem> {
         match event.data {
             EventData::Scalar { value, tag, plain_implicit, .. }
                 if value == "<<"
                     && (plain_implicit || tag == Some(format!("{STANDARD_TAGS}merge"))) =>
             {
-                Ok(Key::Merge)
+                Ok(MapKey::Merge)
             }
             EventData::Scalar { value, tag, style, anchor, .. } => {
                 let scalar = self.scalar(value, tag, style)?;
@@ -145,14 +145,14 @@ impl Documents {
                     self.anchors.begin(&name);
                     self.anchors.end(name, &scalar.clone().into_value()?)?;
                 }
-                scalar.into_key().map(Key::Name)
+                scalar.into_key().map(MapKey::Name)
             }
             EventData::Alias { anchor } => match self.anchors.copy(&anchor, DEPTH_LIMIT)? {
-                Value::String(text) => Ok(Key::Name(text)),
-                other @ (Value::Bool(_) | Value::Number(_)) => Ok(Key::Name(other.to_string())),
-                _ => Err(Cause::Key),
+                Value::String(text) => Ok(MapKey::Name(text)),
+                other @ (Value::Bool(_) | Value::Number(_)) => Ok(MapKey::Name(other.to_string())),
+                _ => Err(Problem::Key),
             },
-            _ => Err(Cause::Key),
+            _ => Err(Problem::Key),
         }
     }
 }
@@ -172,14 +172,14 @@ fn take_anchor(event: &mut Event) -> Option<String> {
 }
 
 /// Of several maps, the first that has a key gives its value.
-fn entries_to_merge(value: Value) -> Result<Map<String, Value>, Cause> {
+fn entries_to_merge(value: Value) -> Result<Map<String, Value>, Problem> {
     let maps = match value {
         Value::Array(maps) => maps,
         one => vec![one],
     };
     let mut entries = Map::new();
     for map in maps.into_iter().rev() {
-        let Value::Object(map) = map else { return Err(Cause::Merge) };
+        let Value::Object(map) = map else { return Err(Problem::Merge) };
         entries.extend(map);
     }
     Ok(entries)

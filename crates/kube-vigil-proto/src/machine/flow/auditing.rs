@@ -4,7 +4,7 @@ use super::Relist;
 use crate::{
     Basis, Event, Failure, Input, Notice, Step, Time, Unproven,
     machine::{
-        Machine, Plan, Sync,
+        FirstSync, Machine, Plan,
         audit::{Audit, Progress, Purpose},
         audit_schedule::Size,
         stream::Stream,
@@ -26,7 +26,7 @@ impl Machine {
         if let Some(audit) = &self.audit {
             return Some(audit.pages()?.heard_at() + self.audits.patience());
         }
-        let is_ready = self.freshness.is_synced() || self.sync == Sync::AuditAndProof;
+        let is_ready = self.freshness.is_synced() || self.first_sync == FirstSync::AuditAndProof;
         let is_connected = self.stream().is_some() && !self.retries.is_recovering();
         if is_ready && is_connected && self.can_audit() { self.audits.next_at() } else { None }
     }
@@ -189,8 +189,8 @@ impl Machine {
     }
 
     fn stop_awaiting_audit(&mut self, now: Time) {
-        if self.sync == Sync::AuditAndProof {
-            self.sync = Sync::Proof;
+        if self.first_sync == FirstSync::AuditAndProof {
+            self.first_sync = FirstSync::Proof;
             self.announce_claim(now);
         }
     }

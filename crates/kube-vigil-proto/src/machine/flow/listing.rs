@@ -7,7 +7,7 @@ use crate::{
     BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Quirk, Request, Time, Via,
     freshness::Moment,
     machine::{
-        Machine, Phase, Plan, Sync,
+        FirstSync, Machine, Phase, Plan,
         lists::{Pages, Priming},
         schedule::long_watch,
         strategy::{PollingCause, Strategy},
@@ -20,13 +20,13 @@ use crate::{
 impl Machine {
     pub(super) fn start_list(&mut self, now: Time) {
         self.cancel_reads();
-        if self.sync == Sync::EtcdCheck {
+        if self.first_sync == FirstSync::EtcdCheck {
             // The state that the first sync was about to announce is being replaced.
-            self.sync = Sync::List;
+            self.first_sync = FirstSync::List;
         }
         self.probes.list_started();
         self.retries.list_started();
-        self.headway.list_started();
+        self.sync_progress.list_started();
         if self.is_taking_baseline() {
             self.view = View::default();
         }
@@ -132,7 +132,7 @@ impl Machine {
         if id.version().is_empty() && !self.strategy.is_polling() {
             return self.fail(Failure::BadData(BadData::NoVersion), now);
         }
-        self.headway.count_item(now);
+        self.sync_progress.count_item(now);
         if self.is_taking_baseline() {
             self.view.adopt(id);
         } else {
@@ -177,7 +177,7 @@ impl Machine {
         self.out.notify(Notice::Listed { objects: self.view.len() });
         self.schedule_audit(now, now);
 
-        self.sync = Sync::EtcdCheck;
+        self.first_sync = FirstSync::EtcdCheck;
         let must_check = !matches!(plan, Plan::Baseline(_)) && self.must_check_list(&listed, now);
         if must_check {
             // Where watches are refused, the cache that would feed them is of no account.
@@ -230,7 +230,7 @@ impl Machine {
     }
 
     pub(super) fn stop_awaiting_check(&mut self, now: Time) {
-        if self.sync == Sync::EtcdCheck {
+        if self.first_sync == FirstSync::EtcdCheck {
             self.mark_synced(now);
         }
     }

@@ -5,7 +5,7 @@ use crate::{
     Basis, Ending, Event, Failure, Input, Notice, Probed, Quirk, Step, Time, Unproven, Via,
     freshness::Moment,
     machine::{
-        Machine, Phase, Plan, Sync,
+        FirstSync, Machine, Phase, Plan,
         etcd_check::Verdict,
         probes::{Marker, Rollback},
         schedule::CACHE_LAG,
@@ -54,8 +54,8 @@ impl Machine {
         }
         self.pass_barrier();
         self.out.emit(Event::Claimed);
-        let is_ready =
-            self.sync == Sync::Proof || self.sync == Sync::AuditAndProof && !self.probes.may_list();
+        let is_ready = self.first_sync == FirstSync::Proof
+            || self.first_sync == FirstSync::AuditAndProof && !self.probes.may_list();
         if is_ready {
             self.mark_synced(now);
         }

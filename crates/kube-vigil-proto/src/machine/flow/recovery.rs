@@ -145,7 +145,7 @@ impl Machine {
         }
 
         if self.is_lookup() {
-            self.headway.lookup_failed(self.is_kind_awaited(failure), now);
+            self.sync_progress.lookup_failed(self.is_kind_awaited(failure), now);
         }
         self.retries.start_recovering();
         let version_is_gone = self.is_version_gone(step, failure);

@@ -6,12 +6,12 @@ use super::{LAGGING, Relist};
 use crate::{
     BadData, Basis, Event, EventType, Failure, Identity, Input, Notice, Quirk, Time, Unproven, Via,
     machine::{
-        Machine, Phase, Plan, Sync,
+        FirstSync, Machine, Phase, Plan,
         probes::Marker,
         quirks::Bookmarks,
         schedule::{CACHE_LAG, LAST_BOOKMARK, Move},
         strategy::Strategy,
-        stream::{Stream, Term},
+        stream::{Lifespan, Stream},
     },
     version,
 };
@@ -48,7 +48,7 @@ impl Machine {
         self.open_watch(watch, now);
     }
 
-    pub(super) fn open_watch(&mut self, watch: (Term, Duration), now: Time) {
+    pub(super) fn open_watch(&mut self, watch: (Lifespan, Duration), now: Time) {
         (self.held_up, self.watched_at) = (Duration::ZERO, now);
         let from = self.view.resume_version().unwrap_or_default().to_owned();
         self.phase = Phase::Watching(Stream::open(Some(from), watch, &mut self.out, now));
@@ -111,7 +111,7 @@ impl Machine {
             audit.restart_settling(now);
         }
         self.on_connected(since);
-        if self.sync == Sync::Watch {
+        if self.first_sync == FirstSync::Watch {
             self.mark_synced(now);
         }
         if is_first {
@@ -149,7 +149,7 @@ impl Machine {
         if has_moved {
             self.on_moved(id.version(), Basis::Event, now);
         }
-        self.headway.count_event(now);
+        self.sync_progress.count_event(now);
         if let Some(audit) = &mut self.audit {
             audit.note_event(&id, &self.view);
             self.judge_audit(now);
@@ -190,7 +190,7 @@ impl Machine {
                 self.quirks.tell_once(Quirk::TimeoutIgnored, &mut self.out);
                 // A front may be holding its headers back, and audits need no more than this.
                 self.on_connected(stream.sent_at());
-                if self.sync == Sync::Watch {
+                if self.first_sync == FirstSync::Watch {
                     self.mark_synced(now);
                 }
                 self.end_on_time(&stream, Closer::Us, now);
@@ -207,7 +207,7 @@ impl Machine {
             // The fault of an abandoned stream has been reported already.
             Move::Renew | Move::Stall => {
                 let is_overdue = |marker: &Marker| marker.answered_at + 5 * LAST_BOOKMARK < now;
-                if stream.term() == Term::Long && self.probes.markers().any(is_overdue) {
+                if stream.lifespan() == Lifespan::Long && self.probes.markers().any(is_overdue) {
                     self.quirks.bookmark_missed();
                     self.strategy.probe_unreached();
                 }
@@ -254,7 +254,8 @@ impl Machine {
         let probed_at = marker.as_ref().map_or(Time::ZERO, |it| it.answered_at + CACHE_LAG);
         let has_drained = was_read && stream.had_drained(probed_at, may_be_buffered, now);
         // With no close, only a new stream's silence tells an idle one from a dead one.
-        let was_idle = has_drained && (closer == Closer::Server || stream.term() == Term::Round);
+        let was_idle =
+            has_drained && (closer == Closer::Server || stream.lifespan() == Lifespan::Round);
         // A stream that has brought something may be from a cache that is still catching up.
         let was_idle =
             was_idle && (self.view.moved_at() < stream.sent_at() || !self.view.is_ordered());

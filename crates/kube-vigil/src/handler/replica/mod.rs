@@ -4,23 +4,23 @@
 //! things keep that from happening, and the first that applies is used:
 //!
 //! 1. The checkpoint was last written by the term before, as when the replicas share one.
-//! 2. The standby has watched since the last leader's [mark](note::Mark), and saw the deletion.
+//! 2. The standby has watched since the last leader's [mark](annotation::Mark), and saw the deletion.
 //! 3. The server still has its history since that mark.
 //!
 //! If none applies, the handler gets all that is known, and the handling ends with an error.
 
-mod note;
-mod progress;
+mod annotation;
+mod handover;
+mod history;
 mod standby;
 mod takeover;
-mod witness;
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
-use self::{note::Note, progress::Progress, standby::Standby};
+use self::{annotation::Annotation, handover::LeaseHandover, standby::Standby};
 use super::{
     Handling, Role,
     handling::{Controls, Tenure},
@@ -44,7 +44,7 @@ struct Replica<K> {
     plan: Plan<K>,
     controls: Controls,
     election: Election,
-    progress: Arc<Progress<K>>,
+    handover: Arc<LeaseHandover<K>>,
     /// The checkpoint, if the user has given none.
     memory: Arc<Memory>,
     /// The first takeover that may have missed deletions.
@@ -55,8 +55,8 @@ pub(super) fn start<K: Send + Sync + 'static>(
     plan: Plan<K>,
     lease: LeaseSettings,
 ) -> Result<Handling> {
-    let progress = Arc::new(Progress::new());
-    let election = Election::with_handover(&plan.specs[0].client, lease, Some(progress.clone()));
+    let handover = Arc::new(LeaseHandover::new());
+    let election = Election::with_handover(&plan.specs[0].client, lease, Some(handover.clone()));
     #[cfg(feature = "metrics")]
     let seats = election.seats.clone();
     let controls = Controls::default();
@@ -64,7 +64,7 @@ pub(super) fn start<K: Send + Sync + 'static>(
         plan,
         controls: controls.clone(),
         election,
-        progress,
+        handover,
         memory: Arc::default(),
         doubt: None,
     };
@@ -81,7 +81,7 @@ pub(super) fn start<K: Send + Sync + 'static>(
 impl<K: Send + Sync + 'static> Replica<K> {
     fn stand_by(&self) -> Result<Vec<Standby>> {
         let standbys: Vec<_> = self.plan.specs.iter().map(Standby::start).collect::<Result<_>>()?;
-        self.progress.begin_standby(&standbys);
+        self.handover.begin_standby(&standbys);
         self.announce(&standbys, None);
         Ok(standbys)
     }
@@ -104,7 +104,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
             };
             let outcome = self.lead(&term, standbys, &views).await;
             let is_over = term.is_held() || orders.is_to_stop() || outcome.is_err();
-            self.progress.end_session();
+            self.handover.end_session();
             term.release().await;
             if is_over {
                 break outcome;
@@ -138,7 +138,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
         let session = self.plan.start(watches, &self.controls, Some(tenure));
         let intakes = session.intakes();
         let views = Views::new(intakes.iter().map(|intake| &intake.monitor));
-        self.progress.begin_session(intakes);
+        self.handover.begin_session(intakes);
         drop(standbys);
 
         let mut working = std::pin::pin!(session.run());
@@ -151,7 +151,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
 
     async fn take_over(&mut self, standbys: &[Standby]) -> Result<Vec<Prepared>> {
         let mut watches = self.plan.prepare(Some(self.open_checkpoint().await?)).await?;
-        let (term, inherited) = (self.progress.term(), self.progress.inherited());
+        let (term, inherited) = (self.handover.term(), self.handover.inherited());
         let changes_only = self.plan.changes_only;
         let each: Vec<_> = std::iter::zip(&mut watches, standbys)
             .map(|(watch, standby)| {
@@ -186,7 +186,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
         self.controls.orders.drain.cancelled().await;
         let mut trouble = "changes may be missing: the server has not answered".to_owned();
         let wait = async {
-            let inherited = self.progress.until(|_| true).await;
+            let inherited = self.handover.until(|_| true).await;
             // A leader with another query says nothing of our objects.
             let mark_of = |standby: &Standby| inherited.marks.get(standby.monitor.id()).cloned();
             let each = standbys.iter().map(|standby| standby.inherit(mark_of(standby)));
@@ -200,9 +200,12 @@ impl<K: Send + Sync + 'static> Replica<K> {
                 let changes = inheritance.changes(is_initial && !self.plan.changes_only);
                 owed.extend(changes.map(|change| (&standby.monitor, change)));
             }
-            let is_all_handled = |note: &Note| {
+            let is_all_handled = |annotation: &Annotation| {
                 owed.retain(|(watch, (id, is_deletion))| {
-                    !note.marks.get(watch.id()).is_some_and(|mark| mark.is_past(id, *is_deletion))
+                    !annotation
+                        .marks
+                        .get(watch.id())
+                        .is_some_and(|mark| mark.is_past(id, *is_deletion))
                 });
                 trouble = format!(
                     "no leader has told of handling {} event(s); the next gets them",
@@ -210,7 +213,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
                 );
                 owed.is_empty()
             };
-            self.progress.until(is_all_handled).await;
+            self.handover.until(is_all_handled).await;
             Ok(())
         };
         timeout(DRAIN_PATIENCE, wait).await.unwrap_or_else(|_| Err(unfinished(trouble)))

@@ -6,8 +6,8 @@ use futures_util::future::select_all;
 use parking_lot::Mutex;
 
 use super::{
-    note::{Mark, Scope},
-    witness::{Inheritance, Witness},
+    annotation::{Mark, Scope},
+    history::{History, Inheritance},
 };
 use crate::{
     Error, ErrorKind, Monitor, Result,
@@ -19,11 +19,11 @@ use crate::{
 pub(super) struct Standby {
     spec: WatchSpec,
     pub(super) monitor: Monitor,
-    pub(super) witness: Arc<Mutex<Witness>>,
+    pub(super) history: Arc<Mutex<History>>,
 }
 
 struct Feed {
-    witness: Arc<Mutex<Witness>>,
+    history: Arc<Mutex<History>>,
     is_synced: bool,
 }
 
@@ -36,13 +36,13 @@ impl Standby {
         let engine = spec.engine()?;
         let (resource, namespace) = engine.monitor().subject();
         let scope = Scope(resource.into(), namespace.map(Into::into), spec.selection.name.clone());
-        Ok(Self::watch(spec, engine, Witness::new(scope)))
+        Ok(Self::watch(spec, engine, History::new(scope)))
     }
 
-    fn watch(spec: WatchSpec, engine: Engine, witness: Witness) -> Self {
-        let (monitor, witness) = (engine.monitor().clone(), Arc::new(Mutex::new(witness)));
-        engine.start(Feed { witness: witness.clone(), is_synced: false });
-        Self { spec, monitor, witness }
+    fn watch(spec: WatchSpec, engine: Engine, history: History) -> Self {
+        let (monitor, history) = (engine.monitor().clone(), Arc::new(Mutex::new(history)));
+        engine.start(Feed { history: history.clone(), is_synced: false });
+        Self { spec, monitor, history }
     }
 
     /// What the last leader has left, and why deletions may be missing from that, if they may.
@@ -52,17 +52,17 @@ impl Standby {
     ) -> Result<(Inheritance, Option<String>)> {
         Views::new([&self.monitor]).catch_up().await?;
         let mark = {
-            let witness = self.witness.lock();
+            let history = self.history.lock();
             let Some(mark) = mark else {
-                return Ok((witness.inheritance(&witness.initial_mark(), None), None));
+                return Ok((history.inheritance(&history.initial_mark(), None), None));
             };
-            if witness.is_behind(&mark) {
+            if history.is_behind(&mark) {
                 let doubt = format!("the server has gone back from version {}", mark.deletions);
                 let mark = Mark { version: String::new(), deletions: String::new(), ..mark };
-                return Ok((witness.inheritance(&mark, None), Some(doubt)));
+                return Ok((history.inheritance(&mark, None), Some(doubt)));
             }
-            if witness.has_all_deletions_since(&mark) {
-                return Ok((witness.inheritance(&mark, None), None));
+            if history.has_all_deletions_since(&mark) {
+                return Ok((history.inheritance(&mark, None), None));
             }
             mark
         };
@@ -71,10 +71,10 @@ impl Standby {
         (spec.options.from_version, spec.options.relist_if_expired) =
             (Some(mark.deletions.clone()), false);
         let engine = spec.engine()?;
-        let replay = Self::watch(spec, engine, Witness::starting_at(&mark.deletions));
+        let replay = Self::watch(spec, engine, History::starting_at(&mark.deletions));
         let replayed = Views::new([&replay.monitor]).catch_up().await;
         Views::new([&self.monitor]).catch_up().await?;
-        let (witness, replay) = (self.witness.lock(), replay.witness.lock());
+        let (history, replay) = (self.history.lock(), replay.history.lock());
         let doubt = match replayed {
             Err(error) if error.kind() != ErrorKind::VersionExpired => Some(error.to_string()),
             // A replay that had to list has compared with the state at the mark, and so has missed
@@ -82,7 +82,7 @@ impl Standby {
             Ok(()) if mark.last || replay.has_all_deletions_since(&mark) => None,
             _ => Some(format!("the server has forgotten what followed version {}", mark.deletions)),
         };
-        Ok((witness.inheritance(&mark, Some(&replay)), doubt))
+        Ok((history.inheritance(&mark, Some(&replay)), doubt))
     }
 }
 
@@ -98,12 +98,12 @@ pub(super) async fn ended(standbys: &[Standby]) -> Result<()> {
 
 impl Sink for Feed {
     fn deliver(&mut self, delivery: Delivery<'_>) {
-        let mut witness = self.witness.lock();
+        let mut history = self.history.lock();
         match delivery {
-            Delivery::Change(change) => witness.saw(change.verb, change.id),
-            Delivery::ListStarted if self.is_synced => witness.list_started(),
-            Delivery::Reached(version) => witness.reached(version),
-            Delivery::Claimed { version, .. } => witness.proved(version),
+            Delivery::Change(change) => history.saw(change.verb, change.id),
+            Delivery::ListStarted if self.is_synced => history.list_started(),
+            Delivery::Reached(version) => history.reached(version),
+            Delivery::Claimed { version, .. } => history.proved(version),
             Delivery::Synced => self.is_synced = true,
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{note::Note, standby::Standby, witness::Inheritance};
+use super::{annotation::Annotation, history::Inheritance, standby::Standby};
 use crate::{
     Error, ErrorKind, Result,
     checkpoint::{Record, Saved},
@@ -19,7 +19,7 @@ use crate::{
 pub(super) async fn prepare(
     watch: &mut Prepared,
     standby: &Standby,
-    inherited: &Note,
+    inherited: &Annotation,
     term: &str,
     changes_only: bool,
 ) -> Result<Option<Error>> {
@@ -27,7 +27,7 @@ pub(super) async fn prepare(
     let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
     let (mut takeover, mut doubt) = (Takeover::default(), None);
     if written_by != Some(&inherited.term) {
-        let initial = standby.witness.lock().initial_mark();
+        let initial = standby.history.lock().initial_mark();
         let mark = inherited.start_for(standby.monitor.id(), initial);
         let (inheritance, cause) = standby.inherit(mark).await?;
         (takeover, doubt) = (join(saved, inheritance, changes_only), cause);

@@ -27,7 +27,7 @@ pub(super) const BYTES_FOR_UNDONE: usize = 16 << 10;
 const BYTES_FOR_FOREIGN_MARKS: usize = 32 << 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Note {
+pub(super) struct Annotation {
     /// A random name for the term that wrote it.
     pub(super) term: String,
     /// The Lease's `holderIdentity` in that term.
@@ -54,7 +54,7 @@ pub(super) struct Mark {
     /// The leader stopped here, so no handler knows of an object that came after `deletions`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) last: bool,
-    /// The note's author has no such watch, and keeps the mark for a replica that has.
+    /// The annotation's author has no such watch, and keeps the mark for a replica that has.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) foreign: bool,
 }
@@ -68,7 +68,7 @@ pub(super) struct Scope(pub(super) String, pub(super) Option<String>, pub(super)
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Undone([String; 6]);
 
-impl Note {
+impl Annotation {
     /// Where a new leader's watch goes on from. Without a mark of its own, as after a change of
     /// selector, that is where the last queries for such objects were, or where it began if that
     /// is earlier. There is none if no leader has had such objects.

@@ -10,7 +10,7 @@ use kube_vigil_proto::{
     version::{has_reached, precedes},
 };
 
-use super::note::{Mark, Scope};
+use super::annotation::{Mark, Scope};
 use crate::{
     engine::Verb,
     handler::backlog::{Key, key},
@@ -23,7 +23,7 @@ const MOST_DELETIONS: usize = 100_000;
 type Stamp = Option<Arc<str>>;
 
 #[derive(Default)]
-pub(super) struct Witness {
+pub(super) struct History {
     scope: Scope,
     objects: HashMap<Key, Seen>,
     /// Oldest first.
@@ -63,16 +63,16 @@ impl Inheritance {
     }
 }
 
-impl Witness {
+impl History {
     pub(super) fn new(scope: Scope) -> Self {
         Self { scope, ..Self::default() }
     }
 
     /// For a watch that gives only the changes after this version.
     pub(super) fn starting_at(version: &str) -> Self {
-        let mut witness = Self::default();
-        witness.reached(version);
-        witness
+        let mut history = Self::default();
+        history.reached(version);
+        history
     }
 
     pub(super) fn saw(&mut self, verb: Verb, id: Identity) {
@@ -174,7 +174,7 @@ impl Witness {
     pub(super) fn inheritance(&self, mark: &Mark, replay: Option<&Self>) -> Inheritance {
         let undone: Vec<_> = mark.undone.iter().map(|it| (it.identity(), it.verb())).collect();
         let noted = undone.iter().filter(|(_, verb)| matches!(verb, Verb::Deleted { .. }));
-        let seen = replay.into_iter().chain([self]).flat_map(|witness| &witness.deletions);
+        let seen = replay.into_iter().chain([self]).flat_map(|history| &history.deletions);
         let seen = seen.filter(|(_, stamp)| !is_done(stamp, &mark.deletions)).map(|(id, _)| id);
         let mut deleted = HashSet::new();
         let deletions = noted.map(|(id, _)| id).chain(seen).filter(|id| deleted.insert(id.uid()));
@@ -217,19 +217,19 @@ mod tests {
 
     #[test]
     fn a_mark_covers_only_the_first_deletion_of_its_version() {
-        let mut witness = Witness::starting_at("5");
+        let mut history = History::starting_at("5");
         for name in ["a", "b", "c"] {
-            witness.saw(Verb::Deleted { inferred: false }, Identity::new("", name, name, "9"));
+            history.saw(Verb::Deleted { inferred: false }, Identity::new("", name, name, "9"));
             if name == "a" {
-                witness.reached("8");
+                history.reached("8");
             }
         }
-        witness.reached("9");
-        witness.reached("10");
+        history.reached("9");
+        history.reached("10");
         let undone = |version: &str| {
             let mark =
                 Mark { version: version.into(), deletions: version.into(), ..Mark::default() };
-            let deletions = witness.inheritance(&mark, None).deletions;
+            let deletions = history.inheritance(&mark, None).deletions;
             deletions.iter().map(Identity::name).collect::<String>()
         };
         assert_eq!([undone("8"), undone("9"), undone("10")], ["abc", "bc", ""]);
