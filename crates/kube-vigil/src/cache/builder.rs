@@ -13,6 +13,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Monitor, Object, Result, State,
     engine::WatchSpec,
+    error::invalid,
     object::{Partial, decode_json, note_partial_reads, to_json},
     writes,
 };
@@ -66,9 +67,8 @@ impl<K: 'static> CacheBuilder<K> {
         I: IntoIterator<Item: Into<String>>,
     {
         self.index_names.push(name.into());
-        self.recipe
-            .indexers
-            .push(Box::new(move |object| keys_of(object).into_iter().map(Into::into).collect()));
+        let keys_of = move |object: &_| keys_of(object).into_iter().map(Into::into).collect();
+        self.recipe.indexers.push(Box::new(keys_of));
         self
     }
 
@@ -116,14 +116,13 @@ impl<K: 'static> CacheBuilder<K> {
     /// Starts the watch without waiting, so that its notices can be heard while it syncs. Until
     /// [`Cache::synced`] has returned, reads fail and `last_known` may lack objects.
     pub fn start(self) -> Result<Cache<K>> {
-        let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
         if self.index_names.iter().collect::<BTreeSet<_>>().len() < self.index_names.len() {
-            return invalid(format!("two indexes have the same name: {:?}", self.index_names));
+            return Err(invalid(format!("two indexes have the same name: {:?}", self.index_names)));
         }
         let engines = match &self.namespaces {
             None => vec![self.spec.engine()?],
             Some(namespaces) if namespaces.is_empty() => {
-                return invalid("no namespace was given".into());
+                return Err(invalid("no namespace was given"));
             }
             Some(namespaces) => {
                 let each =
@@ -132,9 +131,9 @@ impl<K: 'static> CacheBuilder<K> {
             }
         };
         if self.spec.options.from_version.is_some() {
-            return invalid(
-                "a cache needs the whole state, so it cannot start from a version".into(),
-            );
+            return Err(invalid(
+                "a cache needs the whole state, so it cannot start from a version",
+            ));
         }
         let monitors = engines.iter().map(|engine| engine.monitor().clone()).collect();
         let WatchSpec { client, selection, options } = self.spec;
@@ -174,10 +173,8 @@ async fn first_sync(monitor: &Monitor, patience: Duration) -> Result<()> {
             // An event may also have come before the answer to the list's check against etcd.
             let current =
                 monitor.until(|health| !matches!(health.state, State::Stale | State::Syncing));
-            return timeout(FIRST_PROOF.min(patience), current)
-                .await
-                .unwrap_or(Ok(health))
-                .map(drop);
+            let outcome = timeout(FIRST_PROOF.min(patience), current).await;
+            return outcome.unwrap_or(Ok(health)).map(drop);
         }
         if health.objects <= objects {
             let what = format!("the cache of {} did not sync in {patience:?}", monitor.subject().0);

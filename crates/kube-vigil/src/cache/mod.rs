@@ -19,8 +19,10 @@ use tokio::time::timeout;
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
 pub(crate) use self::{read::noting_refusals, store::Origin};
-use crate::clock::Instant;
-use crate::{Error, ErrorKind, Health, Monitor, Result, State, writes::OwnWrites};
+use crate::{
+    Error, ErrorKind, Health, Monitor, Result, State, clock::Instant, error::invalid,
+    writes::OwnWrites,
+};
 
 /// How long a write's own event gets before we spend a probe.
 const EVENT_GRACE: Duration = Duration::from_millis(100);
@@ -74,10 +76,7 @@ impl<K> Cache<K> {
     /// `catch_up` checks for one.
     pub async fn reach(&self, resource_version: &str, deadline: Duration) -> Result<()> {
         if resource_version.is_empty() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the resourceVersion to reach is empty",
-            ));
+            return Err(invalid("the resourceVersion to reach is empty"));
         }
         let feeds = self.monitors().iter().enumerate().map(|(feed, monitor)| async move {
             // A view with no age is known to be wrong, and its version may be of a lost history.
@@ -158,7 +157,7 @@ impl<K> Cache<K> {
     /// Stops watching, for all clones. Reads then fail, but for those of
     /// [`last_known`](Self::last_known).
     pub fn close(&self) {
-        self.store().close();
+        self.store().finish(None);
     }
 
     pub(crate) fn origin(&self) -> &Arc<Origin> {
@@ -185,7 +184,7 @@ impl<K> Cache<K> {
 
 impl<K> Drop for Running<K> {
     fn drop(&mut self) {
-        self.0.close();
+        self.0.finish(None);
     }
 }
 

@@ -172,27 +172,22 @@ impl<K> Store<K> {
     }
 
     fn check_namespace(&self, namespace: &str) -> Result<()> {
-        let kind = self.origin.kind.kind();
-        match (self.origin.kind.is_namespaced(), namespace.is_empty()) {
-            (false, false) => Err(invalid(format!("a {kind} has no namespace, so give \"\""))),
-            (true, true) => Err(invalid(format!("a {kind} has a namespace, so give it"))),
-            _ if !self
-                .selection
-                .fields
-                .may_match(|it| (it == "metadata.namespace").then_some(namespace)) =>
-            {
-                Err(invalid(format!(
-                    "the cache's field selector leaves out the namespace {namespace:?}"
-                )))
-            }
-            _ if self.monitor_of(namespace).is_some() => Ok(()),
-            _ => {
-                let ours: Vec<_> = self.monitors.iter().filter_map(|it| it.subject().1).collect();
-                Err(invalid(format!(
-                    "this cache has the namespace {:.200}, and not {namespace:?}",
-                    ours.join(" and ")
-                )))
-            }
-        }
+        let (kind, fields) = (&self.origin.kind, &self.selection.fields);
+        let problem = if !kind.is_namespaced() && !namespace.is_empty() {
+            format!("a {} has no namespace, so give \"\"", kind.kind())
+        } else if kind.is_namespaced() && namespace.is_empty() {
+            format!("a {} has a namespace, so give it", kind.kind())
+        } else if !fields.may_match(|it| (it == "metadata.namespace").then_some(namespace)) {
+            format!("the cache's field selector leaves out the namespace {namespace:?}")
+        } else if self.monitor_of(namespace).is_none() {
+            let ours: Vec<_> = self.monitors.iter().filter_map(|it| it.subject().1).collect();
+            format!(
+                "this cache has the namespace {:.200}, and not {namespace:?}",
+                ours.join(" and ")
+            )
+        } else {
+            return Ok(());
+        };
+        Err(invalid(problem))
     }
 }

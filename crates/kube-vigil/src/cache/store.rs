@@ -113,11 +113,7 @@ impl<K> Store<K> {
             .retain(|backlog| backlog.upgrade().map(|backlog| backlog.lock().wake()).is_some());
     }
 
-    pub(super) fn close(&self) {
-        self.finish(None);
-    }
-
-    /// A cache that lacks one of its namespaces is of no use, so one end ends all.
+    /// A cache that lacks one of its namespaces is of no use, so one end ends all. A close has no error.
     pub(super) fn finish(&self, error: Option<Error>) {
         if self.end.set(error).is_ok() {
             let running = self.monitors.iter().filter(|monitor| monitor.state() != State::Ended);

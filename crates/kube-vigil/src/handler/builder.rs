@@ -7,7 +7,8 @@ use futures_util::FutureExt;
 use super::{
     HandlerFailure, Handling,
     dispatch::Calls,
-    handling::Controls,
+    handling::{Controls, Tenure},
+    ledger::Pacing,
     session::{Keeping, Plan},
 };
 #[cfg(feature = "reconcile")]
@@ -20,7 +21,7 @@ use crate::{
 /// queries from [`for_each`](Self::for_each).
 #[must_use = "nothing runs until `start` is awaited"]
 pub struct HandlerBuilder<K> {
-    pub(crate) plan: Plan<K>,
+    plan: Plan<K>,
     #[cfg(feature = "reconcile")]
     lease: Option<LeaseSettings>,
 }
@@ -48,8 +49,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             specs,
             calls,
             changes_only: false,
-            is_lossless: false,
-            debounce: Duration::ZERO,
+            pacing: Pacing { is_batched, ..Pacing::default() },
             filter: None,
             keeping: None,
         };
@@ -76,14 +76,14 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// state. For batches, all objects must be quiet. It waits ten times this long at most, and
     /// not for the initial state.
     pub fn debounce(mut self, quiet: Duration) -> Self {
-        self.plan.debounce = quiet;
+        self.plan.pacing.debounce = quiet;
         self
     }
 
     /// A handler that falls behind holds the watch up, and gets every event. Only the events of an
     /// object whose call has failed are still merged. Many objects that keep failing stop them all.
     pub fn without_merging(mut self) -> Self {
-        self.plan.is_lossless = true;
+        self.plan.pacing.is_lossless = true;
         self
     }
 
@@ -168,7 +168,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
         }
         let controls = Controls::default();
         let watches = plan.prepare(plan.open_checkpoint().await?).await?;
-        let session = plan.start(watches, &controls, None);
+        let session = plan.start(watches, &controls, Tenure::default());
         Ok(Handling::spawn(controls, session.run()))
     }
 }

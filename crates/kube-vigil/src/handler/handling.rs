@@ -56,11 +56,13 @@ pub(super) struct Orders {
 pub(super) struct Controls {
     pub(super) orders: Orders,
     pub(super) role: watch::Sender<Role>,
+    #[cfg(feature = "metrics")]
+    pub(super) seats: crate::lease::Seats,
 }
 
 impl Handling {
     pub(super) fn spawn(
-        Controls { orders, role }: Controls,
+        controls: Controls,
         work: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Self {
         let lost = |_| {
@@ -68,11 +70,11 @@ impl Handling {
         };
         let outcome = tokio::spawn(work).map(move |joined| joined.map_err(lost)?);
         Self {
-            orders,
-            role: role.subscribe(),
+            orders: controls.orders,
+            role: controls.role.subscribe(),
             outcome: outcome.boxed().shared(),
             #[cfg(feature = "metrics")]
-            seats: Default::default(),
+            seats: controls.seats,
         }
     }
 

@@ -1,6 +1,6 @@
 //! Starts a handler's watches from what its checkpoint holds.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc};
 
 use kube_vigil_proto::Identity;
 use tokio::sync::Notify;
@@ -23,12 +23,11 @@ use crate::{
 };
 
 /// All that the user has chosen.
-pub(crate) struct Plan<K> {
+pub(super) struct Plan<K> {
     pub(super) specs: Vec<WatchSpec>,
     pub(super) calls: Calls<K>,
     pub(super) changes_only: bool,
-    pub(crate) is_lossless: bool,
-    pub(super) debounce: Duration,
+    pub(super) pacing: Pacing,
     pub(super) filter: Option<ChangeFilter<K>>,
     pub(super) keeping: Option<Keeping>,
 }
@@ -69,9 +68,8 @@ impl<K: Send + Sync + 'static> Plan<K> {
             Some(Keeping::File(path)) => {
                 let queries = self.specs.iter().map(crate::checkpoint::describe);
                 let queries = queries.collect::<Result<_>>()?;
-                Some(Arc::new(
-                    crate::FileCheckpoint::open_for_queries(path.clone(), queries).await?,
-                ))
+                let file = crate::FileCheckpoint::open_for_queries(path.clone(), queries).await?;
+                Some(Arc::new(file))
             }
         })
     }
@@ -98,9 +96,9 @@ impl<K: Send + Sync + 'static> Plan<K> {
         &self,
         watches: Vec<Prepared>,
         controls: &Controls,
-        tenure: Option<Tenure>,
+        tenure: Tenure,
     ) -> Dispatcher<K> {
-        let (news, tenure) = (Arc::new(Notify::new()), tenure.unwrap_or_default());
+        let news = Arc::new(Notify::new());
         let each = watches.into_iter().map(|watch| self.open(watch, &news));
         let (sources, engines): (Vec<_>, Vec<_>) = each.unzip();
         let intakes: Vec<_> = sources.iter().map(|it| it.intake.clone()).collect();
@@ -123,9 +121,7 @@ impl<K: Send + Sync + 'static> Plan<K> {
         let is_restored =
             takeover.is_some() || saved.as_ref().is_some_and(|it| it.header.is_some());
         let books = Books::new(saved.as_ref(), self.changes_only && !is_restored);
-        let Self { is_lossless, debounce, .. } = *self;
-        let pacing = Pacing { is_lossless, is_batched: self.calls.is_batched, debounce };
-        let mut ledger = Ledger::new(books, pacing);
+        let mut ledger = Ledger::new(books, self.pacing);
         if let Some(Takeover { term, deletions, seeds, successors }) = takeover {
             for id in deletions {
                 ledger.inherit_deletion(id, monitor.now());

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderMap, Method};
+use http::HeaderMap;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::{
@@ -11,11 +11,7 @@ use super::{
     pod::{Pod, Status},
     reader::{Body, Host, Line, LogOptions, Reader},
 };
-use crate::{
-    Client, Error, ErrorKind, Result,
-    call::{Call, unless_missing},
-    object::decode_json,
-};
+use crate::{Client, Error, ErrorKind, Result, wait::get};
 
 /// How many bytes of lines may wait for the consumer.
 const WAITING_BYTES: usize = 1 << 20;
@@ -59,19 +55,16 @@ impl Shared {
         let (deliveries, receiver) = mpsc::unbounded_channel();
         let most = options.most_requests.unwrap_or(usize::MAX).min(Semaphore::MAX_PERMITS);
         let readings = most.div_ceil(4).clamp(1, READINGS);
-        let [room, readings, streams, held_up] =
-            [WAITING_BYTES, readings, most.saturating_sub(readings), READINGS]
-                .map(|it| Arc::new(Semaphore::new(it)));
         let shared = Self {
             client,
             options,
             timeout,
             give_up_after,
             deliveries,
-            room,
-            readings,
-            streams,
-            held_up,
+            room: Semaphore::new(WAITING_BYTES).into(),
+            readings: Semaphore::new(readings).into(),
+            streams: Semaphore::new(most.saturating_sub(readings)).into(),
+            held_up: Semaphore::new(READINGS).into(),
         };
         (shared.into(), receiver)
     }
@@ -149,10 +142,8 @@ impl Host for &mut Container {
     }
 
     async fn is_replaced(&self) -> Result<bool> {
-        let call = Call::new(&self.shared.client, Method::GET, self.origin.pod_path()?);
-        match unless_missing(call.bytes().await) {
-            Ok(Some(json)) => Ok(decode_json::<Pod>(&json)?.metadata.uid != self.pod_uid),
-            Ok(None) => Ok(true),
+        match get::<Pod>(&self.shared.client, &self.origin.pod_path()?).await {
+            Ok(pod) => Ok(pod.is_none_or(|pod| pod.metadata.uid != self.pod_uid)),
             Err(error) if error.is_forbidden() => Ok(false),
             Err(error) => Err(error),
         }

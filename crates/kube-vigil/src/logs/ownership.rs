@@ -2,41 +2,59 @@
 
 use std::collections::HashMap;
 
-use http::Method;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::pod::{Owner, Pod};
-use crate::{
-    ApiKind, Client, Result,
-    call::{Call, unless_missing},
-    object::decode_json,
-    selection::path,
-};
+use crate::{ApiKind, Client, Result, selection::path, wait::get};
 
+/// The built-in kinds that can stand between a workload and its pods: API version, kind and plural.
+const POD_OWNERS: [(&str, &str, &str); 8] = [
+    ("apps/v1", "DaemonSet", "daemonsets"),
+    ("apps/v1", "Deployment", "deployments"),
+    ("apps/v1", "ReplicaSet", "replicasets"),
+    ("apps/v1", "StatefulSet", "statefulsets"),
+    ("batch/v1", "CronJob", "cronjobs"),
+    ("batch/v1", "Job", "jobs"),
+    ("v1", "Pod", "pods"),
+    ("v1", "ReplicationController", "replicationcontrollers"),
+];
+
+/// The default includes every pod.
+#[derive(Default)]
 pub(super) struct Ownership {
+    /// False for what only selects pods, as a Service does.
+    makes_pods: bool,
     uid: String,
     name: String,
     /// By UID: whether what stands between it and a pod, such as a ReplicaSet, is its own.
-    middles: HashMap<String, bool>,
+    middles: Mutex<HashMap<String, bool>>,
 }
 
 impl Ownership {
-    /// There is none for what only selects pods, as a Service does.
-    pub(super) fn of(workload: &Value) -> Option<Self> {
+    pub(super) fn of(workload: &Value) -> Self {
         let text =
             |field: &str| workload["metadata"][field].as_str().unwrap_or_default().to_owned();
         let makes_pods =
             ["template", "workloadRef"].iter().any(|it| workload["spec"][it].is_object());
-        makes_pods.then(|| Self { uid: text("uid"), name: text("name"), middles: HashMap::new() })
+        Self { makes_pods, uid: text("uid"), name: text("name"), middles: Mutex::default() }
     }
 
-    pub(super) async fn includes(&mut self, client: &Client, pod: &Pod) -> Result<bool> {
+    pub(super) async fn includes(&self, client: &Client, pod: &Pod) -> Result<bool> {
+        if !self.makes_pods {
+            return Ok(true);
+        }
         for owner in &pod.metadata.owner_references {
-            if owner.uid != self.uid && !self.middles.contains_key(&owner.uid) {
-                let is_own = self.owns(client, &pod.metadata.namespace, owner).await?;
-                self.middles.insert(owner.uid.clone(), is_own);
-            }
-            if owner.uid == self.uid || self.middles[&owner.uid] {
+            let known = self.middles.lock().get(&owner.uid).copied();
+            let is_own = match known {
+                Some(is_own) => is_own,
+                None => {
+                    owner.uid == self.uid
+                        || self.owns(client, &pod.metadata.namespace, owner).await?
+                }
+            };
+            self.middles.lock().insert(owner.uid.clone(), is_own);
+            if is_own {
                 return Ok(true);
             }
         }
@@ -44,18 +62,13 @@ impl Ownership {
     }
 
     async fn owns(&self, client: &Client, namespace: &str, middle: &Owner) -> Result<bool> {
-        if !matches!(&*middle.api_version, "apps/v1" | "batch/v1" | "v1") || middle.kind == "Node" {
-            return Ok(false);
-        }
-        let kind = ApiKind::namespaced(
-            &middle.api_version,
-            &middle.kind,
-            &format!("{}s", middle.kind.to_lowercase()),
-        );
+        let known = POD_OWNERS.iter().find(|it| it.0 == middle.api_version && it.1 == middle.kind);
+        let Some((api_version, kind, plural)) = known else { return Ok(false) };
+        let kind = ApiKind::namespaced(api_version, kind, plural);
         let target = path::object(&path::collection(&kind, Some(namespace))?, &middle.name)?;
-        let found = match unless_missing(Call::new(client, Method::GET, target).bytes().await) {
+        let found = match get::<Value>(client, &target).await {
             Err(error) if error.is_forbidden() => None,
-            found => found?.map(|json| decode_json::<Value>(&json)).transpose()?,
+            found => found?,
         };
         Ok(match found.filter(|it| it["metadata"]["uid"] == middle.uid) {
             Some(found) => found["metadata"]["ownerReferences"]

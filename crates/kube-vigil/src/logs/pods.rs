@@ -19,15 +19,15 @@ use super::{
     pod::{Pod, Status},
 };
 use crate::{
-    Error, ErrorKind, Event, Object, Reason, Result,
-    call::{Call, unless_missing},
-    engine::Cancellation,
-    engine::WatchSpec,
+    Client, Error, ErrorKind, Event, Object, Reason, Result,
+    call::Call,
+    engine::{Cancellation, WatchSpec},
     error::invalid,
     listing::Listing,
     object::decode_json,
     selection::{Selection, path, workload::pod_kind},
     tracker::{Step, Tracker},
+    wait::get,
 };
 
 /// While no log is open, the workload is read this often: soon at first, and then seldom.
@@ -38,9 +38,9 @@ struct Supervisor {
     shared: Arc<Shared>,
     /// The query for the pods.
     spec: WatchSpec,
-    /// The request for the workload, and its UID.
-    workload: Option<(Call, Value)>,
-    ownership: Option<Ownership>,
+    /// The workload's path and UID.
+    workload: Option<(String, Value)>,
+    ownership: Ownership,
     /// By the pod's UID and the container's name.
     pods: HashMap<String, HashMap<String, watch::Sender<Status>>>,
     followers: JoinSet<()>,
@@ -85,7 +85,7 @@ pub(crate) async fn read(
 /// It also tells whether the query names a pod.
 async fn present_pods(spec: &WatchSpec) -> Result<(Vec<Pod>, bool)> {
     let (client, collection) = (&spec.client, spec.selection.collection()?);
-    let (mut selection, mut ownership) = (spec.selection.clone(), None);
+    let (mut selection, mut ownership) = (spec.selection.clone(), Ownership::default());
     if let Some(name) = &collection.name {
         let call = Call::new(client, Method::GET, path::object(&collection.path, name)?);
         let found = call.bytes().await?;
@@ -99,12 +99,9 @@ async fn present_pods(spec: &WatchSpec) -> Result<(Vec<Pod>, bool)> {
     let mut pods = Vec::new();
     for pod in Listing::new(client, &selection.collection()?, false).all::<()>().await?.0 {
         let pod = pod.view()?;
-        if let Some(ownership) = &mut ownership
-            && !ownership.includes(client, &pod).await?
-        {
-            continue;
+        if ownership.includes(client, &pod).await? {
+            pods.push(pod);
         }
-        pods.push(pod);
     }
     if pods.is_empty() {
         let place = collection.namespace.as_deref().unwrap_or("any namespace");
@@ -121,7 +118,7 @@ async fn read_once(shared: &Arc<Shared>, pods: &[Pod], is_named: bool) -> Result
             let mut status = Status::default();
             status.update(pod, &origin.container);
             let never_started =
-                status.never_started().filter(|_| pod.has_container(&origin.container));
+                if pod.has_container(&origin.container) { status.never_started() } else { None };
             has_log |=
                 Container::new(shared, origin, pod, !is_named).read_once(never_started).await;
         }
@@ -131,39 +128,37 @@ async fn read_once(shared: &Arc<Shared>, pods: &[Pod], is_named: bool) -> Result
 
 async fn supervise(shared: Arc<Shared>, mut spec: WatchSpec, wrap_up: Cancellation) -> Result<()> {
     let (collection, asked_at) = (spec.selection.collection()?, Instant::now());
-    let (mut workload, mut ownership) = (None, None);
+    let (mut workload, mut ownership) = (None, Ownership::default());
     (spec.options.metadata_only, spec.options.from_version) = (false, None);
-    if let Some(name) = collection.name.as_deref().filter(|_| collection.kind != pod_kind()) {
+    if let Some(name) = &collection.name
+        && collection.kind != pod_kind()
+    {
         let path = path::object(&collection.path, name)?;
-        let call = Call::new(&spec.client, Method::GET, path);
         let subject = format!("{} {name}", collection.kind.kind());
         let found = tokio::select! {
             biased;
-            found = until_it_exists(&call, &subject, &wrap_up) => found?,
+            found = until_it_exists(&spec.client, &path, &subject, &wrap_up) => found?,
             error = start_deadline(&shared, asked_at) => return Err(error),
         };
         let Some(found) = found else { return Ok(()) };
         spec.selection = Selection::by_workload(pod_kind(), &found)?;
         ownership = Ownership::of(&found);
-        workload = Some((call, found["metadata"]["uid"].clone()));
+        workload = Some((path, found["metadata"]["uid"].clone()));
     }
-    let (pods, followers) = Default::default();
-    let (is_synced, has_started, is_closed) = Default::default();
-    Supervisor {
+    let supervisor = Supervisor {
         shared,
         spec,
         workload,
         ownership,
-        pods,
-        followers,
+        pods: HashMap::new(),
+        followers: JoinSet::new(),
         wrap_up,
         asked_at,
-        is_synced,
-        has_started,
-        is_closed,
-    }
-    .run()
-    .await
+        is_synced: false,
+        has_started: false,
+        is_closed: false,
+    };
+    supervisor.run().await
 }
 
 impl Supervisor {
@@ -225,7 +220,8 @@ impl Supervisor {
 
     async fn observe(&mut self, object: &Object<()>) -> Result<()> {
         let pod: Pod = object.view()?;
-        if !self.pods.contains_key(object.uid()) && (self.is_closed || !self.is_own(&pod).await?) {
+        let is_own = || self.ownership.includes(&self.spec.client, &pod);
+        if !self.pods.contains_key(object.uid()) && (self.is_closed || !retrying(is_own).await?) {
             return Ok(());
         }
         let is_named = self.spec.selection.collection()?.name.is_some();
@@ -243,8 +239,8 @@ impl Supervisor {
             });
             self.has_started |= status.borrow().latest.is_some();
             if is_new && !pod.has_container(&origin.container) {
-                let what = format!("container {} of pod {}", origin.container, origin.pod);
-                self.shared.fail(invalid("the pod has no such container").context(what));
+                self.shared
+                    .fail(invalid("the pod has no such container").context(origin.describe()));
             } else if is_new {
                 let container = Container::new(&self.shared, origin, &pod, !is_named);
                 self.followers.spawn(container.follow(status.subscribe(), !self.is_synced));
@@ -255,20 +251,10 @@ impl Supervisor {
         Ok(())
     }
 
-    async fn is_own(&mut self, pod: &Pod) -> Result<bool> {
-        let Some(ownership) = &mut self.ownership else { return Ok(true) };
-        loop {
-            match ownership.includes(&self.spec.client, pod).await {
-                Err(error) if error.is_transient() => sleep(Duration::from_secs(1)).await,
-                is_own => return is_own,
-            }
-        }
-    }
-
     /// Whether it was deleted, or is a Job that has finished.
     async fn has_workload_ended(&self) -> Result<bool> {
-        let Some((call, uid)) = &self.workload else { return Ok(false) };
-        let workload = match get(call).await {
+        let Some((path, uid)) = &self.workload else { return Ok(false) };
+        let workload = match get::<Value>(&self.spec.client, path).await {
             Err(error) if error.is_transient() => return Ok(false),
             workload => workload?,
         };
@@ -285,13 +271,7 @@ impl Supervisor {
     /// The watch may be behind, so a list finds the last pods.
     async fn close(&mut self) -> Result<()> {
         let listing = Listing::new(&self.spec.client, &self.spec.selection.collection()?, false);
-        let pods = loop {
-            match listing.all().await {
-                Err(error) if error.is_transient() => sleep(Duration::from_secs(1)).await,
-                listed => break listed?.0,
-            }
-        };
-        for pod in &pods {
+        for pod in &retrying(|| listing.all()).await?.0 {
             self.observe(pod).await?;
         }
         self.is_closed = true;
@@ -299,32 +279,38 @@ impl Supervisor {
     }
 }
 
+async fn retrying<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F) -> Result<T> {
+    loop {
+        match request().await {
+            Err(error) if error.is_transient() => sleep(Duration::from_secs(1)).await,
+            outcome => return outcome,
+        }
+    }
+}
+
 /// There is none if it is time to wrap up first.
 async fn until_it_exists(
-    call: &Call,
+    client: &Client,
+    path: &str,
     subject: &str,
     wrap_up: &Cancellation,
 ) -> Result<Option<Value>> {
     let (mut interval, mut told) = (WORKLOAD_INTERVAL.0, String::new());
     loop {
-        let news = match get(call).await {
+        let message = match get(client, path).await {
             Ok(None) if wrap_up.clone().now_or_never().is_none() => {
                 format!("waiting for {subject} to exist")
             }
             Err(error) if error.is_transient() => format!("{error}; retrying"),
             found => return found,
         };
-        if told != news {
-            tracing::info!("{news}");
-            told = news;
+        if told != message {
+            tracing::info!("{message}");
+            told = message;
         }
         sleep(interval).await;
         interval = (interval * 2).min(Duration::from_secs(2));
     }
-}
-
-async fn get(call: &Call) -> Result<Option<Value>> {
-    unless_missing(call.bytes().await)?.map(|json| decode_json(&json)).transpose()
 }
 
 async fn start_deadline(shared: &Shared, asked_at: Instant) -> Error {

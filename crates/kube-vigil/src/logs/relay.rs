@@ -75,8 +75,7 @@ pub struct LogRelay {
 
 struct Relayed {
     client: Client,
-    origin: Origin,
-    headers: HeaderMap,
+    request: LogRequest,
     give_up_after: Duration,
     chunks: mpsc::Sender<Bytes>,
     /// The client has had the head of its answer.
@@ -106,16 +105,10 @@ impl LogRelay {
         request: LogRequest,
         give_up_after: Duration,
     ) -> Result<Self> {
-        let LogRequest { origin, options, headers } = request;
         let ((sender, chunks), answered) = (mpsc::channel(1), CancellationToken::new());
-        let host = Relayed {
-            client,
-            origin,
-            headers,
-            give_up_after,
-            chunks: sender,
-            answered: answered.clone(),
-        };
+        let options = request.options.clone();
+        let host =
+            Relayed { client, request, give_up_after, chunks: sender, answered: answered.clone() };
         let (name, mut reading) = (host.name(), Reader::new(host, options, None).read().boxed());
         tokio::select! {
             biased;
@@ -144,9 +137,8 @@ impl LogRelay {
 
 impl Host for Relayed {
     async fn open(&self, options: LogOptions, _: bool) -> Result<Body> {
-        self.origin
-            .open(&self.client, options, (&self.headers, self.client.request_timeout()), ())
-            .await
+        let LogRequest { origin, headers, .. } = &self.request;
+        origin.open(&self.client, options, (headers, self.client.request_timeout()), ()).await
     }
 
     async fn send(&mut self, lines: Vec<Line>) -> Result<()> {
@@ -170,7 +162,7 @@ impl Host for Relayed {
     }
 
     fn name(&self) -> String {
-        format!("the log of pod {}", self.origin.pod)
+        format!("the log of pod {}", self.request.origin.pod)
     }
 }
 

@@ -14,10 +14,9 @@ use crate::{
     error::invalid,
     kind::group_of,
     object::decode_json,
+    wait::status::text,
     yaml::{documents, files},
 };
-
-const HEAD: [&str; 4] = ["/apiVersion", "/kind", "/metadata/name", "/metadata/namespace"];
 
 /// One object from a YAML or JSON file. It displays as its kind, its name and its place in the file.
 ///
@@ -32,10 +31,18 @@ pub struct Manifest {
     /// The object, until someone asks for its tree, which takes ten times the memory.
     json: Box<str>,
     tree: OnceLock<Value>,
-    /// Its `apiVersion`, kind, name and namespace, while there is no tree.
-    head: [Box<str>; 4],
+    /// It counts only while there is no tree, since the user may edit that.
+    head: Head,
     /// Such as `app.yaml, document 2 (line 14)`.
     place: String,
+}
+
+#[derive(Clone, Default)]
+struct Head {
+    api_version: Box<str>,
+    kind: Box<str>,
+    name: Box<str>,
+    namespace: Box<str>,
 }
 
 impl Manifest {
@@ -70,22 +77,23 @@ impl Manifest {
 
     /// Its `apiVersion`, such as `apps/v1`.
     pub fn api_version(&self) -> &str {
-        self.head(0)
+        self.in_tree("/apiVersion").unwrap_or(&self.head.api_version)
     }
 
     /// Its `kind`, such as `Deployment`.
     pub fn kind(&self) -> &str {
-        self.head(1)
+        self.in_tree("/kind").unwrap_or(&self.head.kind)
     }
 
     /// Its `metadata.name`.
     pub fn name(&self) -> &str {
-        self.head(2)
+        self.in_tree("/metadata/name").unwrap_or(&self.head.name)
     }
 
     /// Its `metadata.namespace`, if the file gives one.
     pub fn namespace(&self) -> Option<&str> {
-        Some(self.head(3)).filter(|namespace| !namespace.is_empty())
+        let namespace = self.in_tree("/metadata/namespace").unwrap_or(&self.head.namespace);
+        (!namespace.is_empty()).then_some(namespace)
     }
 
     /// The whole object.
@@ -105,21 +113,27 @@ impl Manifest {
         self.tree.get().map_or_else(|| Cow::Owned(parse()), Cow::Borrowed)
     }
 
+    fn to_json(&self) -> Box<str> {
+        self.tree.get().map_or_else(|| self.json.clone(), |tree| tree.to_string().into())
+    }
+
     fn new(object: Value, place: String) -> Self {
-        Self { json: Box::default(), tree: object.into(), head: Default::default(), place }
+        Self { json: Box::default(), tree: object.into(), head: Head::default(), place }
     }
 
     fn packed(self) -> Self {
-        let (json, head) =
-            (self.object().to_string().into(), [0, 1, 2, 3].map(|at| self.head(at).into()));
-        Self { json, tree: OnceLock::new(), head, place: self.place }
+        let head = Head {
+            api_version: self.api_version().into(),
+            kind: self.kind().into(),
+            name: self.name().into(),
+            namespace: self.namespace().unwrap_or_default().into(),
+        };
+        Self { json: self.to_json(), tree: OnceLock::new(), head, place: self.place }
     }
 
-    fn head(&self, index: usize) -> &str {
-        match self.tree.get() {
-            Some(tree) => tree.pointer(HEAD[index]).map_or("", text),
-            None => &self.head[index],
-        }
+    /// The text at this place, if there is a tree.
+    fn in_tree(&self, pointer: &str) -> Option<&str> {
+        Some(self.tree.get()?.pointer(pointer).map_or("", text))
     }
 
     fn group(&self) -> &str {
@@ -135,26 +149,24 @@ impl Manifest {
 
     fn check(&self) -> Result<()> {
         let metadata = &self.object()["metadata"];
-        let problem = match self.object() {
-            object if !object.is_object() => {
-                "it is no Kubernetes object: expected `key: value` pairs"
-            }
-            _ if self.kind() == "Kustomization" && self.group() == "kustomize.config.k8s.io" => {
-                "it is a kustomization: read the output of `kubectl kustomize` instead"
-            }
-            _ if self.api_version().is_empty() => "it has no apiVersion",
-            _ if self.kind().is_empty() => "it has no kind",
-            _ if !is_text_or_unset(&metadata["name"]) => {
-                "metadata.name must be text: put it in quotes"
-            }
-            _ if !is_text_or_unset(&metadata["namespace"]) => {
-                "metadata.namespace must be text: put it in quotes"
-            }
-            _ if self.name().is_empty() && metadata["generateName"].is_string() => {
-                "it has no metadata.name, and only a create can use generateName"
-            }
-            _ if self.name().is_empty() => "it has no metadata.name",
-            _ => return Ok(()),
+        let problem = if !self.object().is_object() {
+            "it is no Kubernetes object: expected `key: value` pairs"
+        } else if self.kind() == "Kustomization" && self.group() == "kustomize.config.k8s.io" {
+            "it is a kustomization: read the output of `kubectl kustomize` instead"
+        } else if self.api_version().is_empty() {
+            "it has no apiVersion"
+        } else if self.kind().is_empty() {
+            "it has no kind"
+        } else if !is_text_or_unset(&metadata["name"]) {
+            "metadata.name must be text: put it in quotes"
+        } else if !is_text_or_unset(&metadata["namespace"]) {
+            "metadata.namespace must be text: put it in quotes"
+        } else if !self.name().is_empty() {
+            return Ok(());
+        } else if metadata["generateName"].is_string() {
+            "it has no metadata.name, and only a create can use generateName"
+        } else {
+            "it has no metadata.name"
         };
         Err(self.fault(problem))
     }
@@ -185,7 +197,9 @@ impl Manifest {
         let item_kind = self.kind().strip_suffix("List").unwrap_or_default();
         for (index, mut object) in items.into_iter().enumerate() {
             // The items of a typed list, such as a PodList, do not repeat their kind.
-            if let Some(fields) = object.as_object_mut().filter(|_| !item_kind.is_empty()) {
+            if !item_kind.is_empty()
+                && let Some(fields) = object.as_object_mut()
+            {
                 fields.entry("apiVersion").or_insert(self.api_version().into());
                 fields.entry("kind").or_insert(item_kind.into());
             }
@@ -232,10 +246,6 @@ fn at_least_one(source: &str, manifests: Vec<Manifest>) -> Result<Vec<Manifest>>
         return Err(invalid(format!("{source} holds no Kubernetes object")));
     }
     Ok(manifests)
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 fn is_text_or_unset(value: &Value) -> bool {

@@ -12,11 +12,12 @@ use tokio::time::{Instant, timeout};
 
 use super::{Manifest, is_hook, text};
 use crate::{
-    ApiKind, Client, Error, ErrorKind, Object, Query, Result,
+    ApiKind, Client, Error, ErrorKind, Object, Result,
     engine::{Search, Wanted},
     error::invalid,
     wait::{
         Entry, Hindrance, IntoCondition, Progress, Standing, Subject, Wait,
+        condition::split,
         judge::{Expected, Names},
         patience::Patience,
         ready,
@@ -32,6 +33,8 @@ pub struct WaitFiles {
     client: Client,
     /// By `apiVersion` and `kind`.
     objects: BTreeMap<(String, String), Vec<Filed>>,
+    /// The namespace, kind and name of each object that an autoscaler in the files scales.
+    autoscaled: HashSet<(Option<String>, String, String)>,
     namespace: Option<String>,
     takes_any_revision: bool,
     max_staleness: Option<Duration>,
@@ -66,39 +69,34 @@ impl Client {
     /// # Ok(()) }
     /// ```
     pub fn wait_for(&self, manifests: &[Manifest]) -> Wait<Value, WaitFiles> {
-        let scaled: HashSet<_> = manifests.iter().filter_map(scale_target).collect();
-        let mut objects = BTreeMap::<_, Vec<_>>::new();
+        let (mut objects, mut autoscaled) = (BTreeMap::<_, Vec<_>>::new(), HashSet::new());
         for manifest in manifests {
-            let (object, name) = (manifest.peek(), manifest.name());
+            let (object, name) = (manifest.peek(), manifest.name().to_owned());
+            let namespace = manifest.namespace().map(str::to_owned);
+            if let Some(target) = object["spec"].get("scaleTargetRef") {
+                // KEDA's autoscaler may leave the kind out.
+                let kind = target["kind"].as_str().unwrap_or("Deployment").to_owned();
+                autoscaled.insert((namespace.clone(), kind, text(&target["name"]).to_owned()));
+            }
             if name.is_empty() || is_left_out(&object) {
                 continue;
             }
-            let is_autoscaled =
-                scaled.contains(&(manifest.namespace(), manifest.kind().into(), name.into()));
             let expected = Expected {
                 is_optional: is_hook(&object),
                 is_cleaned_up: object["spec"]["ttlSecondsAfterFinished"].is_number(),
-                revision: Some(Revision { json: object.to_string().into(), is_autoscaled }),
+                revision: Some(Revision { json: manifest.to_json(), is_autoscaled: false }),
             };
-            let filed = Filed {
-                namespace: manifest.namespace().map(Into::into),
-                name: name.into(),
-                expected,
-            };
-            objects
-                .entry((manifest.api_version().into(), manifest.kind().into()))
-                .or_default()
-                .push(filed);
+            let kind = (manifest.api_version().into(), manifest.kind().into());
+            objects.entry(kind).or_default().push(Filed { namespace, name, expected });
         }
-        let (namespace, takes_any_revision, max_staleness, give_up_after) = Default::default();
-        let client = self.clone();
         let files = WaitFiles {
-            client,
+            client: self.clone(),
             objects,
-            namespace,
-            takes_any_revision,
-            max_staleness,
-            give_up_after,
+            autoscaled,
+            namespace: None,
+            takes_any_revision: false,
+            max_staleness: None,
+            give_up_after: None,
         };
         Wait::new(Vec::new(), files, ready())
     }
@@ -108,14 +106,6 @@ fn is_left_out(object: &Value) -> bool {
     let annotations = &object["metadata"]["annotations"];
     let rolls_out = |hooks: &str| hooks.contains("-install") || hooks.contains("-upgrade");
     annotations[SKIP] == "true" || !annotations["helm.sh/hook"].as_str().is_none_or(rolls_out)
-}
-
-/// The namespace, kind and name of what an autoscaler scales. KEDA's may leave the kind out.
-fn scale_target(manifest: &Manifest) -> Option<(Option<&str>, String, String)> {
-    let object = manifest.peek();
-    let target = object["spec"].get("scaleTargetRef")?;
-    let kind = target["kind"].as_str().unwrap_or("Deployment");
-    Some((manifest.namespace(), kind.into(), text(&target["name"]).into()))
 }
 
 impl Wait<Value, WaitFiles> {
@@ -128,8 +118,8 @@ impl Wait<Value, WaitFiles> {
     /// Leaves out the objects of a `KIND`, or one as `KIND/NAME`. Case does not matter for the
     /// kind, which may have its group, as in `gateway.networking.istio.io`.
     pub fn skip(mut self, objects: &str) -> Self {
-        let (kind, name) = objects.split_once('/').map_or((objects, None), |(a, b)| (a, Some(b)));
-        let (kind, group) = kind.split_once('.').map_or((kind, None), |(a, b)| (a, Some(b)));
+        let (kind, name) = split(objects, '/');
+        let (kind, group) = split(kind, '.');
         let mut skipped = 0;
         self.source.objects.retain(|(api_version, its_kind), filed| {
             let is_of_group = group.is_none_or(|group| group == crate::kind::group_of(api_version));
@@ -157,13 +147,14 @@ impl Wait<Value, WaitFiles> {
         self
     }
 
-    /// As [`Query::max_staleness`], for each of the watches.
+    /// As [`Query::max_staleness`](crate::Query::max_staleness), for each of the watches.
     pub fn max_staleness(mut self, limit: Duration) -> Self {
         self.source.max_staleness = Some(limit);
         self
     }
 
-    /// As [`Query::give_up_after`], for each of the watches and for looking up their kinds.
+    /// As [`Query::give_up_after`](crate::Query::give_up_after), for each of the watches and for
+    /// looking up their kinds.
     pub fn give_up_after(mut self, limit: Duration) -> Self {
         self.source.give_up_after = Some(limit);
         self
@@ -183,22 +174,39 @@ impl Wait<Value, WaitFiles> {
     }
 
     fn add_subjects(&mut self, kind: &ApiKind, filed: Vec<Filed>) {
-        let WaitFiles { client, namespace, max_staleness, give_up_after, .. } = &self.source;
+        let WaitFiles { client, autoscaled, namespace, max_staleness, give_up_after, .. } =
+            &self.source;
         let minds_revision = self.goal.is_readiness() && !self.source.takes_any_revision;
         let default = namespace.as_deref().unwrap_or(client.default_namespace());
         let mut by_namespace = BTreeMap::<Option<String>, Names>::new();
         for Filed { namespace, name, mut expected } in filed {
-            expected.revision = expected.revision.filter(|_| minds_revision);
+            match &mut expected.revision {
+                Some(revision) if minds_revision => {
+                    let key = (namespace.clone(), kind.kind().into(), name.clone());
+                    revision.is_autoscaled = autoscaled.contains(&key);
+                }
+                _ => expected.revision = None,
+            }
             let namespace = kind.is_namespaced().then(|| namespace.unwrap_or(default.into()));
             by_namespace.entry(namespace).or_default().insert(name, expected);
         }
         for (namespace, names) in by_namespace {
-            let mut query =
-                namespace.iter().fold(client.dynamic(kind.clone()), Query::in_namespace);
+            let mut query = client.dynamic(kind.clone());
+            if let Some(namespace) = namespace {
+                query = query.in_namespace(namespace);
+            }
             // The server then sends no other object, and a role for that name alone is enough.
-            query = names.keys().filter(|_| names.len() == 1).fold(query, Query::named);
-            query = max_staleness.iter().copied().fold(query, Query::max_staleness);
-            query = give_up_after.iter().copied().fold(query, Query::give_up_after);
+            if names.len() == 1
+                && let Some(name) = names.keys().next()
+            {
+                query = query.named(name);
+            }
+            if let Some(limit) = max_staleness {
+                query = query.max_staleness(*limit);
+            }
+            if let Some(limit) = give_up_after {
+                query = query.give_up_after(*limit);
+            }
             self.subjects.push(Subject { spec: query.watch_spec(), names });
         }
     }
@@ -218,22 +226,14 @@ impl Wait<Value, WaitFiles> {
             awaits_kind: !is_single_check && !self.goal.is_deletion(),
             ..Settings::default()
         };
-        let entry = Entry {
-            hindrance: Some(Hindrance::UnknownKind),
-            ..Entry::new(
-                &api_version,
-                &kind,
-                first.namespace.as_deref(),
-                &first.name,
-                Standing::Missing,
-            )
-        };
+        let namespace = first.namespace.as_deref();
+        let mut entry = Entry::new(&api_version, &kind, namespace, &first.name, Standing::Missing);
+        entry.hindrance = Some(Hindrance::UnknownKind);
         let about = format!("{} {:?}", kind.escape_debug(), first.name);
         let mut search =
             Search::new(self.source.client.clone(), Wanted::Type { api_version, kind }, settings);
-        let neglect = Patience::new(self.stuck_after, self.timeout)
-            .neglect
-            .filter(|_| self.goal.is_readiness());
+        let limits = Patience::new(self.stuck_after, self.timeout);
+        let neglect = if self.goal.is_readiness() { limits.neglect } else { None };
         let limit = self.timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
         let (mut unknown_since, mut reported) = (None, None);
         let searching = search.run(|error| {

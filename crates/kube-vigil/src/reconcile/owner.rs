@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use crate::{OwnerReference, Result, error::invalid, kind::group_of, object::to_json};
+use crate::{
+    OwnerReference, Result, error::invalid, kind::group_of, object::to_json, wait::status::text,
+};
 
 pub(super) fn with_owner(
     mut child: Value,
@@ -60,10 +62,6 @@ fn is_cluster_scoped(group: &str, kind: &str) -> bool {
         | "node.k8s.io" => true,
         _ => false,
     }
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@
 
 mod causes;
 mod comparison;
-mod condition;
+pub(crate) mod condition;
 mod inquiry;
 pub(crate) mod jsonpath;
 pub(crate) mod judge;
@@ -25,7 +25,7 @@ pub(crate) mod revision;
 #[cfg_attr(not(feature = "rules"), path = "no_rules.rs")]
 mod rules;
 pub(crate) mod run;
-mod status;
+pub(crate) mod status;
 mod verdict;
 
 use std::{fmt, marker::PhantomData, time::Duration};
@@ -34,6 +34,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use self::judge::{Goal, Names};
+pub(crate) use self::look::get;
 #[cfg(feature = "rules")]
 pub use self::rules::Rules;
 pub use self::{
@@ -81,16 +82,8 @@ impl<K, Source> Wait<K, Source> {
             rules: Default::default(),
         };
         let (timeout, stuck_after, started, on_progress) = Default::default();
-        Self {
-            subjects,
-            source,
-            goal,
-            timeout,
-            stuck_after,
-            started,
-            on_progress,
-            kind: PhantomData,
-        }
+        let kind = PhantomData;
+        Self { subjects, source, goal, timeout, stuck_after, started, on_progress, kind }
     }
 
     /// This must hold too, on the same version of the object.

@@ -43,7 +43,7 @@ pub(super) fn group_and_kind(object: &Value) -> (&str, &str) {
     (group, text(&object["kind"]))
 }
 
-pub(super) fn text(value: &Value) -> &str {
+pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 

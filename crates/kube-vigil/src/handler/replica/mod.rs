@@ -57,9 +57,11 @@ pub(super) fn start<K: Send + Sync + 'static>(
 ) -> Result<Handling> {
     let handover = Arc::new(LeaseHandover::new());
     let election = Election::with_handover(&plan.specs[0].client, lease, Some(handover.clone()));
-    #[cfg(feature = "metrics")]
-    let seats = election.seats.clone();
-    let controls = Controls::default();
+    let controls = Controls {
+        #[cfg(feature = "metrics")]
+        seats: election.seats.clone(),
+        ..Controls::default()
+    };
     let replica = Replica {
         plan,
         controls: controls.clone(),
@@ -69,13 +71,7 @@ pub(super) fn start<K: Send + Sync + 'static>(
         doubt: None,
     };
     let standbys = replica.stand_by()?;
-    #[cfg_attr(not(feature = "metrics"), expect(unused_mut))]
-    let mut handling = Handling::spawn(controls, replica.run(standbys));
-    #[cfg(feature = "metrics")]
-    {
-        handling.seats = seats;
-    }
-    Ok(handling)
+    Ok(Handling::spawn(controls, replica.run(standbys)))
 }
 
 impl<K: Send + Sync + 'static> Replica<K> {
@@ -135,7 +131,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
             watches = term.run(self.take_over(&standbys)) => watches,
         };
         let Some(watches) = watches.transpose()? else { return Ok(()) };
-        let session = self.plan.start(watches, &self.controls, Some(tenure));
+        let session = self.plan.start(watches, &self.controls, tenure);
         let intakes = session.intakes();
         let views = Views::new(intakes.iter().map(|intake| &intake.monitor));
         self.handover.begin_session(intakes);
