@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{
     Cache, Origin, Running, Store,
-    ingest::{Ingest, Recipe},
+    ingest::{Ingest, Pipeline},
 };
 use crate::{
     Error, ErrorKind, Monitor, Object, Result, State,
@@ -27,7 +27,7 @@ pub struct CacheBuilder<K> {
     spec: WatchSpec,
     namespaces: Option<BTreeSet<String>>,
     index_names: Vec<String>,
-    recipe: Recipe<K>,
+    pipeline: Pipeline<K>,
     sync_timeout: Duration,
 }
 
@@ -40,7 +40,7 @@ impl<K> CacheBuilder<K> {
             spec,
             namespaces: None,
             index_names: Vec::new(),
-            recipe: Recipe::default(),
+            pipeline: Pipeline::default(),
             sync_timeout: SYNC_TIMEOUT,
         }
     }
@@ -68,13 +68,13 @@ impl<K: 'static> CacheBuilder<K> {
     {
         self.index_names.push(name.into());
         let keys_of = move |object: &_| keys_of(object).into_iter().map(Into::into).collect();
-        self.recipe.indexers.push(Box::new(keys_of));
+        self.pipeline.indexers.push(Box::new(keys_of));
         self
     }
 
     /// Leaves out `metadata.managedFields`, without decoding anything.
     pub fn drop_managed_fields(mut self) -> Self {
-        self.recipe.drop_managed_fields = true;
+        self.pipeline.drop_managed_fields = true;
         self
     }
 
@@ -88,7 +88,7 @@ impl<K: 'static> CacheBuilder<K> {
         K: Serialize + DeserializeOwned,
     {
         note_partial_reads::<K>();
-        self.recipe.transforms.push(Box::new(move |json| {
+        self.pipeline.transforms.push(Box::new(move |json| {
             let mut object = decode_json(json)?;
             edit(&mut object);
             let mut edited = to_json(&object)?;
@@ -101,7 +101,7 @@ impl<K: 'static> CacheBuilder<K> {
     /// Keeps what [`Object::decode_shared`] decodes, so that each state is decoded once. This
     /// trades memory for the speed of repeated reads.
     pub fn keep_decoded(mut self) -> Self {
-        self.recipe.keep_decoded = true;
+        self.pipeline.keep_decoded = true;
         self
     }
 
@@ -137,12 +137,12 @@ impl<K: 'static> CacheBuilder<K> {
         }
         let monitors = engines.iter().map(|engine| engine.monitor().clone()).collect();
         let WatchSpec { client, selection, options } = self.spec;
-        let is_verbatim = !options.metadata_only && self.recipe.transforms.is_empty();
+        let is_verbatim = !options.metadata_only && self.pipeline.transforms.is_empty();
         let origin = Origin { client: client.clone(), kind: selection.kind.clone(), is_verbatim };
         let store = Arc::new(Store::new(origin, selection, monitors, self.index_names));
         writes::listen(&client, store.origin.kind.clone(), Arc::<Store<K>>::downgrade(&store));
         let cache = Cache { running: Arc::new(Running(store.clone())), is_checked: true };
-        let ingest = Ingest::new(store, self.recipe);
+        let ingest = Ingest::new(store, self.pipeline);
         for (feed, engine) in engines.into_iter().enumerate() {
             engine.start(ingest.feed(feed));
         }

@@ -24,14 +24,14 @@ type Transform = Box<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
 type Indexer<K> = Box<dyn Fn(&Object<K>) -> Vec<String> + Send + Sync>;
 
 /// What is done to each object on its way in.
-pub(super) struct Recipe<K> {
+pub(super) struct Pipeline<K> {
     pub(super) drop_managed_fields: bool,
     pub(super) transforms: Vec<Transform>,
     pub(super) indexers: Vec<Indexer<K>>,
     pub(super) keep_decoded: bool,
 }
 
-impl<K> Default for Recipe<K> {
+impl<K> Default for Pipeline<K> {
     fn default() -> Self {
         Self {
             drop_managed_fields: false,
@@ -45,7 +45,7 @@ impl<K> Default for Recipe<K> {
 /// Shared by the watches of all namespaces, which then share a dictionary too.
 pub(super) struct Ingest<K> {
     store: Arc<Store<K>>,
-    recipe: Recipe<K>,
+    pipeline: Pipeline<K>,
     packer: Mutex<Packer>,
     reclaimer: Mutex<Reclaimer>,
 }
@@ -59,9 +59,9 @@ pub(super) struct Feed<K> {
 }
 
 impl<K> Ingest<K> {
-    pub(super) fn new(store: Arc<Store<K>>, recipe: Recipe<K>) -> Arc<Self> {
-        let packer = Mutex::new(Packer::new(recipe.keep_decoded));
-        Arc::new(Self { store, recipe, packer, reclaimer: Mutex::default() })
+    pub(super) fn new(store: Arc<Store<K>>, pipeline: Pipeline<K>) -> Arc<Self> {
+        let packer = Mutex::new(Packer::new(pipeline.keep_decoded));
+        Arc::new(Self { store, pipeline, packer, reclaimer: Mutex::default() })
     }
 
     pub(super) fn feed(self: &Arc<Self>, number: usize) -> Feed<K> {
@@ -70,11 +70,11 @@ impl<K> Ingest<K> {
 
     fn object(&self, incoming: Incoming<'_>) -> Object<K> {
         let mut edited = None;
-        if self.recipe.drop_managed_fields {
+        if self.pipeline.drop_managed_fields {
             let encoding = incoming.scanned.encoding;
             edited = incoming.scanned.without_managed_fields().map(|bytes| (encoding, bytes));
         }
-        for transform in &self.recipe.transforms {
+        for transform in &self.pipeline.transforms {
             let scanned = rescan(&edited);
             let scanned = scanned.as_ref().unwrap_or(incoming.scanned);
             let json = Incoming { scanned, ..incoming }.json().into_owned();
@@ -95,7 +95,7 @@ impl<K> Ingest<K> {
     fn entry(&self, incoming: Incoming<'_>) -> Entry<K> {
         let object = self.object(incoming);
         let mut filed_under = Vec::new();
-        for (index, keys_of) in self.recipe.indexers.iter().enumerate() {
+        for (index, keys_of) in self.pipeline.indexers.iter().enumerate() {
             filed_under.extend(keys_of(&object).into_iter().map(|key| (index, key)));
         }
         filed_under.sort_unstable();

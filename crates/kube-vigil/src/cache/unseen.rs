@@ -30,8 +30,8 @@ pub(super) struct UnseenWrites {
     /// Oldest first.
     writes: VecDeque<Write>,
     proof_asked_at: Option<Instant>,
-    /// A call has read the cache while it lacked that call's write. Only then is it worth a write's
-    /// while to wait for a proof.
+    /// A call has read the cache while it lacked that call's write. Until then no write waits for a
+    /// proof, since that takes seconds and most calls never read what they wrote.
     is_read_after_writes: bool,
 }
 

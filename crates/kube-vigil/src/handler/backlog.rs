@@ -12,9 +12,9 @@ use crate::{
 };
 
 /// Names an object's backlog and its record.
-pub(super) type Key = Arc<str>;
+pub(super) type RecordKey = Arc<str>;
 
-pub(super) fn key(id: &Identity) -> Key {
+pub(super) fn key(id: &Identity) -> RecordKey {
     Record::key(id).into()
 }
 

@@ -9,7 +9,7 @@ use super::{
     dispatch::Calls,
     handling::{Controls, Tenure},
     ledger::Pacing,
-    session::{Keeping, Plan},
+    session::{CheckpointTarget, Plan},
 };
 #[cfg(feature = "reconcile")]
 use crate::lease::LeaseSettings;
@@ -51,7 +51,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             changes_only: false,
             pacing: Pacing { is_batched, ..Pacing::default() },
             filter: None,
-            keeping: None,
+            checkpoint: None,
         };
         Self {
             plan,
@@ -119,7 +119,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Saves progress within a second, and carries on from what was saved before. The handler then
     /// gets just what it missed, deletions included, and again what it did since the last save.
     pub fn checkpoint(mut self, checkpoint: impl Checkpoint) -> Self {
-        self.plan.keeping = Some(Keeping::Given(Arc::new(checkpoint)));
+        self.plan.checkpoint = Some(CheckpointTarget::Given(Arc::new(checkpoint)));
         self
     }
 
@@ -129,7 +129,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// Under a Lease the file is open only while this replica leads, so replicas can share it.
     #[cfg(feature = "file-checkpoint")]
     pub fn checkpoint_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
-        self.plan.keeping = Some(Keeping::File(path.into()));
+        self.plan.checkpoint = Some(CheckpointTarget::File(path.into()));
         self
     }
 
@@ -163,7 +163,7 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
             }
             return super::replica::start(plan, lease);
         }
-        if has_version && plan.keeping.is_some() {
+        if has_version && plan.checkpoint.is_some() {
             return Err(invalid("a watch starts from a checkpoint or from a version, not both"));
         }
         let controls = Controls::default();

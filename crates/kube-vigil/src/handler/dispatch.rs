@@ -15,10 +15,10 @@ use futures_util::{
 use tokio::{sync::Notify, task::JoinSet, time::sleep};
 
 use super::{
-    backlog::Key,
-    handling::{Orders, Tenure},
+    backlog::RecordKey,
+    handling::{StopSignals, Tenure},
     intake::{Intake, to_event},
-    source::Source,
+    watch::HandledWatch,
 };
 use crate::{Error, ErrorKind, Event, ObjectId, Result, error::unfinished, queue::attempt};
 
@@ -57,19 +57,19 @@ pub struct HandlerFailure {
 }
 
 pub(super) struct Dispatcher<K> {
-    sources: Vec<Source<K>>,
-    news: Arc<Notify>,
+    watches: Vec<HandledWatch<K>>,
+    wakeup: Arc<Notify>,
     calls: Calls<K>,
-    orders: Orders,
+    signals: StopSignals,
     tenure: Tenure,
     running: JoinSet<Finished>,
-    /// The source that was last given a call, so that a busy one starves no other.
+    /// The watch that was last given a call, so that a busy one starves no other.
     turn: usize,
 }
 
 struct Finished {
-    /// The sources that the call had events of, each with its key there.
-    parts: Vec<(usize, Key)>,
+    /// The watches that the call had events of, each with its key there.
+    parts: Vec<(usize, RecordKey)>,
     id: Option<ObjectId>,
     /// There is none if the term ended first.
     outcome: Option<Result<(), String>>,
@@ -77,23 +77,24 @@ struct Finished {
 
 impl<K: Send + Sync + 'static> Dispatcher<K> {
     pub(super) fn new(
-        sources: Vec<Source<K>>,
-        news: Arc<Notify>,
+        watches: Vec<HandledWatch<K>>,
+        wakeup: Arc<Notify>,
         calls: Calls<K>,
-        orders: Orders,
+        signals: StopSignals,
         tenure: Tenure,
     ) -> Self {
-        Self { sources, news, calls, orders, tenure, running: JoinSet::new(), turn: 0 }
+        Self { watches, wakeup, calls, signals, tenure, running: JoinSet::new(), turn: 0 }
     }
 
     pub(super) fn intakes(&self) -> Vec<Arc<Intake<K>>> {
-        self.sources.iter().map(|source| source.intake.clone()).collect()
+        self.watches.iter().map(|watch| watch.intake.clone()).collect()
     }
 
     pub(super) async fn run(mut self) -> Result<()> {
-        // The user's order to drain is passed on once the watches have every change before it.
-        let asked = std::mem::take(&mut self.orders.drain);
-        let (drain, intakes, mut gap) = (self.orders.drain.clone(), self.intakes(), None);
+        // A drain must cover every change before it, so the rest of the dispatcher gets a token of
+        // its own, which is cancelled only once the watches have caught up.
+        let asked = std::mem::take(&mut self.signals.drain);
+        let (drain, intakes, mut gap) = (self.signals.drain.clone(), self.intakes(), None);
         let catching_up = async {
             asked.cancelled().await;
             let proofs = intakes.iter().map(|intake| intake.monitor.catch_up(LAST_PROOF));
@@ -105,14 +106,14 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             outcome = self.handle_all() => outcome?,
             never = catching_up => return never,
         }
-        if let Some(error) = self.sources.iter().find_map(Source::error) {
+        if let Some(error) = self.watches.iter().find_map(HandledWatch::error) {
             return Err(error);
         }
         if let Some(gap) = gap {
             return Err(unfinished(format!("changes may be missing: {gap}")));
         }
-        let undone: usize = self.sources.iter().map(|it| it.intake.ledger().undone()).sum();
-        let is_kept = self.sources.iter().all(|source| source.journal.is_some());
+        let undone: usize = self.watches.iter().map(|it| it.intake.ledger().undone()).sum();
+        let is_kept = self.watches.iter().all(|watch| watch.journal.is_some());
         let fate = match (undone, is_kept) {
             (0, _) => return Ok(()),
             (_, true) if !asked.is_cancelled() => return Ok(()),
@@ -125,8 +126,8 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     async fn handle_all(&mut self) -> Result<()> {
         if self.check_cluster().await? {
             self.work().await?;
-            for source in &mut self.sources {
-                source.save_at_the_end().await?;
+            for watch in &mut self.watches {
+                watch.save_at_the_end().await?;
             }
         }
         Ok(())
@@ -135,19 +136,19 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
     /// Makes sure that the checkpoint is of this cluster. False if the session ends first. It asks
     /// only once the server has answered a watch, so that in an outage only the watches retry.
     async fn check_cluster(&mut self) -> Result<bool> {
-        let (intakes, news) = (self.intakes(), &self.news);
-        let journals = self.sources.iter_mut().filter_map(|source| source.journal.as_mut());
+        let (intakes, wakeup) = (self.intakes(), &self.wakeup);
+        let journals = self.watches.iter_mut().filter_map(|watch| watch.journal.as_mut());
         let checks: Vec<_> = journals.map(|journal| journal.check_cluster()).collect();
         if checks.is_empty() {
             return Ok(true);
         }
         let has_ended = || intakes.iter().any(|intake| intake.end.get().is_some());
         let check = async {
-            news.notified().await;
+            wakeup.notified().await;
             let ended = async {
                 while !has_ended() {
                     intakes.iter().for_each(|intake| intake.report(Default::default()));
-                    news.notified().await;
+                    wakeup.notified().await;
                 }
             };
             tokio::select! {
@@ -158,54 +159,58 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         };
         tokio::select! {
             biased;
-            () = self.orders.to_stop() => Ok(false),
+            () = self.signals.to_stop() => Ok(false),
             checked = self.tenure.run(check) => checked.unwrap_or(Ok(false)),
-            () = self.orders.drain.cancelled().then(|()| sleep(LAST_PROOF)) => Ok(false),
+            () = self.signals.drain.cancelled().then(|()| sleep(LAST_PROOF)) => Ok(false),
         }
     }
 
     async fn work(&mut self) -> Result<()> {
-        let (orders, tenure) = (self.orders.clone(), self.tenure.clone());
+        let (signals, tenure) = (self.signals.clone(), self.tenure.clone());
         let (mut outcome, mut is_cancelled) = (Ok(()), false);
         loop {
-            let was_closed = self.sources.iter().any(Source::was_closed) && !orders.is_given();
-            if !is_cancelled && (was_closed || orders.cancel.is_cancelled() || !tenure.is_held()) {
+            let was_closed =
+                self.watches.iter().any(HandledWatch::was_closed) && !signals.is_given();
+            if !is_cancelled && (was_closed || signals.cancel.is_cancelled() || !tenure.is_held()) {
                 is_cancelled = true;
                 self.running.abort_all();
             }
-            let errors: Vec<_> = self.sources.iter().filter_map(Source::error).collect();
+            let errors: Vec<_> = self.watches.iter().filter_map(HandledWatch::error).collect();
             // A watch that gives up has the others' events handled. One that cannot start does not.
             let cannot_start =
-                self.sources.len() > 1 && errors.iter().any(|it| it.kind() != ErrorKind::GaveUp);
+                self.watches.len() > 1 && errors.iter().any(|it| it.kind() != ErrorKind::GaveUp);
             let is_stopping =
-                is_cancelled || orders.finish.is_cancelled() || outcome.is_err() || cannot_start;
-            let is_ending = is_stopping || orders.is_given() || !errors.is_empty();
-            for source in &mut self.sources {
-                source.advance(is_ending);
+                is_cancelled || signals.finish.is_cancelled() || outcome.is_err() || cannot_start;
+            let is_ending = is_stopping || signals.is_given() || !errors.is_empty();
+            for watch in &mut self.watches {
+                watch.advance(is_ending);
             }
             if !is_stopping {
                 self.start_calls();
             }
-            let is_over = is_stopping || self.sources.iter().all(Source::is_drained);
-            if is_over && self.running.is_empty() && !self.sources.iter().any(Source::is_saving) {
+            let is_over = is_stopping || self.watches.iter().all(HandledWatch::is_drained);
+            if is_over
+                && self.running.is_empty()
+                && !self.watches.iter().any(HandledWatch::is_saving)
+            {
                 return outcome;
             }
 
             let mut pause = None;
-            for source in &mut self.sources {
-                let next_save = if outcome.is_ok() { source.save_if_due() } else { None };
-                let next_call = if is_stopping { None } else { source.next_call_in() };
+            for watch in &mut self.watches {
+                let next_save = if outcome.is_ok() { watch.save_if_due() } else { None };
+                let next_call = if is_stopping { None } else { watch.next_call_in() };
                 pause = [pause, next_save, next_call].into_iter().flatten().min();
-                source.intake.report(source.counts);
+                watch.intake.report(watch.counts);
             }
             tokio::select! {
-                () = self.news.notified() => {}
-                () = orders.drain.cancelled(), if !is_ending => {}
-                () = orders.finish.cancelled(), if !is_stopping => {}
-                () = orders.cancel.cancelled(), if !is_cancelled => {}
+                () = self.wakeup.notified() => {}
+                () = signals.drain.cancelled(), if !is_ending => {}
+                () = signals.finish.cancelled(), if !is_stopping => {}
+                () = signals.cancel.cancelled(), if !is_cancelled => {}
                 _ = tenure.run(pending::<()>()), if !is_cancelled => {}
                 () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
-                polled = poll_fn(|cx| poll_sources(&mut self.sources, cx)) => outcome = outcome.and(polled),
+                polled = poll_fn(|cx| poll_watches(&mut self.watches, cx)) => outcome = outcome.and(polled),
                 Some(joined) = self.running.join_next() => {
                     let mut next = Some(joined);
                     while let Some(joined) = next {
@@ -225,9 +230,9 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
             return self.start_batch();
         }
         let mut without_work = 0;
-        while self.running.len() < self.calls.concurrency && without_work < self.sources.len() {
-            self.turn = (self.turn + 1) % self.sources.len();
-            if self.sources[self.turn].take_part() {
+        while self.running.len() < self.calls.concurrency && without_work < self.watches.len() {
+            self.turn = (self.turn + 1) % self.watches.len();
+            if self.watches[self.turn].take_part() {
                 without_work = 0;
                 self.call();
             } else {
@@ -236,25 +241,25 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         }
     }
 
-    /// Each source collects its own part, and the batch starts once no other part is on its way.
+    /// Each watch collects its own part, and the batch starts once no other part is on its way.
     fn start_batch(&mut self) {
         if !self.running.is_empty() {
             return;
         }
         let mut has_parts = false;
-        for source in &mut self.sources {
-            has_parts |= source.take_part();
+        for watch in &mut self.watches {
+            has_parts |= watch.take_part();
         }
-        if has_parts && !self.sources.iter().any(Source::has_part_coming) {
+        if has_parts && !self.watches.iter().any(HandledWatch::has_part_coming) {
             self.call();
         }
     }
 
-    /// Calls the handler with the parts that the sources have taken.
+    /// Calls the handler with the parts that the watches have taken.
     fn call(&mut self) {
         let (mut parts, mut events) = (Vec::new(), Vec::new());
-        for (position, source) in self.sources.iter_mut().enumerate() {
-            let Some((key, jobs)) = source.part.take() else { continue };
+        for (position, watch) in self.watches.iter_mut().enumerate() {
+            let Some((key, jobs)) = watch.part.take() else { continue };
             parts.push((position, key));
             events.extend(jobs.into_iter().map(|job| (position, to_event(job))));
         }
@@ -273,7 +278,7 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         let Some(outcome) = outcome else { return };
         let mut first_retry = None;
         for (query, key) in parts {
-            let retry = self.sources[query].settle(key, outcome.is_ok());
+            let retry = self.watches[query].settle(key, outcome.is_ok());
             first_retry = first_retry.or(retry.map(|retry| (query, retry)));
         }
         let (Err(cause), Some((query, (attempt, retry_in)))) = (outcome, first_retry) else {
@@ -281,13 +286,13 @@ impl<K: Send + Sync + 'static> Dispatcher<K> {
         };
         let is_batch = self.calls.is_batched;
         let failure = HandlerFailure { query, id, cause, attempt, retry_in, is_batch };
-        tracing::warn!(watch = self.sources[query].intake.monitor.id(), "{failure}");
+        tracing::warn!(watch = self.watches[query].intake.monitor.id(), "{failure}");
         (self.calls.on_failure)(&failure);
     }
 }
 
-fn poll_sources<K>(sources: &mut [Source<K>], cx: &mut Context<'_>) -> Poll<Result<()>> {
-    let ready = sources.iter_mut().map(|source| source.poll(cx)).find(Poll::is_ready);
+fn poll_watches<K>(watches: &mut [HandledWatch<K>], cx: &mut Context<'_>) -> Poll<Result<()>> {
+    let ready = watches.iter_mut().map(|watch| watch.poll(cx)).find(Poll::is_ready);
     ready.unwrap_or(Poll::Pending)
 }
 

@@ -17,11 +17,11 @@ use crate::{Error, ErrorKind, Monitor, Result};
 /// is still saved, as long as the runtime lives.
 #[must_use = "dropping it stops the handler"]
 pub struct Handling {
-    orders: Orders,
+    signals: StopSignals,
     role: watch::Receiver<Role>,
     outcome: Shared<BoxFuture<'static, Result<()>>>,
     #[cfg(feature = "metrics")]
-    pub(crate) seats: crate::lease::Seats,
+    pub(crate) held_leases: crate::lease::HeldLeases,
 }
 
 /// What a handler is doing at one time: leading, or standing by for a Lease.
@@ -42,7 +42,7 @@ pub(super) struct Tenure {
 
 /// The ways to end a handling, from the mildest.
 #[derive(Clone, Default)]
-pub(super) struct Orders {
+pub(super) struct StopSignals {
     /// Handle every change so far, and no later one.
     pub(super) drain: CancellationToken,
     /// Start no more calls.
@@ -54,10 +54,10 @@ pub(super) struct Orders {
 /// The other end of a [`Handling`].
 #[derive(Clone, Default)]
 pub(super) struct Controls {
-    pub(super) orders: Orders,
+    pub(super) signals: StopSignals,
     pub(super) role: watch::Sender<Role>,
     #[cfg(feature = "metrics")]
-    pub(super) seats: crate::lease::Seats,
+    pub(super) held_leases: crate::lease::HeldLeases,
 }
 
 impl Handling {
@@ -70,11 +70,11 @@ impl Handling {
         };
         let outcome = tokio::spawn(work).map(move |joined| joined.map_err(lost)?);
         Self {
-            orders: controls.orders,
+            signals: controls.signals,
             role: controls.role.subscribe(),
             outcome: outcome.boxed().shared(),
             #[cfg(feature = "metrics")]
-            seats: controls.seats,
+            held_leases: controls.held_leases,
         }
     }
 
@@ -116,18 +116,18 @@ impl Handling {
     /// event has been tried once more. It ends with `Ok` only if every change made before this call
     /// has been handled. A standby waits up to 12 s for the leader to tell that.
     pub fn drain(&self) {
-        self.orders.drain.cancel();
+        self.signals.drain.cancel();
     }
 
     /// Starts no more calls, lets the running ones finish, saves, and [ends](Self::ended). Dropping
     /// the future cancels the calls.
     pub async fn shutdown(self) -> Result<()> {
-        self.order(&self.orders.finish);
+        self.signal(&self.signals.finish);
         self.ended().await
     }
 
-    fn order(&self, order: &CancellationToken) {
-        order.cancel();
+    fn signal(&self, signal: &CancellationToken) {
+        signal.cancel();
         self.role.borrow().monitors.iter().for_each(Monitor::close);
     }
 }
@@ -163,7 +163,7 @@ impl Tenure {
     }
 }
 
-impl Orders {
+impl StopSignals {
     pub(super) fn is_given(&self) -> bool {
         self.drain.is_cancelled() || self.is_to_stop()
     }
@@ -179,7 +179,7 @@ impl Orders {
 
 impl Drop for Handling {
     fn drop(&mut self) {
-        self.order(&self.orders.cancel);
+        self.signal(&self.signals.cancel);
     }
 }
 

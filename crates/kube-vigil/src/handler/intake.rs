@@ -23,7 +23,7 @@ pub(super) struct Intake<K> {
     filter: Option<Mutex<ChangeFilter<K>>>,
     pub(super) monitor: Monitor,
     /// There is something new in the ledger, or the watch has ended. A handler's watches share it.
-    news: Arc<Notify>,
+    wakeup: Arc<Notify>,
     /// The engine, while the ledger is full.
     pub(super) held_up: AtomicWaker,
     /// A close has no error.
@@ -35,13 +35,13 @@ impl<K> Intake<K> {
         ledger: Ledger<Object<K>>,
         filter: Option<ChangeFilter<K>>,
         monitor: Monitor,
-        news: Arc<Notify>,
+        wakeup: Arc<Notify>,
     ) -> Arc<Self> {
         Arc::new(Self {
             ledger: Mutex::new(ledger),
             filter: filter.map(Mutex::new),
             monitor,
-            news,
+            wakeup,
             held_up: AtomicWaker::new(),
             end: OnceLock::new(),
         })
@@ -54,13 +54,13 @@ impl<K> Intake<K> {
     /// Tells the watch's monitor how the handler is doing.
     pub(super) fn report(&self, counts: HandlerCounts) {
         let ledger = self.ledger();
-        let (backlog, failing) = (ledger.books.outstanding(), ledger.queue.failing());
+        let (backlog, failing) = (ledger.tracker.outstanding(), ledger.queue.failing());
         self.report_lag(&ledger);
         self.monitor.set_handler_counts(HandlerCounts { backlog, failing, ..counts });
     }
 
     fn report_lag(&self, ledger: &Ledger<Object<K>>) {
-        self.monitor.set_backlog_since(ledger.books.oldest().map(|(_, since)| since));
+        self.monitor.set_backlog_since(ledger.tracker.oldest().map(|(_, since)| since));
     }
 }
 
@@ -78,20 +78,20 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
                 ledger.push(Job::Change(change), is_wanted, self.monitor.now());
                 // The watch's own version stays below a deletion's, and the next leader would repeat it.
                 if is_seen_deletion {
-                    ledger.books.proved(id.resource_version());
+                    ledger.tracker.proved(id.resource_version());
                 }
                 // Whoever hears that the view is live again may look at the lag next.
                 self.report_lag(&ledger);
             }
             Delivery::Synced => self.ledger().push(Job::Synced, true, self.monitor.now()),
-            Delivery::Reached(version) => self.ledger().books.reached(version),
-            Delivery::Claimed { version, .. } => return self.ledger().books.proved(version),
+            Delivery::Reached(version) => self.ledger().tracker.reached(version),
+            Delivery::Claimed { version, .. } => return self.ledger().tracker.proved(version),
             Delivery::Verified => {
-                self.ledger().books.verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+                self.ledger().tracker.verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
             }
             _ => return,
         }
-        self.news.notify_one();
+        self.wakeup.notify_one();
     }
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -105,7 +105,7 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
 
     fn end(&mut self, error: Option<Error>) {
         let _ = self.end.set(error);
-        self.news.notify_one();
+        self.wakeup.notify_one();
     }
 }
 

@@ -6,8 +6,8 @@ use std::{collections::HashMap, time::Duration};
 use kube_vigil_proto::{Backoff, Identity, Time};
 
 use super::{
-    backlog::{Backlog, Body, Job, Key, Waiting, key},
-    bookkeeping::Books,
+    backlog::{Backlog, Body, Job, RecordKey, Waiting, key},
+    progress::ProgressTracker,
 };
 use crate::{
     engine::{Change, Verb},
@@ -39,10 +39,10 @@ pub(super) struct Pacing {
 }
 
 pub(super) struct Ledger<B> {
-    pub(super) books: Books,
-    pub(super) queue: WorkQueue<Key>,
+    pub(super) tracker: ProgressTracker,
+    pub(super) queue: WorkQueue<RecordKey>,
     pacing: Pacing,
-    backlogs: HashMap<Key, Backlog<B>>,
+    backlogs: HashMap<RecordKey, Backlog<B>>,
     /// Of all bodies in the backlogs.
     bytes: usize,
     is_synced: bool,
@@ -55,11 +55,11 @@ pub(super) struct Ledger<B> {
 }
 
 impl<B: Body> Ledger<B> {
-    pub(super) fn new(books: Books, pacing: Pacing) -> Self {
+    pub(super) fn new(tracker: ProgressTracker, pacing: Pacing) -> Self {
         let policy =
             Policy { backoff: REST, rest_after_change: Duration::MAX, debounce: pacing.debounce };
         Self {
-            books,
+            tracker,
             queue: WorkQueue::new(policy),
             pacing,
             backlogs: HashMap::new(),
@@ -75,18 +75,18 @@ impl<B: Body> Ledger<B> {
     pub(super) fn push(&mut self, mut job: Job<B>, is_wanted: bool, now: Time) {
         let is_initial = !self.is_synced && !self.pacing.is_lossless;
         let priority = if is_initial { Priority::Routine } else { Priority::Change };
-        let number = self.books.open(now);
+        let number = self.tracker.open(now);
         let (key, exposed) = match &mut job {
             Job::Synced => {
-                (self.is_synced, self.books.is_skipping) = (true, false);
+                (self.is_synced, self.tracker.is_skipping) = (true, false);
                 (NO_OBJECT.into(), true)
             }
             Job::Change(change) => {
                 let key = key(&change.id);
-                let exposed = self.books.resume(&key, change);
-                if self.books.is_skipping {
-                    self.books.record_done(&key, change, number);
-                    return self.books.close(number);
+                let exposed = self.tracker.resume(&key, change);
+                if self.tracker.is_skipping {
+                    self.tracker.record_done(&key, change, number);
+                    return self.tracker.close(number);
                 }
                 (key, exposed)
             }
@@ -99,14 +99,14 @@ impl<B: Body> Ledger<B> {
 
     /// A deletion that the last leader may have left undone. These come before the watch's events.
     pub(super) fn inherit_deletion(&mut self, id: Identity, now: Time) {
-        let (key, number, turn) = (key(&id), self.books.open(now), self.queue.draw_turn());
+        let (key, number, turn) = (key(&id), self.tracker.open(now), self.queue.draw_turn());
         let job = Job::Change(Change { verb: Verb::Deleted { inferred: true }, id, body: None });
         let priority = if self.pacing.is_lossless { Priority::Change } else { Priority::Routine };
         let (first, last, exposed, is_wanted) = (number, number, true, true);
         self.enqueue(key, Waiting { job, first, last, turn, priority, exposed, is_wanted }, now);
     }
 
-    fn enqueue(&mut self, key: Key, job: Waiting<B>, now: Time) {
+    fn enqueue(&mut self, key: RecordKey, job: Waiting<B>, now: Time) {
         let is_wanted = job.is_wanted;
         self.bytes += job.job.bytes();
         let backlog = self.backlogs.entry(key.clone()).or_default();
@@ -126,7 +126,7 @@ impl<B: Body> Ledger<B> {
 
     /// The next call's key and events. Each call must be reported as [`done`](Self::done) or
     /// [`failed`](Self::failed).
-    pub(super) fn start(&mut self, now: Time) -> Option<(Key, Vec<Job<B>>)> {
+    pub(super) fn start(&mut self, now: Time) -> Option<(RecordKey, Vec<Job<B>>)> {
         self.release_synced(now);
         if self.pacing.is_batched && self.backlogs.is_empty() {
             // All that a batch waited for may have come and gone.
@@ -166,7 +166,7 @@ impl<B: Body> Ledger<B> {
         Some((key, jobs.into_iter().map(|(_, job)| job).collect()))
     }
 
-    pub(super) fn done(&mut self, key: Key, now: Time) {
+    pub(super) fn done(&mut self, key: RecordKey, now: Time) {
         let members = self.members(&key);
         self.queue.done(key.clone(), None, now);
         for member in members {
@@ -183,7 +183,7 @@ impl<B: Body> Ledger<B> {
     }
 
     /// Gives the key's failures in a row, and how long it rests.
-    pub(super) fn failed(&mut self, key: Key, now: Time) -> (u32, Duration) {
+    pub(super) fn failed(&mut self, key: RecordKey, now: Time) -> (u32, Duration) {
         for member in self.members(&key) {
             let Some(backlog) = self.backlogs.get_mut(&member) else { continue };
             (backlog.running, backlog.has_failed) = (0, true);
@@ -210,7 +210,7 @@ impl<B: Body> Ledger<B> {
     /// How many events are not done. `Synced` is no change, so it counts only once it has failed.
     pub(super) fn undone(&self) -> usize {
         let is_untried = self.backlogs.get(NO_OBJECT).is_some_and(|synced| !synced.has_failed);
-        self.books.outstanding() - usize::from(is_untried)
+        self.tracker.outstanding() - usize::from(is_untried)
     }
 
     /// The changes that are not done, each with the number of its first event, in no order.
@@ -224,15 +224,15 @@ impl<B: Body> Ledger<B> {
     }
 
     pub(super) fn is_waiting_for_save(&self) -> bool {
-        self.books.lacks(self.awaited_save)
+        self.tracker.lacks(self.awaited_save)
     }
 
     fn is_behind(&self) -> bool {
-        self.books.outstanding() > TOTAL_BACKLOG || self.bytes > TOTAL_BYTES
+        self.tracker.outstanding() > TOTAL_BACKLOG || self.bytes > TOTAL_BYTES
     }
 
     fn release_synced(&mut self, now: Time) {
-        let oldest = self.books.oldest().map(|(number, _)| number);
+        let oldest = self.tracker.oldest().map(|(number, _)| number);
         if self.withheld.take_if(|number| Some(*number) == oldest).is_some()
             && let Some(synced) = self.backlogs.get(NO_OBJECT).and_then(|it| it.jobs.front())
         {
@@ -246,8 +246,8 @@ impl<B: Body> Ledger<B> {
         let mut first_left_out = u64::MAX;
         for backlog in self.backlogs.values_mut() {
             // A checkpoint holds one UID for each name, so a successor waits for the next batch.
-            let is_covered = |job: &&Waiting<B>| job.exposed || !self.books.has_checkpoint();
-            if !self.books.lacks(backlog.needs_save) {
+            let is_covered = |job: &&Waiting<B>| job.exposed || !self.tracker.has_checkpoint();
+            if !self.tracker.lacks(backlog.needs_save) {
                 backlog.running = 1 + backlog.jobs.iter().skip(1).take_while(is_covered).count();
             }
             let left_out = backlog.jobs.get(backlog.running);
@@ -262,7 +262,7 @@ impl<B: Body> Ledger<B> {
     }
 
     /// The objects that this key's running call is about.
-    fn members(&self, key: &Key) -> Vec<Key> {
+    fn members(&self, key: &RecordKey) -> Vec<RecordKey> {
         if !self.pacing.is_batched {
             return vec![key.clone()];
         }
@@ -270,19 +270,19 @@ impl<B: Body> Ledger<B> {
         running.map(|(key, _)| key.clone()).collect()
     }
 
-    fn finish_first(&mut self, key: &Key) {
+    fn finish_first(&mut self, key: &RecordKey) {
         let Some(first) = self.backlogs.get_mut(key).and_then(|it| it.jobs.pop_front()) else {
             return;
         };
         self.bytes -= first.job.bytes();
-        self.books.close(first.first);
+        self.tracker.close(first.first);
         if let Some(change) = first.job.change() {
-            self.books.record_done(key, change, first.last);
+            self.tracker.record_done(key, change, first.last);
         }
     }
 
     /// The object has a new first job, or none.
-    fn promote(&mut self, key: &Key, now: Time) {
+    fn promote(&mut self, key: &RecordKey, now: Time) {
         while self.backlogs.get(key).and_then(|it| it.jobs.front()).is_some_and(|it| !it.is_wanted)
         {
             self.finish_first(key);
@@ -296,7 +296,7 @@ impl<B: Body> Ledger<B> {
             return;
         };
         backlog.needs_save = match &first.job {
-            Job::Change(change) if !first.exposed => self.books.record_pending(key, &change.id),
+            Job::Change(change) if !first.exposed => self.tracker.record_pending(key, &change.id),
             _ => None,
         };
         match first.job {
@@ -306,7 +306,7 @@ impl<B: Body> Ledger<B> {
     }
 
     /// Tells the queue that the object has work. During a call, [`done`](Self::done) does that.
-    fn schedule(&mut self, key: &Key, now: Time) {
+    fn schedule(&mut self, key: &RecordKey, now: Time) {
         let jobs = self.backlogs.get(key).map(|backlog| &backlog.jobs);
         let Some((first, last)) = jobs.and_then(|jobs| jobs.front().zip(jobs.back())) else {
             return;
@@ -319,7 +319,7 @@ impl<B: Body> Ledger<B> {
         }
     }
 
-    fn merge(&mut self, key: &Key, now: Time) {
+    fn merge(&mut self, key: &RecordKey, now: Time) {
         let Some(backlog) = self.backlogs.get_mut(key) else { return };
         let first = backlog.jobs.front().map(|first| first.first);
         self.bytes -= backlog.bytes();
@@ -328,10 +328,10 @@ impl<B: Body> Ledger<B> {
             backlog.shed_deleted_bodies();
         }
         self.bytes += backlog.bytes();
-        gone.iter().for_each(|number| self.books.close(*number));
+        gone.iter().for_each(|number| self.tracker.close(*number));
         if first.is_some_and(|first| gone.contains(&first)) {
             // It came and went unseen.
-            self.books.forget(key);
+            self.tracker.forget(key);
             self.queue.remove(key);
             self.promote(key, now);
         }

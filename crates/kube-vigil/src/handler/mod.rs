@@ -4,16 +4,16 @@
 //! is a *session*. Under a Lease there is one for each term, and `replica` fills the time between.
 
 mod backlog;
-mod bookkeeping;
 mod builder;
 mod dispatch;
 mod handling;
 mod intake;
 mod ledger;
+mod progress;
 #[cfg(feature = "reconcile")]
 mod replica;
 mod session;
-mod source;
+mod watch;
 
 pub use self::{
     builder::HandlerBuilder,

@@ -7,12 +7,12 @@ use tokio::sync::Notify;
 
 use super::{
     Role,
-    bookkeeping::{self, Books},
     dispatch::{Calls, Dispatcher},
     handling::{Controls, Tenure},
     intake::Intake,
     ledger::{Ledger, Pacing},
-    source::Source,
+    progress::{self, ProgressTracker},
+    watch::HandledWatch,
 };
 use crate::{
     Result,
@@ -29,11 +29,11 @@ pub(super) struct Plan<K> {
     pub(super) changes_only: bool,
     pub(super) pacing: Pacing,
     pub(super) filter: Option<ChangeFilter<K>>,
-    pub(super) keeping: Option<Keeping>,
+    pub(super) checkpoint: Option<CheckpointTarget>,
 }
 
 /// Where progress is kept.
-pub(super) enum Keeping {
+pub(super) enum CheckpointTarget {
     Given(Arc<dyn Store>),
     #[cfg(feature = "file-checkpoint")]
     File(std::path::PathBuf),
@@ -61,11 +61,11 @@ pub(super) struct Takeover {
 
 impl<K: Send + Sync + 'static> Plan<K> {
     pub(super) async fn open_checkpoint(&self) -> Result<Option<Arc<dyn Store>>> {
-        Ok(match &self.keeping {
+        Ok(match &self.checkpoint {
             None => None,
-            Some(Keeping::Given(store)) => Some(store.clone()),
+            Some(CheckpointTarget::Given(store)) => Some(store.clone()),
             #[cfg(feature = "file-checkpoint")]
-            Some(Keeping::File(path)) => {
+            Some(CheckpointTarget::File(path)) => {
                 let queries = self.specs.iter().map(crate::checkpoint::describe);
                 let queries = queries.collect::<Result<_>>()?;
                 let file = crate::FileCheckpoint::open_for_queries(path.clone(), queries).await?;
@@ -98,48 +98,48 @@ impl<K: Send + Sync + 'static> Plan<K> {
         controls: &Controls,
         tenure: Tenure,
     ) -> Dispatcher<K> {
-        let news = Arc::new(Notify::new());
-        let each = watches.into_iter().map(|watch| self.open(watch, &news));
-        let (sources, engines): (Vec<_>, Vec<_>) = each.unzip();
-        let intakes: Vec<_> = sources.iter().map(|it| it.intake.clone()).collect();
+        let wakeup = Arc::new(Notify::new());
+        let each = watches.into_iter().map(|watch| self.open(watch, &wakeup));
+        let (watches, engines): (Vec<_>, Vec<_>) = each.unzip();
+        let intakes: Vec<_> = watches.iter().map(|it| it.intake.clone()).collect();
         let monitors = intakes.iter().map(|intake| intake.monitor.clone()).collect();
         let counted = intakes.clone();
-        let backlog = move || counted.iter().map(|it| it.ledger().books.outstanding()).sum();
+        let backlog = move || counted.iter().map(|it| it.ledger().tracker.outstanding()).sum();
         let role =
             Role { monitors, tenure: Some(tenure.clone()), backlog: Some(Arc::new(backlog)) };
         controls.role.send_replace(role);
         for (engine, intake) in engines.into_iter().zip(intakes) {
             engine.start(intake);
         }
-        Dispatcher::new(sources, news, self.calls.clone(), controls.orders.clone(), tenure)
+        Dispatcher::new(watches, wakeup, self.calls.clone(), controls.signals.clone(), tenure)
     }
 
-    fn open(&self, watch: Prepared, news: &Arc<Notify>) -> (Source<K>, Engine) {
+    fn open(&self, watch: Prepared, wakeup: &Arc<Notify>) -> (HandledWatch<K>, Engine) {
         let Prepared { mut engine, journal, saved, takeover } = watch;
         let monitor = engine.monitor().clone();
         // A term knows what it begins with, so it has no initial state to skip.
         let is_restored =
             takeover.is_some() || saved.as_ref().is_some_and(|it| it.header.is_some());
-        let books = Books::new(saved.as_ref(), self.changes_only && !is_restored);
-        let mut ledger = Ledger::new(books, self.pacing);
+        let tracker = ProgressTracker::new(saved.as_ref(), self.changes_only && !is_restored);
+        let mut ledger = Ledger::new(tracker, self.pacing);
         if let Some(Takeover { term, deletions, seeds, successors }) = takeover {
             for id in deletions {
                 ledger.inherit_deletion(id, monitor.now());
             }
-            ledger.books.begin_term(term, seeds, successors);
+            ledger.tracker.begin_term(term, seeds, successors);
         }
         let filter = self.filter.as_ref().map(ChangeFilter::renewed);
-        let intake = Intake::new(ledger, filter, monitor, news.clone());
+        let intake = Intake::new(ledger, filter, monitor, wakeup.clone());
         intake.report(Default::default());
         if let Some(saved) = saved.filter(|_| is_restored) {
             let (version, verified_ago) =
                 (saved.resume_version().map(Into::into), saved.verified_ago());
-            engine.restore(bookkeeping::known(saved), version, verified_ago);
+            engine.restore(progress::known(saved), version, verified_ago);
         }
         // A checkpoint is filed under the path, which has the API version in it.
         if journal.is_some() {
             engine.pin_api_version();
         }
-        (Source::new(intake, journal, engine.closed()), engine)
+        (HandledWatch::new(intake, journal, engine.closed()), engine)
     }
 }

@@ -31,7 +31,7 @@ const LONGEST: Duration = Duration::from_secs(3600);
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Whether we hold each Lease, by its name.
-pub(crate) type Seats = Arc<Mutex<BTreeMap<String, bool>>>;
+pub(crate) type HeldLeases = Arc<Mutex<BTreeMap<String, bool>>>;
 
 /// An annotation that each holder of a Lease keeps up to date for the next.
 pub(crate) trait Handover: Send + Sync {
@@ -54,7 +54,7 @@ pub(super) struct LeaseApi {
     /// Labels and annotations for each Lease that we write.
     pub(super) marks: Vec<(&'static str, &'static str, String)>,
     pub(super) handover: Option<Arc<dyn Handover>>,
-    pub(super) seats: Seats,
+    pub(super) held_leases: HeldLeases,
     /// The tasks that renew and release.
     pub(super) holders: TaskTracker,
     trouble: Mutex<Trouble>,
@@ -99,7 +99,7 @@ impl LeaseApi {
             timing: Timing(*duration),
             marks: Vec::new(),
             handover: None,
-            seats: Seats::default(),
+            held_leases: HeldLeases::default(),
             holders: TaskTracker::new(),
             trouble: Mutex::default(),
         })

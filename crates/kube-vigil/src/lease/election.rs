@@ -24,7 +24,7 @@ pub struct Election {
     lock: Result<Arc<Mutex<Lock>>>,
     views: Views,
     #[cfg(feature = "metrics")]
-    pub(crate) seats: super::Seats,
+    pub(crate) held_leases: super::HeldLeases,
 }
 
 impl Election {
@@ -44,8 +44,8 @@ impl Election {
         });
         Self {
             #[cfg(feature = "metrics")]
-            seats: api.as_ref().map(|api| api.seats.clone()).unwrap_or_default(),
-            lock: api.map(|api| seat(api, lease.name)),
+            held_leases: api.as_ref().map(|api| api.held_leases.clone()).unwrap_or_default(),
+            lock: api.map(|api| shared_lock(api, lease.name)),
             views: Views::default(),
         }
     }
@@ -86,13 +86,13 @@ impl fmt::Debug for Election {
 }
 
 /// A term's task has the lock until it has finished.
-pub(super) fn seat(api: Arc<LeaseApi>, name: String) -> Arc<Mutex<Lock>> {
-    api.seats.lock().insert(name.clone(), false);
+pub(super) fn shared_lock(api: Arc<LeaseApi>, name: String) -> Arc<Mutex<Lock>> {
+    api.held_leases.lock().insert(name.clone(), false);
     Arc::new(Mutex::new(Lock::new(api, name)))
 }
 
-/// Waits for the Lease, and takes it while `views` are current. The term is tied to `ties`, and the
-/// barrier is yet to be passed.
+/// Waits for the Lease, and takes it while `views` are current. The term ends if `ties` stay stale.
+/// The caller must still have its views catch up before it acts.
 pub(super) async fn win(lock: &Arc<Mutex<Lock>>, views: &Views, ties: &Views) -> Result<Term> {
     let mut lock = lock.clone().lock_owned().await;
     let (api, mut changes) = (lock.api.clone(), None);

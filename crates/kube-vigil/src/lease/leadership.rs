@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     LeaseSettings, Term, Views,
     api::LeaseApi,
-    election::{seat, win},
+    election::{shared_lock, win},
     shards,
 };
 use crate::{Client, Result, error::invalid};
@@ -69,8 +69,8 @@ impl Leadership {
         self.terms.subscribe()
     }
 
-    pub(crate) fn seats(&self) -> super::Seats {
-        self.api.seats.clone()
+    pub(crate) fn held_leases(&self) -> super::HeldLeases {
+        self.api.held_leases.clone()
     }
 
     /// Competes until it is dropped, or a mistake in the setup shows.
@@ -78,14 +78,14 @@ impl Leadership {
         if self.is_sharded {
             return shards::compete(self).await;
         }
-        let lock = seat(self.api.clone(), self.name.clone());
+        let lock = shared_lock(self.api.clone(), self.name.clone());
         loop {
             let term = win(&lock, &self.views, &self.views).await?;
             self.serve(0, term, CancellationToken::new()).await;
         }
     }
 
-    /// Passes the barrier, and offers the shard for work until its term ends or it is recalled.
+    /// Has the views catch up, and then offers the shard for work until its term ends or it is recalled.
     pub(super) fn serve(
         &self,
         shard: usize,

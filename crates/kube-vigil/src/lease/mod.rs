@@ -34,7 +34,7 @@ mod views;
 use std::time::Duration;
 
 pub(crate) use self::{
-    api::{Handover, Seats},
+    api::{Handover, HeldLeases},
     leadership::{Leadership, Terms},
     shards::shard_of,
     views::Views,

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Leadership, Term,
     api::Access,
-    election::seat,
+    election::shared_lock,
     lock::Lock,
     record::{Observation, Record},
 };
@@ -80,7 +80,7 @@ pub(super) async fn compete(leadership: &Leadership) -> Result<Infallible> {
         leadership,
         membership: Lock::new(api.clone(), member_name(leadership)),
         shards: (0..count)
-            .map(|shard| seat(api.clone(), format!("{name}-shard-{shard}")))
+            .map(|shard| shared_lock(api.clone(), format!("{name}-shard-{shard}")))
             .collect(),
         group: HashMap::new(),
         serving: BTreeMap::new(),

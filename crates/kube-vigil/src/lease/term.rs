@@ -161,7 +161,7 @@ impl Shared {
 async fn hold(mut lock: OwnedMutexGuard<Lock>, term: Arc<Shared>, sent_at: Instant, views: Views) {
     let _finished = term.finished.clone().drop_guard();
     let (api, name) = (lock.api.clone(), lock.name.clone());
-    api.seats.lock().insert(name.clone(), true);
+    api.held_leases.lock().insert(name.clone(), true);
     tracing::info!(identity = api.identity, "took the Lease {name}");
     tokio::select! {
         biased;
@@ -172,7 +172,7 @@ async fn hold(mut lock: OwnedMutexGuard<Lock>, term: Arc<Shared>, sent_at: Insta
         }
     }
     term.end();
-    api.seats.lock().insert(name.clone(), false);
+    api.held_leases.lock().insert(name.clone(), false);
     if term.no_renewal.is_cancelled() {
         tracing::info!("giving up the Lease {name}");
     } else {

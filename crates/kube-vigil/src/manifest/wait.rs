@@ -19,7 +19,7 @@ use crate::{
         Entry, Hindrance, IntoCondition, Progress, Standing, Subject, Wait,
         condition::split,
         judge::{Expected, Names},
-        patience::Patience,
+        limits::Limits,
         ready,
         revision::Revision,
         run,
@@ -232,7 +232,7 @@ impl Wait<Value, WaitFiles> {
         let about = format!("{} {:?}", kind.escape_debug(), first.name);
         let mut search =
             Search::new(self.source.client.clone(), Wanted::Type { api_version, kind }, settings);
-        let limits = Patience::new(self.stuck_after, self.timeout);
+        let limits = Limits::new(self.stuck_after, self.timeout);
         let neglect = if self.goal.is_readiness() { limits.neglect } else { None };
         let limit = self.timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
         let (mut unknown_since, mut reported) = (None, None);

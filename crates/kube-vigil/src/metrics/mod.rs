@@ -17,7 +17,7 @@ use prometheus_client::{
 use self::names::SeriesNames;
 use crate::{
     Handling, Monitor, State,
-    lease::{Election, Seats},
+    lease::{Election, HeldLeases},
     reconcile::{Reconciler, Report, Stats},
 };
 
@@ -33,7 +33,7 @@ pub struct Metrics(pub(crate) Arc<Mutex<Subjects>>);
 pub(crate) struct Subjects {
     pub(crate) monitors: Vec<Monitor>,
     pub(crate) reconcilers: Vec<Arc<Mutex<Stats>>>,
-    seats: Vec<Seats>,
+    held_leases: Vec<HeldLeases>,
     /// Copies share the names, as each rendering works on a copy.
     watch_names: Arc<Mutex<SeriesNames<Monitor>>>,
     reconciler_names: Arc<Mutex<SeriesNames<Arc<Mutex<Stats>>>>>,
@@ -55,13 +55,13 @@ impl Metrics {
 
     /// Reports whether this candidate leads.
     pub fn add_election(&self, election: &Election) {
-        self.0.lock().seats.push(election.seats.clone());
+        self.0.lock().held_leases.push(election.held_leases.clone());
     }
 
     /// Reports whether this handler leads, if it runs [under a Lease](crate::HandlerBuilder::leader_elect).
     /// Its watches change with its [role](Handling::roles), and are added on their own.
     pub fn add_handling(&self, handling: &Handling) {
-        self.0.lock().seats.push(handling.seats.clone());
+        self.0.lock().held_leases.push(handling.held_leases.clone());
     }
 
     /// The metrics as text for Prometheus. Those of watches start with `kube_vigil_`.
@@ -84,7 +84,7 @@ impl Metrics {
         // A reconciler that is started again takes its predecessor's place.
         subjects.reconcilers.retain(|figures| !figures.lock().has_stopped);
         subjects.reconcilers.extend(report.reconcilers);
-        subjects.seats.push(report.seats);
+        subjects.held_leases.push(report.held_leases);
     }
 
     pub(crate) fn current(&self) -> parking_lot::MutexGuard<'_, Subjects> {
@@ -108,7 +108,7 @@ impl<K> Reconciler<K> {
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let Subjects { monitors, reconcilers, seats, watch_names, reconciler_names } =
+        let Subjects { monitors, reconcilers, held_leases, watch_names, reconciler_names } =
             self.current().clone();
         let ids =
             watch_names.lock().assign(&monitors, Monitor::is, |monitor| monitor.id().to_owned());
@@ -119,7 +119,8 @@ impl Collector for Metrics {
         let figures: Vec<_> = reconcilers.iter().map(|figures| figures.lock().clone()).collect();
         reconcilers::encode(&names, &figures, &mut encoder)?;
         let mut held = BTreeMap::new();
-        for (name, is_held) in seats.iter().flat_map(|seats| seats.lock().clone()) {
+        for (name, is_held) in held_leases.iter().flat_map(|held_leases| held_leases.lock().clone())
+        {
             *held.entry(name).or_default() |= is_held;
         }
         reconcilers::encode_seats(&held, &mut encoder)

@@ -92,10 +92,10 @@ pub(super) fn encode(
 }
 
 pub(super) fn encode_seats(
-    seats: &BTreeMap<String, bool>,
+    held_leases: &BTreeMap<String, bool>,
     encoder: &mut DescriptorEncoder<'_>,
 ) -> fmt::Result {
-    let series = seats
+    let series = held_leases
         .iter()
         .map(|(name, is_held)| (vec![("name", &**name)], Reading::Gauge((*is_held).into())));
     Reading::encode_all(

@@ -88,8 +88,8 @@ impl Group {
             reconcilers.push(Arc::clone(&stats));
             drivers.push(member.start(Handles { terms, stats, stop: stop.clone() })?);
         }
-        let seats = leadership.as_ref().map(Leadership::seats).unwrap_or_default();
-        let report = Report { reconcilers, views, seats };
+        let held_leases = leadership.as_ref().map(Leadership::held_leases).unwrap_or_default();
+        let report = Report { reconcilers, views, held_leases };
         observers.into_iter().for_each(|observe| observe(report.clone()));
 
         let mut drivers = JoinSet::from_iter(drivers);

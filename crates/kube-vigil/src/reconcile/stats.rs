@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Failure, Next, call::Outcome};
 use crate::{
     ObjectKey,
-    lease::{Seats, Views},
+    lease::{HeldLeases, Views},
     queue::Aborted,
 };
 
@@ -18,7 +18,7 @@ use crate::{
 pub(crate) struct Report {
     pub(crate) reconcilers: Vec<Arc<Mutex<Stats>>>,
     pub(crate) views: Views,
-    pub(crate) seats: Seats,
+    pub(crate) held_leases: HeldLeases,
 }
 
 #[derive(Clone, Default)]

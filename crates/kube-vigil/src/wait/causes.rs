@@ -36,7 +36,7 @@ pub struct Cause {
     pub exit_code: Option<i64>,
     /// The details, which may be empty.
     pub message: String,
-    /// Set if it fails the wait when it lasts. It is equal for the same trouble at a later look.
+    /// Set if it fails the wait when it lasts. It is equal for the same trouble in a later diagnosis.
     #[serde(skip)]
     pub(super) stuck_as: Option<String>,
 }

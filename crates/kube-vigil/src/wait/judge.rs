@@ -1,7 +1,7 @@
 //! Decides a wait from what its watches deliver. No I/O and no clock.
 
-mod account;
-mod lasting;
+mod give_up;
+mod report;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

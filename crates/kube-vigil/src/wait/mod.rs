@@ -13,11 +13,11 @@
 mod causes;
 mod comparison;
 pub(crate) mod condition;
-mod inquiry;
+mod diagnostics;
+mod fetch;
 pub(crate) mod jsonpath;
 pub(crate) mod judge;
-mod look;
-pub(crate) mod patience;
+pub(crate) mod limits;
 mod progress;
 mod questions;
 mod readiness;
@@ -33,8 +33,8 @@ use std::{fmt, marker::PhantomData, time::Duration};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
+pub(crate) use self::fetch::get;
 use self::judge::{Goal, Names};
-pub(crate) use self::look::get;
 #[cfg(feature = "rules")]
 pub use self::rules::Rules;
 pub use self::{

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    look::{events_about, get, pending_pods_beside},
+    fetch::{events_about, get, pending_pods_beside},
     status::{items, text},
     verdict::{Finding, Question},
 };

@@ -1,7 +1,7 @@
 //! What "ready" means for each kind, from the object alone.
 
 mod general;
-mod tone;
+mod sentiment;
 
 use serde_json::Value;
 

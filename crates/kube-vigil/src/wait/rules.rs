@@ -106,7 +106,7 @@ impl Rules {
         // A bad word need not be final, and only the user or `Stalled` can say that it is.
         match without_rule() {
             stalled @ Finding::Failed(_) => stalled,
-            account => rule.judge(&object, || account.clone(), Finding::Troubled),
+            finding => rule.judge(&object, || finding.clone(), Finding::Troubled),
         }
     }
 }
@@ -184,17 +184,17 @@ impl Entry {
         if outcome == Ok(Some("current")) {
             return Finding::Holds;
         }
-        let account = without_rule();
-        let because = |what: &str| match &account {
+        let finding = without_rule();
+        let because = |what: &str| match &finding {
             Finding::Holds => format!("{what}, by {}", self.place),
             Finding::UnknownStatus(outline) => format!("{what}, by {}: {outline}", self.place),
-            account => format!("{} ({what}, by {})", account.reason(), self.place),
+            finding => format!("{} ({what}, by {})", finding.reason(), self.place),
         };
         match outcome {
             Ok(Some("failed")) => failure(because("failed is true")),
             Ok(Some(_)) => Finding::Unmet(because("inProgress is true")),
-            Ok(None) => account.still_waiting(because("current is false")),
-            Err(why) => account.still_waiting(because(&why)),
+            Ok(None) => finding.still_waiting(because("current is false")),
+            Err(why) => finding.still_waiting(because(&why)),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Feeds the judge from the watches and the looks, and keeps the time.
+//! Feeds the judge from the watches and the diagnoses, and keeps the time.
 
 mod explain;
 
@@ -20,10 +20,10 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use super::{
     OnProgress, Progress, Wait,
     causes::Cause,
-    inquiry::Inquiry,
+    diagnostics::Diagnostics,
+    fetch::causes_of,
     judge::{Judge, Topic},
-    look::causes_of,
-    patience::Patience,
+    limits::Limits,
     progress::Standing,
     questions,
     verdict::Finding,
@@ -36,27 +36,27 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(200);
 /// How long past its timeout a wait may take for its last list, and again for the last causes.
-const LAST_LOOK: Duration = Duration::from_secs(2);
-const LOOK_TIMEOUT: Duration = Duration::from_secs(20);
+const GRACE: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 /// An answer that leaves an object unmet may change, as when a StorageClass is made.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 
 /// The view and the topic that were asked about, and the answer unless the question failed.
 type Answer = (usize, Topic, Option<Finding>);
-/// The state that was looked behind, and what was found unless the look failed.
-type Look<K> = (Object<K>, Option<Vec<Cause>>);
+/// The state that was diagnosed, and the causes that were found unless the lists failed.
+type Diagnosed<K> = (Object<K>, Option<Vec<Cause>>);
 
 struct Run<K> {
     client: Client,
     judge: Judge<K>,
-    views: Vec<View<K>>,
+    views: Vec<WatchState<K>>,
     /// The view that is asked first for its next step, so that a busy one starves no other.
     turn: usize,
     /// Only the first complete view is judged.
     is_single_check: bool,
     has_timed_out: bool,
-    inquiry: Inquiry,
-    patience: Patience,
+    diagnostics: Diagnostics,
+    limits: Limits,
     /// When each topic of each view was last asked about.
     asked: HashMap<(usize, Topic), Instant>,
     /// Since when each generation of an object, by UID, has been about to end the wait.
@@ -68,7 +68,7 @@ struct Run<K> {
 }
 
 /// What a wait knows of one of its watches.
-struct View<K> {
+struct WatchState<K> {
     tracker: Tracker<K>,
     kind: ApiKind,
     current_until: Option<clock::Instant>,
@@ -112,7 +112,7 @@ pub(crate) async fn run<K: 'static, Source>(wait: Wait<K, Source>) -> Result<Vec
         if is_single_check {
             subject.spec.options.settings.streaming_lists = StreamingLists::Never;
         }
-        View {
+        WatchState {
             kind: subject.spec.selection.kind.clone(),
             tracker: Tracker::start(subject.spec),
             current_until: None,
@@ -123,9 +123,9 @@ pub(crate) async fn run<K: 'static, Source>(wait: Wait<K, Source>) -> Result<Vec
     });
     let limit = if is_single_check { Some(client.request_timeout()) } else { timeout };
     // Where some objects are enough, one that is stuck decides nothing.
-    let patience = match judge.goal.at_least {
-        Some(_) => Patience::default(),
-        None => Patience::new(stuck_after, timeout),
+    let limits = match judge.goal.at_least {
+        Some(_) => Limits::default(),
+        None => Limits::new(stuck_after, timeout),
     };
     let mut run = Run {
         client,
@@ -134,8 +134,8 @@ pub(crate) async fn run<K: 'static, Source>(wait: Wait<K, Source>) -> Result<Vec
         turn: 0,
         is_single_check,
         has_timed_out: false,
-        inquiry: Inquiry::new(patience.trouble, Instant::now()),
-        patience,
+        diagnostics: Diagnostics::new(limits.trouble, Instant::now()),
+        limits,
         asked: HashMap::new(),
         standstill: None,
         endangered_since: HashMap::new(),
@@ -160,7 +160,7 @@ impl<K: 'static> Run<K> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let is_readiness = self.judge.goal.is_readiness();
         let needs_ticks = is_readiness || self.on_progress.is_some();
-        let mut looking: Option<BoxFuture<'static, Look<K>>> = None;
+        let mut diagnosing: Option<BoxFuture<'static, Diagnosed<K>>> = None;
         let mut asking = None;
         loop {
             tokio::select! {
@@ -170,21 +170,21 @@ impl<K: 'static> Run<K> {
                         return Ok(false);
                     }
                     self.ask_for_last_lists();
-                    deadline.as_mut().reset(Instant::now() + LAST_LOOK);
+                    deadline.as_mut().reset(Instant::now() + GRACE);
                 }
                 _ = ticks.tick(), if needs_ticks => {
                     if is_readiness {
                         asking = asking.or_else(|| self.ask());
                         self.end_for_lasting_trouble()?;
                         self.end_for_standstill()?;
-                        let due = self.inquiry.review(&self.judge.unmet(), Instant::now());
-                        looking = looking.or(due.map(|object| self.look(object, LOOK_TIMEOUT)));
+                        let due = self.diagnostics.review(&self.judge.unmet(), Instant::now());
+                        diagnosing = diagnosing.or(due.map(|object| self.diagnose(object, READ_TIMEOUT)));
                     }
                     self.report();
                 }
-                Some(look) = OptionFuture::from(looking.as_mut()) => {
-                    looking = None;
-                    self.take_look(look)?;
+                Some(diagnosed) = OptionFuture::from(diagnosing.as_mut()) => {
+                    diagnosing = None;
+                    self.take_diagnosis(diagnosed)?;
                 }
                 Some((view, topic, answer)) = OptionFuture::from(asking.as_mut()) => {
                     if let Some(answer) = answer {
@@ -252,20 +252,20 @@ impl<K: 'static> Run<K> {
         Ok(())
     }
 
-    fn look(&self, object: Object<K>, limit: Duration) -> BoxFuture<'static, Look<K>> {
+    fn diagnose(&self, object: Object<K>, limit: Duration) -> BoxFuture<'static, Diagnosed<K>> {
         let client = self.client.clone();
-        let look = async move {
+        let diagnose = async move {
             let found = timeout(limit, async { causes_of(&client, &object.view()?).await }).await;
             (object, found.ok().and_then(Result::ok))
         };
-        look.boxed()
+        diagnose.boxed()
     }
 
-    fn take_look(&mut self, (object, causes): Look<K>) -> Result<()> {
+    fn take_diagnosis(&mut self, (object, causes): Diagnosed<K>) -> Result<()> {
         // The object may have a newer spec by now.
-        self.inquiry.review(&self.judge.unmet(), Instant::now());
-        let is_stuck = self.inquiry.record(&object, causes, Instant::now());
-        match self.patience.trouble {
+        self.diagnostics.review(&self.judge.unmet(), Instant::now());
+        let is_stuck = self.diagnostics.record(&object, causes, Instant::now());
+        match self.limits.trouble {
             Some(limit) if is_stuck && self.is_live() => {
                 self.judge.give_up_as_stuck(&object, limit)
             }
@@ -282,7 +282,7 @@ impl<K: 'static> Run<K> {
         let (now, earlier) = (Instant::now(), take(&mut self.endangered_since));
         let mut overdue = None;
         for (object, finding) in self.judge.findings() {
-            let Some(limit) = self.patience.with_object(finding) else { continue };
+            let Some(limit) = self.limits.with_object(finding) else { continue };
             let key = (object.uid().to_owned(), object.generation(), limit);
             let since = earlier.get(&key).copied().unwrap_or(now);
             self.endangered_since.insert(key, since);
@@ -300,11 +300,12 @@ impl<K: 'static> Run<K> {
 
     fn end_for_standstill(&mut self) -> Result<()> {
         let earlier = self.standstill.take();
-        // While we see nothing, the controllers may not either, and then need their time anew.
+        // An outage that has made our view stale may have stopped the controllers too, so the time
+        // starts again after it.
         if !self.is_current() {
             return Ok(());
         }
-        let Some((limit, state)) = self.judge.standstill(&self.patience) else { return Ok(()) };
+        let Some((limit, state)) = self.judge.standstill(&self.limits) else { return Ok(()) };
         let since = earlier.filter(|it| it.0 == state).map_or_else(Instant::now, |it| it.1);
         self.standstill = Some((state, since));
         if since.elapsed() >= limit && self.is_live() {
@@ -325,7 +326,7 @@ impl<K: 'static> Run<K> {
         let ask = async move {
             let answer =
                 async { questions::answer(&client, topic.0, &kind, &object.view()?).await };
-            let answer = timeout(LOOK_TIMEOUT, answer).await.ok().and_then(Result::ok);
+            let answer = timeout(READ_TIMEOUT, answer).await.ok().and_then(Result::ok);
             (view, topic, answer)
         };
         Some(ask.boxed())
@@ -364,7 +365,7 @@ impl<K: 'static> Run<K> {
 }
 
 fn next_step<K: 'static>(
-    views: &mut [View<K>],
+    views: &mut [WatchState<K>],
     turn: &mut usize,
     cx: &mut Context<'_>,
 ) -> Poll<(usize, Result<Step<K>>)> {

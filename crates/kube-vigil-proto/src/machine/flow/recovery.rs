@@ -269,7 +269,7 @@ impl Machine {
 
     fn back_off(&mut self, failure: Failure, latest: Option<Time>, now: Time) {
         let mut delay = self.retries.fail(failure, latest, &mut self.rng, now);
-        // A tight limit takes that many requests when all is well.
+        // A watch with a tight limit sends that many requests when all is well, so it is not slowed.
         let is_in_storm = self.retries.is_in_storm(self.out.requests(), now);
         if is_in_storm
             && self.freshness.limit() > TIGHT_LIMIT

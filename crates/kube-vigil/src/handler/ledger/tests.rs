@@ -9,7 +9,7 @@ use super::*;
 use crate::{
     checkpoint::{Cluster, Header, Progress, Record, Saved},
     engine::Change,
-    handler::bookkeeping::{Save, known},
+    handler::progress::{Save, known},
 };
 
 type State = BTreeMap<String, Identity>;
@@ -43,7 +43,7 @@ fn sized(verb: Verb, name: &str, version: u64, bytes: usize) -> Job<usize> {
 }
 
 fn ledger(saved: Option<&Saved>, pacing: Pacing) -> Ledger<usize> {
-    Ledger::new(Books::new(saved, false), pacing)
+    Ledger::new(ProgressTracker::new(saved, false), pacing)
 }
 
 impl Ledger<usize> {
@@ -105,7 +105,9 @@ fn a_stuck_handler_does_not_collect_short_lived_objects() {
             ledger.take(job(verb, &format!("n{uid}"), uid, uid));
         }
     }
-    assert!(ledger.books.outstanding() <= TOTAL_BACKLOG && ledger.backlogs.len() <= TOTAL_BACKLOG);
+    assert!(
+        ledger.tracker.outstanding() <= TOTAL_BACKLOG && ledger.backlogs.len() <= TOTAL_BACKLOG
+    );
 }
 
 #[test]
@@ -196,7 +198,7 @@ fn an_unwanted_change_reaches_the_checkpoint_and_not_the_handler() {
     ledger.take(job(Verb::Modified, "a", 1, 2));
     ledger.push(job(Verb::Modified, "a", 1, 3), false, NOW);
     assert_eq!(drain(&mut ledger), [job(Verb::Modified, "a", 1, 2)]);
-    let record = ledger.books.begin_save().unwrap().records.into_values().next().flatten();
+    let record = ledger.tracker.begin_save().unwrap().records.into_values().next().flatten();
     assert_eq!(record.unwrap().identity.version(), "3");
 }
 
@@ -207,7 +209,7 @@ struct World {
     now: Time,
     history: Vec<Job<usize>>,
     server: State,
-    stored: BTreeMap<Key, Record>,
+    stored: BTreeMap<RecordKey, Record>,
     progress: Option<Progress>,
     /// UIDs that the handler has been shown, and whose deletion it has not finished.
     owed: BTreeSet<String>,
@@ -218,7 +220,7 @@ struct World {
 struct Run {
     ledger: Ledger<usize>,
     delivered: usize,
-    running: Vec<(Key, Vec<Job<usize>>)>,
+    running: Vec<(RecordKey, Vec<Job<usize>>)>,
     saving: Option<Save>,
 }
 
@@ -267,7 +269,7 @@ impl World {
             });
         }
         let delivered = resume.unwrap_or(self.history.len());
-        ledger.books.reached(&delivered.to_string());
+        ledger.tracker.reached(&delivered.to_string());
         ledger.take(synced());
         Run { ledger, delivered, running: Vec::new(), saving: None }
     }
@@ -277,7 +279,7 @@ impl World {
             0 if run.delivered < self.history.len() => {
                 run.ledger.push(self.history[run.delivered].clone(), true, self.now);
                 run.delivered += 1;
-                run.ledger.books.reached(&run.delivered.to_string());
+                run.ledger.tracker.reached(&run.delivered.to_string());
             }
             1 => {
                 let Some((key, jobs)) = run.ledger.start(self.now) else { return };
@@ -313,7 +315,7 @@ impl World {
                 run.ledger.done(key, self.now);
             }
             3 => self.now += Time::from_millis(300),
-            4 if run.saving.is_none() => run.saving = run.ledger.books.begin_save(),
+            4 if run.saving.is_none() => run.saving = run.ledger.tracker.begin_save(),
             5 => {
                 let Some(batch) = run.saving.take() else { return };
                 self.progress = Some(batch.progress);
@@ -321,7 +323,7 @@ impl World {
                     self.stored.remove(&key);
                     self.stored.extend(record.map(|record| (key, record)));
                 }
-                run.ledger.books.saved();
+                run.ledger.tracker.saved();
             }
             _ => {}
         }
@@ -347,8 +349,8 @@ fn crashes_lose_no_state_and_no_deletion() {
             }
         }
         for steps in 0.. {
-            let is_idle = run.ledger.books.outstanding() == 0
-                && !run.ledger.books.has_unsaved()
+            let is_idle = run.ledger.tracker.outstanding() == 0
+                && !run.ledger.tracker.has_unsaved()
                 && run.saving.is_none();
             if is_idle && run.delivered == world.history.len() {
                 break;

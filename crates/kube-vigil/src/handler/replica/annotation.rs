@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::{Change, Verb},
-    handler::{backlog::Body, bookkeeping::Books, ledger::Ledger},
+    handler::{backlog::Body, ledger::Ledger, progress::ProgressTracker},
 };
 
 /// For the undone changes of all watches together. A Lease is written every two seconds.
@@ -111,13 +111,14 @@ impl Mark {
         let (deletions, others): (Vec<_>, Vec<_>) =
             ledger.waiting().partition(|(_, change)| matches!(change.verb, Verb::Deleted { .. }));
         for (waiting, are_deletions) in [(deletions, true), (others, false)] {
-            let (undone, first_left_out) = fit(waiting, &ledger.books, bytes / 2);
-            let Some(version) = ledger.books.version_before(first_left_out) else { continue };
+            let (undone, first_left_out) = fit(waiting, &ledger.tracker, bytes / 2);
+            let Some(version) = ledger.tracker.version_before(first_left_out) else { continue };
             self.undone.retain(|it| it.is_deletion() != are_deletions);
             self.undone.extend(undone);
             if are_deletions {
                 self.deletions = version.into();
-                self.last = has_ended && first_left_out.is_none() && ledger.books.is_at_a_version();
+                self.last =
+                    has_ended && first_left_out.is_none() && ledger.tracker.is_at_a_version();
             } else {
                 (self.version, self.initial) = (version.into(), false);
             }
@@ -152,13 +153,13 @@ impl Mark {
 /// The oldest changes that fit into `bytes`, and the number of the first that does not.
 fn fit<B>(
     mut waiting: Vec<(u64, &Change<B>)>,
-    books: &Books,
+    tracker: &ProgressTracker,
     mut bytes: usize,
 ) -> (Vec<Undone>, Option<u64>) {
     waiting.sort_unstable_by_key(|(number, _)| *number);
     let mut undone = Vec::new();
     for (number, Change { verb, id, .. }) in waiting {
-        let since = books.version_before(Some(number)).unwrap_or_default();
+        let since = tracker.version_before(Some(number)).unwrap_or_default();
         let parts = [verb.as_str(), id.namespace(), id.name(), id.uid(), id.version(), since];
         let Some(left) = bytes.checked_sub(parts.iter().map(|part| part.len() + 4).sum()) else {
             return (undone, Some(number));

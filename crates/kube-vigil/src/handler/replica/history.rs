@@ -13,22 +13,23 @@ use kube_vigil_proto::{
 use super::annotation::{Mark, Scope};
 use crate::{
     engine::Verb,
-    handler::backlog::{Key, key},
+    handler::backlog::{RecordKey, key},
 };
 
 /// While no leader gets on, the oldest deletions are forgotten past this many.
 const MOST_DELETIONS: usize = 100_000;
 
-/// The version by which a leader has heard of a change too. A list's changes get it at its end.
+/// A leader whose mark has reached this version has heard of the change too. The changes that a list
+/// finds have none until it ends, since it does not show when they happened.
 type Stamp = Option<Arc<str>>;
 
 #[derive(Default)]
 pub(super) struct History {
     scope: Scope,
-    objects: HashMap<Key, Seen>,
+    objects: HashMap<RecordKey, Seen>,
     /// Oldest first.
     deletions: VecDeque<(Identity, Stamp)>,
-    unstamped: Vec<Key>,
+    unstamped: Vec<RecordKey>,
     /// That of the first list.
     first_version: String,
     /// The latest that the watch has reached, or has been proven to cover.

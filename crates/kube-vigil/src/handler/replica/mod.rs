@@ -59,7 +59,7 @@ pub(super) fn start<K: Send + Sync + 'static>(
     let election = Election::with_handover(&plan.specs[0].client, lease, Some(handover.clone()));
     let controls = Controls {
         #[cfg(feature = "metrics")]
-        seats: election.seats.clone(),
+        held_leases: election.held_leases.clone(),
         ..Controls::default()
     };
     let replica = Replica {
@@ -88,18 +88,18 @@ impl<K: Send + Sync + 'static> Replica<K> {
     }
 
     async fn run(mut self, mut standbys: Vec<Standby>) -> Result<()> {
-        let orders = self.controls.orders.clone();
+        let signals = self.controls.signals.clone();
         loop {
             let views = Views::new(standbys.iter().map(|standby| &standby.monitor));
             let term = tokio::select! {
                 biased;
-                () = orders.to_stop() => break self.cut_short(),
+                () = signals.to_stop() => break self.cut_short(),
                 ended = standby::ended(&standbys) => break ended,
                 term = self.election.campaign_while(&views) => Arc::new(term?),
                 outcome = self.leave_to_the_leader(&standbys) => break outcome,
             };
             let outcome = self.lead(&term, standbys, &views).await;
-            let is_over = term.is_held() || orders.is_to_stop() || outcome.is_err();
+            let is_over = term.is_held() || signals.is_to_stop() || outcome.is_err();
             self.handover.end_session();
             term.release().await;
             if is_over {
@@ -116,15 +116,16 @@ impl<K: Send + Sync + 'static> Replica<K> {
         standbys: Vec<Standby>,
         views: &Views,
     ) -> Result<()> {
-        let (tenure, orders) = (Tenure { term: Some(term.clone()) }, self.controls.orders.clone());
+        let (tenure, signals) =
+            (Tenure { term: Some(term.clone()) }, self.controls.signals.clone());
         self.announce(&standbys, Some(tenure.clone()));
         let too_long = async {
-            orders.drain.cancelled().await;
+            signals.drain.cancelled().await;
             sleep(DRAIN_PATIENCE).await;
         };
         let watches = tokio::select! {
             biased;
-            () = orders.to_stop() => return self.cut_short(),
+            () = signals.to_stop() => return self.cut_short(),
             () = too_long => return self.cut_short(),
             ended = standby::ended(&standbys) => return ended,
             () = term.end_when_stale(views) => return Ok(()),
@@ -179,7 +180,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
 
     /// A standby can drain nothing, but it can tell whether the leader has handled all up to now.
     async fn leave_to_the_leader(&self, standbys: &[Standby]) -> Result<()> {
-        self.controls.orders.drain.cancelled().await;
+        self.controls.signals.drain.cancelled().await;
         let mut trouble = "changes may be missing: the server has not answered".to_owned();
         let wait = async {
             let inherited = self.handover.until(|_| true).await;
@@ -217,7 +218,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
 
     /// The outcome of a replica that ends while it is not handling events.
     fn cut_short(&self) -> Result<()> {
-        if !self.controls.orders.drain.is_cancelled() {
+        if !self.controls.signals.drain.is_cancelled() {
             return Ok(());
         }
         Err(unfinished("this replica has not taken over; the next leader gets what is left"))

@@ -9,7 +9,7 @@ use crate::{
     engine::Verb,
     handler::{
         backlog::key,
-        bookkeeping::without_version,
+        progress::without_version,
         session::{Prepared, Takeover},
     },
 };

@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value};
 
-use super::tone::{self, Tone};
+use super::sentiment::{self, Sentiment};
 use crate::wait::{
     status::{self, MESSAGE_CHARS, is_among, scalar, text},
     verdict::{Finding, Question},
@@ -29,7 +29,7 @@ const SHOWN_FIELDS: usize = 20;
 const SECRETS: &str = "code credential credentials key pass passphrase password pin secret token";
 
 struct Sign {
-    tone: Tone,
+    sentiment: Sentiment,
     /// In the object's own words.
     text: String,
 }
@@ -63,12 +63,13 @@ pub(super) fn judge(object: &Value) -> Finding {
 
 /// `None` if the status has no sign either way.
 fn by_signs(object: &Value) -> Option<Finding> {
-    let is_task = tone::words(text(&object["kind"])).last().is_some_and(|it| is_among(it, TASKS));
+    let is_task =
+        sentiment::words(text(&object["kind"])).last().is_some_and(|it| is_among(it, TASKS));
     let has_summary = SUMMARIES.iter().any(|kind| status::holding(object, kind).is_some());
     let mut signs = Signs { found: Vec::new(), is_task, has_summary, spec: &object["spec"] };
     let status = object.get("status").filter(|it| it.is_object())?;
     // A task that has ended keeps the failures of its earlier tries.
-    let has_ended = is_task && tone::of(text(&status["phase"])) == Some(Tone::Good);
+    let has_ended = is_task && sentiment::of(text(&status["phase"])) == Some(Sentiment::Good);
     signs.read(status, "status", if has_ended { 0 } else { DEPTH });
     signs.read_replicas(object);
     // What Crossplane manages is Synced before it exists.
@@ -76,11 +77,12 @@ fn by_signs(object: &Value) -> Option<Finding> {
         && status::entry(object, "Ready").is_none()
         && !signs.found.is_empty()
     {
-        signs.add(Tone::Lacking, "no Ready condition yet".into());
+        signs.add(Sentiment::Lacking, "no Ready condition yet".into());
     }
-    let first =
-        |tone| signs.found.iter().find(|sign| sign.tone == tone).map(|sign| sign.text.clone());
-    Some(match (first(Tone::Bad), first(Tone::Busy), first(Tone::Lacking)) {
+    let first = |sentiment| {
+        signs.found.iter().find(|sign| sign.sentiment == sentiment).map(|sign| sign.text.clone())
+    };
+    Some(match (first(Sentiment::Bad), first(Sentiment::Busy), first(Sentiment::Lacking)) {
         (Some(bad), Some(busy), _) => Finding::Unmet(format!("{bad}; {busy}")),
         (Some(bad), None, _) => Finding::Troubled(bad),
         (None, Some(busy), _) => Finding::Unmet(busy),
@@ -89,7 +91,7 @@ fn by_signs(object: &Value) -> Option<Finding> {
             Finding::Holds
         }
         (None, None, Some(lacking)) => Finding::Lacking(lacking),
-        (None, None, None) => first(Tone::Good).map(|_| Finding::Holds)?,
+        (None, None, None) => first(Sentiment::Good).map(|_| Finding::Holds)?,
     })
 }
 
@@ -106,7 +108,7 @@ fn outline(object: &Value) -> Option<String> {
         let is_plain = |text: &str| {
             text.len() <= 60 && text.chars().all(|it| it.is_alphabetic() || " _-".contains(it))
         };
-        let is_secret = tone::words(name).iter().any(|word| is_among(word, SECRETS));
+        let is_secret = sentiment::words(name).iter().any(|word| is_among(word, SECRETS));
         if scalar(value).is_some() && !is_secret && value.as_str().is_none_or(is_plain) {
             format!("status.{name:.100} is {value}")
         } else {
@@ -118,16 +120,16 @@ fn outline(object: &Value) -> Option<String> {
 }
 
 impl Signs<'_> {
-    fn add(&mut self, tone: Tone, text: String) {
-        self.found.push(Sign { tone, text });
+    fn add(&mut self, sentiment: Sentiment, text: String) {
+        self.found.push(Sign { sentiment, text });
     }
 
-    fn in_context(&self, tone: Tone, word: &str, path: &str) -> Tone {
+    fn in_context(&self, sentiment: Sentiment, word: &str, path: &str) -> Sentiment {
         let ends = self.is_task || path.starts_with("status.operation");
-        if ends && tone == Tone::Good && word.eq_ignore_ascii_case("running") {
-            Tone::Busy
+        if ends && sentiment == Sentiment::Good && word.eq_ignore_ascii_case("running") {
+            Sentiment::Busy
         } else {
-            tone
+            sentiment
         }
     }
 
@@ -137,22 +139,24 @@ impl Signs<'_> {
             holder.get("conditions").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         self.read_conditions(conditions, if path == "status" { "" } else { path });
         for (name, value) in holder.iter().filter(|(name, _)| *name != "conditions") {
-            let (words, path) = (tone::words(name), format!("{path}.{name:.100}"));
+            let (words, path) = (sentiment::words(name), format!("{path}.{name:.100}"));
             if words.iter().any(|word| is_among(word, NOT_PRESENT)) {
                 continue;
             }
-            let tone = field_tone(&words, value).map(|it| self.in_context(it, text(value), &path));
+            let sentiment =
+                of_field(&words, value).map(|it| self.in_context(it, text(value), &path));
             // The summary has allowed for a part that is switched off, such as a `streamStatus`.
             let is_of_a_part = words.len() > 1 && value.is_string();
-            let is_allowed_for = self.has_summary && is_of_a_part && tone == Some(Tone::Lacking);
-            if !is_allowed_for && let Some(tone) = tone {
+            let is_allowed_for =
+                self.has_summary && is_of_a_part && sentiment == Some(Sentiment::Lacking);
+            if !is_allowed_for && let Some(sentiment) = sentiment {
                 let value = value.as_str().map_or_else(|| value.to_string(), Into::into);
                 let mut sign = format!("{path} is {value:.MESSAGE_CHARS$}");
                 let why = holder.get("message").map_or("", text);
-                if !why.is_empty() && tone != Tone::Good {
+                if !why.is_empty() && sentiment != Sentiment::Good {
                     sign += &format!(" ({why:.MESSAGE_CHARS$})");
                 }
-                self.add(tone, sign);
+                self.add(sentiment, sign);
             }
             self.read_count(holder, name, &words, &path);
             if depth > 0 {
@@ -180,10 +184,12 @@ impl Signs<'_> {
             others.retain(|entry| !text(&entry["type"]).starts_with("Last"));
         }
         for entry in summaries.into_iter().chain(others) {
-            let tone = condition_tone(entry);
-            if let Some(tone) = tone.map(|tone| self.in_context(tone, text(&entry["type"]), path)) {
+            let sentiment = of_condition(entry);
+            if let Some(sentiment) =
+                sentiment.map(|sentiment| self.in_context(sentiment, text(&entry["type"]), path))
+            {
                 let place = if path.is_empty() { String::new() } else { format!(" in {path}") };
-                self.add(tone, status::describe(text(&entry["type"]), entry) + &place);
+                self.add(sentiment, status::describe(text(&entry["type"]), entry) + &place);
             }
         }
     }
@@ -220,8 +226,8 @@ impl Signs<'_> {
         if let Some(wanted) =
             wanted.and_then(Value::as_i64).or(fraction.map(|it| it.1)).filter(|wanted| *wanted > 0)
         {
-            let tone = if count < wanted { Tone::Lacking } else { Tone::Good };
-            self.add(tone, format!("{path} is {count} of {wanted}"));
+            let sentiment = if count < wanted { Sentiment::Lacking } else { Sentiment::Good };
+            self.add(sentiment, format!("{path} is {count} of {wanted}"));
         }
     }
 
@@ -242,51 +248,57 @@ impl Signs<'_> {
             return;
         };
         match super::rollout(wanted, updated, all, available) {
-            Some(reason) => self.add(Tone::Lacking, reason),
-            None => self.add(Tone::Good, String::new()),
+            Some(reason) => self.add(Sentiment::Lacking, reason),
+            None => self.add(Sentiment::Good, String::new()),
         }
     }
 }
 
-fn condition_tone(entry: &Value) -> Option<Tone> {
-    let (kind, reason) = (text(&entry["type"]), tone::of(text(&entry["reason"])));
+fn of_condition(entry: &Value) -> Option<Sentiment> {
+    let (kind, reason) = (text(&entry["type"]), sentiment::of(text(&entry["reason"])));
     let holds = match &entry["status"] {
         Value::Bool(holds) => Some(*holds),
         // Argo CD's conditions have no status, and are there only while they hold.
         Value::Null if entry.get("reason").is_none() => Some(true),
         status => text(status).to_ascii_lowercase().parse().ok(),
     };
-    let is_optional = tone::words(kind).iter().any(|word| is_among(word, OPTIONAL));
-    match (tone::of(kind), holds) {
-        (Some(Tone::Good), Some(true))
-            if tone::words(kind).last().is_some_and(|it| is_among(it, FIRST_STEPS)) =>
+    let is_optional = sentiment::words(kind).iter().any(|word| is_among(word, OPTIONAL));
+    match (sentiment::of(kind), holds) {
+        (Some(Sentiment::Good), Some(true))
+            if sentiment::words(kind).last().is_some_and(|it| is_among(it, FIRST_STEPS)) =>
         {
             None
         }
         // As in a Deployment, `Progressing` may stay true, with a reason that says it is done.
-        (Some(Tone::Busy), _) if reason == Some(Tone::Good) => None,
-        (tone, Some(true)) => tone,
-        (Some(Tone::Bad | Tone::Lacking), _) => None,
-        _ if reason == Some(Tone::Bad) => reason,
-        (Some(Tone::Good), _) if reason == Some(Tone::Busy) && SUMMARIES.contains(&kind) => reason,
-        (Some(Tone::Good), _) if !is_optional => Some(Tone::Lacking),
-        (Some(Tone::Busy), None) => Some(Tone::Lacking),
+        (Some(Sentiment::Busy), _) if reason == Some(Sentiment::Good) => None,
+        (sentiment, Some(true)) => sentiment,
+        (Some(Sentiment::Bad | Sentiment::Lacking), _) => None,
+        _ if reason == Some(Sentiment::Bad) => reason,
+        (Some(Sentiment::Good), _)
+            if reason == Some(Sentiment::Busy) && SUMMARIES.contains(&kind) =>
+        {
+            reason
+        }
+        (Some(Sentiment::Good), _) if !is_optional => Some(Sentiment::Lacking),
+        (Some(Sentiment::Busy), None) => Some(Sentiment::Lacking),
         _ => None,
     }
 }
 
-fn field_tone(name: &[String], value: &Value) -> Option<Tone> {
+fn of_field(name: &[String], value: &Value) -> Option<Sentiment> {
     let (first, last) = (name.first()?, name.last()?);
     let is_error = is_among(first, "err error failure")
         && (first == last || is_among(last, "description message msg reason"));
     let is_verdict = is_among(first, "applied available healthy pass ready valid");
     Some(match value {
-        Value::String(state) if is_among(last, STATES) => tone::of(state)?,
-        Value::Bool(true) if is_verdict => Tone::Good,
-        Value::Bool(false) if is_verdict => Tone::Lacking,
-        Value::String(level) if last == "level" => tone::of(level).filter(|it| *it == Tone::Bad)?,
-        Value::String(message) if is_error && !message.is_empty() => Tone::Bad,
-        Value::Array(errors) if last == "errors" && !errors.is_empty() => Tone::Bad,
+        Value::String(state) if is_among(last, STATES) => sentiment::of(state)?,
+        Value::Bool(true) if is_verdict => Sentiment::Good,
+        Value::Bool(false) if is_verdict => Sentiment::Lacking,
+        Value::String(level) if last == "level" => {
+            sentiment::of(level).filter(|it| *it == Sentiment::Bad)?
+        }
+        Value::String(message) if is_error && !message.is_empty() => Sentiment::Bad,
+        Value::Array(errors) if last == "errors" && !errors.is_empty() => Sentiment::Bad,
         _ => return None,
     })
 }

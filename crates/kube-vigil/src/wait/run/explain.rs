@@ -5,19 +5,19 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{LAST_LOOK, LOOK_TIMEOUT, LastList, Run};
+use super::{GRACE, LastList, READ_TIMEOUT, Run};
 use crate::{Error, ErrorKind, Health, Monitor, Object, State, wait::progress::Standing};
 
 const NAMED_IN_PROGRESS: usize = 3;
 const NAMED_AT_TIMEOUT: usize = 20;
-const LOOKED_INTO_AT_TIMEOUT: usize = 5;
+const DIAGNOSED_AT_TIMEOUT: usize = 5;
 
 impl<K: 'static> Run<K> {
     pub(super) fn report(&mut self) {
         if self.on_progress.is_none() {
             return;
         }
-        let mut progress = self.judge.progress(NAMED_IN_PROGRESS, &self.inquiry);
+        let mut progress = self.judge.progress(NAMED_IN_PROGRESS, &self.diagnostics);
         // Ages would be news at every tick, so they are left out.
         if let Some(health) = self.troubled().map(Monitor::health) {
             let cause = health.last_error.map(|error| format!(" ({error})")).unwrap_or_default();
@@ -39,12 +39,12 @@ impl<K: 'static> Run<K> {
         [State::Stale, State::Syncing, State::Reconnecting].into_iter().find_map(in_state)
     }
 
-    async fn look_once_more(&mut self, objects: Vec<Object<K>>, limit: Duration) {
+    async fn diagnose_once_more(&mut self, objects: Vec<Object<K>>, limit: Duration) {
         if self.judge.goal.is_readiness() {
             for (object, causes) in
-                join_all(objects.into_iter().map(|it| self.look(it, limit))).await
+                join_all(objects.into_iter().map(|it| self.diagnose(it, limit))).await
             {
-                self.inquiry.record(&object, causes, Instant::now());
+                self.diagnostics.record(&object, causes, Instant::now());
             }
         }
     }
@@ -52,11 +52,11 @@ impl<K: 'static> Run<K> {
     pub(super) async fn explain_failure(&mut self, error: Error) -> Error {
         let Some((object, standing)) = self.judge.culprit.clone() else { return error };
         if standing == Standing::Failed {
-            self.inquiry.review(std::slice::from_ref(&object), Instant::now());
-            self.look_once_more(vec![object.clone()], LOOK_TIMEOUT).await;
+            self.diagnostics.review(std::slice::from_ref(&object), Instant::now());
+            self.diagnose_once_more(vec![object.clone()], READ_TIMEOUT).await;
         }
         // A failed pod's reason is its cause already.
-        let cause = self.inquiry.causes(object.uid()).first();
+        let cause = self.diagnostics.causes(object.uid()).first();
         match cause.filter(|cause| standing == Standing::Stuck || !cause.is_about(object.name())) {
             Some(cause) => Error::new(error.kind(), format!("{error}; {cause}")),
             None => error,
@@ -65,9 +65,9 @@ impl<K: 'static> Run<K> {
 
     pub(super) async fn explain_timeout(&mut self, limit: Duration) -> Error {
         let mut unmet = self.judge.unmet();
-        unmet.truncate(LOOKED_INTO_AT_TIMEOUT);
-        self.look_once_more(unmet, LAST_LOOK).await;
-        let unmet = self.judge.progress(NAMED_AT_TIMEOUT, &self.inquiry).summary;
+        unmet.truncate(DIAGNOSED_AT_TIMEOUT);
+        self.diagnose_once_more(unmet, GRACE).await;
+        let unmet = self.judge.progress(NAMED_AT_TIMEOUT, &self.diagnostics).summary;
         if self.is_checked() {
             return Error::new(ErrorKind::Timeout, format!("not met right now: {unmet}"));
         }
@@ -93,7 +93,7 @@ impl<K: 'static> Run<K> {
             message += &format!("; the view was {health}");
         }
         if self.views.iter().any(|view| view.last_list != LastList::NotAwaited) {
-            message += &format!("; a last list did not come in {LAST_LOOK:?}");
+            message += &format!("; a last list did not come in {GRACE:?}");
         }
         Error::new(ErrorKind::Timeout, message)
     }

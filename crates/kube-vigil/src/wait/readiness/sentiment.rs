@@ -3,7 +3,7 @@
 use crate::wait::status::is_among;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tone {
+pub(super) enum Sentiment {
     Good,
     Busy,
     /// The denial of something good, such as `NotReady`. It says neither that work goes on nor
@@ -49,49 +49,55 @@ pub(super) fn words(text: &str) -> Vec<String> {
     spaced.split_whitespace().map(Into::into).collect()
 }
 
-/// A bad word decides, then a wait, and then the last word that has a tone.
-pub(super) fn of(text: &str) -> Option<Tone> {
+/// A bad word decides, then a wait, and then the last word that has a sentiment.
+pub(super) fn of(text: &str) -> Option<Sentiment> {
     let words = words(text);
-    let (mut tone, mut is_denied, mut is_awaiting) = (None, false, false);
+    let (mut sentiment, mut is_denied, mut is_awaiting) = (None, false, false);
     let mut rest = &words[..];
     while let Some(word) = rest.first() {
         // Phrases such as "up to date" and "not found" count as one word.
         let phrase =
             (2..=3).find_map(|length| Some((listed(&rest.get(..length)?.concat())?, length)));
         let (found, length) =
-            phrase.map_or((of_word(word), 1), |(tone, length)| (Some(tone), length));
-        tone = match found {
-            Some(Tone::Bad) if !is_denied => return found,
-            Some(Tone::Good) if words.iter().any(|word| word == "partially") => Some(Tone::Lacking),
-            Some(Tone::Bad | Tone::Lacking) if is_denied => Some(Tone::Good),
-            Some(Tone::Good) if is_denied => Some(Tone::Lacking),
-            Some(Tone::Busy) if is_denied => tone,
-            _ => found.or(tone),
+            phrase.map_or((of_word(word), 1), |(sentiment, length)| (Some(sentiment), length));
+        sentiment = match found {
+            Some(Sentiment::Bad) if !is_denied => return found,
+            Some(Sentiment::Good) if words.iter().any(|word| word == "partially") => {
+                Some(Sentiment::Lacking)
+            }
+            Some(Sentiment::Bad | Sentiment::Lacking) if is_denied => Some(Sentiment::Good),
+            Some(Sentiment::Good) if is_denied => Some(Sentiment::Lacking),
+            Some(Sentiment::Busy) if is_denied => sentiment,
+            _ => found.or(sentiment),
         };
         is_awaiting |= !is_denied && is_among(word, AWAITING);
         is_denied = is_among(word, "no non not") && length == 1 || is_denied && found.is_none();
         rest = &rest[length..];
     }
-    if is_awaiting { Some(Tone::Busy) } else { tone }
+    if is_awaiting { Some(Sentiment::Busy) } else { sentiment }
 }
 
-fn listed(word: &str) -> Option<Tone> {
-    let lists =
-        [(GOOD, Tone::Good), (BUSY, Tone::Busy), (BAD, Tone::Bad), (LACKING, Tone::Lacking)];
-    lists.into_iter().find(|(list, _)| is_among(word, list)).map(|(_, tone)| tone)
+fn listed(word: &str) -> Option<Sentiment> {
+    let lists = [
+        (GOOD, Sentiment::Good),
+        (BUSY, Sentiment::Busy),
+        (BAD, Sentiment::Bad),
+        (LACKING, Sentiment::Lacking),
+    ];
+    lists.into_iter().find(|(list, _)| is_among(word, list)).map(|(_, sentiment)| sentiment)
 }
 
-fn of_word(word: &str) -> Option<Tone> {
-    listed(word).or((word.ends_with("ing") && !is_among(word, NOUNS)).then_some(Tone::Busy))
+fn of_word(word: &str) -> Option<Sentiment> {
+    listed(word).or((word.ends_with("ing") && !is_among(word, NOUNS)).then_some(Sentiment::Busy))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Tone::*, *};
+    use super::{Sentiment::*, *};
 
     #[test]
     fn phrases_have_the_tone_that_a_person_would_hear() {
-        for (tone, phrases) in [
+        for (sentiment, phrases) in [
             (
                 Some(Good),
                 "Ready|UP_TO_DATE|ScalingActive|NoErrors|Cluster in healthy state|DNSReady",
@@ -104,7 +110,7 @@ mod tests {
             ),
             (None, "|Monitoring|Teal|日本語"),
         ] {
-            phrases.split('|').for_each(|phrase| assert_eq!(of(phrase), tone, "{phrase}"));
+            phrases.split('|').for_each(|phrase| assert_eq!(of(phrase), sentiment, "{phrase}"));
         }
     }
 }

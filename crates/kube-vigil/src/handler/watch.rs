@@ -10,7 +10,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use kube_vigil_proto::Time;
 
 use super::{
-    backlog::{Job, Key},
+    backlog::{Job, RecordKey},
     intake::Intake,
 };
 use crate::{Error, Health, Object, Result, checkpoint::Journal, engine::HandlerCounts};
@@ -19,12 +19,12 @@ use crate::{Error, Health, Object, Result, checkpoint::Journal, engine::HandlerC
 /// leaves most of that for the disk.
 const SAVE_DELAY: Duration = Duration::from_millis(200);
 
-pub(super) struct Source<K> {
+pub(super) struct HandledWatch<K> {
     pub(super) intake: Arc<Intake<K>>,
     pub(super) journal: Option<Journal>,
     pub(super) counts: HandlerCounts,
     /// The events for the next call, under their key.
-    pub(super) part: Option<(Key, Vec<Job<Object<K>>>)>,
+    pub(super) part: Option<(RecordKey, Vec<Job<Object<K>>>)>,
     closing: Closing,
     /// Completes when the first list has worked or failed. A batch waits for no more than that.
     first_list: Option<BoxFuture<'static, ()>>,
@@ -39,7 +39,7 @@ enum Closing {
     ByUs,
 }
 
-impl<K> Source<K> {
+impl<K> HandledWatch<K> {
     pub(super) fn new(
         intake: Arc<Intake<K>>,
         journal: Option<Journal>,
@@ -102,7 +102,7 @@ impl<K> Source<K> {
         } else if self.has_ended() {
             !ledger.is_drained()
         } else if ledger.is_synced() {
-            ledger.books.outstanding() > 0
+            ledger.tracker.outstanding() > 0
         } else {
             !self.intake.monitor.has_failed_to_sync()
         }
@@ -118,7 +118,7 @@ impl<K> Source<K> {
     }
 
     /// After a failure, it gives the key's failures in a row, and how long it rests.
-    pub(super) fn settle(&mut self, key: Key, is_done: bool) -> Option<(u32, Duration)> {
+    pub(super) fn settle(&mut self, key: RecordKey, is_done: bool) -> Option<(u32, Duration)> {
         let (now, mut ledger) = (self.intake.monitor.now(), self.intake.ledger());
         self.counts.calls += 1;
         self.counts.failures += u64::from(!is_done);
@@ -141,18 +141,19 @@ impl<K> Source<K> {
     pub(super) fn save_if_due(&mut self) -> Option<Duration> {
         let (Some(journal), None) = (&self.journal, &self.saving) else { return None };
         let (now, mut ledger) = (self.intake.monitor.now(), self.intake.ledger());
-        if self.save_at.is_none() && ledger.books.has_unsaved() {
+        if self.save_at.is_none() && ledger.tracker.has_unsaved() {
             self.save_at = Some(now + SAVE_DELAY);
         }
         if ledger.is_waiting_for_save() || self.save_at.is_some_and(|at| at <= now) {
             self.save_at = None;
-            self.saving = ledger.books.begin_save().map(|it| journal.save(it.progress, it.records));
+            self.saving =
+                ledger.tracker.begin_save().map(|it| journal.save(it.progress, it.records));
         }
         self.save_at.map(|at| at - now)
     }
 
     pub(super) async fn save_at_the_end(&mut self) -> Result<()> {
-        let last = self.intake.ledger().books.begin_save();
+        let last = self.intake.ledger().tracker.begin_save();
         let Some((journal, save)) = self.journal.as_ref().zip(last) else { return Ok(()) };
         journal.save(save.progress, save.records).await
     }
@@ -171,7 +172,7 @@ impl<K> Source<K> {
         let Some(saving) = &mut self.saving else { return Poll::Pending };
         let saved = ready!(saving.poll_unpin(cx));
         self.saving = None;
-        Poll::Ready(saved.map(|()| self.intake.ledger().books.saved()))
+        Poll::Ready(saved.map(|()| self.intake.ledger().tracker.saved()))
     }
 
     fn has_ended(&self) -> bool {
@@ -180,7 +181,7 @@ impl<K> Source<K> {
 }
 
 /// However the task ends, the watch does not go on filling a ledger that nobody reads.
-impl<K> Drop for Source<K> {
+impl<K> Drop for HandledWatch<K> {
     fn drop(&mut self) {
         if !self.has_ended() {
             self.intake.monitor.close();

@@ -1,4 +1,4 @@
-//! One look behind an object that is not ready: at its current pods and its Warning events.
+//! Reads what may explain an object that is not ready: its current pods and its Warning events.
 
 use http::Method;
 use serde::de::DeserializeOwned;

@@ -5,7 +5,7 @@ use crate::{
     selection::Collection,
     wait::{
         Hindrance, Progress,
-        inquiry::Inquiry,
+        diagnostics::Diagnostics,
         progress::{Entry, Standing},
     },
 };
@@ -14,10 +14,10 @@ const CAUSES_PER_ENTRY: usize = 10;
 
 impl<K> Judge<K> {
     /// Its summary names at most `most` of the things that are unmet.
-    pub(in crate::wait) fn progress(&self, most: usize, inquiry: &Inquiry) -> Progress {
+    pub(in crate::wait) fn progress(&self, most: usize, diagnostics: &Diagnostics) -> Progress {
         let (met, unmet, absent) = self.counts();
         let total = met + unmet + if self.goal.is_deletion() { 0 } else { absent };
-        let (entries, phrases): (Vec<_>, Vec<_>) = self.entries(inquiry).take(ENTRIES).unzip();
+        let (entries, phrases): (Vec<_>, Vec<_>) = self.entries(diagnostics).take(ENTRIES).unzip();
         let mut parts = Vec::new();
         if !self.views.iter().all(|view| view.synced) {
             parts.push("the first list is not complete yet".into());
@@ -41,21 +41,22 @@ impl<K> Judge<K> {
     /// The culprit, what is absent, what is unmet and what is met, the first three with a phrase.
     fn entries<'a>(
         &'a self,
-        inquiry: &'a Inquiry,
+        diagnostics: &'a Diagnostics,
     ) -> impl Iterator<Item = (Entry, Option<String>)> {
-        let unmet_entry =
-            move |view: &View<K>, Unmet { object, finding, .. }: &Unmet<K>, standing| {
-                let causes =
-                    inquiry.causes(object.uid()).iter().take(CAUSES_PER_ENTRY).cloned().collect();
-                let entry = Entry {
-                    hindrance: Some(finding.hindrance()),
-                    reason: finding.reason(),
-                    causes,
-                    ..view.entry(object.namespace(), object.name(), standing)
-                };
-                let phrase = format!("{}: {}", view.label(object.id()), entry.why());
-                (entry, Some(phrase))
+        let unmet_entry = move |view: &View<K>,
+                                Unmet { object, finding, .. }: &Unmet<K>,
+                                standing| {
+            let causes =
+                diagnostics.causes(object.uid()).iter().take(CAUSES_PER_ENTRY).cloned().collect();
+            let entry = Entry {
+                hindrance: Some(finding.hindrance()),
+                reason: finding.reason(),
+                causes,
+                ..view.entry(object.namespace(), object.name(), standing)
             };
+            let phrase = format!("{}: {}", view.label(object.id()), entry.why());
+            (entry, Some(phrase))
+        };
         let views = || self.views.iter();
         let culprit_key = self.culprit.as_ref().map(|(object, _)| key(object.id()));
         let culprit = self.culprit.as_ref().and_then(|(object, standing)| {

@@ -8,11 +8,11 @@ const STUCK_AFTER: Duration = Duration::from_secs(60);
 /// By default that gives ten minutes, as a Deployment's progress deadline does.
 const STANDSTILL_FACTOR: u32 = 10;
 /// How long a controller gets to take back a failure that may be of an earlier spec.
-const SECOND_THOUGHTS: Duration = Duration::from_secs(3);
+const FAILURE_GRACE: Duration = Duration::from_secs(3);
 
 /// Each limit is `None` for never.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Patience {
+pub(crate) struct Limits {
     /// For one object with something wrong.
     pub(super) trouble: Option<Duration>,
     /// For a wait in which all that is left needs someone to act.
@@ -21,7 +21,7 @@ pub(crate) struct Patience {
     standstill: Option<Duration>,
 }
 
-impl Patience {
+impl Limits {
     /// A wait in which nothing happens need not be in trouble: a file may yet be applied, and an
     /// operator may be slow. So if the user has given a timeout, that says how long to wait for them.
     pub(crate) fn new(stuck_after: Option<Duration>, timeout: Option<Duration>) -> Self {
@@ -39,7 +39,7 @@ impl Patience {
     /// How long one object may stay like this, whatever the others do.
     pub(super) fn with_object(&self, finding: &Finding) -> Option<Duration> {
         match finding {
-            Finding::Failing(_) => Some(SECOND_THOUGHTS),
+            Finding::Failing(_) => Some(FAILURE_GRACE),
             Finding::Troubled(_) | Finding::UnknownStatus(_) => self.trouble,
             _ => None,
         }
@@ -69,11 +69,9 @@ mod tests {
             (Some(5), Some(9000), [None, None, Some(5), Some(5)]),
             (Some(0), None, [None; 4]),
         ] {
-            let patience = Patience::new(
-                stuck_after.map(Duration::from_secs),
-                timeout.map(Duration::from_secs),
-            );
-            let limit = |it: Finding| patience.with_object(&it).or(patience.with_standstill(&it));
+            let limits =
+                Limits::new(stuck_after.map(Duration::from_secs), timeout.map(Duration::from_secs));
+            let limit = |it: Finding| limits.with_object(&it).or(limits.with_standstill(&it));
             assert_eq!(
                 findings.map(|it| limit(it(String::new())).map(|it| it.as_secs())),
                 expected

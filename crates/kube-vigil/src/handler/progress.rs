@@ -7,19 +7,19 @@ use std::{
 
 use kube_vigil_proto::{Identity, Time, version::precedes};
 
-use super::backlog::{Key, key};
+use super::backlog::{RecordKey, key};
 use crate::{
     checkpoint::{Progress, Record, Saved},
     engine::{Change, Verb},
 };
 
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct ProgressTracker {
     /// For each waiting or running job, by its first event: the position just before that event,
     /// and when it came.
     outstanding: BTreeMap<u64, (Position, Time)>,
     /// What an earlier run left pending and the watch has not mentioned since.
-    interrupted: HashMap<Key, Identity>,
+    interrupted: HashMap<RecordKey, Identity>,
     /// A skipped initial state is saved whole or not at all, so that no later start skips anything.
     pub(super) is_skipping: bool,
     received: u64,
@@ -30,7 +30,7 @@ pub(super) struct Books {
     /// The events up to this number are deletions that the last leader may have left undone.
     inherited: u64,
     /// What the checkpoint is to hold for a name once such a deletion is done.
-    successors: HashMap<Key, Record>,
+    successors: HashMap<RecordKey, Record>,
     /// The term of the Lease that this run is in.
     term: Option<String>,
     /// There is none without a checkpoint.
@@ -53,7 +53,7 @@ struct Position {
 /// What the checkpoint lacks.
 #[derive(Default)]
 struct Unsaved {
-    records: HashMap<Key, Option<Record>>,
+    records: HashMap<RecordKey, Option<Record>>,
     saved_progress: Option<Progress>,
     saves_begun: u64,
     saves_done: u64,
@@ -62,10 +62,10 @@ struct Unsaved {
 /// One atomic save.
 pub(super) struct Save {
     pub(super) progress: Progress,
-    pub(super) records: HashMap<Key, Option<Record>>,
+    pub(super) records: HashMap<RecordKey, Option<Record>>,
 }
 
-impl Books {
+impl ProgressTracker {
     /// `saved` is `None` where there is no checkpoint.
     pub(super) fn new(saved: Option<&Saved>, changes_only: bool) -> Self {
         let header = saved.and_then(|saved| saved.header.as_ref());
@@ -73,7 +73,8 @@ impl Books {
         let verified_at = header.and_then(|header| header.progress.verified_at);
         let is_exact = saved.and_then(Saved::resume_version).is_some();
         let pending = saved.iter().flat_map(|saved| &saved.records).filter(|record| record.pending);
-        // Work that an earlier run did beyond the version counts as event 1.
+        // An earlier run may have done work beyond the saved version. That counts as event 1, so
+        // that saves go on saying so until the watch reaches a version that covers it.
         let done = u64::from(!is_exact);
         Self {
             interrupted: pending
@@ -110,7 +111,7 @@ impl Books {
 
     /// Turns a change into what the handler is owed, if an earlier run was interrupted at this
     /// object. Tells whether the handler may know of its UID already.
-    pub(super) fn resume<B>(&mut self, key: &Key, change: &mut Change<B>) -> bool {
+    pub(super) fn resume<B>(&mut self, key: &RecordKey, change: &mut Change<B>) -> bool {
         self.position.is_passed = true;
         match (self.interrupted.remove(key), change.verb) {
             (None, Verb::Added) => return false,
@@ -176,13 +177,13 @@ impl Books {
     }
 
     /// The handler is about to see this UID. Gives the save that must come first.
-    pub(super) fn record_pending(&mut self, key: &Key, id: &Identity) -> Option<u64> {
+    pub(super) fn record_pending(&mut self, key: &RecordKey, id: &Identity) -> Option<u64> {
         self.record(key, Some(Record { identity: id.clone(), pending: true }));
         self.unsaved.as_ref().map(|unsaved| unsaved.saves_begun + 1)
     }
 
     /// `number` is that of the last event that went into the change.
-    pub(super) fn record_done<B>(&mut self, key: &Key, change: &Change<B>, number: u64) {
+    pub(super) fn record_done<B>(&mut self, key: &RecordKey, change: &Change<B>, number: u64) {
         let record = match change.verb {
             Verb::Deleted { .. } if number <= self.inherited => self.successors.get(key).cloned(),
             Verb::Deleted { .. } => None,
@@ -195,7 +196,7 @@ impl Books {
     }
 
     /// The object came and went unseen.
-    pub(super) fn forget(&mut self, key: &Key) {
+    pub(super) fn forget(&mut self, key: &RecordKey) {
         self.record(key, None);
     }
 
@@ -240,7 +241,7 @@ impl Books {
         }
     }
 
-    fn record(&mut self, key: &Key, record: Option<Record>) {
+    fn record(&mut self, key: &RecordKey, record: Option<Record>) {
         if let Some(unsaved) = &mut self.unsaved {
             unsaved.records.insert(key.clone(), record);
         }

@@ -1,4 +1,5 @@
-//! When to look behind each object that is not ready, and when its trouble has lasted too long.
+//! When to diagnose each object that is not ready, by listing its pods and events, and when the
+//! trouble that this finds has lasted too long. No I/O and no clock.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,21 +8,21 @@ use tokio::time::Instant;
 use super::causes::Cause;
 use crate::Object;
 
-/// A look takes up to five lists, and this lies between any two.
-const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
-/// Between two looks at one object lies a tenth of the time that it has been waited for, within these.
+/// A diagnosis takes up to five lists, so the server gets this pause after each.
+const LEAST_GAP: Duration = Duration::from_millis(500);
+/// An object is diagnosed again after a tenth of the time that it has been waited for, within these.
 const INTERVAL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
-const FIRST_LOOK: Duration = Duration::from_secs(1);
+const FIRST_DELAY: Duration = Duration::from_secs(1);
 
-pub(super) struct Inquiry {
+pub(super) struct Diagnostics {
     stuck_after: Option<Duration>,
     /// By UID.
-    cases: HashMap<String, Case>,
+    by_uid: HashMap<String, Diagnosis>,
     not_before: Instant,
 }
 
 /// One generation of one object.
-struct Case {
+struct Diagnosis {
     version: String,
     generation: Option<i64>,
     opened_at: Instant,
@@ -31,33 +32,35 @@ struct Case {
     spells: HashMap<String, (Instant, Instant)>,
 }
 
-impl Inquiry {
+impl Diagnostics {
     pub(super) fn new(stuck_after: Option<Duration>, now: Instant) -> Self {
-        Self { stuck_after, cases: HashMap::new(), not_before: now }
+        Self { stuck_after, by_uid: HashMap::new(), not_before: now }
     }
 
-    /// Keeps a case for each of these objects and no other, and gives one that is due for a look.
+    /// Forgets all objects but these, and gives one that is due for a diagnosis.
     pub(super) fn review<K>(&mut self, unready: &[Object<K>], now: Instant) -> Option<Object<K>> {
-        self.cases.retain(|uid, _| unready.iter().any(|object| object.uid() == uid));
+        self.by_uid.retain(|uid, _| unready.iter().any(|object| object.uid() == uid));
         for object in unready {
-            let case =
-                self.cases.entry(object.uid().into()).or_insert_with(|| Case::new(object, now));
-            if case.version != object.resource_version() {
-                if case.generation != object.generation() {
-                    *case = Case::new(object, now);
+            let diagnosis = self
+                .by_uid
+                .entry(object.uid().into())
+                .or_insert_with(|| Diagnosis::new(object, now));
+            if diagnosis.version != object.resource_version() {
+                if diagnosis.generation != object.generation() {
+                    *diagnosis = Diagnosis::new(object, now);
                 }
-                case.version = object.resource_version().into();
-                case.due = case.due.min(now + INTERVAL.0);
+                diagnosis.version = object.resource_version().into();
+                diagnosis.due = diagnosis.due.min(now + INTERVAL.0);
             }
         }
         if now < self.not_before {
             return None;
         }
-        let due = |object: &&Object<K>| self.cases[object.uid()].due;
+        let due = |object: &&Object<K>| self.by_uid[object.uid()].due;
         unready.iter().min_by_key(due).filter(|it| due(it) <= now).cloned()
     }
 
-    /// Takes in what a look at this state of an object found, which is `None` if the look failed.
+    /// Takes in the causes that were found for this state of an object, unless the lists failed.
     /// Tells whether the object is stuck.
     pub(super) fn record<K>(
         &mut self,
@@ -65,38 +68,41 @@ impl Inquiry {
         causes: Option<Vec<Cause>>,
         now: Instant,
     ) -> bool {
-        self.not_before = now + BETWEEN_LOOKS;
-        let case = self.cases.entry(object.uid().into()).or_insert_with(|| Case::new(object, now));
-        case.due = now + ((now - case.opened_at) / 10).clamp(INTERVAL.0, INTERVAL.1);
+        self.not_before = now + LEAST_GAP;
+        let diagnosis =
+            self.by_uid.entry(object.uid().into()).or_insert_with(|| Diagnosis::new(object, now));
+        diagnosis.due = now + ((now - diagnosis.opened_at) / 10).clamp(INTERVAL.0, INTERVAL.1);
         match causes {
-            Some(causes) if case.generation == object.generation() => case.causes = causes,
+            Some(causes) if diagnosis.generation == object.generation() => {
+                diagnosis.causes = causes
+            }
             _ => return false,
         }
         let Some(limit) = self.stuck_after else { return false };
-        for name in case.causes.iter().filter_map(|cause| cause.stuck_as.clone()) {
-            case.spells.entry(name).or_insert((now, now)).1 = now;
+        for name in diagnosis.causes.iter().filter_map(|cause| cause.stuck_as.clone()) {
+            diagnosis.spells.entry(name).or_insert((now, now)).1 = now;
         }
         // A container in a crash loop runs now and then, and that does not end its spell.
-        case.spells.retain(|_, (_, last)| now - *last <= limit / 2);
-        for (first, _) in case.spells.values() {
-            let ends_at = (*first + limit).max(now + FIRST_LOOK);
-            case.due = case.due.min(now + (limit / 4).max(FIRST_LOOK)).min(ends_at);
+        diagnosis.spells.retain(|_, (_, last)| now - *last <= limit / 2);
+        for (first, _) in diagnosis.spells.values() {
+            let ends_at = (*first + limit).max(now + FIRST_DELAY);
+            diagnosis.due = diagnosis.due.min(now + (limit / 4).max(FIRST_DELAY)).min(ends_at);
         }
-        case.spells.values().any(|(first, last)| *last == now && *first + limit <= now)
+        diagnosis.spells.values().any(|(first, last)| *last == now && *first + limit <= now)
     }
 
     pub(super) fn causes(&self, uid: &str) -> &[Cause] {
-        self.cases.get(uid).map_or(&[], |case| &case.causes)
+        self.by_uid.get(uid).map_or(&[], |diagnosis| &diagnosis.causes)
     }
 }
 
-impl Case {
+impl Diagnosis {
     fn new<K>(object: &Object<K>, now: Instant) -> Self {
         Self {
             version: object.resource_version().into(),
             generation: object.generation(),
             opened_at: now,
-            due: now + FIRST_LOOK,
+            due: now + FIRST_DELAY,
             causes: Vec::new(),
             spells: HashMap::new(),
         }
@@ -117,19 +123,20 @@ mod tests {
         trouble_at: impl Fn(u64) -> Option<&'static str>,
     ) -> (Option<u64>, u32) {
         let start = Instant::now();
-        let (mut inquiry, mut looks) = (Inquiry::new(Some(Duration::from_secs(60)), start), 0);
+        let (mut diagnostics, mut looks) =
+            (Diagnostics::new(Some(Duration::from_secs(60)), start), 0);
         for second in 0..3600 {
             let (now, generation) = (start + Duration::from_secs(second), generation_at(second));
             let id = ObjectId(Identity::new("", "web", "uid", &generation.to_string()));
             let json = json!({"metadata": {"generation": generation}}).to_string();
-            let Some(object) = inquiry.review(&[Object::<()>::from_json(id, json.into())], now)
+            let Some(object) = diagnostics.review(&[Object::<()>::from_json(id, json.into())], now)
             else {
                 continue;
             };
             let causes = trouble_at(second)
                 .map(|name| Cause { stuck_as: Some(name.into()), ..Cause::default() });
             looks += 1;
-            if inquiry.record(&object, Some(Vec::from_iter(causes)), now) {
+            if diagnostics.record(&object, Some(Vec::from_iter(causes)), now) {
                 return (Some(second), looks);
             }
         }

@@ -8,7 +8,7 @@ use std::{
 use super::{Judge, key};
 use crate::{
     Error, ErrorKind, Object, Result,
-    wait::{Standing, patience::Patience, verdict::Finding},
+    wait::{Standing, limits::Limits, verdict::Finding},
 };
 
 impl<K> Judge<K> {
@@ -17,19 +17,19 @@ impl<K> Judge<K> {
     }
 
     /// How long the wait may stay as it is, and a number that changes when it does not.
-    pub(in crate::wait) fn standstill(&self, patience: &Patience) -> Option<(Duration, u64)> {
+    pub(in crate::wait) fn standstill(&self, limits: &Limits) -> Option<(Duration, u64)> {
         let (mut state, mut longest) = (DefaultHasher::new(), None);
         self.counts().hash(&mut state);
         for (object, finding) in self.findings() {
             (object.uid(), object.generation(), finding).hash(&mut state);
-            longest = longest.max(Some(patience.with_standstill(finding)?));
+            longest = longest.max(Some(limits.with_standstill(finding)?));
         }
         // An object that a file names should be there, and any other may come when it will.
         for view in self.views.iter().filter(|view| !view.absent.is_empty()) {
             if view.expected.is_empty() {
                 return None;
             }
-            longest = longest.max(Some(patience.neglect?));
+            longest = longest.max(Some(limits.neglect?));
         }
         if self.is_whole() { Some((longest?, state.finish())) } else { None }
     }
