@@ -411,8 +411,8 @@ impl Schedule<'_> {
     /// The earliest that another watch's probe may have been sent, and still serve us.
     pub(super) fn shared_probe_bound(&self, now: Time) -> Time {
         let after_the_last = self.newest_probe().map(|at| at + Duration::from_nanos(1));
-        let bounds = self.wanted_at.into_iter().chain(after_the_last);
-        bounds.fold(now.saturating_sub(self.probe_tolerance()), Time::max)
+        let least = self.wanted_at.max(after_the_last).unwrap_or_default();
+        least.max(now.saturating_sub(self.probe_tolerance()))
     }
 
     fn newest_probe(&self) -> Option<Time> {

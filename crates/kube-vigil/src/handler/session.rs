@@ -131,7 +131,7 @@ impl<K: Send + Sync + 'static> Plan<K> {
         let filter = self.filter.as_ref().map(ChangeFilter::renewed);
         let intake = Intake::new(ledger, filter, monitor, wakeup.clone());
         intake.report(Default::default());
-        if let Some(saved) = saved.filter(|_| is_restored) {
+        if is_restored && let Some(saved) = saved {
             let (version, verified_ago) =
                 (saved.resume_version().map(Into::into), saved.verified_ago());
             engine.restore(progress::known(saved), version, verified_ago);
