@@ -13,7 +13,6 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    fmt,
     future::ready,
     net::SocketAddr,
     sync::Arc,
@@ -41,7 +40,8 @@ const JSON: &str = "application/json";
 ///
 /// `/readyz` fails while a view is not current, and says which. `/livez` fails only if a watch's
 /// own task is wedged, since a restart does not mend an outage.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Admin {{ .. }}")]
 pub struct Admin(Arc<Mutex<Subjects>>);
 
 #[derive(Default)]
@@ -76,12 +76,6 @@ impl Drop for Tracked {
 impl Default for Admin {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl fmt::Debug for Admin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Admin").finish_non_exhaustive()
     }
 }
 

@@ -14,7 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// Where a connection or a file failed, its [`source`](std::error::Error::source) is the
 /// [`io::Error`]. The text is complete without it.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{:?}: {self}", _0.kind)]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone)]
@@ -319,12 +320,6 @@ impl fmt::Display for Error {
             c if c.is_control() => write!(f, "{}", c.escape_default()),
             c => write!(f, "{c}"),
         })
-    }
-}
-
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.0.kind)
     }
 }
 

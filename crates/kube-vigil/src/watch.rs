@@ -57,7 +57,9 @@ pub enum Event<K> {
 /// A running watch. It yields events until it is closed or gives up, and an error is always its
 /// last item. A consumer that does not keep up slows the watch down and loses nothing. Dropping it
 /// closes it.
+#[derive(derive_more::Debug)]
 #[must_use = "dropping a watch closes it"]
+#[debug("Watch({:?})", queue.monitor())]
 pub struct Watch<K> {
     queue: Queue<Event<K>>,
     filter: Option<ChangeFilter<K>>,
@@ -142,12 +144,6 @@ impl<K> Stream for Watch<K> {
                 return Poll::Ready(item);
             }
         }
-    }
-}
-
-impl<K> fmt::Debug for Watch<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Watch").field(self.queue.monitor()).finish()
     }
 }
 

@@ -117,32 +117,34 @@ impl ListFramer {
 }
 
 /// Why a body cannot be read. It never quotes the body, which could hold a secret.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display, derive_more::Error)]
 pub enum BadData {
-    #[error("malformed JSON at byte {at} of an object")]
+    #[display("malformed JSON at byte {at} of an object")]
     Malformed { at: usize },
-    #[error("HTML in place of JSON: something other than the API server answered")]
+    #[display("HTML in place of JSON: something other than the API server answered")]
     Html,
-    #[error("the response was cut off in the middle of an object")]
+    #[display("the response was cut off in the middle of an object")]
     CutOff,
-    #[error("an object is larger than the limit of 64 MiB")]
+    #[display("an object is larger than the limit of 64 MiB")]
     TooLarge,
-    #[error("an object is nested deeper than the limit of {MAX_DEPTH} levels")]
+    #[display("an object is nested deeper than the limit of {MAX_DEPTH} levels")]
     TooDeep,
-    #[error("an event has no known type, or no object")]
+    #[display("an event has no known type, or no object")]
     NotAnEvent,
-    #[error("the response is not a list: it has no items")]
+    #[display("the response is not a list: it has no items")]
     NotAList,
-    #[error("an object has no name")]
+    #[display("an object has no name")]
     NoName,
-    #[error("a list or an object has no resourceVersion, which a watch needs")]
+    #[display("a list or an object has no resourceVersion, which a watch needs")]
     NoVersion,
-    #[error("a page of the list names itself as the next one")]
+    #[display("a page of the list names itself as the next one")]
     PageRepeats,
-    #[error("the server's {message} has a field that this release does not know (number {number})")]
+    #[display(
+        "the server's {message} has a field that this release does not know (number {number})"
+    )]
     UnknownField { message: &'static str, number: u32 },
-    #[error("the server's protobuf {0}")]
-    UnusualProtobuf(&'static str),
+    #[display("the server's protobuf {_0}")]
+    UnusualProtobuf(#[error(not(source))] &'static str),
 }
 
 impl BadData {

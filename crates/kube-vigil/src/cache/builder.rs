@@ -1,6 +1,6 @@
 //! Sets a cache up and waits for its first sync.
 
-use std::{collections::BTreeSet, fmt, pin::Pin, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, pin::Pin, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use serde::{Serialize, de::DeserializeOwned};
@@ -22,7 +22,9 @@ const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PROOF: Duration = Duration::from_secs(5);
 
 /// A [`Cache`] being set up. Await it to start the watch and get the cache once it has synced.
+#[derive(derive_more::Debug)]
 #[must_use = "a cache starts when this is awaited"]
+#[debug("CacheBuilder({spec:?}, ..)")]
 pub struct CacheBuilder<K> {
     spec: WatchSpec,
     namespaces: Option<BTreeSet<String>>,
@@ -200,11 +202,5 @@ impl<K: 'static> IntoFuture for CacheBuilder<K> {
             cache.synced(patience).await?;
             Ok(cache)
         })
-    }
-}
-
-impl<K> fmt::Debug for CacheBuilder<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CacheBuilder").field("query", &self.spec).finish_non_exhaustive()
     }
 }

@@ -10,7 +10,7 @@ mod store;
 mod subscription;
 mod unseen;
 
-use std::{fmt, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{TryFutureExt, future::try_join_all};
 use kube_vigil_proto::version;
@@ -43,6 +43,8 @@ const EVENT_GRACE: Duration = Duration::from_millis(100);
 /// let token = tokens.get("auth", "token")?;
 /// # Ok(()) }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Cache(len: {}, {:?})", self.store().contents.read().len(), self.monitors())]
 pub struct Cache<K> {
     running: Arc<Running<K>>,
     /// Whether reads need a current view.
@@ -191,14 +193,5 @@ impl<K> Drop for Running<K> {
 impl<K> Clone for Cache<K> {
     fn clone(&self) -> Self {
         Self { running: self.running.clone(), is_checked: self.is_checked }
-    }
-}
-
-impl<K> fmt::Debug for Cache<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cache")
-            .field("len", &self.store().contents.read().len())
-            .field("monitors", &self.monitors())
-            .finish()
     }
 }

@@ -1,7 +1,6 @@
 //! One reader of a cache's changes.
 
 use std::{
-    fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -20,7 +19,9 @@ use crate::{Event, Object, Result};
 /// A subscriber holds up neither the cache nor other subscribers. Once it is a second or 4 MiB
 /// behind, its waiting events are merged per object: a re-created object is still deleted and then
 /// added, and one that came and went unseen is left out.
+#[derive(derive_more::Debug)]
 #[must_use = "a subscription does nothing unless it is read"]
+#[debug("Subscription({cache:?}, lag: {:?})", self.lag())]
 pub struct Subscription<K> {
     cache: Cache<K>,
     /// The first state, or a resync. It goes before the backlog.
@@ -119,14 +120,5 @@ impl<K> Stream for Subscription<K> {
         };
         this.ended = true;
         Poll::Ready(end.clone().map(Err))
-    }
-}
-
-impl<K> fmt::Debug for Subscription<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Subscription")
-            .field("cache", &self.cache)
-            .field("lag", &self.lag())
-            .finish()
     }
 }

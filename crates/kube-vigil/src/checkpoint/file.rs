@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    fmt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -29,7 +28,8 @@ const HANDOVER: Duration = Duration::from_secs(3);
 /// A file that is damaged, newer than this release, locked, or from another cluster or query is
 /// refused, and not a byte of it changes. If a save fails, as on a full disk, the file holds either
 /// that save or the one before, and the next use opens it again.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("FileCheckpoint({path:?})")]
 pub struct FileCheckpoint {
     path: Arc<Path>,
     shared: Arc<Mutex<Shared>>,
@@ -129,12 +129,6 @@ impl Checkpoint for FileCheckpoint {
     async fn save(&self, watch: &str, changes: Vec<(String, Option<String>)>) -> Result<()> {
         let (shared, watch) = (self.shared.clone(), watch.to_owned());
         blocking("save", &self.path, move || shared.lock().save(&watch, &changes)).await
-    }
-}
-
-impl fmt::Debug for FileCheckpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("FileCheckpoint").field(&self.path).finish()
     }
 }
 

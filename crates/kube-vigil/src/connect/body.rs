@@ -1,7 +1,6 @@
 //! Request and response bodies, over either version of HTTP.
 
 use std::{
-    fmt,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -59,7 +58,8 @@ impl Body for RequestBody {
 }
 
 /// A response's body. It keeps its connection open until it ends or is dropped.
-#[derive(Default)]
+#[derive(Default, derive_more::Debug)]
+#[debug("ResponseBody {{ .. }}")]
 pub struct ResponseBody(Option<Mutex<Box<dyn Body<Data = Bytes, Error = Error> + Send + Unpin>>>);
 
 impl ResponseBody {
@@ -93,11 +93,5 @@ impl Body for ResponseBody {
 
     fn is_end_stream(&self) -> bool {
         self.0.is_none()
-    }
-}
-
-impl fmt::Debug for ResponseBody {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseBody").finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! Settings that override the kubeconfig, named after kubectl's flags.
 
-use std::{ffi::OsString, fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{ffi::OsString, path::PathBuf, sync::Arc, time::Duration};
 
 use http::{HeaderValue, header};
 
@@ -25,8 +25,9 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
 /// let k8s = kube_vigil::Client::builder().context("staging").namespace("ci").build().await?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
 #[must_use]
+#[debug("ClientBuilder({:?}, context: {:?}, ..)", overrides.kubeconfig, overrides.context)]
 pub struct ClientBuilder {
     overrides: Overrides,
     variables: Option<Vec<(String, OsString)>>,
@@ -278,15 +279,6 @@ impl ClientBuilder {
             #[cfg(feature = "testing")]
             responder: Default::default(),
         })))
-    }
-}
-
-impl fmt::Debug for ClientBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ClientBuilder")
-            .field("kubeconfig", &self.overrides.kubeconfig)
-            .field("context", &self.overrides.context)
-            .finish_non_exhaustive()
     }
 }
 

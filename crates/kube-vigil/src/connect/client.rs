@@ -1,6 +1,6 @@
 //! The client: it gives each request its address, its credentials and a connection.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -20,7 +20,8 @@ use super::{
 use crate::{Error, ErrorKind, Result};
 
 /// A connection to one cluster. Clones share connections and credentials.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Client({:?}, namespace: {:?})", self.server(), self.default_namespace())]
 pub struct Client(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
@@ -182,14 +183,5 @@ impl Client {
             head.headers.insert(header::AUTHORIZATION, authorization.clone());
         }
         Ok(head)
-    }
-}
-
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client")
-            .field("server", &self.server())
-            .field("default_namespace", &self.default_namespace())
-            .finish_non_exhaustive()
     }
 }

@@ -1,11 +1,13 @@
 //! Matches a typed name against what the server offers, by kubectl's rules.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use super::documents::Resource;
 use crate::{ApiKind, Error, ErrorKind, Reason, Result, Status, error::invalid};
 
 /// `resource`, `resource.group` or `resource.version.group`, in any case.
+#[derive(derive_more::Display)]
+#[display("{typed}")]
 pub(super) struct Name {
     typed: String,
     resource: String,
@@ -77,12 +79,6 @@ impl Name {
         } else {
             group.starts_with(wanted).then_some(Fit::GroupPrefix)
         }
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.typed)
     }
 }
 

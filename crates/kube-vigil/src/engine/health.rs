@@ -45,9 +45,10 @@ pub struct Health {
 }
 
 /// The summary of a watch's [`Health`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, derive_more::Display)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
+#[display(rename_all = "lowercase")]
 pub enum State {
     /// The initial state is not complete yet, or a watch that began at a version has not caught up.
     Syncing,
@@ -62,36 +63,45 @@ pub enum State {
 }
 
 /// What a view's age rests on. A *probe* is a consistent read of the server's version.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, derive_more::Display)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Confirmation {
     /// An event reached a probe's version.
+    #[display("a probe and an event")]
     Event,
     /// A bookmark reached a probe's version.
+    #[display("a probe and a bookmark")]
     Bookmark,
     /// The weaker proof: a probe was answered, and then the stream closed on time with nothing
     /// left to send. Where the age is [unproven](Health::unproven), it is the close alone.
+    #[display("a probe and a renewal of the watch")]
     OnTimeClose,
     /// A list was read whole.
+    #[display("a list")]
     List,
     /// An audit found no difference.
+    #[display("an audit")]
     Audit,
     /// A probe gave a version that the watch had reached already.
+    #[display("a probe")]
     Probe,
 }
 
 /// Why a view's age cannot be proven. The watch then goes by streams that end as healthy ones do,
 /// and a cache refuses reads unless [that is accepted](crate::Query::accept_unproven_age).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, derive_more::Display)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Unproven {
     /// The server refuses probes: the user may not list, and the server has no streaming lists.
+    #[display("the server does not let this user list")]
     MayNotList,
     /// The kind's versions are no numbers, and its stream is never idle.
+    #[display("the kind's versions are no numbers")]
     UnorderedVersions,
     /// The server ignores `timeoutSeconds`, and no audit can stand in for the close.
+    #[display("the server ignores timeoutSeconds")]
     TimeoutIgnored,
 }
 
@@ -237,40 +247,5 @@ impl fmt::Display for Health {
             Some(error) if self.state != State::Live => write!(f, "; last error: {error}"),
             _ => Ok(()),
         }
-    }
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Syncing => "syncing",
-            Self::Live => "live",
-            Self::Reconnecting => "reconnecting",
-            Self::Stale => "stale",
-            Self::Ended => "ended",
-        })
-    }
-}
-
-impl fmt::Display for Confirmation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Event => "a probe and an event",
-            Self::Bookmark => "a probe and a bookmark",
-            Self::OnTimeClose => "a probe and a renewal of the watch",
-            Self::Probe => "a probe",
-            Self::List => "a list",
-            Self::Audit => "an audit",
-        })
-    }
-}
-
-impl fmt::Display for Unproven {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::MayNotList => "the server does not let this user list",
-            Self::UnorderedVersions => "the kind's versions are no numbers",
-            Self::TimeoutIgnored => "the server ignores timeoutSeconds",
-        })
     }
 }

@@ -1,6 +1,6 @@
 //! Finds kinds by their names. A watch's state machine decides when to ask again and when to give up.
 
-use std::{convert::identity, fmt, future::pending, time::Duration};
+use std::{convert::identity, future::pending, time::Duration};
 
 use futures_util::{
     FutureExt,
@@ -33,7 +33,9 @@ type Outcome = Result<Vec<ApiKind>, (Failure, Error)>;
 /// let certificates = k8s.dynamic(kind).watch();
 /// # Ok(()) }
 /// ```
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is sent until this is awaited"]
+#[debug("Lookup({wanted:?}, ..)")]
 pub struct Lookup<T> {
     client: Client,
     wanted: Wanted,
@@ -146,12 +148,6 @@ impl<T: 'static> IntoFuture for Lookup<T> {
 
     fn into_future(self) -> Self::IntoFuture {
         self.run().boxed()
-    }
-}
-
-impl<T> fmt::Debug for Lookup<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Lookup").field(&self.wanted).finish_non_exhaustive()
     }
 }
 

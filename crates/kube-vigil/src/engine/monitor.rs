@@ -1,7 +1,6 @@
 //! A handle on a running watch, for any task that wants to know how it is.
 
 use std::{
-    fmt,
     pin::pin,
     sync::{
         Arc,
@@ -23,7 +22,8 @@ use crate::{Error, ErrorKind, Result, duration::LONGEST_TIMEOUT};
 const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
 
 /// Reads a watch's health and notices, and can close it. Holding one does not keep the watch alive.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Monitor({}, {}, {})", _0.id, _0.resource, self.state())]
 pub struct Monitor(Arc<Shared>);
 
 #[derive(Default)]
@@ -331,16 +331,5 @@ impl Monitor {
         self.0.task.take();
         self.0.on_publish.notify_waiters();
         self.announce(error.map_or(Notice::Closed, |error| Notice::GaveUp { error }));
-    }
-}
-
-impl fmt::Debug for Monitor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Shared { id, resource, .. } = &*self.0;
-        f.debug_struct("Monitor")
-            .field("id", id)
-            .field("resource", resource)
-            .field("state", &self.state())
-            .finish()
     }
 }

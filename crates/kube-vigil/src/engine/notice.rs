@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    fmt,
     pin::Pin,
     sync::{Arc, Weak},
     task::{Context, Poll, Waker},
@@ -24,45 +23,59 @@ pub(super) const LOG_TARGET: &str = "kube_vigil::watch";
 /// Something that happened to a watch. Each fault gives one of the notices that carry an error.
 ///
 /// It serializes as its fields, and its name as `type`.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, derive_more::Display)]
 #[serde(tag = "type")]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text covers its fields")]
 pub enum Notice {
     /// The server accepted the watch, at the start or after trouble. Routine renewals are silent.
     #[non_exhaustive]
+    #[display("connected")]
     Connected,
     /// A whole list was read: it held this many objects at this version.
     #[non_exhaustive]
+    #[display("listed {objects} objects at version {}", version.escape_debug())]
     Listed { objects: usize, version: String },
     /// The server refused a list, an audit or a probe.
     #[non_exhaustive]
+    #[display("list failed: {error}")]
     ListFailed { error: Error },
     /// A connection could not be made, broke or fell silent.
     #[non_exhaustive]
+    #[display("network error: {error}")]
     NetworkError { error: Error },
     /// The server refused the watch, or ended it with an error.
     #[non_exhaustive]
+    #[display("watch refused: {error}")]
     WatchRefused { error: Error },
     /// A response was malformed, cut off or past a limit. It is asked for again, and after three
     /// failures at one version a list takes its place.
     #[non_exhaustive]
+    #[display("bad data: {error}")]
     BadData { error: Error },
     /// The server sent a bookmark, and the watch would now resume from this version.
     #[non_exhaustive]
+    #[display("bookmark at version {}", version.escape_debug())]
     Bookmark { version: String },
     /// The watch would now resume from this version. Of several unread in a row, the last is kept.
     #[non_exhaustive]
+    #[display("at version {}", version.escape_debug())]
     VersionAdvanced { version: String },
     /// The server has forgotten the history that was asked for.
     #[non_exhaustive]
+    #[display("version too old: {error}")]
     VersionTooOld { error: Error },
     /// The server is at an earlier version than ours, as after an etcd restore. `server` is empty
     /// if that version is not known. The view is stale until a list has mended it.
     #[non_exhaustive]
+    #[display(
+        "the server went back from version {ours} to {}, as after an etcd restore",
+        if server.is_empty() { "an earlier one" } else { server }
+    )]
     RolledBack { ours: String, server: String },
     /// This attempt will start after this delay.
     #[non_exhaustive]
+    #[display("retry {attempt} in {:.1} s", delay.as_secs_f64())]
     ReconnectPending {
         attempt: u32,
         #[serde(rename = "delaySeconds", serialize_with = "as_seconds")]
@@ -70,82 +83,50 @@ pub enum Notice {
     },
     /// This attempt starts.
     #[non_exhaustive]
+    #[display("reconnecting (retry {attempt})")]
     Reconnecting { attempt: u32 },
     /// The count of failures in a row went up, or back to zero.
     #[non_exhaustive]
+    #[display("failures in a row: {count}")]
     FailureCountChanged { count: u32 },
     /// The audit found that the stream missed a change to this object. Ordinary events repair it.
     #[non_exhaustive]
+    #[display("the audit found a missed change to {id}")]
     CacheMiss { id: ObjectId },
     /// An audit finished with this many misses.
     #[non_exhaustive]
+    #[display("the audit found {misses} missed changes")]
     Audited { misses: usize },
     /// The view's age has passed its limit, or the view is known to be wrong.
     #[non_exhaustive]
+    #[display("stale: not known to be current within its limit")]
     Stale,
     /// A stale view is within its limit again.
     #[non_exhaustive]
+    #[display("confirmed current again")]
     Live,
     /// This many notices were dropped here, because 1,024 were unread.
     #[non_exhaustive]
+    #[display("{count} unread notices were dropped")]
     Skipped { count: u64 },
     /// The watch ended with this error. Nothing follows.
     #[non_exhaustive]
+    #[display("{error}")]
     GaveUp { error: Error },
     /// The watch was closed, dropped or cancelled. Nothing follows.
     #[non_exhaustive]
+    #[display("closed")]
     Closed,
     /// The server sent a warning, or it or the path bends the protocol, or the view's age cannot
     /// be proven. The watch goes on, and each text comes once.
     #[non_exhaustive]
+    #[display("{}", message.replace(char::is_control, " "))]
     Warning { message: String },
     /// A list takes the place of events that the stream has not brought. An object that came and
     /// went in that time is never seen.
     #[non_exhaustive]
+    #[display("a list moves the watch on, merging the changes since its last event")]
     HistoryMerged,
-}
-
-impl fmt::Display for Notice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Connected => write!(f, "connected"),
-            Self::Listed { objects, version } => {
-                write!(f, "listed {objects} objects at version {}", version.escape_debug())
-            }
-            Self::ListFailed { error } => write!(f, "list failed: {error}"),
-            Self::NetworkError { error } => write!(f, "network error: {error}"),
-            Self::WatchRefused { error } => write!(f, "watch refused: {error}"),
-            Self::BadData { error } => write!(f, "bad data: {error}"),
-            Self::Bookmark { version } => {
-                write!(f, "bookmark at version {}", version.escape_debug())
-            }
-            Self::VersionAdvanced { version } => write!(f, "at version {}", version.escape_debug()),
-            Self::VersionTooOld { error } => write!(f, "version too old: {error}"),
-            Self::RolledBack { ours, server } => {
-                let server = if server.is_empty() { "an earlier one" } else { server };
-                write!(
-                    f,
-                    "the server went back from version {ours} to {server}, as after an etcd restore"
-                )
-            }
-            Self::ReconnectPending { attempt, delay } => {
-                write!(f, "retry {attempt} in {:.1} s", delay.as_secs_f64())
-            }
-            Self::Reconnecting { attempt } => write!(f, "reconnecting (retry {attempt})"),
-            Self::FailureCountChanged { count } => write!(f, "failures in a row: {count}"),
-            Self::CacheMiss { id } => write!(f, "the audit found a missed change to {id}"),
-            Self::Audited { misses } => write!(f, "the audit found {misses} missed changes"),
-            Self::Stale => write!(f, "stale: not known to be current within its limit"),
-            Self::Live => write!(f, "confirmed current again"),
-            Self::Skipped { count } => write!(f, "{count} unread notices were dropped"),
-            Self::GaveUp { error } => write!(f, "{error}"),
-            Self::Closed => write!(f, "closed"),
-            Self::Warning { message } => write!(f, "{}", message.replace(char::is_control, " ")),
-            Self::HistoryMerged => {
-                write!(f, "a list moves the watch on, merging the changes since its last event")
-            }
-        }
-    }
 }
 
 impl Notice {
@@ -176,6 +157,8 @@ impl Notice {
 
 /// The notices of one watch. It ends after [`Notice::GaveUp`] or [`Notice::Closed`], and never
 /// holds the watch up.
+#[derive(derive_more::Debug)]
+#[debug("Notices {{ .. }}")]
 pub struct Notices(Arc<Mutex<Inbox>>);
 
 #[derive(Default)]
@@ -210,12 +193,6 @@ impl Stream for Notices {
             }
             notice => Poll::Ready(notice),
         }
-    }
-}
-
-impl fmt::Debug for Notices {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Notices").finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the user chooses about a watch.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared};
 use kube_vigil_proto::{Settings, Start, StreamingLists};
@@ -9,7 +9,8 @@ use crate::{Result, error::invalid};
 
 pub(crate) type Cancellation = Shared<BoxFuture<'static, ()>>;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("{settings:?}")]
 pub(crate) struct Options {
     pub(crate) metadata_only: bool,
     /// Each object comes with its row of the server's Table.
@@ -46,11 +47,5 @@ impl Options {
         let streaming_lists =
             if self.as_table { StreamingLists::Never } else { self.settings.streaming_lists };
         Ok(Settings { start, streaming_lists, ..self.settings.clone() })
-    }
-}
-
-impl fmt::Debug for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.settings.fmt(f)
     }
 }

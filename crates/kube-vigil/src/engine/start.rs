@@ -12,7 +12,8 @@ use super::{Monitor, Options, Sink, Source, driver, options::Cancellation};
 use crate::{Client, Result, selection::Selection};
 
 /// What to watch and how, not yet checked.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("{selection:?}")]
 pub(crate) struct WatchSpec {
     pub(crate) client: Client,
     pub(crate) selection: Selection,
@@ -40,12 +41,6 @@ impl WatchSpec {
             engine.monitor.accept_unproven();
         }
         Ok(engine)
-    }
-}
-
-impl std::fmt::Debug for WatchSpec {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.selection.fmt(f)
     }
 }
 

@@ -1,7 +1,5 @@
 //! Server-side apply.
 
-use std::fmt;
-
 use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -31,7 +29,9 @@ impl<K: DeserializeOwned> Query<K> {
 }
 
 /// A server-side apply, made by [`Query::apply`]. Await it to send it.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is sent until this is awaited"]
+#[debug("Apply({query:?}, ..)")]
 pub struct Apply<K> {
     query: Query<K>,
     fields: Result<Value>,
@@ -98,12 +98,6 @@ impl<K: DeserializeOwned + 'static> IntoFuture for Apply<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(self.send())
-    }
-}
-
-impl<K> fmt::Debug for Apply<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Apply").field(&self.query).finish_non_exhaustive()
     }
 }
 

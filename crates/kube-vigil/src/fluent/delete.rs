@@ -1,6 +1,6 @@
 //! `delete`, `delete_collection`, `delete_all` and `evict`.
 
-use std::{fmt, marker::PhantomData, time::Duration};
+use std::{marker::PhantomData, time::Duration};
 
 use http::Method;
 use serde::{Deserialize, de::IgnoredAny};
@@ -67,7 +67,9 @@ pub enum Propagation {
 }
 
 /// A deletion or an eviction. Await it to send it.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is deleted until this is awaited"]
+#[debug("Delete({scope:?}, {query:?}, {options})")]
 pub struct Delete<T> {
     query: Query<()>,
     scope: Scope,
@@ -190,12 +192,6 @@ impl IntoFuture for Delete<()> {
                 Scope::Object | Scope::Matching | Scope::All => answer,
             }
         })
-    }
-}
-
-impl<T> fmt::Debug for Delete<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Delete").field(&self.scope).field(&self.query).field(&self.options).finish()
     }
 }
 

@@ -1,7 +1,6 @@
 //! The logs of a pod, or of a workload's pods.
 
 use std::{
-    fmt,
     pin::Pin,
     task::{Context, Poll},
     time::{Duration, SystemTime},
@@ -33,17 +32,13 @@ impl<K> Query<K> {
 }
 
 /// A request for logs, made by [`Query::logs`]. Await it for the lines.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is read until this is awaited"]
+#[debug("Logs({query:?}, {options:?})")]
 pub struct Logs {
     query: Query<Value>,
     options: Options,
     finish: Cancellation,
-}
-
-impl fmt::Debug for Logs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Logs").field(&self.query).field(&self.options).finish()
-    }
 }
 
 impl Logs {
@@ -170,7 +165,9 @@ impl IntoFuture for Logs {
 
 /// Lines from one or more pods. An `Err` ends that container's log, unless it tells of a
 /// [gap](crate::ErrorKind::LogGap), and the others go on.
+#[derive(derive_more::Debug)]
 #[must_use = "a stream does nothing until it is read"]
+#[debug("LogLines {{ .. }}")]
 pub struct LogLines(stream::BoxStream<'static, Result<LogLine>>);
 
 impl LogLines {
@@ -185,11 +182,5 @@ impl Stream for LogLines {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.0.poll_next_unpin(cx)
-    }
-}
-
-impl fmt::Debug for LogLines {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LogLines").finish_non_exhaustive()
     }
 }

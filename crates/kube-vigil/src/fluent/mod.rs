@@ -14,7 +14,7 @@ mod update;
 mod watching;
 mod write;
 
-use std::{fmt, marker::PhantomData};
+use std::marker::PhantomData;
 
 pub use self::{
     apply::Apply,
@@ -39,7 +39,9 @@ use crate::{
 ///
 /// Filters add up. A mistake in the chain, such as a malformed label or a second namespace, is
 /// returned by the call that ends it, as [`InvalidInput`](crate::ErrorKind::InvalidInput), and nothing is sent.
+#[derive(derive_more::Debug)]
 #[must_use = "a query does nothing until a verb is called on it"]
+#[debug("Query({selection:?}, ..)")]
 pub struct Query<K> {
     client: Client,
     watch_options: Options,
@@ -199,11 +201,5 @@ impl<K> Clone for Query<K> {
             settings: self.settings.clone(),
             kind: PhantomData,
         }
-    }
-}
-
-impl<K> fmt::Debug for Query<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Query").field(&self.selection).finish_non_exhaustive()
     }
 }

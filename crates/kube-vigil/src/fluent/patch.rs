@@ -1,7 +1,5 @@
 //! `patch`, `patch_status` and `scale`.
 
-use std::fmt;
-
 use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -67,7 +65,8 @@ impl<K> Query<K> {
 }
 
 /// A change to part of an object.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Patch({media_type:?}, ..)")]
 pub struct Patch {
     media_type: &'static str,
     body: Result<Value>,
@@ -104,11 +103,5 @@ impl Patch {
         let body =
             to_json(&body).and_then(|body| Some(body).filter(fits).ok_or_else(|| invalid(rule)));
         Self { media_type, body }
-    }
-}
-
-impl fmt::Debug for Patch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Patch").field(&self.media_type).finish_non_exhaustive()
     }
 }

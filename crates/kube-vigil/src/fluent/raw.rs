@@ -125,7 +125,9 @@ impl<K> Query<K> {
 
 /// A request made by [`Client::raw`] or [`Query::proxy`]. Await it to send it.
 /// An answer other than 2xx is an error.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is sent until this is awaited"]
+#[debug("RawRequest {{ .. }}")]
 pub struct RawRequest {
     call: Result<Call>,
     /// What lies behind a proxy knows no dry run.
@@ -200,13 +202,9 @@ impl IntoFuture for RawRequest {
     }
 }
 
-impl fmt::Debug for RawRequest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RawRequest").finish_non_exhaustive()
-    }
-}
-
 /// The successful answer to a [`RawRequest`], of at most 64 MiB.
+#[derive(derive_more::Debug)]
+#[debug("RawResponse({}, {} bytes)", head.status, body.len())]
 pub struct RawResponse {
     head: http::response::Parts,
     body: Vec<u8>,
@@ -236,12 +234,6 @@ impl RawResponse {
     /// The body, decoded from JSON.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         decode_json(&self.body)
-    }
-}
-
-impl fmt::Debug for RawResponse {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RawResponse({}, {} bytes)", self.head.status, self.body.len())
     }
 }
 

@@ -1,7 +1,6 @@
 //! `get` and `list`.
 
 use std::{
-    fmt,
     ops::Deref,
     pin::Pin,
     task::{Context, Poll},
@@ -75,7 +74,10 @@ impl<K: 'static> Query<K> {
 }
 
 /// The objects of a list. Each is decoded on its own, so one that does not fit `K` blocks nothing.
+#[derive(derive_more::Debug, derive_more::IntoIterator)]
+#[debug("{objects:?}")]
 pub struct List<K> {
+    #[into_iterator(owned, ref)]
     objects: Vec<Object<K>>,
     resource_version: String,
 }
@@ -103,32 +105,10 @@ impl<K> Deref for List<K> {
     }
 }
 
-impl<K> IntoIterator for List<K> {
-    type Item = Object<K>;
-    type IntoIter = std::vec::IntoIter<Object<K>>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.objects.into_iter()
-    }
-}
-
-impl<'a, K> IntoIterator for &'a List<K> {
-    type Item = &'a Object<K>;
-    type IntoIter = std::slice::Iter<'a, Object<K>>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.objects.iter()
-    }
-}
-
-impl<K> fmt::Debug for List<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(&self.objects).finish()
-    }
-}
-
 /// The objects of [`Query::list_stream`].
+#[derive(derive_more::Debug)]
 #[must_use = "a stream does nothing until it is read"]
+#[debug("ListStream {{ .. }}")]
 pub struct ListStream<K>(stream::BoxStream<'static, Result<Object<K>>>);
 
 impl<K> ListStream<K> {
@@ -143,11 +123,5 @@ impl<K> Stream for ListStream<K> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.0.poll_next_unpin(cx)
-    }
-}
-
-impl<K> fmt::Debug for ListStream<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ListStream").finish_non_exhaustive()
     }
 }

@@ -19,7 +19,9 @@ use crate::{
 
 /// A handler and its settings, from [`Query::watch_with`](crate::Query::watch_with), or for several
 /// queries from [`for_each`](Self::for_each).
+#[derive(derive_more::Debug)]
 #[must_use = "nothing runs until `start` is awaited"]
+#[debug("HandlerBuilder({:?}, ..)", plan.specs)]
 pub struct HandlerBuilder<K> {
     plan: Plan<K>,
     #[cfg(feature = "reconcile")]
@@ -170,11 +172,5 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
         let watches = plan.prepare(plan.open_checkpoint().await?).await?;
         let session = plan.start(watches, &controls, Tenure::default());
         Ok(Handling::spawn(controls, session.run()))
-    }
-}
-
-impl<K> fmt::Debug for HandlerBuilder<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("HandlerBuilder").field(&self.plan.specs).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,6 @@
 //! The user's hold on a handler at work.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use futures_core::Stream;
 use futures_util::{
@@ -15,7 +15,9 @@ use crate::{Error, ErrorKind, Monitor, Result};
 
 /// A handler at work. Dropping it closes its watches and cancels the running calls; what was done
 /// is still saved, as long as the runtime lives.
+#[derive(derive_more::Debug)]
 #[must_use = "dropping it stops the handler"]
+#[debug("Handling({:?}, ..)", *role.borrow())]
 pub struct Handling {
     signals: StopSignals,
     role: watch::Receiver<Role>,
@@ -25,7 +27,8 @@ pub struct Handling {
 }
 
 /// What a handler is doing at one time: leading, or standing by for a Lease.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Role(is_leader: {}, {monitors:?})", self.is_leader())]
 pub struct Role {
     pub(super) monitors: Vec<Monitor>,
     /// A standby has none.
@@ -180,18 +183,5 @@ impl StopSignals {
 impl Drop for Handling {
     fn drop(&mut self) {
         self.signal(&self.signals.cancel);
-    }
-}
-
-impl fmt::Debug for Handling {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Handling").field(&*self.role.borrow()).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut role = f.debug_struct("Role");
-        role.field("is_leader", &self.is_leader()).field("monitors", &self.monitors).finish()
     }
 }

@@ -1,6 +1,6 @@
 //! Competes for one Lease.
 
-use std::{fmt, future::pending, sync::Arc};
+use std::{future::pending, sync::Arc};
 
 use futures_util::FutureExt;
 use tokio::sync::Mutex;
@@ -19,6 +19,8 @@ use crate::{
 ///
 /// It needs the rights to get, create and update Leases. With those to list and watch them too, it
 /// learns of a release at once, and not up to 3 s later.
+#[derive(derive_more::Debug)]
+#[debug("Election {{ .. }}")]
 pub struct Election {
     /// Or the mistake in the settings.
     lock: Result<Arc<Mutex<Lock>>>,
@@ -76,12 +78,6 @@ impl Election {
                 return passed.map(|()| term);
             }
         }
-    }
-}
-
-impl fmt::Debug for Election {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Election").finish_non_exhaustive()
     }
 }
 

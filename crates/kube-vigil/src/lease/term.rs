@@ -1,7 +1,6 @@
 //! One unbroken spell of holding a Lease, and the task that renews it.
 
 use std::{
-    fmt,
     future::{pending, poll_fn},
     pin::pin,
     sync::{Arc, OnceLock},
@@ -24,7 +23,9 @@ use crate::{
 /// background, and once it has ended it never comes back.
 ///
 /// Dropping it ends it and releases the Lease, as long as the runtime lives.
+#[derive(derive_more::Debug)]
 #[must_use = "dropping a term releases its Lease"]
+#[debug("Term {{ is_held: {} }}", self.is_held())]
 pub struct Term(Arc<Shared>);
 
 struct Shared {
@@ -97,12 +98,6 @@ impl Term {
 impl Drop for Term {
     fn drop(&mut self) {
         self.0.let_go();
-    }
-}
-
-impl fmt::Debug for Term {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Term").field("is_held", &self.is_held()).finish()
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    fmt,
     time::Duration,
 };
 
@@ -42,7 +41,9 @@ impl Client {
 }
 
 /// An apply of several objects, made by [`Client::apply_manifests`]. Await it to send it.
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is sent until this is awaited"]
+#[debug("ApplyManifests({manifests:?}, ..)")]
 pub struct ApplyManifests {
     client: Client,
     manifests: Vec<Manifest>,
@@ -206,11 +207,5 @@ impl IntoFuture for ApplyManifests {
 
     fn into_future(self) -> Self::IntoFuture {
         self.run().boxed()
-    }
-}
-
-impl fmt::Debug for ApplyManifests {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ApplyManifests").field(&self.manifests).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@ mod apply;
 mod order;
 mod wait;
 
-use std::{borrow::Cow, fmt, path::Path, sync::OnceLock};
+use std::{borrow::Cow, path::Path, sync::OnceLock};
 
 use serde_json::Value;
 
@@ -26,7 +26,10 @@ use crate::{
 /// k8s.apply_manifests(&manifests).field_manager("my-ci").await?;
 /// # Ok(()) }
 /// ```
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug, derive_more::Display)]
+// The object is left out, as it could hold a secret.
+#[debug("Manifest({self})")]
+#[display("{} {:?} in {}", self.kind().escape_debug(), self.name(), place.replace(char::is_control, " "))]
 pub struct Manifest {
     /// The object, until someone asks for its tree, which takes ten times the memory.
     json: Box<str>,
@@ -206,20 +209,6 @@ impl Manifest {
             Self::new(object, format!("{}, item {}", self.place, index + 1)).unpack(manifests)?;
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for Manifest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = self.place.replace(char::is_control, " ");
-        write!(f, "{} {:?} in {place}", self.kind().escape_debug(), self.name())
-    }
-}
-
-/// Leaves out the object, which could hold a secret.
-impl fmt::Debug for Manifest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Manifest({self})")
     }
 }
 

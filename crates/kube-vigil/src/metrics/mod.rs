@@ -26,7 +26,8 @@ use crate::{
 ///
 /// It is a `Collector` of `prometheus-client` 0.26, so it can join a registry of yours:
 /// `registry.register_collector(Box::new(metrics.clone()))`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, derive_more::Debug)]
+#[debug("Metrics({:?}, ..)", _0.lock().monitors)]
 pub struct Metrics(pub(crate) Arc<Mutex<Subjects>>);
 
 #[derive(Clone, Default)]
@@ -107,29 +108,24 @@ impl<K> Reconciler<K> {
 }
 
 impl Collector for Metrics {
-    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+    fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let mut page = Page(encoder);
         let Subjects { monitors, reconcilers, held_leases, watch_names, reconciler_names } =
             self.current().clone();
         let ids =
             watch_names.lock().assign(&monitors, Monitor::is, |monitor| monitor.id().to_owned());
-        watches::encode(ids, &monitors, &mut encoder)?;
+        watches::encode(ids, &monitors, &mut page)?;
         let names = reconciler_names
             .lock()
             .assign(&reconcilers, Arc::ptr_eq, |figures| plain(&figures.lock().name));
         let figures: Vec<_> = reconcilers.iter().map(|figures| figures.lock().clone()).collect();
-        reconcilers::encode(&names, &figures, &mut encoder)?;
+        reconcilers::encode(&names, &figures, &mut page)?;
         let mut held = BTreeMap::new();
         for (name, is_held) in held_leases.iter().flat_map(|held_leases| held_leases.lock().clone())
         {
             *held.entry(name).or_default() |= is_held;
         }
-        reconcilers::encode_seats(&held, &mut encoder)
-    }
-}
-
-impl fmt::Debug for Metrics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Metrics").field(&self.0.lock().monitors).finish_non_exhaustive()
+        reconcilers::encode_seats(&held, &mut page)
     }
 }
 
@@ -140,33 +136,35 @@ enum Reading {
     Histogram { sum: f64, buckets: Vec<(f64, u64)> },
 }
 
-impl Reading {
+struct Page<'a>(DescriptorEncoder<'a>);
+
+impl Page<'_> {
     /// Writes one metric, unless it has no series.
-    fn encode_all(
+    fn add(
+        &mut self,
         name: &str,
         help: &str,
-        series: impl Iterator<Item = (impl EncodeLabelSet, Self)>,
-        encoder: &mut DescriptorEncoder<'_>,
+        series: impl Iterator<Item = (impl EncodeLabelSet, Reading)>,
     ) -> fmt::Result {
         let mut series = series.peekable();
         let kind = match series.peek() {
-            Some((_, Self::Counter(_))) => MetricType::Counter,
-            Some((_, Self::Gauge(_))) => MetricType::Gauge,
-            Some((_, Self::Histogram { .. })) => MetricType::Histogram,
+            Some((_, Reading::Counter(_))) => MetricType::Counter,
+            Some((_, Reading::Gauge(_))) => MetricType::Gauge,
+            Some((_, Reading::Histogram { .. })) => MetricType::Histogram,
             None => return Ok(()),
         };
-        let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
         for (labels, reading) in series {
             let mut series = family.encode_family(&labels)?;
             match reading {
-                Self::Counter(count) => {
+                Reading::Counter(count) => {
                     series.encode_counter::<NoLabelSet, _, u64>(&count, None)?
                 }
-                Self::Gauge(value) if value.fract() == 0.0 => {
+                Reading::Gauge(value) if value.fract() == 0.0 => {
                     series.encode_gauge(&(value as i64))?
                 }
-                Self::Gauge(value) => series.encode_gauge(&value)?,
-                Self::Histogram { sum, buckets } => {
+                Reading::Gauge(value) => series.encode_gauge(&value)?,
+                Reading::Histogram { sum, buckets } => {
                     let count = buckets.iter().map(|(_, count)| count).sum();
                     series.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
                 }

@@ -2,9 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use prometheus_client::encoding::DescriptorEncoder;
-
-use super::Reading;
+use super::{Page, Reading};
 use crate::reconcile::{Histogram, Stats};
 
 type Metric = (&'static str, &'static str, fn(&Stats) -> Reading);
@@ -41,11 +39,7 @@ const QUEUE: [Metric; 7] = [
     }),
 ];
 
-pub(super) fn encode(
-    names: &[String],
-    reconcilers: &[Stats],
-    encoder: &mut DescriptorEncoder<'_>,
-) -> fmt::Result {
+pub(super) fn encode(names: &[String], reconcilers: &[Stats], page: &mut Page<'_>) -> fmt::Result {
     let each = || names.iter().map(String::as_str).zip(reconcilers);
 
     let results = each().flat_map(|(name, figures)| {
@@ -58,52 +52,36 @@ pub(super) fn encode(
             (vec![("controller", name), ("result", result)], Reading::Counter(count))
         })
     });
-    Reading::encode_all(
-        "controller_runtime_reconcile",
-        "Calls that have ended.",
-        results,
-        encoder,
-    )?;
+    page.add("controller_runtime_reconcile", "Calls that have ended.", results)?;
     for (metric, help, read) in CONTROLLER {
         let series = each().map(|(name, figures)| (vec![("controller", name)], read(figures)));
-        Reading::encode_all(&format!("controller_runtime_{metric}"), help, series, encoder)?;
+        page.add(&format!("controller_runtime_{metric}"), help, series)?;
     }
     for (metric, help, read) in QUEUE {
         let series = each()
             .map(|(name, figures)| (vec![("controller", name), ("name", name)], read(figures)));
-        Reading::encode_all(&format!("workqueue_{metric}"), help, series, encoder)?;
+        page.add(&format!("workqueue_{metric}"), help, series)?;
     }
     let left =
         each().map(|(name, it)| (vec![("controller", name)], Reading::Counter(it.left_selector)));
-    Reading::encode_all(
+    page.add(
         "kube_vigil_reconcile_left_selector",
         "Objects that left the selector with the finalizer on them, and got no cleanup.",
         left,
-        encoder,
     )?;
     let failing =
         each().map(|(name, it)| (vec![("controller", name)], Reading::Gauge(it.failing as f64)));
-    Reading::encode_all(
-        "kube_vigil_reconcile_failing",
-        "Objects whose last call failed.",
-        failing,
-        encoder,
-    )
+    page.add("kube_vigil_reconcile_failing", "Objects whose last call failed.", failing)
 }
 
 pub(super) fn encode_seats(
     held_leases: &BTreeMap<String, bool>,
-    encoder: &mut DescriptorEncoder<'_>,
+    page: &mut Page<'_>,
 ) -> fmt::Result {
     let series = held_leases
         .iter()
         .map(|(name, is_held)| (vec![("name", &**name)], Reading::Gauge((*is_held).into())));
-    Reading::encode_all(
-        "leader_election_master_status",
-        "Whether we hold the Lease.",
-        series,
-        encoder,
-    )
+    page.add("leader_election_master_status", "Whether we hold the Lease.", series)
 }
 
 fn ages(figures: &Stats) -> impl Iterator<Item = f64> {

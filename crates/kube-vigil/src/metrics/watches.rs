@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use prometheus_client::encoding::DescriptorEncoder;
-
-use super::{Reading, plain};
+use super::{Page, Reading, plain};
 use crate::{Counters, Health, Monitor, State, engine::HandlerCounts};
 
 const STATES: [State; 5] =
@@ -58,11 +56,7 @@ const HANDLER_METRICS: [HandlerMetric; 4] = [
     ("backlog", "Events that are not done yet.", |c| Reading::Gauge(c.backlog as f64)),
 ];
 
-pub(super) fn encode(
-    ids: Vec<String>,
-    monitors: &[Monitor],
-    encoder: &mut DescriptorEncoder<'_>,
-) -> fmt::Result {
+pub(super) fn encode(ids: Vec<String>, monitors: &[Monitor], page: &mut Page<'_>) -> fmt::Result {
     let row = |(id, monitor): (String, &Monitor)| {
         let (resource, namespace) = monitor.subject();
         let namespace = plain(namespace.unwrap_or_default());
@@ -78,29 +72,24 @@ pub(super) fn encode(
             (labels, Reading::Gauge((health.state == state).into()))
         })
     });
-    Reading::encode_all(
-        "kube_vigil_state",
-        "1 for the state that the watch is in.",
-        states,
-        encoder,
-    )?;
+    page.add("kube_vigil_state", "1 for the state that the watch is in.", states)?;
     for (name, help, read) in GAUGES {
         let series = rows.iter().filter_map(|(labels, health, _)| {
             Some((labels.clone(), Reading::Gauge(read(health)?)))
         });
-        Reading::encode_all(&format!("kube_vigil_{name}"), help, series, encoder)?;
+        page.add(&format!("kube_vigil_{name}"), help, series)?;
     }
     for (name, help, read) in COUNTERS {
         let series = rows
             .iter()
             .map(|(labels, health, _)| (labels.clone(), Reading::Counter(read(&health.counters))));
-        Reading::encode_all(&format!("kube_vigil_{name}"), help, series, encoder)?;
+        page.add(&format!("kube_vigil_{name}"), help, series)?;
     }
     for (name, help, read) in HANDLER_METRICS {
         let series = rows
             .iter()
             .filter_map(|(labels, _, counts)| Some((labels.clone(), read(counts.as_ref()?))));
-        Reading::encode_all(&format!("kube_vigil_handler_{name}"), help, series, encoder)?;
+        page.add(&format!("kube_vigil_handler_{name}"), help, series)?;
     }
     Ok(())
 }

@@ -11,7 +11,8 @@ use super::key::{ObjectKey, write_name};
 ///
 /// Two ids are equal only if all four parts are: key a map of objects by [`uid`](Self::uid), or by
 /// [`key`](Self::key).
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, derive_more::Debug)]
+#[debug("{_0:?}")]
 pub struct ObjectId(pub(crate) Identity);
 
 impl ObjectId {
@@ -55,11 +56,5 @@ impl Serialize for ObjectId {
         id.serialize_field("uid", self.uid())?;
         id.serialize_field("resourceVersion", self.resource_version())?;
         id.end()
-    }
-}
-
-impl fmt::Debug for ObjectId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }

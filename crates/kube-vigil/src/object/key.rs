@@ -3,7 +3,8 @@
 use std::{fmt, sync::Arc};
 
 /// The namespace and name of an object. It displays as `namespace/name`, and clones are cheap.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]
+#[debug("ObjectKey({self})")]
 pub struct ObjectKey {
     /// The namespace, a slash and the name.
     text: Arc<str>,
@@ -35,12 +36,6 @@ impl ObjectKey {
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write_name(f, self.namespace(), self.name())
-    }
-}
-
-impl fmt::Debug for ObjectKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ObjectKey({self})")
     }
 }
 

@@ -16,7 +16,6 @@ mod view;
 use std::{
     any::{Any, type_name},
     borrow::Cow,
-    fmt,
     marker::PhantomData,
     sync::{Arc, OnceLock},
 };
@@ -37,6 +36,9 @@ pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};
 use crate::Result;
 
 /// One state of one object. Clones are cheap, and reading its name, version or labels decodes nothing.
+#[derive(derive_more::Debug)]
+// The body is left out, as it could hold a secret.
+#[debug("Object({:?})", self.id())]
 pub struct Object<K> {
     stored: Arc<Stored>,
     kind: PhantomData<fn() -> K>,
@@ -237,12 +239,5 @@ impl<K> Object<K> {
 impl<K> Clone for Object<K> {
     fn clone(&self) -> Self {
         Self { stored: self.stored.clone(), kind: PhantomData }
-    }
-}
-
-/// Leaves out the body, which could hold a secret.
-impl<K> fmt::Debug for Object<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Object").field(self.id()).finish()
     }
 }

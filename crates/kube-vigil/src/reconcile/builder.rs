@@ -1,6 +1,6 @@
 //! Sets a reconciler up.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use futures_core::Stream;
 use futures_util::{FutureExt, StreamExt};
@@ -19,7 +19,9 @@ const TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const RESYNC: Duration = Duration::from_secs(10 * 3600);
 
 /// A reconcile function and all that sets it off, from [`Cache::reconcile`].
+#[derive(derive_more::Debug)]
 #[must_use = "nothing runs until `run_until` is awaited"]
+#[debug("Reconciler({:?}, ..)", plan.name)]
 pub struct Reconciler<K> {
     pub(super) plan: Plan<K>,
     pub(crate) group: Group,
@@ -199,11 +201,5 @@ impl<K: 'static> Reconciler<K> {
     pub async fn run_until(self, stop: impl Future) -> crate::Result<()> {
         let client = self.plan.objects.origin().client.clone();
         self.group.run(&client, Box::new(self.plan), stop).await
-    }
-}
-
-impl<K> fmt::Debug for Reconciler<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Reconciler").field(&self.plan.name).finish_non_exhaustive()
     }
 }

@@ -1,11 +1,8 @@
 //! What a call is given beside its object.
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use http::Method;
@@ -25,7 +22,8 @@ use crate::{
 };
 
 /// The client, and helpers that act for the object of one call.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Context({:?}, ..)", _0.object.id())]
 pub struct Context(Arc<Shared>);
 
 struct Shared {
@@ -207,12 +205,6 @@ impl Context {
         let path =
             path::object(&path::collection(&origin.kind, object.namespace())?, object.name())?;
         Ok(Call::new(&origin.client, method, path + subresource))
-    }
-}
-
-impl fmt::Debug for Context {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Context").field(self.0.object.id()).finish_non_exhaustive()
     }
 }
 

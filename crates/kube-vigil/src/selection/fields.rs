@@ -1,13 +1,14 @@
 //! Field selectors: building, parsing and printing.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use crate::{Result, error::invalid};
 
 const ESCAPED: [char; 3] = ['\\', ',', '='];
 
 /// Valid, escaped terms, all of which must hold.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, derive_more::Display)]
+#[display("{}", Vec::from_iter(_0.iter().map(String::as_str)).join(","))]
 pub(crate) struct FieldSelector(BTreeSet<String>);
 
 impl FieldSelector {
@@ -69,12 +70,6 @@ impl FieldSelector {
                 self.add(field.trim(), true, &unescape(value.strip_prefix('=').unwrap_or(value))?)
             }
         }
-    }
-}
-
-impl fmt::Display for FieldSelector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&Vec::from_iter(self.0.iter().map(String::as_str)).join(","))
     }
 }
 

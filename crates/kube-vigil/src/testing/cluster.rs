@@ -1,6 +1,6 @@
 //! The cluster in memory, as a test holds it.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -17,7 +17,8 @@ use crate::{ApiKind, Client, ClientBuilder, Kind, Result, error::invalid};
 /// - Nothing is validated or defaulted, and a deleted owner's children stay.
 /// - An apply replaces lists whole, and never conflicts with another field manager.
 /// - Discovery, logs, exec, and strategic patches with lists fail with an error that says so.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Cluster {{ .. }}")]
 pub struct Cluster {
     client: Client,
     pub(super) server: Arc<Mutex<Server>>,
@@ -65,12 +66,6 @@ impl Cluster {
     /// The client's writes since the last call, oldest first. A feed's changes are not among them.
     pub fn take_writes(&self) -> Vec<Write> {
         self.server.lock().take_writes()
-    }
-}
-
-impl fmt::Debug for Cluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cluster").finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,6 @@
 //! A test's hand on the objects of one kind.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::Value;
@@ -23,6 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(3600);
 /// Changes the objects of one kind in a [`Cluster`], as another client or a controller would.
 ///
 /// Each change [settles](Cluster::settle) before it returns, so an assertion can follow at once.
+#[derive(derive_more::Debug)]
+#[debug("Feed({:?})", query.api_kind())]
 pub struct Feed<K> {
     cluster: Cluster,
     query: Query<K>,
@@ -153,11 +155,5 @@ impl<K> Feed<K> {
 impl<K> Clone for Feed<K> {
     fn clone(&self) -> Self {
         Self::new(self.cluster.clone(), self.query())
-    }
-}
-
-impl<K> fmt::Debug for Feed<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Feed").field(self.query.api_kind()).finish()
     }
 }

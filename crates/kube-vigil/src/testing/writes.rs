@@ -1,6 +1,6 @@
 //! Answers creates, replaces, patches, applies and deletes, and keeps a log of them.
 
-use std::{collections::HashMap, fmt};
+use std::collections::HashMap;
 
 use http::{Method, Response, StatusCode, header::CONTENT_TYPE};
 use kube_vigil_proto::Schema;
@@ -25,8 +25,9 @@ const WRITES_PER_INSTANT: usize = 1000;
 /// A write that the code under test asked for, whether or not it succeeded.
 ///
 /// It displays as `patch deployments.apps/status default/web`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Display)]
 #[non_exhaustive]
+#[display("{verb} {resource} {key}")]
 pub struct Write {
     /// `create`, `replace`, `patch`, `apply` or `delete`.
     pub verb: &'static str,
@@ -162,12 +163,6 @@ impl Write {
             subresource => format!("{}/{subresource}", request.resource),
         };
         Ok(Self { verb, resource, key, body })
-    }
-}
-
-impl fmt::Display for Write {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {}", self.verb, self.resource, self.key)
     }
 }
 

@@ -20,7 +20,8 @@ use crate::{Error, Result, error::invalid, object::decode_json};
 /// It parses from kubectl's `--for` forms, `condition=TYPE[=STATUS]`, `jsonpath=PATH[=VALUE]`,
 /// `create` and `delete`, and from `ready`, `phase=PHASE`, `jsonpath=PATH!=VALUE` and
 /// `jsonpath=PATH={OTHER_PATH}`.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Condition({self})")]
 pub struct Condition(Rule);
 
 #[derive(Clone)]
@@ -270,12 +271,6 @@ impl fmt::Display for Condition {
             Rule::Ready => write!(f, "ready"),
             Rule::Closure(_) => write!(f, "the closure"),
         }
-    }
-}
-
-impl fmt::Debug for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Condition({self})")
     }
 }
 

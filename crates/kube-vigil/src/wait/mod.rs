@@ -28,7 +28,7 @@ pub(crate) mod run;
 pub(crate) mod status;
 mod verdict;
 
-use std::{fmt, marker::PhantomData, time::Duration};
+use std::{marker::PhantomData, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
@@ -55,7 +55,9 @@ use crate::{Object, Result, duration::LONGEST_TIMEOUT, engine::WatchSpec};
 /// It fails with [`WaitFailed`](crate::ErrorKind::WaitFailed) if a [`fail_on`](Self::fail_on)
 /// holds, if a named object vanishes without having met the condition, or if an object will not
 /// become [`ready`].
+#[derive(derive_more::Debug)]
 #[must_use = "nothing is watched until this is awaited"]
+#[debug("Wait({subjects:?}, {goal:?}, timeout: {timeout:?})")]
 pub struct Wait<K, Source = ()> {
     /// Several things can be judged together.
     pub(crate) subjects: Vec<Subject>,
@@ -162,17 +164,6 @@ impl<K: 'static> IntoFuture for Wait<K> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(run::run(self))
-    }
-}
-
-impl<K, Source> fmt::Debug for Wait<K, Source> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { subjects, goal, timeout, .. } = self;
-        f.debug_struct("Wait")
-            .field("queries", subjects)
-            .field("goal", goal)
-            .field("timeout", timeout)
-            .finish()
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -65,7 +64,9 @@ where
 ///
 /// The watch recovers from faults by itself. An error says why it ended, and is the last item. An
 /// object that does not fit `K` is logged as an error, and counts as deleted until it fits again.
+#[derive(derive_more::Debug)]
 #[must_use = "the store is filled only while this is read"]
+#[debug("Reflector({watch:?})")]
 pub struct Reflector<K: Resource<DynamicType = ()> + Clone + 'static> {
     watch: Watch<K>,
     /// Dropped at the end, which tells whoever waits for the store that it will not be ready.
@@ -156,9 +157,3 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + 'static> Stream 
 }
 
 impl<K: Resource<DynamicType = ()> + Clone + 'static> Unpin for Reflector<K> {}
-
-impl<K: Resource<DynamicType = ()> + Clone + 'static> fmt::Debug for Reflector<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Reflector").field(&self.watch).finish()
-    }
-}
