@@ -6,12 +6,14 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, header};
 use http_body_util::BodyExt;
 use kube_vigil_proto::Backoff;
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     Client, Error, ErrorKind, Result,
     connect::{Compressible, ConnectionHandle, ResponseBody},
     failure::is_link_fault,
+    object::decode_json,
     selection::path::Address,
     wire::{media::JSON, status},
     writes::PendingWrite,
@@ -250,6 +252,12 @@ impl Reply {
     pub(crate) fn lift_deadline(&mut self) {
         self.time_left = Duration::MAX;
     }
+}
+
+/// The object at this path, if there is one.
+pub(crate) async fn get<T: DeserializeOwned>(client: &Client, path: &str) -> Result<Option<T>> {
+    let json = unless_missing(Call::new(client, Method::GET, path).bytes().await)?;
+    json.map(|json| decode_json(&json)).transpose()
 }
 
 /// `None` if the object is not there. A 404 for the whole kind, or from a proxy, stays an error.

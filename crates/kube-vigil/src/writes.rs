@@ -17,6 +17,11 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{ApiKind, Client, Object, ObjectId, clock::Instant, selection::path::Address};
 
+/// How long a write's own event gets before we spend a probe. None comes for a write outside the
+/// cache's filter.
+#[cfg(feature = "cache")]
+pub(crate) const EVENT_GRACE: std::time::Duration = std::time::Duration::from_millis(250);
+
 /// What a write did.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Effect {
@@ -58,6 +63,9 @@ pub(crate) trait OwnWrites: Send + Sync {
 
     /// Asks for a proof, if the writes up to this time will not show without one.
     fn hasten(&self, up_to: Instant);
+
+    /// Waits until the cache shows its writes up to `oldest`, and hastens those up to `latest`.
+    fn until_past(&self, oldest: Instant, latest: Instant) -> BoxFuture<'_, ()>;
 
     /// The latest state of this very object, unless one of our writes may have changed it since.
     fn latest(&self, id: &ObjectId) -> Option<Object<()>>;

@@ -5,22 +5,22 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use futures_util::future::BoxFuture;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_all},
+};
 use kube_vigil_proto::Identity;
 use tokio::time::timeout;
 
 use super::{Store, contents::Contents};
 use crate::{
-    Error, ErrorKind, Monitor, Object, ObjectId, Result, State,
+    Error, ErrorKind, Health, Monitor, Object, ObjectId, Result, State,
     clock::Instant,
-    writes::{Effect, LATE_WRITES, Labels, OwnWrites},
+    writes::{EVENT_GRACE, Effect, LATE_WRITES, Labels, OwnWrites},
 };
 
 /// Past this many, the writes are no longer told apart, and only a proof settles them.
 const MOST_WRITES: usize = 256;
-/// How long a write's own event gets before we spend a probe. None comes for a write outside the
-/// cache's filter.
-const EVENT_GRACE: Duration = Duration::from_millis(250);
 /// How long a write waits for a proof, which takes up to about 2 s.
 const WRITES_PATIENCE: Duration = Duration::from_secs(5);
 const PROOF_DEADLINE: Duration = Duration::from_secs(10);
@@ -191,6 +191,15 @@ impl<K> OwnWrites for Store<K> {
             let now = *unseen.proof_asked_at.insert(Instant::now());
             self.monitors.iter().for_each(|monitor| monitor.ask_for_proof(now, PROOF_DEADLINE));
         }
+    }
+
+    fn until_past(&self, oldest: Instant, latest: Instant) -> BoxFuture<'_, ()> {
+        let is_past = move |_: &Health| {
+            self.hasten(latest);
+            self.oldest_unseen().is_none_or(|at| at > oldest)
+        };
+        let each = self.monitors.iter().map(|monitor| monitor.until(is_past).boxed());
+        select_all(each).map(drop).boxed()
     }
 
     fn latest(&self, id: &ObjectId) -> Option<Object<()>> {

@@ -11,7 +11,7 @@ use super::{
     pod::{Pod, Status},
     reader::{Body, Host, Line, LogOptions, Reader},
 };
-use crate::{Client, Error, ErrorKind, Result, wait::get};
+use crate::{Client, Error, ErrorKind, Result, call::get};
 
 /// How many bytes of lines may wait for the consumer.
 const WAITING_BYTES: usize = 1 << 20;

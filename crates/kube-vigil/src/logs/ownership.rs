@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::pod::{Owner, Pod};
-use crate::{ApiKind, Client, Result, selection::path, wait::get};
+use crate::{ApiKind, Client, Result, call::get, selection::path};
 
 /// The built-in kinds that can stand between a workload and its pods: API version, kind and plural.
 const POD_OWNERS: [(&str, &str, &str); 8] = [

@@ -21,13 +21,13 @@ use super::{
 use crate::{
     Client, Error, ErrorKind, Event, Object, Reason, Result,
     call::Call,
+    call::get,
     engine::{Cancellation, WatchSpec},
     error::invalid,
     listing::Listing,
     object::decode_json,
     selection::{Selection, path, workload::pod_kind},
     tracker::{Step, Tracker},
-    wait::get,
 };
 
 /// While no log is open, the workload is read this often: soon at first, and then seldom.

@@ -7,7 +7,11 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join_all},
+    stream,
+};
 use kube_vigil_proto::{Backoff, Time};
 use tokio::{
     task::{JoinSet, coop},
@@ -27,7 +31,7 @@ use crate::{
     error::invalid,
     lease::{Term, Views, shard_of},
     queue::{Policy, Priority, Started, WorkQueue},
-    writes::{Caches, OwnWrites},
+    writes::{Caches, EVENT_GRACE, OwnWrites},
 };
 
 const REST: Backoff = Backoff {
@@ -36,9 +40,6 @@ const REST: Backoff = Backoff {
     jitter: 0.25,
 };
 const REST_AFTER_CHANGE: Duration = Duration::from_secs(1);
-/// Any cache of the client may lack a write, and those that the reconciler was not given cannot wake
-/// it. So while a call waits for a write to show, the driver looks again this often.
-pub(crate) const RECHECK: Duration = Duration::from_millis(25);
 /// How long a stop waits for objects that have left the selector to be told of.
 const LAST_DEPARTURES: Duration = Duration::from_secs(5);
 const TRIGGERS_PER_TURN: usize = 256;
@@ -186,27 +187,44 @@ impl<K: 'static> Driver<K> {
             coop::consume_budget().await;
             self.start_calls();
             self.publish_depth();
-            let recheck = (!self.parked.is_empty()).then_some(RECHECK);
             let due_in = self.queue.deadline().map(|at| at.saturating_sub(self.now()));
-            let pause = recheck.into_iter().chain(due_in).min();
+            let writes_shown = self.writes_shown();
             let new_terms = async {
                 let Some(terms) = &mut terms else { return pending().await };
                 terms.changed().await
             };
             tokio::select! {
-                            () = stop.cancelled() => {}
-                            () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
-                            Ok(()) = self.views.current(), if self.is_held_up => {}
-            Ok(()) = new_terms => self.adopt_shards(),
-                            Some(triggers) = triggers.next() => triggers.into_iter().try_for_each(|it| self.take(it))?,
-                            Some(joined) = self.running.join_next() => {
-                                let lost = |_| Error::new(ErrorKind::Aborted, "a call's task was lost");
-                                let (key, cx, outcome) = joined.map_err(lost)?;
-                                self.settle(key, &cx, outcome);
-                            }
-                        }
+                () = stop.cancelled() => {}
+                () = sleep(due_in.unwrap_or_default()), if due_in.is_some() => {}
+                () = writes_shown => {}
+                Ok(()) = self.views.current(), if self.is_held_up => {}
+                Ok(()) = new_terms => self.adopt_shards(),
+                Some(triggers) = triggers.next() => triggers.into_iter().try_for_each(|it| self.take(it))?,
+                Some(joined) = self.running.join_next() => {
+                    let lost = |_| Error::new(ErrorKind::Aborted, "a call's task was lost");
+                    let (key, cx, outcome) = joined.map_err(lost)?;
+                    self.settle(key, &cx, outcome);
+                }
+            }
         }
         Ok(())
+    }
+
+    /// Completes when a parked call may be able to start, or a write has waited long enough for
+    /// its event that a proof is due.
+    fn writes_shown(&self) -> BoxFuture<'static, ()> {
+        let (Some(oldest), Some(((latest, _), _)), false) =
+            (self.oldest_unseen, self.parked.last_key_value(), self.is_held_up)
+        else {
+            return pending().boxed();
+        };
+        let (latest, caches) = (*latest, Vec::from_iter(self.all_caches()));
+        let overdue = [oldest, latest].map(|at| EVENT_GRACE.checked_sub(at.elapsed()));
+        let overdue = overdue.into_iter().flatten().find(|left| !left.is_zero());
+        Box::pin(async move {
+            let shown = join_all(caches.iter().map(|cache| cache.until_past(oldest, latest)));
+            let _ = timeout(overdue.unwrap_or(Duration::MAX), shown).await;
+        })
     }
 
     fn take(&mut self, trigger: Trigger) -> Result<()> {

@@ -36,8 +36,6 @@ mod triggers;
 
 use std::{fmt, time::Duration};
 
-#[cfg(feature = "testing")]
-pub(crate) use self::driver::RECHECK;
 #[cfg(feature = "metrics")]
 pub(crate) use self::stats::{Histogram, Report, Stats};
 pub use self::{builder::Reconciler, context::Context, run::stop_signal};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::{
     Cluster,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Health, Monitor, Object, ObjectKey, Query, Result, State, engine::Started,
-    error::invalid, object::to_json, reconcile::RECHECK,
+    error::invalid, object::to_json,
 };
 
 /// How long a watch may take to change its state, beyond its own limit.
@@ -92,8 +92,6 @@ impl<K> Feed<K> {
     pub async fn go_live(&self) -> Result<()> {
         self.with_collection(|collection| collection.is_cut_off = false);
         self.until_all(State::Live, |_| false).await?;
-        // A reconciler that a stale view holds up looks again at intervals.
-        sleep(RECHECK).await;
         self.settle().await
     }
 

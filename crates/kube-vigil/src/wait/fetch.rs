@@ -1,7 +1,5 @@
 //! Reads what may explain an object that is not ready: its current pods and its Warning events.
 
-use http::Method;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{
@@ -10,9 +8,7 @@ use super::{
 };
 use crate::{
     ApiKind, Client, Result,
-    call::{Call, unless_missing},
     listing::Listing,
-    object::decode_json,
     selection::{Selection, workload::pod_kind},
 };
 
@@ -158,12 +154,6 @@ async fn pods_that_get_a_node(client: &Client, object: &Value) -> Result<Vec<Str
         pods.extend(events.iter().map(|event| text(&event["involvedObject"]["name"]).to_owned()));
     }
     Ok(pods)
-}
-
-/// The object at this path, if there is one.
-pub(crate) async fn get<T: DeserializeOwned>(client: &Client, path: &str) -> Result<Option<T>> {
-    let json = unless_missing(Call::new(client, Method::GET, path).bytes().await)?;
-    json.map(|json| decode_json(&json)).transpose()
 }
 
 /// There is no list without the right to it.

@@ -33,7 +33,6 @@ use std::{marker::PhantomData, time::Duration};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-pub(crate) use self::fetch::get;
 use self::judge::{Goal, Names};
 #[cfg(feature = "rules")]
 pub use self::rules::Rules;

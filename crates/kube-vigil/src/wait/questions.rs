@@ -3,11 +3,11 @@
 use serde_json::Value;
 
 use super::{
-    fetch::{events_about, get, pending_pods_beside},
+    fetch::{events_about, pending_pods_beside},
     status::{items, text},
     verdict::{Finding, Question},
 };
-use crate::{ApiKind, Client, Result, selection::path};
+use crate::{ApiKind, Client, Result, call::get, selection::path};
 
 pub(super) async fn answer(
     client: &Client,
