@@ -11,6 +11,7 @@ use crate::{Result, call::Call, object::decode_json, wire::media::MERGE_PATCH};
 
 /// The parts of an object that are amended.
 #[derive(Clone, Deserialize)]
+#[cfg_attr(not(feature = "reconcile"), expect(dead_code))]
 pub(crate) struct Stored {
     pub(crate) metadata: Metadata,
     #[serde(default)]
@@ -19,6 +20,7 @@ pub(crate) struct Stored {
 
 #[derive(Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[cfg_attr(not(feature = "reconcile"), expect(dead_code))]
 pub(crate) struct Metadata {
     #[serde(default)]
     pub(crate) uid: String,

@@ -1,4 +1,5 @@
 //! Tells caches of the writes that their client makes, so that they can say when they show them.
+#![cfg_attr(not(feature = "reconcile"), expect(dead_code, reason = "only reconcilers ask"))]
 
 use std::{
     cell::RefCell,
@@ -7,6 +8,7 @@ use std::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use futures_util::future::{BoxFuture, join_all};
@@ -19,8 +21,7 @@ use crate::{ApiKind, Client, Object, ObjectId, clock::Instant, selection::path::
 
 /// How long a write's own event gets before we spend a probe. None comes for a write outside the
 /// cache's filter.
-#[cfg(feature = "cache")]
-pub(crate) const EVENT_GRACE: std::time::Duration = std::time::Duration::from_millis(250);
+pub(crate) const EVENT_GRACE: Duration = Duration::from_millis(250);
 
 /// What a write did.
 #[derive(Clone, Debug, PartialEq)]

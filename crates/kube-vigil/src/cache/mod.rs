@@ -16,13 +16,12 @@ use futures_util::{TryFutureExt, future::try_join_all};
 use kube_vigil_proto::version;
 use tokio::time::timeout;
 
+#[cfg(feature = "reconcile")]
+pub(crate) use self::read::noting_refusals;
+pub(crate) use self::store::Origin;
 use self::store::Store;
 pub use self::{builder::CacheBuilder, subscription::Subscription};
-pub(crate) use self::{read::noting_refusals, store::Origin};
-use crate::{
-    Error, ErrorKind, Health, Monitor, Result, State, clock::Instant, error::invalid,
-    writes::OwnWrites,
-};
+use crate::{Error, ErrorKind, Health, Monitor, Result, State, clock::Instant, error::invalid};
 
 /// How long a write's own event gets before we spend a probe.
 const EVENT_GRACE: Duration = Duration::from_millis(100);
@@ -162,11 +161,13 @@ impl<K> Cache<K> {
         self.store().finish(None);
     }
 
+    #[cfg(feature = "reconcile")]
     pub(crate) fn origin(&self) -> &Arc<Origin> {
         &self.store().origin
     }
 
-    pub(crate) fn own_writes(&self) -> Arc<dyn OwnWrites>
+    #[cfg(feature = "reconcile")]
+    pub(crate) fn own_writes(&self) -> Arc<dyn crate::writes::OwnWrites>
     where
         K: 'static,
     {
@@ -174,6 +175,7 @@ impl<K> Cache<K> {
     }
 
     /// Whether an object can leave the cache and still exist.
+    #[cfg(feature = "reconcile")]
     pub(crate) fn has_selector(&self) -> bool {
         let selection = &self.store().selection;
         !selection.labels.is_empty() || !selection.fields.is_empty()

@@ -16,6 +16,7 @@ thread_local! {
 
 /// Runs the user's code, and tells whether a cache refused it a read for not being current. Code
 /// that cannot return an error takes such a refusal for an empty answer.
+#[cfg(feature = "reconcile")]
 pub(crate) fn noting_refusals<T>(code: impl FnOnce() -> T) -> (T, bool) {
     WAS_REFUSED.set(false);
     (code(), WAS_REFUSED.get())

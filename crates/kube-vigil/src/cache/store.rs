@@ -16,6 +16,7 @@ use crate::{
 };
 
 /// Where a cache's objects come from.
+#[cfg_attr(not(feature = "reconcile"), expect(dead_code))]
 pub(crate) struct Origin {
     pub(crate) client: Client,
     pub(crate) kind: ApiKind,

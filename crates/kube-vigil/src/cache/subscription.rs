@@ -65,6 +65,7 @@ impl<K> Subscription<K> {
     }
 
     /// Whether states were skipped since the last call. A reader of the cache may have seen them.
+    #[cfg(feature = "reconcile")]
     pub(crate) fn take_gap(&mut self) -> bool {
         std::mem::take(&mut self.backlog.lock().has_gap)
     }

@@ -10,13 +10,13 @@ mod records;
 #[cfg(feature = "file-checkpoint")]
 mod storage;
 
-use std::any::Any;
-
 pub(crate) use cluster::Cluster;
 #[cfg(feature = "file-checkpoint")]
 pub use file::FileCheckpoint;
 use futures_util::{FutureExt, future::BoxFuture};
-pub(crate) use journal::{Journal, describe};
+pub(crate) use journal::Journal;
+#[cfg(feature = "file-checkpoint")]
+pub(crate) use journal::describe;
 #[cfg(feature = "reconcile")]
 pub(crate) use memory::Memory;
 pub(crate) use records::{Header, Progress, Record, Saved};
@@ -68,7 +68,7 @@ impl<C: Checkpoint> Store for C {
     #[cfg_attr(not(feature = "file-checkpoint"), allow(unused_variables))]
     fn claim<'a>(&'a self, watch: &'a str) -> BoxFuture<'a, Result<Claim>> {
         #[cfg(feature = "file-checkpoint")]
-        if let Some(file) = (self as &dyn Any).downcast_ref::<FileCheckpoint>() {
+        if let Some(file) = (self as &dyn std::any::Any).downcast_ref::<FileCheckpoint>() {
             return file.claim(watch).boxed();
         }
         std::future::ready(Ok(Claim::default())).boxed()

@@ -18,7 +18,11 @@ use crate::{ApiKind, Client, Error, ErrorKind, Reason, Result, failure::classify
 pub(crate) enum Wanted {
     One(String),
     All(Vec<String>),
-    Type { api_version: String, kind: String },
+    #[cfg_attr(not(feature = "manifests"), expect(dead_code))]
+    Type {
+        api_version: String,
+        kind: String,
+    },
 }
 
 type Outcome = Result<Vec<ApiKind>, (Failure, Error)>;

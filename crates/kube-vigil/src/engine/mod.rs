@@ -18,15 +18,18 @@ mod source;
 mod start;
 mod versions;
 
+#[cfg(feature = "manifests")]
+pub(crate) use self::lookup::{Search, Wanted};
+#[cfg(feature = "reconcile")]
+pub(crate) use self::source::fnv1a;
 #[cfg(feature = "testing")]
 pub(crate) use self::start::Started;
 pub(crate) use self::{
     change::Change,
-    lookup::{Search, Wanted},
     monitor::HandlerCounts,
     options::{Cancellation, Options},
     sink::{Delivery, Sink},
-    source::{Source, fnv1a},
+    source::Source,
     start::{Engine, WatchSpec},
 };
 pub use self::{

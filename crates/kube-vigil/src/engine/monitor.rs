@@ -201,6 +201,7 @@ impl Monitor {
     }
 
     /// Whether the view may be read and acted on.
+    #[cfg(feature = "cache")]
     pub(crate) fn is_current(&self) -> bool {
         let (now, published) = (self.now(), self.0.published.read());
         matches!(published.state(now), State::Live | State::Reconnecting)
@@ -220,6 +221,7 @@ impl Monitor {
         as_of.map(|time| self.instant(time))
     }
 
+    #[cfg(feature = "cache")]
     pub(crate) fn accepts_unproven(&self) -> bool {
         self.0.accepts_unproven.load(Ordering::Relaxed)
     }
@@ -240,6 +242,7 @@ impl Monitor {
     }
 
     /// Whether both are handles on one watch. Equal ids only mean equal queries.
+    #[cfg(feature = "reconcile")]
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

@@ -21,6 +21,7 @@ pub(crate) struct WatchSpec {
 }
 
 impl WatchSpec {
+    #[cfg(feature = "cache")]
     pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
         let mut spec = self.clone();
         spec.selection.narrow(|selection| selection.set_namespace(namespace));

@@ -214,6 +214,7 @@ impl<B: Body> Ledger<B> {
     }
 
     /// The changes that are not done, each with the number of its first event, in no order.
+    #[cfg(feature = "reconcile")]
     pub(super) fn waiting(&self) -> impl Iterator<Item = (u64, &Change<B>)> {
         let jobs = self.backlogs.values().flat_map(|backlog| &backlog.jobs);
         jobs.filter_map(|waiting| Some((waiting.first, waiting.job.change()?)))

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use kube_vigil_proto::{Identity, Time, version::precedes};
+use kube_vigil_proto::{Identity, Time};
 
 use super::backlog::{RecordKey, key};
 use crate::{
@@ -129,6 +129,7 @@ impl ProgressTracker {
     }
 
     /// Whether the watch's version covers every change that has come.
+    #[cfg(feature = "reconcile")]
     pub(super) fn is_at_a_version(&self) -> bool {
         !self.position.is_passed
     }
@@ -139,6 +140,7 @@ impl ProgressTracker {
     }
 
     /// The version that the watch had reached before this outstanding event, or with none, by now.
+    #[cfg(feature = "reconcile")]
     pub(super) fn version_before(&self, number: Option<u64>) -> Option<&str> {
         let position = match number {
             Some(number) => &self.outstanding.get(&number)?.0,
@@ -148,7 +150,8 @@ impl ProgressTracker {
             return None;
         }
         let version = position.version.as_deref()?;
-        let is_proven_later = number.is_none() && precedes(version, &self.proven);
+        let is_proven_later =
+            number.is_none() && kube_vigil_proto::version::precedes(version, &self.proven);
         Some(if is_proven_later { &self.proven } else { version })
     }
 

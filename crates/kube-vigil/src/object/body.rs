@@ -61,6 +61,7 @@ impl<'a> Incoming<'a> {
     }
 
     /// On one line, with kind and apiVersion.
+    #[cfg(feature = "cache")]
     pub(crate) fn json(self) -> Cow<'a, [u8]> {
         let (bytes, encoding) = self.completed();
         encoding.to_json(bytes)

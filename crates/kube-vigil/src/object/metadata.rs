@@ -7,7 +7,6 @@ use serde::{
     Deserialize, Serialize,
     de::{DeserializeOwned, IgnoredAny},
 };
-use serde_json::Value;
 
 use super::Object;
 
@@ -21,8 +20,9 @@ pub(crate) const SERVER_METADATA: [&str; 6] = [
     "deletionGracePeriodSeconds",
 ];
 
-pub(crate) fn strip_server_metadata(object: &mut Value) {
-    if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
+#[cfg(feature = "manifests")]
+pub(crate) fn strip_server_metadata(object: &mut serde_json::Value) {
+    if let Some(metadata) = object.get_mut("metadata").and_then(serde_json::Value::as_object_mut) {
         metadata.retain(|field, _| !SERVER_METADATA.contains(&field.as_str()));
     }
 }

@@ -10,6 +10,7 @@ mod metadata;
 #[cfg(feature = "cache")]
 mod packing;
 mod partial;
+#[cfg(feature = "cache")]
 mod patch;
 mod view;
 
@@ -24,12 +25,14 @@ use kube_vigil_proto::Encoding;
 use serde::de::DeserializeOwned;
 
 use self::body::Body;
+#[cfg(feature = "manifests")]
+pub(crate) use self::metadata::strip_server_metadata;
 #[cfg(feature = "cache")]
 pub(crate) use self::packing::Packer;
 pub(crate) use self::{
     body::{Incoming, TypeFields},
     decode::{decode_json, strip_metadata_kind, to_json},
-    metadata::{SERVER_METADATA, strip_server_metadata},
+    metadata::SERVER_METADATA,
     partial::{Partial, decode_marked, may_hide_mark, note_partial_reads},
 };
 pub use self::{id::ObjectId, key::ObjectKey, metadata::OwnerReference};
@@ -185,7 +188,7 @@ impl<K> Object<K> {
     }
 
     /// The same state, for a reader who looks at it many times.
-    #[cfg(feature = "cache")]
+    #[cfg(feature = "reconcile")]
     pub(crate) fn unpacked(self) -> Self {
         let Stored { id, labels, body: body @ Body::Packed(_), encoding, decoded: None } =
             &*self.stored
@@ -196,6 +199,7 @@ impl<K> Object<K> {
     }
 
     /// The same state, with its type forgotten.
+    #[cfg(feature = "cache")]
     pub(crate) fn untyped(&self) -> Object<()> {
         Object { stored: self.stored.clone(), kind: PhantomData }
     }

@@ -62,6 +62,7 @@ impl<T> Default for MergingQueue<T> {
     }
 }
 
+#[cfg_attr(not(feature = "cache"), expect(dead_code))]
 impl<T: Merge> MergingQueue<T> {
     pub(crate) fn push(&mut self, id: &Identity, event: T) {
         let name = (id.namespace().to_owned(), id.name().to_owned());

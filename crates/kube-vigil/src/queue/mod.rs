@@ -6,10 +6,14 @@ mod filter;
 mod merge;
 mod work;
 
+#[cfg(feature = "cache")]
+pub(crate) use self::merge::MergingQueue;
+#[cfg(feature = "reconcile")]
+pub(crate) use self::{attempt::Aborted, work::Started};
 pub(crate) use self::{
-    attempt::{Aborted, attempt},
+    attempt::attempt,
     bounded::Queue,
     filter::ChangeFilter,
-    merge::{Merge, MergingQueue, merge},
-    work::{Policy, Priority, Started, Turn, WorkQueue},
+    merge::{Merge, merge},
+    work::{Policy, Priority, Turn, WorkQueue},
 };

@@ -43,6 +43,7 @@ pub(crate) enum Priority {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn(u64);
 
+#[cfg_attr(not(feature = "reconcile"), expect(dead_code))]
 pub(crate) struct Started<K> {
     pub(crate) key: K,
     /// For how long only a free worker was missing.
@@ -185,6 +186,7 @@ impl<K: Clone + Eq + Hash> WorkQueue<K> {
 
     /// The key was started a while ago, and its call begins only now. So that call covers all
     /// that was asked for meanwhile.
+    #[cfg(feature = "reconcile")]
     pub(crate) fn begin_late(&mut self, key: &K) {
         if let Some(Entry { place: Place::Running { again }, .. }) = self.entries.get_mut(key) {
             *again = None;

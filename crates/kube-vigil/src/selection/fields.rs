@@ -50,6 +50,7 @@ impl FieldSelector {
 
     /// `value_of` gives a field's value, which is empty if it is not set. A term holds if it gives
     /// none, for a field that it knows nothing of.
+    #[cfg(feature = "cache")]
     pub(crate) fn may_match<V: AsRef<str>>(&self, value_of: impl Fn(&str) -> Option<V>) -> bool {
         self.0.iter().filter_map(|term| term.split_once('=')).all(|(field, value)| {
             let (field, must_equal) =

@@ -40,11 +40,13 @@ impl LabelSelector {
     }
 
     /// Whether an object matches, given a look-up of its labels.
+    #[cfg(feature = "cache")]
     pub(crate) fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.iter().all(|(key, test)| test.passes(label(key)))
     }
 
     /// Whether it asks for a label or a value that `scope` rules out.
+    #[cfg(feature = "cache")]
     pub(crate) fn reaches_outside(&self, scope: &Self) -> bool {
         let is_outside = |asked: &Test, allowed: &Test| match (asked, allowed) {
             (Test::In(values), _) => values.iter().any(|value| !allowed.passes(Some(value))),
@@ -82,6 +84,7 @@ impl LabelSelector {
 }
 
 impl Test {
+    #[cfg(feature = "cache")]
     fn passes(&self, value: Option<&str>) -> bool {
         let number = || value.and_then(|value| value.parse::<i64>().ok());
         match self {

@@ -81,6 +81,7 @@ impl Selection {
     }
 
     /// Whether the name and the field selector leave room for an object of this name.
+    #[cfg(feature = "cache")]
     pub(crate) fn admits(&self, namespace: &str, name: &str) -> bool {
         self.name.as_deref().is_none_or(|ours| ours == name)
             && self.fields.may_match(|field| match field {

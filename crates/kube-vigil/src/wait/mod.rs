@@ -61,6 +61,7 @@ pub struct Wait<K, Source = ()> {
     /// Several things can be judged together.
     pub(crate) subjects: Vec<Subject>,
     /// What further subjects are made from, once their kinds have been looked up.
+    #[cfg_attr(not(feature = "manifests"), expect(dead_code))]
     pub(crate) source: Source,
     pub(crate) goal: Goal,
     pub(crate) timeout: Option<Duration>,
