@@ -4,22 +4,17 @@
 //! link, where it queues behind data. Counting what consumers read would hide a dead one.
 
 use std::{
-    io,
-    pin::Pin,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::{Context, Poll},
     time::Duration,
 };
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::io::InspectReader;
 
 use super::frames::{Finding, FrameScanner};
 use crate::connect::io::Io;
@@ -65,13 +60,6 @@ impl PingInterval {
     }
 }
 
-/// A stream that notes when it last gave data.
-pub(super) struct Monitored {
-    io: Box<dyn Io>,
-    scanner: FrameScanner,
-    heartbeat: Arc<Heartbeat>,
-}
-
 pub(super) struct Heartbeat {
     interval: PingInterval,
     last_read: Mutex<Instant>,
@@ -82,16 +70,17 @@ pub(super) struct Heartbeat {
     pub(super) is_end_to_end: AtomicBool,
 }
 
-pub(super) fn monitor(io: Box<dyn Io>, interval: PingInterval) -> (Monitored, Arc<Heartbeat>) {
-    let (last_read, pinged_after, cause) = (Instant::now().into(), None.into(), OnceLock::new());
-    let heartbeat = Arc::new(Heartbeat {
-        interval,
-        last_read,
-        pinged_after,
-        cause,
-        is_end_to_end: false.into(),
-    });
-    (Monitored { io, scanner: FrameScanner::default(), heartbeat: heartbeat.clone() }, heartbeat)
+/// Has the stream note when it last gave data.
+pub(super) fn monitor(io: Box<dyn Io>, interval: PingInterval) -> (impl Io, Arc<Heartbeat>) {
+    let (pinged_after, cause, is_end_to_end) = Default::default();
+    let last_read = Instant::now().into();
+    let heartbeat = Arc::new(Heartbeat { interval, last_read, pinged_after, cause, is_end_to_end });
+    let (noted, mut scanner) = (heartbeat.clone(), FrameScanner::default());
+    let note = move |bytes: &[u8]| {
+        *noted.last_read.lock() = Instant::now();
+        scanner.scan(bytes, |finding| noted.note(finding));
+    };
+    (InspectReader::new(io, note), heartbeat)
 }
 
 impl Heartbeat {
@@ -139,38 +128,5 @@ impl Heartbeat {
             }
             answered();
         }
-    }
-}
-
-impl AsyncRead for Monitored {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let outcome = std::task::ready!(Pin::new(&mut self.io).poll_read(cx, buffer));
-        let Self { scanner, heartbeat, .. } = &mut *self;
-        *heartbeat.last_read.lock() = Instant::now();
-        scanner.scan(&buffer.filled()[before..], |finding| heartbeat.note(finding));
-        Poll::Ready(outcome)
-    }
-}
-
-impl AsyncWrite for Monitored {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

@@ -3,21 +3,25 @@
 use std::{
     pin::{Pin, pin},
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Poll, ready},
     time::Duration,
 };
 
-use bytes::Bytes;
+use futures_util::stream;
 use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
-use http_body::{Body, Frame};
-use hyper::client::conn::http1::{self, SendRequest};
+use http_body::Body;
+use http_body_util::StreamBody;
+use hyper::{
+    body::Incoming,
+    client::conn::http1::{self, SendRequest},
+};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Failure, IDLE_LIMIT, Link};
 use crate::{
-    Error, Result,
+    Result,
     connect::{
         body::{RequestBody, ResponseBody},
         dial::Dialer,
@@ -30,14 +34,6 @@ pub(super) struct Connection {
     sender: SendRequest<RequestBody>,
     last_release: Instant,
     driver: AbortOnDropHandle<()>,
-}
-
-/// The body of a response.
-struct Download {
-    body: hyper::body::Incoming,
-    link: Arc<Link>,
-    /// Goes back to the pool when the body has been read to its end.
-    connection: Option<Connection>,
 }
 
 impl Connection {
@@ -82,58 +78,47 @@ impl Connection {
         }
         head.version = http::Version::HTTP_11;
 
+        let link = Arc::clone(&self.link);
+        let failure = |cause, unsent: Option<RequestBody>| Failure {
+            error: link.broken(&cause),
+            unprocessed: unsent.is_some(),
+            unsent,
+        };
         if let Err(cause) = self.sender.ready().await {
-            return Err(Failure {
-                error: self.link.broken(&cause),
-                unprocessed: true,
-                unsent: Some(body),
-            });
+            return Err(failure(cause, Some(body)));
         }
         let response = self.sender.try_send_request(Request::from_parts(head, body)).await;
-        let response = response.map_err(|mut failure| {
-            let unsent = failure.take_message().map(Request::into_body);
-            Failure {
-                error: self.link.broken(&failure.into_error()),
-                unprocessed: unsent.is_some(),
-                unsent,
-            }
+        let response = response.map_err(|mut refusal| {
+            let unsent = refusal.take_message().map(Request::into_body);
+            failure(refusal.into_error(), unsent)
         })?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             // The driver ends by handing the socket to whoever awaits the upgrade.
             self.driver.detach();
             return Ok(response.map(|_| ResponseBody::default()));
         }
-        Ok(response.map(|body| {
-            let mut download =
-                Download { body, link: Arc::clone(&self.link), connection: Some(self) };
-            if download.body.is_end_stream() {
-                download.release();
+        Ok(response.map(|body| self.download(body)))
+    }
+
+    /// The connection goes back to the pool when the body has been read to its end.
+    fn download(self, mut body: Incoming) -> ResponseBody {
+        let (link, mut connection) = (Arc::clone(&self.link), Some(self));
+        let mut release = move || {
+            if let Some(connection) = connection.take()
+                && let Some(pool) = connection.link.pool.upgrade()
+            {
+                pool.keep(Self { last_release: Instant::now(), ..connection });
             }
-            ResponseBody::new(download)
-        }))
-    }
-}
-
-impl Body for Download {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if frame.is_none() || self.body.is_end_stream() {
-            self.release();
+        };
+        if body.is_end_stream() {
+            release();
         }
-        Poll::Ready(frame.map(|frame| frame.map_err(|cause| self.link.broken(&cause))))
-    }
-}
-
-impl Download {
-    fn release(&mut self) {
-        if let (Some(connection), Some(pool)) = (self.connection.take(), self.link.pool.upgrade()) {
-            pool.keep(Connection { last_release: Instant::now(), ..connection });
-        }
+        ResponseBody::new(StreamBody::new(stream::poll_fn(move |cx| {
+            let frame = ready!(Pin::new(&mut body).poll_frame(cx));
+            if frame.is_none() || body.is_end_stream() {
+                release();
+            }
+            Poll::Ready(frame).map_err(|cause| link.broken(&cause))
+        })))
     }
 }

@@ -6,14 +6,15 @@ use std::{
     future::poll_fn,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll, ready},
+    task::Poll,
     time::Duration,
 };
 
 use bytes::Bytes;
+use futures_util::stream;
 use h2::{Reason, SendStream, client::SendRequest};
 use http::{Method, Request, Response, header, request::Parts};
-use http_body::{Body, Frame};
+use http_body::Body;
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -22,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Failure, Link,
     heartbeat::{self, Cause, Heartbeat, PingInterval},
-    inflow::{Inflow, Inflows},
+    inflow::Inflows,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -57,13 +58,6 @@ struct Usage {
 
 /// One of a connection's streams.
 pub(super) struct Checkout(Arc<Connection>);
-
-/// The body of a response.
-struct Download {
-    inflow: Inflow,
-    _upload: Option<AbortOnDropHandle<()>>,
-    checkout: Checkout,
-}
 
 impl Connection {
     /// Waits for the server's SETTINGS: a stream past its limit would queue without a word.
@@ -135,18 +129,20 @@ impl Connection {
         let address = self.link.address;
         match self.heartbeat.cause.get() {
             None => broken(&self.link, cause),
-            Some(Cause::WentSilent { silent_for }) => Error::new(
-                ErrorKind::Timeout,
-                format!(
+            Some(Cause::WentSilent { silent_for }) => {
+                let message = format!(
                     "the connection to {address} is dead: silent for {silent_for:?}, with a PING unanswered"
-                ),
-            ).because(crate::Reason::PingUnanswered),
-            Some(Cause::TooManyPings { next_interval }) => Error::new(
-                ErrorKind::Network,
-                format!(
+                );
+                Error::new(ErrorKind::Timeout, message).because(crate::Reason::PingUnanswered)
+            }
+            Some(Cause::TooManyPings { next_interval }) => {
+                let message = format!(
                     "{address} closed the connection for too many PINGs (GOAWAY too_many_pings), so they are now {next_interval:?} apart; "
-                ),
-            ).then_option("ping_interval", " sets that from the start").because(crate::Reason::TooManyPings),
+                );
+                let error =
+                    Error::new(ErrorKind::Network, message).because(crate::Reason::TooManyPings);
+                error.then_option("ping_interval", " sets that from the start")
+            }
         }
     }
 }
@@ -179,11 +175,8 @@ impl Checkout {
             Ok(stream) => stream,
             Err(cause) => {
                 self.0.link.retire();
-                return Err(Failure {
-                    error: self.0.explain(&cause),
-                    unprocessed: true,
-                    unsent: Some(body),
-                });
+                let error = self.0.explain(&cause);
+                return Err(Failure { error, unprocessed: true, unsent: Some(body) });
             }
         };
         let upload = match body {
@@ -196,9 +189,13 @@ impl Checkout {
             stream => Some(AbortOnDropHandle::new(tokio::spawn(upload(stream, sink)))),
         };
         match response.await {
-            Ok(response) => Ok(response.map(|stream| {
-                let inflow = self.0.inflows.add(stream);
-                ResponseBody::new(Download { inflow, _upload: upload, checkout: self })
+            Ok(response) => Ok(response.map(|body| {
+                let inflow = self.0.inflows.add(body);
+                ResponseBody::from_chunks(stream::poll_fn(move |cx| {
+                    // The response holds the connection's stream, and keeps the upload going.
+                    let (Self(connection), _upload) = (&self, &upload);
+                    inflow.poll_data(cx).map_err(|cause| connection.explain(&cause))
+                }))
             })),
             Err(cause) => {
                 // Only streams past a graceful GOAWAY's last one get it as their error.
@@ -218,22 +215,6 @@ impl Drop for Checkout {
     fn drop(&mut self) {
         let mut usage = self.0.usage.lock();
         *usage = Usage { streams: usage.streams - 1, last_release: Instant::now() };
-    }
-}
-
-impl Body for Download {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        Poll::Ready(
-            ready!(self.inflow.poll_data(cx)).map(|chunk| {
-                chunk.map(Frame::data).map_err(|cause| self.checkout.0.explain(&cause))
-            }),
-        )
     }
 }
 

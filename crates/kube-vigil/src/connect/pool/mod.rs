@@ -21,8 +21,7 @@ use http::{Response, header, request::Parts};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub(super) use self::heartbeat::PATIENCE;
-pub(super) use self::heartbeat::ping_bound;
+pub(super) use self::heartbeat::{PATIENCE, ping_bound};
 use self::{heartbeat::PingInterval, outage::Outage};
 use super::{
     body::{RequestBody, ResponseBody},
@@ -184,7 +183,7 @@ impl Pool {
         let mut resends = 0;
         loop {
             let checkout = match head.extensions.get::<Alone>() {
-                Some(_) => self.lease_fresh(tls, false).await?,
+                Some(_) => self.checkout_new(tls, false).await?,
                 None => self.checkout(tls, http1_only, head.extensions.get().copied()).await?,
             };
             let link = Arc::clone(match &checkout {
@@ -233,7 +232,7 @@ impl Pool {
                 connections.tls_serial = connections.tls_serial.max(tls.serial);
                 connections.prune();
                 let preferred =
-                    preference.and_then(|it| connections.lease_preferred(it, http1_only));
+                    preference.and_then(|it| connections.checkout_preferred(it, http1_only));
                 if let Some(checkout) = preferred.or_else(|| connections.checkout(http1_only)) {
                     return Ok(checkout);
                 }
@@ -242,7 +241,7 @@ impl Pool {
             // Others may fill each new connection first. But if none even lasts, stop dialling.
             wasted_dials = if had_connections { 0 } else { wasted_dials + 1 };
             if dial_alone || wasted_dials > 2 {
-                return self.lease_fresh(tls, !http1_only).await;
+                return self.checkout_new(tls, !http1_only).await;
             }
             let (pool, tls) = (Arc::clone(self), Arc::clone(tls));
             let dial = async move {
@@ -253,7 +252,7 @@ impl Pool {
         }
     }
 
-    async fn lease_fresh(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Checkout> {
+    async fn checkout_new(self: &Arc<Self>, tls: &Tls, offer_http2: bool) -> Result<Checkout> {
         Ok(match self.dial(tls, offer_http2).await? {
             NewConnection::Http1(connection) => Checkout::Http1(connection),
             NewConnection::Http2(connection) => {
@@ -327,7 +326,7 @@ impl NewConnection {
 }
 
 impl Connections {
-    fn lease_preferred(&mut self, preference: Preference, http1_only: bool) -> Option<Checkout> {
+    fn checkout_preferred(&mut self, preference: Preference, http1_only: bool) -> Option<Checkout> {
         let Preference { connection: id, is_brief } = preference;
         if let Some(connection) = self.http2.iter().find(|it| it.link.id == id) {
             return (!http1_only && connection.has_room(is_brief))
@@ -342,10 +341,11 @@ impl Connections {
             return Some(Checkout::Http2(connection.checkout()));
         }
         // A caller that could have PINGs does not settle for a connection left by one that cannot.
-        (http1_only || self.declines_http2)
-            .then(|| self.idle_http1.pop())
-            .flatten()
-            .map(Checkout::Http1)
+        if http1_only || self.declines_http2 {
+            self.idle_http1.pop().map(Checkout::Http1)
+        } else {
+            None
+        }
     }
 
     /// A connection closes once neither the pool nor a response holds it.
@@ -403,39 +403,32 @@ impl Link {
         }
         // rustls words this one with a link to its manual.
         let mut causes = std::iter::successors(Some(cause), |&error| error.source());
-        if causes.any(|it| {
-            it.downcast_ref::<io::Error>()
-                .is_some_and(|it| it.kind() == io::ErrorKind::UnexpectedEof)
-        }) {
-            return Error::new(
-                ErrorKind::Network,
-                format!("the connection to {} was closed from the other end", self.address),
-            )
-            .with_source(cause);
+        let is_eof = |error: &io::Error| error.kind() == io::ErrorKind::UnexpectedEof;
+        let what = format!("the connection to {}", self.address);
+        if causes.any(|it| it.downcast_ref().is_some_and(is_eof)) {
+            return Error::new(ErrorKind::Network, what + " was closed from the other end")
+                .with_source(cause);
         }
-        super::tls::explain(cause).unwrap_or_else(|| {
-            Error::caused_by(
-                ErrorKind::Network,
-                format!("the connection to {} broke", self.address),
-                cause,
-            )
-        })
+        super::tls::explain(cause)
+            .unwrap_or_else(|| Error::caused_by(ErrorKind::Network, what + " broke", cause))
     }
 }
 
 impl ConnectionHandle {
+    fn link(&self) -> Option<Arc<Link>> {
+        self.0.lock().clone()
+    }
+
     /// Gives that connection no further request. Its other streams go on.
     pub(crate) fn evict(&self) {
-        let link = self.0.lock().clone();
-        if let Some(link) = link {
+        if let Some(link) = self.link() {
             link.evict();
         }
     }
 
     /// The error for a missed deadline. If that suggests a dead connection, the next request gets another.
     pub(crate) fn timed_out(&self, limit: Duration) -> Error {
-        let link = self.0.lock().clone();
-        if let Some(link) = link {
+        if let Some(link) = self.link() {
             link.missed_deadline(limit);
         }
         Error::new(ErrorKind::Timeout, format!("no complete answer within {limit:?}"))
@@ -443,28 +436,28 @@ impl ConnectionHandle {
 
     /// Tells that connection from the client's others. There is none before the request is sent.
     pub(crate) fn connection(&self) -> Option<u64> {
-        self.0.lock().as_ref().map(|link| link.id)
+        self.link().map(|link| link.id)
     }
 
     /// The same, unless it takes no further request.
     pub(crate) fn usable_connection(&self) -> Option<u64> {
-        let link = self.0.lock().clone()?;
+        let link = self.link()?;
         (!link.retired.load(Relaxed) && !link.is_upgrading.load(Relaxed)).then_some(link.id)
     }
 
     /// Whether that connection is HTTP/2, and ends at an API server.
     pub(crate) fn is_direct(&self) -> bool {
-        self.0.lock().as_ref().is_some_and(|link| link.is_direct.load(Relaxed))
+        self.link().is_some_and(|link| link.is_direct.load(Relaxed))
     }
 
     /// Whether the nearest hop has answered a PING lately.
     pub(crate) fn answers_pings(&self) -> bool {
-        let last_pong = self.0.lock().as_ref().and_then(|link| *link.last_pong.lock());
+        let last_pong = self.link().and_then(|link| *link.last_pong.lock());
         last_pong.is_some_and(|at| at.elapsed() < RECENT_PONG)
     }
 
     pub(crate) fn is_retired(&self) -> bool {
-        self.0.lock().as_ref().is_some_and(|link| link.retired.load(Relaxed))
+        self.link().is_some_and(|link| link.retired.load(Relaxed))
     }
 }
 
