@@ -1,5 +1,5 @@
-//! Each module imports only from those before it, so there is no cycle. docs/architecture.md says
-//! what the layers are for.
+//! Each module imports only from those before it, so there is no cycle. docs/contributing/architecture.md
+//! says what the layers are for.
 
 use std::{fs, path::Path};
 

@@ -4,7 +4,7 @@
 pub mod kube5;
 
 /// `Kind` can have only one blanket impl, and kube 5 has it. This shows that a later kube's types
-/// do without: docs/architecture.md has the plan.
+/// do without.
 #[cfg(all(test, feature = "testing"))]
 mod later_kube {
     use serde::{Deserialize, Serialize};
