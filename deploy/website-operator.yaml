@@ -1,4 +1,4 @@
-# The example `website_operator`: its rights and two replicas. docs/operators.md explains it.
+# The example `website_operator`: its rights and two replicas. docs/guides/operators.md explains it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

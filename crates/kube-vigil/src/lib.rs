@@ -113,5 +113,5 @@ pub use wire::table::TABLE_MEMBER;
 
 /// The manual's first operator is compiled with the other examples.
 #[cfg(all(doctest, feature = "admin", feature = "kube-5"))]
-#[doc = include_str!("../../../docs/operators.md")]
+#[doc = include_str!("../../../docs/guides/operators.md")]
 struct OperatorsPage;

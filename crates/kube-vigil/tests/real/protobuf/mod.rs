@@ -7,7 +7,7 @@ mod samples;
 
 use serde_json::Value;
 
-/// Removes the nulls that only older releases write, which docs/formats.md lists. The wire does
+/// Removes the nulls that only older releases write, which docs/reference/formats.md lists. The wire does
 /// not tell the release.
 fn without_older_nulls(value: &mut Value, minor: u32) {
     const LAST_RELEASE_WITH_NULL: [(&str, u32); 8] = [

@@ -176,7 +176,7 @@ fn generated_yaml_means_what_it_does_to_kubectl() {
     assert!(agreed > texts.len() / 2, "only {agreed} were compared");
 }
 
-/// The refusals that docs/manifests.md lists, where kubectl drops a part of the file.
+/// The refusals that docs/reference/manifests.md lists, where kubectl drops a part of the file.
 fn is_deliberate(error: &str) -> bool {
     ["twice with different values", "starts with \"!\" needs quotes"]
         .iter()

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 pub const K8S_OPENAPI: &str = r#"k8s-openapi = { version = "0.29", features = ["latest"] }"#;
 
-/// What docs/features.md tells a user to write, to leave out all that can be.
+/// What docs/reference/features.md tells a user to write, to leave out all that can be.
 pub const SMALLEST: &str = r#"default-features = false, features = ["ring"]"#;
 
 /// Cargo where the checkout's configuration does not apply. All builds share one target directory.

@@ -90,7 +90,7 @@ fn pack_npm(scratch: &Scratch, addon: &Path, command: &Path, dist: &Path) -> Res
     manifest.as_object_mut().context("package.json holds no object")?.remove("devDependencies");
     fs::write(main.join("package.json"), format!("{manifest:#}\n"))?;
     fs::copy(source.join("addon.d.ts"), main.join("addon.d.ts"))?;
-    fs::copy(root().join("docs/node.md"), main.join("README.md"))?;
+    fs::copy(root().join("docs/guides/node.md"), main.join("README.md"))?;
     NpmPlatform::of_this_build().write_package(&platform, addon, Some(command))?;
 
     let pack = |dir: &Path| {

@@ -1,6 +1,6 @@
 //! What happens to a container, at random.
 //!
-//! It leaves out what no reader of the API can notice, as docs/logs.md lists it.
+//! It leaves out what no reader of the API can notice, as docs/reference/logs.md lists it.
 
 use std::{sync::Arc, time::Duration};
 
