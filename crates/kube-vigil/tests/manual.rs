@@ -1,4 +1,4 @@
-//! Compiles the Rust snippets of the README and docs/.
+//! Compiles the Rust snippets of the README and docs/, and follows their links.
 //!
 //! A snippet leaves out what its reader can guess, such as where `k8s` comes from. Each stands here
 //! in a function that supplies that, and a test checks that none is missing or differs.
@@ -6,13 +6,16 @@
 // The functions are never called, and a snippet may stop at a value without using it.
 #![allow(dead_code, unused_variables)]
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     batch::v1::Job,
-    core::v1::{ConfigMap, Pod, Secret, Service},
+    core::v1::{ConfigMap, Pod, Secret},
 };
 use kube_vigil::{
     Cache, Client, DurationExt, Event, Object, Query, Watch,
@@ -23,11 +26,8 @@ use kube_vigil::{
 fn every_snippet_is_compiled() {
     let squeezed = |text: &str| text.split_whitespace().collect::<String>();
     let compiled = squeezed(include_str!("manual.rs"));
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.filter(|page| page.extension().is_some_and(|it| it == "md"));
     let mut snippets = 0;
-    for page in pages.chain([root.join("README.md")]) {
+    for page in pages() {
         for block in fs::read_to_string(&page).unwrap().split(concat!("```", "rust")).skip(1) {
             let (attributes, rest) = block.split_once('\n').unwrap();
             let snippet = rest.split_once("```").unwrap().0;
@@ -41,6 +41,59 @@ fn every_snippet_is_compiled() {
         }
     }
     assert!(snippets > 0);
+}
+
+#[test]
+fn every_link_resolves() {
+    let mut broken = Vec::new();
+    for page in pages() {
+        for line in prose(&page) {
+            let links = line.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+            for link in links.filter(|link| !link.contains("://")) {
+                let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+                let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+                let resolves = target.exists()
+                    && (anchor.is_empty() || anchors(&target).iter().any(|it| it == anchor));
+                if !resolves {
+                    broken.push(format!("{}: {link}", page.display()));
+                }
+            }
+        }
+    }
+    assert!(broken.is_empty(), "these links lead nowhere:\n{}", broken.join("\n"));
+}
+
+/// The README and all pages under docs/.
+fn pages() -> Vec<PathBuf> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let mut pages = vec![root.join("README.md")];
+    let mut folders = vec![root.join("docs")];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder).unwrap() {
+            let path = entry.unwrap().path();
+            if path.is_dir() {
+                folders.push(path);
+            } else if path.extension().is_some_and(|it| it == "md") {
+                pages.push(path);
+            }
+        }
+    }
+    pages
+}
+
+/// A page's lines outside its code blocks.
+fn prose(page: &Path) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap();
+    text.split("```").step_by(2).flat_map(str::lines).map(str::to_owned).collect()
+}
+
+/// The anchors that GitHub makes of a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let anchor = |heading: &str| {
+        let title = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        title.replace(|it: char| !it.is_alphanumeric() && it != '-' && it != '_', "")
+    };
+    prose(page).iter().filter(|line| line.starts_with('#')).map(|line| anchor(line)).collect()
 }
 
 type Website = ConfigMap;
@@ -81,11 +134,24 @@ mod readme {
 }
 
 #[rustfmt::skip]
-async fn cache_1(k8s: Client) -> Result<()> {
-    let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
-    let token = tokens.get("auth", "token")?;                // while stale: an error, not old data
-    let any_age = tokens.last_known().get("auth", "token")?;
-    Ok(())
+mod cache_1 {
+    use k8s_openapi::api::core::v1::Secret;
+    use kube_vigil::{Client, DurationExt, ErrorKind};
+
+    #[tokio::main]
+    async fn main() -> kube_vigil::Result<()> {
+        let secrets = Client::infer().await?.kind::<Secret>().in_namespace("auth");
+        let tokens = secrets.max_staleness(30.seconds()).cache().await?;
+        loop {
+            match tokens.get("auth", "api") {
+                Ok(Some(secret)) => println!("the token is of type {:?}", secret.decode()?.type_),
+                Ok(None) => println!("there is no such Secret"),
+                Err(error) if error.kind() == ErrorKind::Stale => println!("not serving: {error}"),
+                Err(error) => return Err(error),
+            }
+            tokio::time::sleep(1.seconds()).await;
+        }
+    }
 }
 
 #[rustfmt::skip]
@@ -107,14 +173,6 @@ async fn cache_3(tokens: Cache<Secret>) -> Result<()> {
 }
 
 #[rustfmt::skip]
-async fn cache_4(tokens: Cache<Secret>, secrets: Query<Secret>, secret: Secret) -> Result<()> {
-    let written = secrets.create(&secret).await?;
-    tokens.reach(written.metadata.resource_version.as_deref().unwrap_or_default(), 5.seconds()).await?;
-
-    Ok(())
-}
-
-#[rustfmt::skip]
 async fn client_1() -> Result<()> {
     use k8s_openapi::api::apps::v1::Deployment;
     use kube_vigil::{Client, Patch};
@@ -130,13 +188,6 @@ async fn client_1() -> Result<()> {
 }
 
 #[rustfmt::skip]
-async fn client_2(secrets: Query<Secret>) -> Result<()> {
-    let reads = ["a", "b"].map(|name| secrets.clone().named(name).get());
-    let both = futures_util::future::try_join_all(reads).await?;
-    Ok(())
-}
-
-#[rustfmt::skip]
 async fn logs_1(web: Query<Deployment>) -> Result<()> {
     let mut lines = web.logs().tail(20).follow().await?;
     while let Some(line) = lines.next().await {
@@ -147,25 +198,10 @@ async fn logs_1(web: Query<Deployment>) -> Result<()> {
 }
 
 #[rustfmt::skip]
-async fn client_3(k8s: Client) -> Result<()> {
-    let service = k8s.kind::<Service>().in_namespace("shop").named("web");
-    let metrics = service.proxy_to(9090, "/metrics").await?;
-    let version: serde_json::Value = k8s.raw("/version").await?.json()?;
-    k8s.wait_until_reachable(30.seconds()).await?;
-    Ok(())
-}
-
-#[rustfmt::skip]
 async fn connecting_1() -> Result<()> {
     let k8s = Client::infer().await?;
 
     let k8s = Client::builder().context("staging").impersonate("auditor").build().await?;
-    Ok(())
-}
-
-#[rustfmt::skip]
-async fn formats_1() -> Result<()> {
-    let k8s = kube_vigil::Client::builder().json_only().build().await?;
     Ok(())
 }
 

@@ -47,7 +47,7 @@ pub fn check(changelog: &str) -> Result<()> {
     fs::create_dir(dir.join("tests"))?;
     fs::write(dir.join("tests/manual.rs"), upgraded(&snippets))?;
     let mut test = cargo_in(&dir);
-    test.args(["test", "--quiet", "--", "--skip", "every_snippet_is_compiled"]);
+    test.args(["test", "--quiet", "--", "--skip", "every_snippet", "--skip", "every_link"]);
     shell::run(&mut test).context("a program of the released docs needs a step that is missing")
 }
 
