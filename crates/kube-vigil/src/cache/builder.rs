@@ -22,6 +22,9 @@ const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PROOF: Duration = Duration::from_secs(5);
 
 /// A [`Cache`] being set up. Await it to start the watch and get the cache once it has synced.
+///
+/// All options of the query apply but `from_version`. An index or a transform that panics ends the
+/// cache with [`Aborted`](crate::ErrorKind::Aborted).
 #[derive(derive_more::Debug)]
 #[must_use = "a cache starts when this is awaited"]
 #[debug("CacheBuilder({spec:?}, ..)")]

@@ -28,6 +28,8 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// Keys and values are opaque and short. They hold names, UIDs and versions, never a body. An
 /// error from either method ends the handling with [`ErrorKind::Checkpoint`].
+///
+/// Keeping a second process or handler out is up to the implementation.
 pub trait Checkpoint: Send + Sync + 'static {
     /// Why a call failed.
     type Error: std::fmt::Display;

@@ -30,6 +30,9 @@ impl Client {
     /// Where groups share a name, the server's order of priority decides, and the version is the
     /// preferred one. Each call asks the server. A name that it does not know gives
     /// [`ErrorKind::UnknownKind`], with near names in the message.
+    ///
+    /// A core kind's full name costs one request, and any other two. A server before 1.27 takes one
+    /// more for each group and version, and an aggregated API that hangs can cost 10 s there.
     pub async fn resolve(&self, name: &str) -> Result<ApiKind> {
         self.resolve_name(name, true).await
     }

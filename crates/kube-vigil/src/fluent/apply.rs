@@ -22,6 +22,9 @@ impl<K: DeserializeOwned> Query<K> {
     ///
     /// `fields` is a `K`, or anything that serializes to a part of one. If it was read from the
     /// server, the apply may remove nothing, because a type or a cache may have left that out.
+    ///
+    /// That check costs a `get` and a dry run. An object counts as read if it has a
+    /// `creationTimestamp`, or both a `uid` and a `resourceVersion`.
     pub fn apply(&self, fields: &impl Serialize) -> Apply<K> {
         let (query, fields) = (self.clone(), to_json(fields));
         Apply { query, fields, force: false, part: self.main_part(), is_checked: true }

@@ -39,6 +39,10 @@ use crate::{
 ///
 /// Filters add up. A mistake in the chain, such as a malformed label or a second namespace, is
 /// returned by the call that ends it, as [`InvalidInput`](crate::ErrorKind::InvalidInput), and nothing is sent.
+///
+/// Values are validated or escaped, so none can change a request's path or add to a selector. A
+/// call does not borrow its query, so it can be spawned; end a builder such as [`Apply`] with
+/// `.into_future()` for that.
 #[derive(derive_more::Debug)]
 #[must_use = "a query does nothing until a verb is called on it"]
 #[debug("Query({selection:?}, ..)")]

@@ -73,6 +73,8 @@ impl Client {
 impl<K> Query<K> {
     /// A GET of `path` on the named pod, service or node, through the API server.
     /// The path starts with `/`, may have a query, and cannot climb out with `..`.
+    ///
+    /// The application may have acted before it refused, so its answers are never retried.
     pub fn proxy(&self, path: &str) -> RawRequest {
         self.proxy_request(None, path)
     }

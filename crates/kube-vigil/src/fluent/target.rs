@@ -39,6 +39,12 @@ impl Settings {
 /// Settings for the verbs. Watches have their own.
 impl<K> Query<K> {
     /// The deadline for each request, its retries included. The default, or zero, is the client's.
+    ///
+    /// A 429 is retried ten times, unless it comes from a disruption budget. Reads, and deletions
+    /// with [`if_uid`](crate::Delete::if_uid), are also retried ten times after a 5xx with
+    /// Retry-After, and four times after a 502 to 504 or a network error. The pauses double from
+    /// 0.1 s, and one that would pass the deadline gives the error at once. Time between a stream's
+    /// items does not count.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout =
             if timeout.is_zero() { self.client.request_timeout() } else { timeout };

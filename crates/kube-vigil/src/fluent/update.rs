@@ -73,6 +73,9 @@ impl<K: Serialize + DeserializeOwned> Query<K> {
     /// It reads the stored object first, and keeps the fields that `K` does not know as
     /// [`update`](Self::update) does. An object that is not whole is refused, such as one from
     /// [`metadata_only`](Self::metadata_only).
+    ///
+    /// An object with no status leaves the stored one. If `K` has no `metadata.selfLink`, the type
+    /// is refused once the program has used `metadata_only` or a cache's `transform` on it.
     pub fn replace(&self, object: &K) -> impl Future<Output = Result<K>> + use<K> {
         self.clone().replace_with(to_json(object))
     }

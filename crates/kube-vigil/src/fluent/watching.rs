@@ -163,6 +163,9 @@ impl<K> Query<K> {
     ///
     /// The objects' kind is `PartialObjectMetadata`. They decode as a `K` whose other fields are
     /// unset; if `K` needs one of those, read them with [`view`](crate::Object::view).
+    ///
+    /// Writing such an object back is refused, but for a patch of metadata alone. A wait refuses a
+    /// condition that reads outside `metadata`, unless it is a closure.
     pub fn metadata_only(mut self) -> Self {
         self.watch_options.metadata_only = true;
         note_partial_reads::<K>();

@@ -129,6 +129,8 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
     /// this handler's queries. Queries may be added or left out between runs.
     ///
     /// Under a Lease the file is open only while this replica leads, so replicas can share it.
+    ///
+    /// What was saved for a query that is left out stays.
     #[cfg(feature = "file-checkpoint")]
     pub fn checkpoint_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
         self.plan.checkpoint = Some(CheckpointTarget::File(path.into()));

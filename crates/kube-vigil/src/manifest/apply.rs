@@ -29,6 +29,14 @@ impl Client {
     /// An unknown kind or an object that comes twice fails before anything is written. A kind that
     /// one of the manifests defines is waited for, up to 60 s. After any other error, the objects
     /// before it stay applied, and it is safe to apply all again.
+    ///
+    /// The order is: namespaces; CRDs; quotas, service accounts, network policies and classes;
+    /// Secrets, ConfigMaps, volumes, Services and roles; bindings; all else; and last admission
+    /// webhooks, admission policies and APIServices. Nothing but a CRD is waited for, so a custom
+    /// resource whose webhook is not running yet fails.
+    ///
+    /// Metadata that the server sets is left out, but `ownerReferences` stay: remove those of an
+    /// owner that is gone. Objects that are no longer in the files are not deleted.
     pub fn apply_manifests(&self, manifests: &[Manifest]) -> ApplyManifests {
         ApplyManifests {
             client: self.clone(),

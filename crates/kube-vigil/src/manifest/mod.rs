@@ -72,6 +72,11 @@ impl Manifest {
     ///
     /// Errors are [`InvalidInput`](crate::ErrorKind::InvalidInput). They name `source`, the
     /// document and the cause, and quote no value. A text with no object at all is an error too.
+    ///
+    /// Values and keys are typed as by kubectl, unless they are in quotes. `yes`, `on` and `y` are
+    /// booleans, `0644` is octal, `2.0` and `1e3` are integers, and `2024-01-02` and `12:30` are
+    /// text. The keys `on` and `1.10` become `"true"` and `"1.1"`. The keys of `<<` replace those
+    /// above it.
     pub fn parse(source: &str, text: impl AsRef<[u8]>) -> Result<Vec<Self>> {
         let mut manifests = Vec::new();
         collect(source, text.as_ref(), &mut manifests)?;

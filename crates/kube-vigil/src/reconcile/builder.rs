@@ -19,6 +19,14 @@ const TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const RESYNC: Duration = Duration::from_secs(10 * 3600);
 
 /// A reconcile function and all that sets it off, from [`Cache::reconcile`].
+///
+/// Objects that have changed go first, and every tenth call is kept for the initial list, resyncs,
+/// requeues and retries. All retries together are limited to ten a second, after a burst of a
+/// hundred. A change of an object cuts its retry's delay to 1 s.
+///
+/// A call's write returns once the caches show it, or after 250 ms. Where a write gives no event to
+/// wait for, because it lies outside a cache's selector or its answer was lost, each object whose
+/// last call ended after it waits for the cache to [catch up](Cache::catch_up).
 #[derive(derive_more::Debug)]
 #[must_use = "nothing runs until `run_until` is awaited"]
 #[debug("Reconciler({:?}, ..)", plan.name)]
@@ -128,6 +136,9 @@ impl<K: 'static> Reconciler<K> {
     ///
     /// An object that leaves the cache's selector may be another installation's now. It keeps the
     /// finalizer and gets no cleanup, which the log, a metric and an annotation on it tell.
+    ///
+    /// The annotation is `kube-vigil/left-selector`, and the next reconciler to have the object
+    /// removes it. Nothing tells of an object that left while no replica ran.
     pub fn finalizer<F>(
         mut self,
         name: impl Into<String>,
@@ -175,6 +186,11 @@ impl<K: 'static> Reconciler<K> {
     }
 
     /// Makes calls only while this replica holds the Lease. The others keep their caches warm.
+    ///
+    /// The role needs `get`, `create` and `update` on `leases`. With `list` and `watch` too, a
+    /// standby hears of a release at once. A replica competes only while its view is current. If
+    /// the Lease is deleted or etcd is restored, the leader finds out within 2 s, and standbys that
+    /// knew of the Lease wait for its whole duration.
     pub fn leader_elect(mut self, lease: impl Into<LeaseSettings>) -> Self {
         self.group.compete_for(lease.into(), None);
         self
@@ -182,6 +198,10 @@ impl<K: 'static> Reconciler<K> {
 
     /// Divides the objects into this many shards, 256 at most, and makes calls only for those that
     /// this replica holds. The live replicas take even shares.
+    ///
+    /// A shard moves once its running calls have ended, or else when its term ends. About every 2
+    /// s, the server gets a write for each shard, and a write and a list from each replica. After a
+    /// change of the number, new replicas wait until the old ones have left.
     pub fn sharded(mut self, leases: impl Into<LeaseSettings>, shards: usize) -> Self {
         self.group.compete_for(leases.into(), Some(shards));
         self

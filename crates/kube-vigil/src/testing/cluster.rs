@@ -16,6 +16,10 @@ use crate::{ApiKind, Client, ClientBuilder, Kind, Result, error::invalid};
 ///
 /// - Nothing is validated or defaulted, and a deleted owner's children stay.
 /// - An apply replaces lists whole, and never conflicts with another field manager.
+/// - An apply does not remove what an earlier `stringData` has set.
+/// - A namespace need not exist, propagation is ignored, and a pod gets no grace period.
+/// - An object that was written with no status has none. Any field can be selected by, and nothing
+///   is converted between API versions.
 /// - Discovery, logs, exec, and strategic patches with lists fail with an error that says so.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Cluster {{ .. }}")]

@@ -23,6 +23,9 @@ const PATIENCE: Duration = Duration::from_secs(3600);
 /// Changes the objects of one kind in a [`Cluster`], as another client or a controller would.
 ///
 /// Each change [settles](Cluster::settle) before it returns, so an assertion can follow at once.
+///
+/// It fails if the code under test writes one object 1,000 times with no time between, as a
+/// reconciler that triggers itself does.
 #[derive(derive_more::Debug)]
 #[debug("Feed({:?})", query.api_kind())]
 pub struct Feed<K> {

@@ -64,6 +64,10 @@ where
 ///
 /// The watch recovers from faults by itself. An error says why it ended, and is the last item. An
 /// object that does not fit `K` is logged as an error, and counts as deleted until it fits again.
+///
+/// An error that retrying cannot mend ends it before the first sync, where kube's watcher would try
+/// for ever. A `Controller` runs on without a trigger that has ended, so look at each stream's
+/// monitor. After a relist, only the objects that changed are yielded.
 #[derive(derive_more::Debug)]
 #[must_use = "the store is filled only while this is read"]
 #[debug("Reflector({watch:?})")]
