@@ -1,7 +1,7 @@
 //! Events as the host language gets them.
 
 use kube_vigil::{ApiKind, Event, ObjectId, Verb};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::Object;
 
@@ -38,7 +38,8 @@ impl Item {
 
 impl Change {
     pub(crate) fn to_json(&self, kind: &ApiKind) -> String {
-        let object = self.object.as_ref().map_or_else(|| outline(&self.id, kind), to_json);
+        let object =
+            self.object.as_ref().map_or_else(|| self.id.to_object(kind).to_string(), to_json);
         match self.verb {
             Verb::Deleted { inferred } => {
                 format!(r#"{{"type":"DELETED","inferred":{inferred},"object":{object}}}"#)
@@ -51,13 +52,4 @@ impl Change {
 /// The object's JSON as text.
 pub fn to_json(object: &Object) -> String {
     String::from_utf8_lossy(&object.json()).into_owned()
-}
-
-fn outline(id: &ObjectId, kind: &ApiKind) -> String {
-    let mut metadata =
-        json!({"name": id.name(), "uid": id.uid(), "resourceVersion": id.resource_version()});
-    if let Some(namespace) = id.namespace() {
-        metadata["namespace"] = namespace.into();
-    }
-    json!({"apiVersion": kind.api_version(), "kind": kind.kind(), "metadata": metadata}).to_string()
 }

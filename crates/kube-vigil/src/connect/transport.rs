@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::{
     body::{RequestBody, ResponseBody},
     client::Client,
-    pool::{Alone, OnBehalf, ping_bound},
+    pool::{Alone, OnBehalf, PATIENCE},
     websocket::has_heartbeat,
 };
 use crate::{Error, ErrorKind, Result, failure::is_link_fault};
@@ -111,7 +111,7 @@ impl Transport<'_> {
 
     /// A connection with PINGs is given up after this much silence.
     pub fn ping_bound(self) -> Duration {
-        ping_bound(self.0.0.pool.ping_interval())
+        self.0.0.pool.ping_interval().saturating_add(PATIENCE)
     }
 }
 

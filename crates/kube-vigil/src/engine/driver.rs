@@ -43,7 +43,8 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
     {
         settings.streaming_lists = StreamingLists::Later;
     }
-    source.is_json_only = client.is_json_only() || memory.needs_json(&source.resource);
+    source.is_json_only =
+        client.is_json_only() || memory.needs_json.lock().contains(&source.resource);
     settings.is_selective = source.is_selective();
     if settings.polling == Polling::Lists && source.sole_name.is_some() {
         settings.polling = Polling::ListsOrGets;
@@ -249,7 +250,7 @@ impl Core {
 
     fn fall_back_to_json(&mut self, cause: &Error) {
         if !std::mem::replace(&mut self.source.is_json_only, true) {
-            self.reporter.memory.note_need_for_json(&self.source.resource);
+            self.reporter.memory.needs_json.lock().insert(self.source.resource.clone());
             self.reporter.warn(format!("{cause}, so the watch goes on in JSON and loses nothing"));
         }
     }

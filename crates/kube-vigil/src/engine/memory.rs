@@ -17,7 +17,7 @@ pub(super) struct Memory {
     /// When a streaming list of each resource last failed.
     streaming_failed_at: Mutex<HashMap<String, Instant>>,
     /// Resources whose protobuf could not be read.
-    needs_json: Mutex<HashSet<String>>,
+    pub(super) needs_json: Mutex<HashSet<String>>,
     logged_warnings: Mutex<HashSet<String>>,
     /// With the time from which it counts.
     retries: Mutex<Option<(Pace, Instant)>>,
@@ -43,14 +43,6 @@ impl Memory {
             .lock()
             .get(resource)
             .is_some_and(|at| at.elapsed() < STREAMING_REST)
-    }
-
-    pub(super) fn note_need_for_json(&self, resource: &str) {
-        self.needs_json.lock().insert(resource.into());
-    }
-
-    pub(super) fn needs_json(&self, resource: &str) -> bool {
-        self.needs_json.lock().contains(resource)
     }
 
     pub(super) fn log_once(&self, warning: String) {

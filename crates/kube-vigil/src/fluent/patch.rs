@@ -75,31 +75,22 @@ pub struct Patch {
 impl Patch {
     /// A JSON Patch (RFC 6902): a list of operations, applied in order, all or none.
     pub fn json(operations: impl Serialize) -> Self {
-        let shape =
-            (Value::is_array as fn(&Value) -> bool, "a JSON patch must be a list of operations");
-        Self::new(JSON_PATCH, operations, shape)
+        Self::new(JSON_PATCH, operations, "a JSON patch must be a list of operations")
     }
 
     /// A JSON Merge Patch (RFC 7386): maps are merged, lists are replaced, and `null` removes.
     pub fn merge(fields: impl Serialize) -> Self {
-        Self::new(MERGE_PATCH, fields, (Value::is_object, "a merge patch must be a JSON object"))
+        Self::new(MERGE_PATCH, fields, "a merge patch must be a JSON object")
     }
 
     /// Like [`merge`](Self::merge), but lists such as a pod's containers are merged by their key.
     /// Only built-in kinds take it.
     pub fn strategic(fields: impl Serialize) -> Self {
-        Self::new(
-            STRATEGIC_PATCH,
-            fields,
-            (Value::is_object, "a strategic patch must be a JSON object"),
-        )
+        Self::new(STRATEGIC_PATCH, fields, "a strategic patch must be a JSON object")
     }
 
-    fn new(
-        media_type: &'static str,
-        body: impl Serialize,
-        (fits, rule): (fn(&Value) -> bool, &str),
-    ) -> Self {
+    fn new(media_type: &'static str, body: impl Serialize, rule: &str) -> Self {
+        let fits = if media_type == JSON_PATCH { Value::is_array } else { Value::is_object };
         let body =
             to_json(&body).and_then(|body| Some(body).filter(fits).ok_or_else(|| invalid(rule)));
         Self { media_type, body }

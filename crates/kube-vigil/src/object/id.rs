@@ -4,8 +4,10 @@ use std::fmt;
 
 use kube_vigil_proto::Identity;
 use serde::{Serialize, Serializer, ser::SerializeStruct};
+use serde_json::{Value, json};
 
 use super::key::{ObjectKey, write_name};
+use crate::ApiKind;
 
 /// Namespace, name, UID and resourceVersion. It displays as `namespace/name`.
 ///
@@ -39,6 +41,17 @@ impl ObjectId {
     /// The version of this state.
     pub fn resource_version(&self) -> &str {
         self.0.version()
+    }
+
+    /// An object of this kind that has only these four parts, for a deletion with no last state.
+    pub fn to_object(&self, kind: &ApiKind) -> Value {
+        let mut metadata = json!(self);
+        if self.namespace().is_none()
+            && let Value::Object(fields) = &mut metadata
+        {
+            fields.remove("namespace");
+        }
+        json!({"apiVersion": kind.api_version(), "kind": kind.kind(), "metadata": metadata})
     }
 }
 

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::{
     findings::{Finding, Status},
-    stream::{Carrier, End, OVERDUE, Trace},
+    stream::{End, OVERDUE, Trace},
 };
 use crate::{
     args::{ConnectionArgs, Untyped, duration, in_default_namespace},
@@ -88,11 +88,8 @@ pub async fn run(args: DoctorArgs, connection: &ConnectionArgs, signals: &mut Si
             None => for_people(&findings).into(),
         };
         stdout::print_once(report).await?;
-        Ok(if findings.iter().any(|it| it.status == Status::Problem) {
-            exit::ERROR
-        } else {
-            exit::DONE
-        })
+        let has_problem = findings.iter().any(|it| it.status == Status::Problem);
+        Ok(if has_problem { exit::ERROR } else { exit::DONE })
     };
     signals.outcome_of(work).await
 }
@@ -215,7 +212,7 @@ impl Checks {
         let after = async |delay| {
             sleep(delay).await;
             let request = self.request(NO_NAME, ANY_VERSION, duration);
-            Trace::record(&self.client, Carrier::Alone, request, duration).await
+            Trace::record(self.client.transport().send_alone(request), duration).await
         };
         join_all([Duration::ZERO, SECOND_WATCH_AFTER].map(after)).await
     }
@@ -273,7 +270,7 @@ impl Checks {
 
     async fn watch(&self, name: &str, parameters: &[(&str, &str)], duration: Duration) -> Trace {
         let request = self.request(name, parameters, duration);
-        Trace::record(&self.client, Carrier::Shared, request, duration).await
+        Trace::record(self.client.transport().send(request), duration).await
     }
 
     fn request(

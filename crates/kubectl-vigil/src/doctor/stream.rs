@@ -3,8 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::Response;
 use http_body_util::BodyExt;
-use kube_vigil::{Client, Error, relay};
+use kube_vigil::{
+    Error,
+    relay::{self, ResponseBody},
+};
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 
@@ -31,14 +35,6 @@ pub enum End {
     Overdue,
 }
 
-/// The connection that carries a watch.
-#[derive(Clone, Copy)]
-pub enum Carrier {
-    Shared,
-    /// A new one with no PINGs, as most clients have.
-    Alone,
-}
-
 pub fn request(path: &str, parameters: &[(&str, &str)], asked: Duration) -> http::Request<Bytes> {
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(parameters)
@@ -50,17 +46,12 @@ pub fn request(path: &str, parameters: &[(&str, &str)], asked: Duration) -> http
 
 impl Trace {
     pub async fn record(
-        client: &Client,
-        carrier: Carrier,
-        request: http::Request<Bytes>,
+        send: impl Future<Output = Result<Response<ResponseBody>, Error>>,
         asked: Duration,
     ) -> Self {
         let (started, mut events) = (Instant::now(), Vec::new());
         let read = async {
-            let response = match carrier {
-                Carrier::Shared => client.transport().send(request).await?,
-                Carrier::Alone => client.transport().send_alone(request).await?,
-            };
+            let response = send.await?;
             if !response.status().is_success() {
                 return Ok(End::Refused(relay::refusal(response).await));
             }

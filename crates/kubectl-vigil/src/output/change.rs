@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use anstyle::AnsiColor;
 use kube_vigil::{ApiKind, Event, Health, Object, ObjectId, Unproven, Verb};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::write_event;
 use crate::args::Untyped;
@@ -13,58 +13,29 @@ use crate::args::Untyped;
 pub struct Change {
     pub kind: Arc<ApiKind>,
     pub verb: Verb,
-    subject: Subject,
-}
-
-enum Subject {
-    Whole(Object<Untyped>),
-    /// Deleted unseen: nobody has its last body.
-    Known(ObjectId),
+    pub id: ObjectId,
+    /// Nobody has the last body of an object that was deleted unseen.
+    object: Option<Object<Untyped>>,
 }
 
 impl Change {
     /// None for events that are about no object.
     pub fn new(kind: &Arc<ApiKind>, event: Event<Untyped>) -> Option<Self> {
-        let verb = event.verb()?;
-        let subject = match event.object() {
-            Some(object) => Subject::Whole(object.clone()),
-            None => Subject::Known(event.id()?.clone()),
-        };
-        Some(Self { kind: kind.clone(), verb, subject })
-    }
-
-    pub fn id(&self) -> &ObjectId {
-        match &self.subject {
-            Subject::Whole(object) => object.id(),
-            Subject::Known(id) => id,
-        }
+        let (verb, id, object) = (event.verb()?, event.id()?.clone(), event.object().cloned());
+        Some(Self { kind: kind.clone(), verb, id, object })
     }
 
     /// An object that is nested too deeply to be decoded gives its name alone.
     pub fn value(&self) -> Value {
-        let whole = match &self.subject {
-            Subject::Whole(object) => object.view().ok(),
-            Subject::Known(_) => None,
-        };
-        whole.unwrap_or_else(|| self.stub())
+        let whole = self.object.as_ref().and_then(|object| object.view().ok());
+        whole.unwrap_or_else(|| self.id.to_object(&self.kind))
     }
 
     pub fn json(&self) -> Cow<'_, [u8]> {
-        match &self.subject {
-            Subject::Whole(object) => object.json(),
-            Subject::Known(_) => self.stub().to_string().into_bytes().into(),
+        match &self.object {
+            Some(object) => object.json(),
+            None => self.value().to_string().into_bytes().into(),
         }
-    }
-
-    fn stub(&self) -> Value {
-        let id = self.id();
-        let mut metadata =
-            json!({ "name": id.name(), "uid": id.uid(), "resourceVersion": id.resource_version() });
-        if let Some(namespace) = id.namespace() {
-            metadata["namespace"] = namespace.into();
-        }
-        let (api_version, kind) = (self.kind.api_version(), self.kind.kind());
-        json!({ "apiVersion": api_version, "kind": kind, "metadata": metadata })
     }
 }
 
@@ -149,7 +120,7 @@ impl StatusKind {
 
 /// As `kubectl -o name` has it, such as `deployment.apps/web`.
 pub fn object_name(change: &Change) -> String {
-    let (kind, name) = (change.kind.kind().to_lowercase(), change.id().name());
+    let (kind, name) = (change.kind.kind().to_lowercase(), change.id.name());
     match change.kind.group() {
         "" => format!("{kind}/{name}"),
         group => format!("{kind}.{group}/{name}"),

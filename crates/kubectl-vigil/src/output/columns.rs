@@ -98,7 +98,7 @@ impl Columns {
     }
 
     fn start_of(&self, change: &Change) -> Vec<Cell> {
-        let id = change.id();
+        let id = &change.id;
         let name = if self.shows_kind {
             format!("{}/{}", change.kind.kind().to_lowercase(), id.name())
         } else {

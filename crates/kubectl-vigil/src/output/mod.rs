@@ -137,7 +137,7 @@ impl Formatter {
         if !matches!(self.format, Format::Diff) {
             return None;
         }
-        let key = format!("{}/{}/{}", change.kind.api_version(), change.kind.plural(), change.id());
+        let key = format!("{}/{}/{}", change.kind.api_version(), change.kind.plural(), change.id);
         match change.verb {
             Verb::Deleted { .. } => self.bodies.remove(&key),
             _ => self.bodies.insert(key, String::from_utf8_lossy(&change.json()).into()),

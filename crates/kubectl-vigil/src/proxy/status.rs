@@ -47,16 +47,12 @@ impl Status {
     }
 
     pub fn into_response(self) -> Response {
-        let mut response = Response::new(
-            Full::from(self.json.to_string()).map_err(|never| match never {}).boxed_unsync(),
-        );
+        let body = Full::from(self.json.to_string()).map_err(|never| match never {});
+        let mut response = Response::new(body.boxed_unsync());
         *response.status_mut() = StatusCode::from_u16(self.code).unwrap_or(StatusCode::BAD_GATEWAY);
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        response
-            .headers_mut()
-            .extend(self.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
+        let headers = response.headers_mut();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.extend(self.retry_after.map(|seconds| (header::RETRY_AFTER, seconds.into())));
         response
     }
 

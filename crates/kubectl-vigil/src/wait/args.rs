@@ -189,9 +189,6 @@ impl WaitArgs {
 
 /// To kubectl a negative timeout means a week.
 fn time_limit(text: &str) -> Result<Duration, String> {
-    duration::parse(if text.strip_prefix('-').is_some_and(|it| duration::parse(it).is_ok()) {
-        "7d"
-    } else {
-        text
-    })
+    let is_negative = text.strip_prefix('-').is_some_and(|it| duration::parse(it).is_ok());
+    duration::parse(if is_negative { "7d" } else { text })
 }

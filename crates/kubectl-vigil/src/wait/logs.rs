@@ -32,13 +32,8 @@ impl Followers {
         let printer =
             Printer { has_prefix: true, to_stderr, ignores_errors: true, ends_lines: true };
         let printing = tokio::spawn(printer.print(lines));
-        Self {
-            client,
-            followed: HashSet::new(),
-            requests,
-            wrap_up: CancellationToken::new(),
-            printing,
-        }
+        let (followed, wrap_up) = Default::default();
+        Self { client, followed, requests, wrap_up, printing }
     }
 
     pub fn follow(&mut self, api_version: &str, kind: &str, namespace: Option<&str>, name: &str) {

@@ -71,7 +71,7 @@ impl Program {
         if let ([change], false) = (changes, self.is_batched) {
             command.env("VIGIL_TYPE", change.verb.as_str());
             command.env("VIGIL_RESOURCE", change.kind.resource());
-            command.env("VIGIL_NAMESPACE", change.id().namespace().unwrap_or_default());
+            command.env("VIGIL_NAMESPACE", change.id.namespace().unwrap_or_default());
             command.env("VIGIL_NAME", name_variable(change));
         } else {
             command.env("VIGIL_TYPE", "BATCH");
@@ -108,7 +108,7 @@ impl Program {
 /// The object's name, as far as a variable can hold it. No name has a `%`, so what is changed
 /// cannot be taken for another object's.
 fn name_variable(change: &Change) -> String {
-    let name = change.id().name();
+    let name = change.id.name();
     let mut variable = name.replace('\0', "%00");
     if variable.len() > LONGEST_NAME {
         variable.truncate(variable.floor_char_boundary(200));

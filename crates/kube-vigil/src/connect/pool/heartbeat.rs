@@ -26,11 +26,6 @@ pub(in crate::connect) const PATIENCE: Duration = Duration::from_secs(5);
 const CALMER: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(310)];
 const LONGEST_TICK: Duration = Duration::from_secs(15);
 
-/// A connection is given up after this much silence with a PING unanswered.
-pub(in crate::connect) fn ping_bound(interval: Duration) -> Duration {
-    interval.saturating_add(PATIENCE)
-}
-
 /// How long a connection may be silent before we send a PING. A pool's connections share it.
 #[derive(Clone)]
 pub(super) struct PingInterval(Arc<Mutex<Duration>>);

@@ -21,7 +21,7 @@ use http::{Response, header, request::Parts};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub(super) use self::heartbeat::{PATIENCE, ping_bound};
+pub(super) use self::heartbeat::PATIENCE;
 use self::{heartbeat::PingInterval, outage::Outage};
 use super::{
     body::{RequestBody, ResponseBody},

@@ -67,11 +67,8 @@ pub(super) struct Verifier {
 
 impl Verifier {
     pub(super) fn new(trust: Trust, provider: &CryptoProvider) -> Self {
-        Self {
-            trust,
-            system_roots: OnceLock::new(),
-            algorithms: provider.signature_verification_algorithms,
-        }
+        let algorithms = provider.signature_verification_algorithms;
+        Self { trust, system_roots: OnceLock::new(), algorithms }
     }
 
     fn verify_chain(
