@@ -1,7 +1,7 @@
 import { EventEmitter } from "node:events";
 import { VigilError, invalid } from "./error.js";
 import type { Store } from "./native.js";
-import { refuseUnknown } from "./options.js";
+import { milliseconds, refuseUnknown } from "./options.js";
 import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
 
@@ -44,6 +44,7 @@ function readerOf<T>(store: Store): Reader<T> {
     },
     list(filter = {}) {
       refuseUnknown(filter, ["namespace", "labelSelector"]);
+      if (Object.values(filter).some((it) => typeof (it ?? "") !== "string")) throw invalid("list takes texts");
       return store.list(filter.labelSelector ?? "", filter.namespace).map((json) => JSON.parse(json));
     },
     get size() {
@@ -98,7 +99,7 @@ export class Cache<T = KubernetesObject>
    */
   fresh(limit?: number): this {
     this.#session.throwIfClosed();
-    this.#store.ensureFresh(limit);
+    this.#store.ensureFresh(limit === undefined ? limit : milliseconds(limit));
     return this;
   }
 
@@ -110,7 +111,7 @@ export class Cache<T = KubernetesObject>
   /** Once it resolves, the cache shows every write that was committed before the call, by any client. */
   async catchUp(timeout: number = 30_000): Promise<void> {
     try {
-      await this.#store.catchUp(timeout);
+      await this.#store.catchUp(milliseconds(timeout));
     } catch (error) {
       this.#session.throwIfClosed();
       throw error;

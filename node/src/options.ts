@@ -4,7 +4,10 @@ import { invalid } from "./error.js";
 /** JSON would leave a function out, and turn NaN and Infinity into null. A signal stays in JavaScript. */
 export function toJson(settings: unknown): string {
   return JSON.stringify(settings ?? null, (name, value: unknown) => {
-    if (name === "signal" && value) return undefined;
+    if (name === "signal" && value) {
+      if (typeof (value as AbortSignal).addEventListener === "function") return undefined;
+      throw invalid("signal must be an AbortSignal");
+    }
     const isLost = typeof value === "number" ? !Number.isFinite(value) : ["function", "symbol"].includes(typeof value);
     if (isLost) throw invalid(`${name || "an argument"} cannot be ${typeof value === "number" ? value : `a ${typeof value}`}`);
     return value;
@@ -17,4 +20,9 @@ export function refuseUnknown(options: unknown, known: readonly string[]): void 
   if (unknown !== undefined) throw invalid(`unknown option ${unknown}; expected one of ${known.join(", ")}`);
   const [empty] = Object.entries(options).find(([, value]) => value === null) ?? [];
   if (empty !== undefined) throw invalid(`${empty} cannot be null; leave it out for the default`);
+}
+
+export function milliseconds(value: unknown): number {
+  if (typeof value !== "number") throw invalid(`expected a number of milliseconds, and not a value of type ${typeof value}`);
+  return value;
 }

@@ -171,6 +171,10 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     assert.equal(namespaces.get("", namespace).metadata.name, namespace);
     assert.throws(() => namespaces.get(namespace, namespace), { kind: "InvalidInput", message: /has no namespace/ });
     assert.throws(() => maps.get("", "none"), { kind: "InvalidInput", message: /has a namespace/ });
+    assert.throws(() => maps.list({ labelSelector: { a: 1 } as never }), { kind: "InvalidInput" });
+    assert.throws(() => maps.fresh("5" as never), { kind: "InvalidInput", message: /milliseconds/ });
+    await assert.rejects(maps.catchUp("5" as never), { kind: "InvalidInput", message: /milliseconds/ });
+    assert.throws(() => watch("cm", { signal: "x" as never }), { kind: "InvalidInput", message: /AbortSignal/ });
   });
 
   it("a cache that gives up says so", async (test) => {

@@ -63,6 +63,10 @@ impl Client {
         KubeconfigExport::new(self.0.loader.clone(), self.server(), self.default_namespace())
     }
 
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn field_manager(&self) -> &str {
         &self.0.field_manager
     }

@@ -75,15 +75,9 @@ impl Dialer {
             async move { greet(self.open(address, tls, offer_http2).await?).await }
         };
         let outcome = async { self.race(self.resolve().await?, attempt).await }.await;
-        outcome.map_err(|error| {
-            let via =
-                self.proxy.as_ref().map(|proxy| format!(" through {}", proxy.endpoint.as_str()));
-            error.context(format!(
-                "cannot connect to {}{}",
-                self.server.as_str(),
-                via.unwrap_or_default()
-            ))
-        })
+        let via = self.proxy.as_ref().map(|proxy| format!(" through {}", proxy.endpoint.as_str()));
+        let (server, via) = (self.server.as_str(), via.unwrap_or_default());
+        outcome.map_err(|error| error.context(format!("cannot connect to {server}{via}")))
     }
 
     async fn resolve(&self) -> Result<Vec<SocketAddr>> {

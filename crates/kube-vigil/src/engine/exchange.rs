@@ -116,12 +116,8 @@ impl Exchange {
     /// Moves the request along, and reads none of the body.
     pub(super) fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         match &mut self.state {
-            State::Sending(send) => {
-                self.state = State::Answered(Box::new(ready!(send.poll_unpin(cx))))
-            }
-            State::Probing(answer) => {
-                self.state = State::Probed(Box::new(ready!(answer.poll_unpin(cx))))
-            }
+            State::Sending(it) => self.state = State::Answered(ready!(it.poll_unpin(cx)).into()),
+            State::Probing(it) => self.state = State::Probed(ready!(it.poll_unpin(cx)).into()),
             _ => {}
         }
         Poll::Ready(())

@@ -108,9 +108,6 @@ impl<T> Lookup<T> {
     /// Fails after this long with [`ErrorKind::Timeout`], or with [`ErrorKind::UnknownKind`] if a
     /// CRD has not come. Zero allows one attempt, however long it takes.
     pub fn timeout(mut self, limit: Duration) -> Self {
-        if limit.is_zero() {
-            return self.retry_limit(0);
-        }
         self.timeout = limit;
         self
     }
@@ -128,7 +125,18 @@ impl<T> Lookup<T> {
     }
 
     async fn run(self) -> Result<T> {
-        let Self { client, wanted, settings, timeout: limit, started, mut on_retry, finish } = self;
+        let Self {
+            client,
+            wanted,
+            mut settings,
+            timeout: mut limit,
+            started,
+            mut on_retry,
+            finish,
+        } = self;
+        if limit.is_zero() {
+            (settings.retry_limit, limit) = (Some(0), Duration::MAX);
+        }
         let mut search = Search::new(client, wanted, settings);
         let searching = search.run(|error| {
             on_retry(&error);

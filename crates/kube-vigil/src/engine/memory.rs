@@ -39,10 +39,8 @@ impl Memory {
     }
 
     pub(super) fn has_streaming_failed_lately(&self, resource: &str) -> bool {
-        self.streaming_failed_at
-            .lock()
-            .get(resource)
-            .is_some_and(|at| at.elapsed() < STREAMING_REST)
+        let failures = self.streaming_failed_at.lock();
+        failures.get(resource).is_some_and(|at| at.elapsed() < STREAMING_REST)
     }
 
     pub(super) fn log_once(&self, warning: String) {

@@ -200,12 +200,11 @@ impl Reporter {
                 format!("cannot watch {subject} from that resourceVersion"),
             ),
             Ending::RetryLimit { failures } => {
-                let attempts = if failures == 1 {
-                    "1 failure".into()
-                } else {
-                    format!("{failures} failures in a row")
-                };
-                with_last_error(ErrorKind::GaveUp, format!("gave up on {subject} after {attempts}"))
+                let noun = if failures == 1 { "failure" } else { "failures in a row" };
+                with_last_error(
+                    ErrorKind::GaveUp,
+                    format!("gave up on {subject} after {failures} {noun}"),
+                )
             }
             Ending::StaleTooLong => with_last_error(
                 ErrorKind::GaveUp,

@@ -142,15 +142,11 @@ impl<T> Delete<T> {
                     .param("fieldSelector", &collection.field_selector)
                     .body(JSON, options.to_string())
             }
-            Scope::Eviction
-                if (collection.kind.group(), collection.kind.plural()) != ("", "pods") =>
-            {
-                return Err(invalid(format!(
-                    "only pods can be evicted, not {}",
-                    collection.kind.plural()
-                )));
-            }
             Scope::Eviction => {
+                let resource = collection.kind.resource();
+                if resource != "pods" {
+                    return Err(invalid(format!("only pods can be evicted, not {resource}")));
+                }
                 let eviction = json!({
                     "apiVersion": "policy/v1",
                     "kind": "Eviction",

@@ -99,12 +99,9 @@ impl<K> Query<K> {
 
     fn proxy_root(&self, port: Option<&str>) -> Result<String> {
         let mut target = self.target("proxy")?;
-        let kind = self.api_kind();
-        if !kind.group().is_empty() || !matches!(kind.plural(), "pods" | "services" | "nodes") {
-            return Err(invalid(format!(
-                "proxy needs a pod, service or node, not {}",
-                kind.plural()
-            )));
+        let resource = self.api_kind().resource();
+        if !matches!(&*resource, "pods" | "services" | "nodes") {
+            return Err(invalid(format!("proxy needs a pod, service or node, not {resource}")));
         }
         if let Some(name) = &mut target.name {
             if name.contains(':') {
@@ -192,11 +189,9 @@ impl IntoFuture for RawRequest {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let call = self.call?;
-            if self.read_only && !call.method.is_safe() {
-                return Err(invalid(format!(
-                    "a {} through proxy cannot be a dry run",
-                    call.method
-                )));
+            let method = &call.method;
+            if self.read_only && !method.is_safe() {
+                return Err(invalid(format!("a {method} through proxy cannot be a dry run")));
             }
             let (head, body) = call.whole().await?;
             Ok(RawResponse { head, body })

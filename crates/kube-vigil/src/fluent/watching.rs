@@ -127,8 +127,8 @@ impl<K: Send + Sync + 'static> HandlerBuilder<K> {
 }
 
 impl<K> Wait<K> {
-    /// Judges the objects of this query too, together with the others. For several kinds, make the
-    /// queries with [`Client::dynamic`](crate::Client::dynamic).
+    /// Judges the objects of this query too, which must be of the same client. For several kinds,
+    /// make the queries with [`Client::dynamic`](crate::Client::dynamic).
     pub fn along_with(mut self, query: &Query<K>) -> Self {
         self.subjects.push(query.watch_spec().into());
         self

@@ -18,7 +18,8 @@ use super::{
 use crate::{Client, Error, ErrorKind, Result, connect::is_true, failure::is_link_fault};
 
 /// A client's request to follow a log.
-#[derive(Clone, Debug)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("LogRequest({origin:?}, {options:?}, ..)")]
 pub struct LogRequest {
     origin: Origin,
     options: LogOptions,

@@ -22,12 +22,13 @@ const PAGE_LIMIT: usize = 1 << 30;
 pub struct TablePages(Pager);
 
 /// One page of rows.
-#[derive(Debug)]
+#[derive(derive_more::Debug)]
 #[non_exhaustive]
 pub struct TablePage {
     /// The Table's own `apiVersion`.
     pub api_version: String,
     /// As in a watch's events: each is a Table of one row, and only the very first has the columns.
+    #[debug(skip)]
     pub rows: Vec<String>,
     /// Only the last page has the list's version.
     pub version: Option<String>,

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A client's watch request.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, derive_more::Debug, Default)]
 #[non_exhaustive]
 pub struct RelayRequest {
     /// The collection's path, escaped.
@@ -27,6 +27,7 @@ pub struct RelayRequest {
     /// Other parameters to pass on, such as `includeObject`. Not those of a watch or a list.
     pub parameters: Vec<(String, String)>,
     /// Headers to pass on. Accept must ask for JSON, and may ask for a Table only with a version.
+    #[debug(skip)]
     pub headers: HeaderMap,
     /// Without one, a list comes first.
     pub version: Option<String>,
@@ -138,5 +139,20 @@ impl Relay {
     /// The relay's health and notices.
     pub fn monitor(&self) -> &Monitor {
         self.0.monitor()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::relay::LogRequest;
+
+    #[test]
+    fn a_forwarded_header_is_never_shown() {
+        let token = (http::header::AUTHORIZATION, HeaderValue::from_static("Bearer hunter2"));
+        let watch = RelayRequest { headers: HeaderMap::from_iter([token]), ..Default::default() };
+        let uri = "/api/v1/namespaces/a/pods/web/log?follow".parse().unwrap();
+        let shown = format!("{watch:?} {:?}", LogRequest::parse(&uri, watch.headers.clone()));
+        assert!(shown.contains("web") && !shown.contains("hunter2"), "{shown}");
     }
 }

@@ -243,8 +243,7 @@ impl<K> Judge<K> {
         self.is_whole()
             && match self.goal.at_least {
                 _ if self.goal.is_deletion() && unmet == 0 => true,
-                Some(least) if self.goal.is_deletion() => met + absent >= least,
-                Some(least) => met >= least,
+                Some(least) => met + absent >= least && self.count_distinct() >= least,
                 None => {
                     let is_all_named = self.views.iter().all(View::is_named);
                     (met > 0 || is_all_named) && unmet == 0 && absent == 0
@@ -252,8 +251,18 @@ impl<K> Judge<K> {
             }
     }
 
+    /// Queries may overlap, and an object that several of them show counts once.
+    fn count_distinct(&self) -> usize {
+        let met: BTreeSet<_> = self.views.iter().flat_map(|view| view.met.keys()).collect();
+        let absent = self.views.iter().flat_map(|View { collection: it, absent, .. }| {
+            absent.iter().map(|name| (it.kind.resource(), &it.namespace, name))
+        });
+        met.len() + if self.goal.is_deletion() { BTreeSet::from_iter(absent).len() } else { 0 }
+    }
+
     pub(super) fn into_met(self) -> Vec<Object<K>> {
-        self.views.into_iter().flat_map(|view| view.met.into_values()).collect()
+        let (met, mut seen) = (self.views.into_iter().flat_map(|it| it.met), BTreeSet::new());
+        met.filter(|(key, _)| key.2.is_empty() || seen.insert(key.clone())).map(|it| it.1).collect()
     }
 
     /// The first of the objects whose pods or events may say why they are not met.

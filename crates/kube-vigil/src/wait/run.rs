@@ -106,6 +106,9 @@ pub(crate) async fn run<K: 'static, Source>(wait: Wait<K, Source>) -> Result<Vec
     }
     let Some(first) = subjects.first() else { return Err(invalid("there is nothing to wait for")) };
     let client = first.spec.client.clone();
+    if !subjects.iter().all(|subject| subject.spec.client.is(&client)) {
+        return Err(invalid("the queries of one wait must be of one client"));
+    }
     let is_single_check = timeout == Some(Duration::ZERO);
     let views = subjects.into_iter().map(|mut subject| {
         // One check needs only the right to list, and a streaming list is a watch.

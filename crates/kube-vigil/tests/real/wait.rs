@@ -403,3 +403,22 @@ async fn a_wait_for_files_tells_how_each_object_stands() {
         2
     );
 }
+
+#[tokio::test]
+async fn an_object_that_two_queries_show_counts_once() {
+    let bench = Bench::new().await;
+    bench.add_waited_pod("a").await;
+    let (pods, now) = (bench.waited_pods(), Duration::ZERO);
+    let twice = || pods.wait_until(exists()).along_with(&pods.clone().named("a")).timeout(now);
+    assert_eq!(twice().at_least(2).await.unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(twice().await.unwrap().len(), 1);
+    bench.add_waited_pod("b").await;
+    assert_eq!(twice().at_least(2).await.unwrap().len(), 2);
+
+    let (gone, present) = (pods.clone().named("gone"), pods.clone().named("a"));
+    let deletions = gone.wait_until(deleted()).along_with(&gone).along_with(&present).timeout(now);
+    assert_eq!(deletions.at_least(2).await.unwrap_err().kind(), ErrorKind::Timeout);
+
+    let elsewhere = Bench::new().await.waited_pods();
+    assert_fails(twice().along_with(&elsewhere).await, ErrorKind::InvalidInput, "one client");
+}

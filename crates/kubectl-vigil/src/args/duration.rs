@@ -14,7 +14,8 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }
-    let span = SpanParser::new().parse_span(text).map_err(|_| FORM)?;
+    // jiff would read the comma of `1,500s` as a decimal mark.
+    let span = SpanParser::new().parse_span(text.replace(',', "?")).map_err(|_| FORM)?;
     let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).map_err(|_| FORM)?;
     let duration = Duration::try_from(duration).map_err(|_| FORM)?;
     if duration > LONGEST { Err(FORM.into()) } else { Ok(duration) }
@@ -59,7 +60,9 @@ mod tests {
 
     #[test]
     fn refuses_the_rest() {
-        for text in ["", "30", "s", "-5s", "5s ago", "1mo", "1..2s", "5x", "1e9s", "1h30", "∞"] {
+        for text in
+            ["", "30", "s", "-5s", "5s ago", "1mo", "1,500s", "1..2s", "5x", "1e9s", "1h30", "∞"]
+        {
             assert_eq!(parse(text), Err(FORM.into()), "{text}");
         }
         assert!(parse("3651d").unwrap_err().contains("longest"));

@@ -27,15 +27,10 @@ pub fn of(old: Node, new: Node) -> Option<String> {
         }
     }
     let name = |entry: &&Node| {
-        let manager = entry
-            .get("manager")
-            .string()
-            .filter(|it| !it.is_empty())
-            .unwrap_or("an unnamed client".into());
-        entry
-            .get("subresource")
-            .string()
-            .map_or(manager.to_string(), |part| format!("{manager} ({part})"))
+        let manager = entry.get("manager").string().filter(|it| !it.is_empty());
+        let manager = manager.unwrap_or("an unnamed client".into());
+        let part = entry.get("subresource").string();
+        part.map_or(manager.to_string(), |part| format!("{manager} ({part})"))
     };
     Some(Vec::from_iter(writers.iter().map(name)).join(", ")).filter(|names| !names.is_empty())
 }

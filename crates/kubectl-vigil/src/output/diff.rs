@@ -96,23 +96,20 @@ impl Diff<'_> {
             if old.len().min(new.len()) > 4 * CONTEXT_CHARS && !self.is_hidden() {
                 let [old, new] =
                     around_the_difference(&old, &new).map(|it| Value::from(it).to_string());
-                return self.line(
-                    '~',
-                    &format!("{} -> {}", self.shown(Node(&old)), self.shown(Node(&new))),
-                );
+                return self.replaced(Node(&old), Node(&new));
             }
         }
+        self.replaced(old, new);
+    }
+
+    fn replaced(&mut self, old: Node, new: Node) {
         self.line('~', &format!("{} -> {}", self.shown(old), self.shown(new)));
     }
 
     fn changed_lines(&mut self, old: &str, new: &str) {
         let (old, new): (Vec<_>, Vec<_>) = (old.split('\n').collect(), new.split('\n').collect());
-        let edits = capture_diff_slices_deadline(
-            Algorithm::Myers,
-            &old,
-            &new,
-            Some(Instant::now() + DIFF_PATIENCE),
-        );
+        let deadline = Some(Instant::now() + DIFF_PATIENCE);
+        let edits = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
         for hunk in group_diff_ops(edits, CONTEXT_LINES) {
             let first = hunk.first().map_or(0, |edit| edit.new_range().start);
             self.line('~', &format!("from line {}", first + 1));

@@ -9,8 +9,10 @@ use super::json;
 /// obey, is written as JSON, which is YAML too.
 pub fn document(out: &mut String, json: &str) {
     out.push_str("---\n");
-    let layout =
-        serde_saphyr::ser_options! { compact_list_indent: true, folded_wrap_chars: usize::MAX };
+    // In a block, a tab cannot be escaped.
+    let layout = serde_saphyr::ser_options! {
+        compact_list_indent: true, folded_wrap_chars: usize::MAX, prefer_block_scalars: !json.contains("\\t"),
+    };
     let mut reader = Deserializer::from_str(json);
     match serde_saphyr::to_string_with_options(&Transcoder::new(&mut reader), layout) {
         Ok(yaml) if !yaml.contains(|c| c != '\n' && json::is_unprintable(c)) => out.push_str(&yaml),
@@ -39,6 +41,7 @@ mod tests {
         let expected = "---\nb:\n  list:\n  - x: 1\n    z: []\n  - - p\n    - q\n  \"on\": \"1\"\n\
                         a: |\n  one\n  two\n";
         assert_eq!(yaml(json), expected);
+        assert_eq!(yaml(r#"{"make":"a:\n\tb\n","x":1}"#), "---\nmake: \"a:\\n\\tb\\n\"\nx: 1\n");
     }
 
     fn random(rng: &mut fastrand::Rng, depth: u32) -> Value {

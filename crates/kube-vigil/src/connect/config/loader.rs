@@ -164,11 +164,8 @@ impl Loader {
             return misconfigured("KUBECONFIG should be a file's path, not its content");
         }
         let describe = |path: &PathBuf| {
-            format!(
-                "{} ({})",
-                path.display(),
-                if path.exists() { "no context in it" } else { "no such file" }
-            )
+            let problem = if path.exists() { "no context in it" } else { "no such file" };
+            format!("{} ({problem})", path.display())
         };
         let mut places: Vec<_> = self.paths.iter().map(describe).collect();
         if self.overrides.kubeconfig.is_none() && self.environment.text("KUBECONFIG").is_none() {

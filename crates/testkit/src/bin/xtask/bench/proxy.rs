@@ -2,7 +2,6 @@
 
 use super::figures::{Runs, Table};
 use super::meter::Meter;
-use crate::shell;
 use crate::sidecar::Sidecar;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
@@ -31,7 +30,8 @@ struct Bench<'a> {
 }
 
 pub async fn measure(runs: usize) -> Result<String> {
-    let (command, plane) = (shell::build_command(true)?, ControlPlane::private(&[]).await);
+    let (command, plane) =
+        (super::client::Programs::build(&[])?.command, ControlPlane::private(&[]).await);
     let mut figures: BTreeMap<usize, (&str, Runs)> = BTreeMap::new();
     for _ in 0..runs {
         let bench = Bench::start(&plane, &command).await?;
