@@ -8,8 +8,8 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls::ClientConfig;
-use std::collections::BTreeSet;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -24,11 +24,27 @@ pub(crate) type Sender = http1::SendRequest<Full<Bytes>>;
 /// The port lies below the range that the system gives to outgoing connections, so it stays free
 /// while its server restarts.
 pub fn free_addr() -> SocketAddr {
-    static TAKEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
-    (0..1000)
-        .map(|_| SocketAddr::from((Ipv4Addr::LOCALHOST, fastrand::u16(12_000..32_000))))
-        .find(|addr| TAKEN.lock().insert(addr.port()) && TcpListener::bind(addr).is_ok())
-        .expect("find a free loopback port")
+    static BLOCK: Mutex<Range<u16>> = Mutex::new(0..0);
+    let mut block = BLOCK.lock();
+    let ports = std::iter::repeat_with(|| {
+        if block.start == block.end {
+            *block = claim_ports();
+        }
+        block.next().expect("a block has ports")
+    });
+    let mut addrs = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    addrs.find(|addr| TcpListener::bind(addr).is_ok()).expect("the ports do not end")
+}
+
+/// Test programs run side by side, so each takes ports from blocks of its own. A UDP socket on a
+/// block's first port claims it until the program ends.
+fn claim_ports() -> Range<u16> {
+    const SIZE: u16 = 50;
+    let starts = (0..1000).map(|_| fastrand::u16(12_000 / SIZE..32_000 / SIZE) * SIZE);
+    let mut claimed = starts.filter(|start| {
+        UdpSocket::bind((Ipv4Addr::LOCALHOST, *start)).map(std::mem::forget).is_ok()
+    });
+    claimed.next().map(|start| start..start + SIZE).expect("find free loopback ports")
 }
 
 /// A listener that any runtime can adopt.
