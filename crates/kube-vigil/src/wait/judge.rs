@@ -72,6 +72,8 @@ struct View<K> {
     is_suspect: bool,
     /// Those that count as met and are gone.
     departed: BTreeSet<ObjectRef>,
+    /// The last of a selector's matches to go without having met the condition, and how it stood.
+    last_lost: Option<(ObjectId, String)>,
     met: BTreeMap<ObjectRef, Object<K>>,
     unmet: BTreeMap<ObjectRef, Unmet<K>>,
 }
@@ -130,7 +132,7 @@ impl<K> Judge<K> {
     /// etcd has gone back, so what has happened to the view's objects may never have.
     pub(super) fn distrust(&mut self, view: usize) {
         let view = &mut self.views[view];
-        view.is_suspect = true;
+        (view.is_suspect, view.last_lost) = (true, None);
         for key in std::mem::take(&mut view.departed) {
             view.forget(&key);
         }
@@ -214,9 +216,16 @@ impl<K> Judge<K> {
                 view.met.extend(view.unmet.remove(&key).map(|gone| (key, gone.object)));
                 return Ok(());
             }
-            Some(Unmet { object, finding, .. }) if is_named || must_finish => {
+            Some(Unmet { object, finding, .. }) => {
                 let why = status::explanation(&object.view()?, None);
-                format!("was deleted first ({}){}", finding.reason(), after_colon(why))
+                let how = format!("first ({}){}", finding.reason(), after_colon(why));
+                if !is_named && !must_finish {
+                    view.last_lost =
+                        Some((id.clone(), format!("was deleted or left the selector {how}")));
+                    view.forget(&key);
+                    return Ok(());
+                }
+                format!("was deleted {how}")
             }
             None if is_named && is_met && must_stay => "was deleted after it was ready".into(),
             // A named object that had met the condition has done its part.
@@ -295,6 +304,7 @@ impl<K> View<K> {
             synced: false,
             is_suspect: false,
             departed: BTreeSet::new(),
+            last_lost: None,
             met: BTreeMap::new(),
             unmet: BTreeMap::new(),
         }

@@ -57,7 +57,7 @@ pub enum Standing {
     Met,
     /// It does not yet.
     Waiting,
-    /// It was named, and does not exist yet.
+    /// It was named and does not exist yet, or it was the last match of a selector and is gone.
     Missing,
     /// It has ended the wait with something final.
     Failed,

@@ -17,12 +17,24 @@ impl<K> Judge<K> {
     pub(in crate::wait) fn progress(&self, most: usize, diagnostics: &Diagnostics) -> Progress {
         let (met, unmet, absent) = self.counts();
         let total = met + unmet + if self.goal.is_deletion() { 0 } else { absent };
-        let (entries, phrases): (Vec<_>, Vec<_>) = self.entries(diagnostics).take(ENTRIES).unzip();
+        let (mut entries, phrases): (Vec<_>, Vec<_>) =
+            self.entries(diagnostics).take(ENTRIES).unzip();
         let mut parts = Vec::new();
         if !self.views.iter().all(|view| view.synced) {
             parts.push("the first list is not complete yet".into());
         } else if total == 0 {
-            parts.extend(self.views.iter().map(|view| format!("no {} yet", view.subject(None))));
+            for view in &self.views {
+                let Some((id, what)) = &view.last_lost else {
+                    parts.push(format!("no {} yet", view.subject(None)));
+                    continue;
+                };
+                parts.push(format!("no {} is left: {} {what}", view.subject(None), view.label(id)));
+                entries.push(Entry {
+                    hindrance: Some(Hindrance::Missing),
+                    reason: format!("it {what}"),
+                    ..view.entry(id.namespace(), id.name(), Standing::Missing)
+                });
+            }
         } else {
             match self.goal.at_least {
                 Some(least) => parts.push(format!("{met} met, {least} needed")),
