@@ -24,6 +24,8 @@ pub struct Settings {
     pub is_selective: bool,
     /// A 404 before the first sync is retried, because the kind's CRD may be on its way.
     pub awaits_kind: bool,
+    /// No failure is final, however permanent it looks.
+    pub retries_refusals: bool,
     pub polling: Polling,
     /// The consumer needs only the state, so a list may take the place of a long backlog.
     pub may_skip_backlog: bool,
@@ -77,6 +79,7 @@ impl Default for Settings {
             streaming_lists: StreamingLists::Try,
             is_selective: false,
             awaits_kind: false,
+            retries_refusals: false,
             polling: Polling::Never,
             may_skip_backlog: false,
         }

@@ -86,7 +86,7 @@ mod writes;
 mod yaml;
 
 #[cfg(feature = "cache")]
-pub use cache::{Cache, CacheBuilder, Subscription};
+pub use cache::{Cache, CacheBuilder, Mirror, Subscription};
 pub use checkpoint::Checkpoint;
 #[cfg(feature = "file-checkpoint")]
 pub use checkpoint::FileCheckpoint;

@@ -11,7 +11,7 @@ use futures_core::Stream;
 
 use crate::{
     Object, ObjectId, Result,
-    engine::{Change, Delivery, Health, Monitor, Notices, Verb, WatchSpec},
+    engine::{Change, Delivery, Engine, Health, Monitor, Notices, Verb, WatchSpec},
     object::Incoming,
     queue::{ChangeFilter, Queue},
 };
@@ -30,7 +30,7 @@ pub enum Event<K> {
     Modified {
         /// Its new state.
         object: Object<K>,
-        /// Its previous state. Only a cache's subscribers get it: a plain watch keeps no bodies.
+        /// Its previous state. Only a cache or a mirror has it: a plain watch keeps no bodies.
         old: Option<Object<K>>,
     },
     /// The object left the view: it was deleted, or it no longer matches the selectors.
@@ -67,7 +67,16 @@ pub struct Watch<K> {
 
 impl<K: 'static> Watch<K> {
     pub(crate) fn start(spec: &WatchSpec) -> Self {
-        let queue = Queue::start(spec.engine(), |delivery| {
+        Self::start_observed(spec.engine(), |_| ())
+    }
+
+    /// `observe` sees each delivery, on the watch's task.
+    pub(crate) fn start_observed(
+        engine: Result<Engine>,
+        mut observe: impl FnMut(&Delivery<'_>) + Send + 'static,
+    ) -> Self {
+        let queue = Queue::start(engine, move |delivery| {
+            observe(&delivery);
             let event = Event::from_delivery(delivery)?;
             let size = event.object().map_or(0, Object::size);
             Some((event, size))

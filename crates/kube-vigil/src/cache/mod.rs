@@ -4,6 +4,7 @@ mod backlog;
 mod builder;
 mod contents;
 mod ingest;
+mod mirror;
 mod read;
 mod reclaim;
 mod store;
@@ -20,7 +21,7 @@ use tokio::time::timeout;
 pub(crate) use self::read::noting_refusals;
 pub(crate) use self::store::Origin;
 use self::store::Store;
-pub use self::{builder::CacheBuilder, subscription::Subscription};
+pub use self::{builder::CacheBuilder, mirror::Mirror, subscription::Subscription};
 use crate::{Error, ErrorKind, Health, Monitor, Result, State, clock::Instant, error::invalid};
 
 /// How long a write's own event gets before we spend a probe.

@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 
 use super::Query;
 #[cfg(feature = "cache")]
-use crate::CacheBuilder;
+use crate::{CacheBuilder, Mirror};
 use crate::{
     Event, HandlerBuilder, Result, Watch,
     engine::WatchSpec,
@@ -40,6 +40,14 @@ impl<K: 'static> Query<K> {
     /// ```
     pub fn watch(&self) -> Watch<K> {
         Watch::start(&self.watch_spec())
+    }
+
+    /// Starts a watch whose events are to be [applied](Mirror::apply) to `mirror`. After an earlier
+    /// one, it goes on from the last event that was applied: with every change since, or with the
+    /// differences if the server has forgotten those.
+    #[cfg(feature = "cache")]
+    pub fn watch_for(&self, mirror: &mut Mirror<K>) -> Watch<K> {
+        mirror.watch(&self.watch_spec())
     }
 }
 
@@ -226,6 +234,13 @@ impl<K> Query<K> {
     /// healthy. By default there is no limit.
     pub fn retry_limit(mut self, retries: u32) -> Self {
         self.watch_options.settings.retry_limit = Some(retries);
+        self
+    }
+
+    /// Also retries what would end the watch at its start, such as a 403 or a missing kind, since
+    /// the role or the CRD may be on its way. Its notices and its health tell of each refusal.
+    pub fn retry_refusals(mut self) -> Self {
+        self.watch_options.settings.retries_refusals = true;
         self
     }
 

@@ -14,7 +14,7 @@ use hashbrown::{DefaultHashBuilder, HashMap};
 use parking_lot::RwLock;
 
 use super::{
-    Body, Incoming, Object, ObjectId,
+    Body, Incoming, Object, ObjectId, TypeFields,
     body::labels,
     compression::{Compressed, Compressor, Dictionary},
     patch,
@@ -111,6 +111,17 @@ impl Packer {
             encoding,
             self.keep_decoded,
         )
+    }
+
+    /// The same state of an object that came from a plain watch.
+    pub(crate) fn pack_object<K>(&mut self, object: &Object<K>) -> Object<K> {
+        let (bytes, types) = (object.stored.body.bytes(), TypeFields::default());
+        match object.stored.encoding.scan(&bytes) {
+            Ok(scanned) => {
+                self.pack(Incoming { id: &object.id().0, scanned: &scanned, types: &types })
+            }
+            Err(_) => object.clone(),
+        }
     }
 
     /// A dictionary that too few objects keep alive: [`Self::repack`] them.

@@ -183,7 +183,8 @@ impl Machine {
             step == Step::Watch && !self.retries.has_watched() && matches!(code, Some(403 | 405));
         // A relay's client may know what to do about a kind that is gone.
         let is_gone = self.is_relay() && self.freshness.is_synced() && code == Some(404);
-        let is_final = cannot_start || may_only_list || is_gone;
+        let is_final =
+            !self.settings.retries_refusals && (cannot_start || may_only_list || is_gone);
         let grace = if code == Some(403) || is_gone { FORBIDDEN_GRACE } else { Duration::ZERO };
         self.retries.final_at(is_final.then_some(failure), grace, now)
     }

@@ -2,6 +2,7 @@
 
 mod age;
 mod freshness;
+mod mirror;
 mod reading;
 mod refusals;
 mod subscribers;
