@@ -1,8 +1,9 @@
 import { EventEmitter } from "node:events";
-import { VigilError, invalid } from "./error.js";
+import { VigilError, callListener, invalid } from "./error.js";
 import type { Store } from "./native.js";
-import { milliseconds, refuseUnknown } from "./options.js";
-import { Session } from "./session.js";
+import { milliseconds } from "./options.js";
+import { type Reader, readersOf } from "./reader.js";
+import { Session, itemsOf } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
 
 export interface CacheOptions extends QueryOptions {
@@ -12,7 +13,23 @@ export interface CacheOptions extends QueryOptions {
   acceptUnprovenAge?: boolean;
   /** How long the first sync may go without progress before it fails with the cause. The default is 30 s. */
   syncTimeout?: number;
+  /** For `byIndex`: each index's name, and the JSONPath of its keys, such as `{.spec.nodeName}`. */
+  indexes?: Record<string, string>;
 }
+
+/** The first listener for a change starts them, with an `add` for each object that the cache holds. */
+interface CacheEvents<T> extends HealthEvents {
+  add: [object: T];
+  update: [object: T, old: T];
+  delete: [object: T];
+  /** It has given up. */
+  error: [error: VigilError];
+}
+
+type Item<T> = { type: "ADDED" | "DELETED"; object: T } | { type: "MODIFIED"; object: T; old: T } | { type: "SYNCED" };
+
+const CHANGES = ["add", "update", "delete"];
+const EVENTS = [...CHANGES, "stale", "live", "notice", "error", "newListener", "removeListener"];
 
 /** Keeps the objects of a kind in memory, and resolves once it has them all. */
 export async function cache<T = KubernetesObject>(kind: string, options: CacheOptions = {}): Promise<Cache<T>> {
@@ -26,38 +43,8 @@ export async function cache<T = KubernetesObject>(kind: string, options: CacheOp
   return started;
 }
 
-/** The objects stay compressed outside the JavaScript heap, so each read gives a new copy. */
-export interface Reader<T> {
-  /** For a kind with no namespace, give `""`. It throws for a namespace or a name that the cache leaves out. */
-  get(namespace: string, name: string): T | undefined;
-  /** In no particular order. Only the objects that match are parsed. */
-  list(filter?: { namespace?: string; labelSelector?: string }): T[];
-  readonly size: number;
-}
-
-function readerOf<T>(store: Store): Reader<T> {
-  return {
-    get(namespace, name) {
-      if (typeof namespace !== "string" || typeof name !== "string") throw invalid("get takes a namespace and a name");
-      const json = store.get(namespace, name);
-      return json === null ? undefined : JSON.parse(json);
-    },
-    list(filter = {}) {
-      refuseUnknown(filter, ["namespace", "labelSelector"]);
-      if (Object.values(filter).some((it) => typeof (it ?? "") !== "string")) throw invalid("list takes texts");
-      return store.list(filter.labelSelector ?? "", filter.namespace).map((json) => JSON.parse(json));
-    },
-    get size() {
-      return store.size();
-    },
-  };
-}
-
 /** A read throws a `VigilError` of kind `Stale` while the view is stale, or its age is unproven. */
-export class Cache<T = KubernetesObject>
-  extends EventEmitter<HealthEvents & { error: [error: VigilError] }>
-  implements Reader<T>
-{
+export class Cache<T = KubernetesObject> extends EventEmitter<CacheEvents<T>> implements Reader<T> {
   readonly #session: Session;
   readonly #store: Store;
   readonly #checked: Reader<T>;
@@ -68,22 +55,32 @@ export class Cache<T = KubernetesObject>
     super();
     this.#session = session;
     this.#store = store;
-    this.#checked = readerOf(store);
-    this.#lastKnown = readerOf(store.lastKnown());
+    [this.#checked, this.#lastKnown] = readersOf(store);
+    let changes: Promise<void> | undefined;
+    (this as EventEmitter).on("newListener", (event: string | symbol) => {
+      if (typeof event === "symbol") return;
+      if (!EVENTS.includes(event)) throw invalid(`a cache has no event ${event}; expected one of ${EVENTS.join(", ")}`);
+      if (CHANGES.includes(event)) changes ??= this.#emitChanges();
+    });
   }
 
   get(namespace: string, name: string): T | undefined {
-    this.#session.throwIfClosed();
+    this.#session.closed.throwIfAborted();
     return this.#checked.get(namespace, name);
   }
 
   list(filter?: { namespace?: string; labelSelector?: string }): T[] {
-    this.#session.throwIfClosed();
+    this.#session.closed.throwIfAborted();
     return this.#checked.list(filter);
   }
 
+  byIndex(index: string, key: string): T[] {
+    this.#session.closed.throwIfAborted();
+    return this.#checked.byIndex(index, key);
+  }
+
   get size(): number {
-    this.#session.throwIfClosed();
+    this.#session.closed.throwIfAborted();
     return this.#checked.size;
   }
 
@@ -98,7 +95,7 @@ export class Cache<T = KubernetesObject>
    * than `maxStaleness`, or is known to be wrong.
    */
   fresh(limit?: number): this {
-    this.#session.throwIfClosed();
+    this.#session.closed.throwIfAborted();
     this.#store.ensureFresh(limit === undefined ? limit : milliseconds(limit));
     return this;
   }
@@ -113,7 +110,7 @@ export class Cache<T = KubernetesObject>
     try {
       await this.#store.catchUp(milliseconds(timeout));
     } catch (error) {
-      this.#session.throwIfClosed();
+      this.#session.closed.throwIfAborted();
       throw error;
     }
   }
@@ -125,5 +122,21 @@ export class Cache<T = KubernetesObject>
   /** Stops watching. Reads then throw, but for those of `lastKnown()`. */
   close(): void {
     this.#session.close();
+  }
+
+  async #emitChanges(): Promise<void> {
+    if (this.#session.closed.aborted) return;
+    const feed = this.#session.native.subscribe(this.#store);
+    // The program must have its turn to add its other listeners.
+    await new Promise(setImmediate);
+    try {
+      for await (const item of itemsOf<Item<T>>(feed)) {
+        if (item.type === "MODIFIED") callListener(() => this.emit("update", item.object, item.old));
+        else if (item.type !== "SYNCED") callListener(() => this.emit(item.type === "ADDED" ? "add" : "delete", item.object));
+      }
+    } catch (error) {
+      // The cache has given up, and its last notice is what emits `error`.
+      if (!(error instanceof VigilError)) throw error;
+    }
   }
 }

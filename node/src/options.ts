@@ -1,13 +1,9 @@
 // An option that is dropped in silence would widen a filter or lift a limit, so each is checked.
 import { invalid } from "./error.js";
 
-/** JSON would leave a function out, and turn NaN and Infinity into null. A signal stays in JavaScript. */
+/** JSON would leave a function out, and turn NaN and Infinity into null. */
 export function toJson(settings: unknown): string {
   return JSON.stringify(settings ?? null, (name, value: unknown) => {
-    if (name === "signal" && value) {
-      if (typeof (value as AbortSignal).addEventListener === "function") return undefined;
-      throw invalid("signal must be an AbortSignal");
-    }
     const isLost = typeof value === "number" ? !Number.isFinite(value) : ["function", "symbol"].includes(typeof value);
     if (isLost) throw invalid(`${name || "an argument"} cannot be ${typeof value === "number" ? value : `a ${typeof value}`}`);
     return value;

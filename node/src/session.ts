@@ -1,11 +1,16 @@
 // The addon's session, with a signal and listeners as JavaScript has them. Every public class stands on it.
-import { VigilError, shielded } from "./error.js";
+import { setImmediate } from "node:timers/promises";
+import { VigilError, callListener, invalid, isClosing } from "./error.js";
 import { type Feed, type NativeSession, addon } from "./native.js";
 import { toJson } from "./options.js";
-import type { Health, KubernetesObject, Notice, QueryOptions, WatchEvent } from "./types.js";
+import type { Health, Notice, QueryOptions } from "./types.js";
 
-/** A name that kubectl takes, or a collection as its path has it. */
-export type Kind = string | { apiVersion: string; plural: string; kind?: string };
+/** A collection as its path has it. */
+export interface Collection {
+  apiVersion: string;
+  plural: string;
+  kind?: string;
+}
 
 export interface DropInOptions extends QueryOptions {
   kubeconfigText?: string;
@@ -18,58 +23,94 @@ export interface DropInOptions extends QueryOptions {
 export type Listener = (...news: ["notice", Notice] | ["stale" | "live", Health]) => void;
 type Purpose = ConstructorParameters<typeof addon.Session>[0];
 
+/** Parsing this many pods holds the event loop for a few milliseconds. */
+const ITEMS_PER_TURN = 32;
+
 export class Session {
-  readonly #native: NativeSession;
+  readonly native: NativeSession;
   readonly #listener: Listener | undefined;
   readonly #closing = new AbortController();
 
-  constructor(purpose: Purpose, kind: Kind, options: DropInOptions, listener?: Listener) {
-    this.#native = new addon.Session(purpose, toJson(kind), toJson(options), process.env);
+  constructor(purpose: Purpose, subject: string | object, options: DropInOptions, listener?: Listener) {
+    if (typeof options !== "object" || options === null) throw invalid("the options must be an object");
+    const { signal, ...others } = options;
+    if (signal !== undefined && typeof signal?.addEventListener !== "function") throw invalid("signal must be an AbortSignal");
+    this.native = new addon.Session(purpose, toJson(subject), toJson(others), process.env, extraAuthorities());
     this.#listener = listener;
-    this.#closing.signal.addEventListener("abort", () => this.#native.close());
-    const { signal } = options;
+    this.closed.addEventListener("abort", () => this.native.close());
     if (signal?.aborted) this.#closing.abort(signal.reason);
-    signal?.addEventListener("abort", () => this.#closing.abort(signal.reason), { signal: this.#closing.signal });
+    signal?.addEventListener("abort", () => this.#closing.abort(signal.reason), { signal: this.closed });
+  }
+
+  /** Its reason is that of the user's signal, which the addon does not know. */
+  get closed(): AbortSignal {
+    return this.#closing.signal;
   }
 
   close(): void {
     this.#closing.abort(new VigilError({ kind: "Closed", message: "the watch was closed" }));
   }
 
-  /** Throws the signal's reason, which the addon does not know. */
-  throwIfClosed(): void {
-    this.#closing.signal.throwIfAborted();
-  }
-
   health(): Health {
-    return JSON.parse(this.#native.health());
+    return JSON.parse(this.native.health());
   }
 
   async start<T>(begin: (native: NativeSession) => Promise<T>): Promise<T> {
     void this.#passNotices();
     try {
-      const started = await begin(this.#native);
-      this.throwIfClosed();
+      const started = await begin(this.native);
+      this.closed.throwIfAborted();
       return started;
     } catch (error) {
-      this.throwIfClosed();
+      this.closed.throwIfAborted();
       this.close();
       throw error;
     }
   }
 
+  /** Starts, gives the feed's items, and closes. A close ends it without an error, and a signal with its reason. */
+  async *iterate<Item>(begin: (native: NativeSession) => Promise<Feed>): AsyncGenerator<Item, void> {
+    try {
+      yield* itemsOf<Item>(await this.start(begin));
+      this.closed.throwIfAborted();
+    } catch (error) {
+      if (!isClosing(error)) throw error;
+    } finally {
+      this.close();
+    }
+  }
+
   /** Its pending call is what keeps the process alive while the watch is open. */
   async #passNotices(): Promise<void> {
-    for (let json; (json = await this.#native.nextNotice()) && !this.#closing.signal.aborted; ) {
+    for (let json; (json = await this.native.nextNotice()) && !this.closed.aborted; ) {
       const notice: Notice = JSON.parse(json);
-      shielded(() => this.#listener?.("notice", notice));
-      if (notice.type === "Stale") shielded(() => this.#listener?.("stale", this.health()));
-      if (notice.type === "Live") shielded(() => this.#listener?.("live", this.health()));
+      callListener(() => this.#listener?.("notice", notice));
+      if (notice.type === "Stale") callListener(() => this.#listener?.("stale", this.health()));
+      if (notice.type === "Live") callListener(() => this.#listener?.("live", this.health()));
     }
   }
 }
 
-/** The events of the feed's present batch. It stops at a close, and throws the error that ends the watch. */
-export function* batchOf<T = KubernetesObject>(feed: Feed): Generator<WatchEvent<T>, void> {
-  for (let json = feed.take(); json; json = feed.take()) yield JSON.parse(json);
+/** It ends at a close, and throws the error that ends the feed. */
+export async function* itemsOf<Item>(feed: Feed): AsyncGenerator<Item, void> {
+  let wake = (): void => {};
+  feed.wakeBy(() => wake());
+  for (let inARow = 1; ; inARow++) {
+    const taken = feed.take();
+    if (typeof taken === "string") {
+      yield JSON.parse(taken);
+      if (inARow % ITEMS_PER_TURN === 0) await setImmediate();
+    } else if (taken) {
+      await new Promise<void>((resolve) => (wake = resolve));
+      inARow = 0;
+    } else {
+      return;
+    }
+  }
+}
+
+/** Those of `NODE_EXTRA_CA_CERTS`, as Node.js has read them at its start. */
+function extraAuthorities(): string {
+  if (!process.env.NODE_EXTRA_CA_CERTS) return "";
+  return process.getBuiltinModule("node:tls").getCACertificates("extra").join("\n");
 }

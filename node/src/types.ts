@@ -1,10 +1,27 @@
 export interface ObjectMeta {
   name?: string;
+  generateName?: string;
   namespace?: string;
   uid?: string;
   resourceVersion?: string;
+  generation?: number;
+  creationTimestamp?: string;
+  deletionTimestamp?: string;
+  deletionGracePeriodSeconds?: number;
   labels?: Record<string, string>;
   annotations?: Record<string, string>;
+  ownerReferences?: OwnerReference[];
+  finalizers?: string[];
+  managedFields?: { manager?: string; operation?: string; subresource?: string; time?: string; fieldsV1?: object }[];
+}
+
+export interface OwnerReference {
+  apiVersion: string;
+  kind: string;
+  name: string;
+  uid: string;
+  controller?: boolean;
+  blockOwnerDeletion?: boolean;
 }
 
 /** An object as the server's JSON has it, so times are strings. */
@@ -14,16 +31,24 @@ export interface KubernetesObject {
   metadata?: ObjectMeta;
 }
 
-/** Per object, events come in order and none comes twice. `SYNCED` ends the initial state. */
-export type WatchEvent<T = KubernetesObject> =
+export type Change<T = KubernetesObject> =
   | { type: "ADDED" | "MODIFIED"; object: T }
   | {
       type: "DELETED";
       object: T;
-      /** A list showed that it is gone. From `watch()`, the object then has only its name, UID and version. */
+      /** A list showed that it is gone. The object then has only its name, UID and version. */
       inferred: boolean;
-    }
-  | { type: "SYNCED" };
+    };
+
+/** Per object, events come in order and none comes twice. `SYNCED` ends the initial state. */
+export type WatchEvent<T = KubernetesObject> = Change<T> | { type: "SYNCED" };
+
+/** The program is to make this call, and then to settle it. */
+export interface Call<T> {
+  type: "CALL";
+  call: number;
+  event: Change<T>;
+}
 
 /** Which objects to watch, and how. Durations are in milliseconds. */
 export interface QueryOptions {
@@ -46,10 +71,46 @@ export interface QueryOptions {
   signal?: AbortSignal;
 }
 
+export type ErrorKind =
+  | "Config"
+  | "Credentials"
+  | "Certificate"
+  | "Network"
+  | "Timeout"
+  | "Api"
+  | "BadData"
+  | "Decode"
+  | "InvalidInput"
+  | "UnknownKind"
+  | "VersionExpired"
+  | "GaveUp"
+  | "Stale"
+  | "Closed"
+  | "Aborted"
+  | "WaitFailed"
+  | "Checkpoint"
+  | "LogGap"
+  | "Unfinished"
+  | "HistoryLost";
+
 export interface ErrorDetails {
-  kind: string;
+  kind: ErrorKind;
   message: string;
   status?: { code: number; reason: string; message: string } | null;
+  objects?: WaitEntry[];
+}
+
+/** How one object of a wait stands. */
+export interface WaitEntry {
+  apiVersion: string;
+  kind: string;
+  namespace: string | null;
+  name: string;
+  state: "met" | "waiting" | "missing" | "failed" | "stuck";
+  /** What holds it up, in words. */
+  reason: string;
+  /** What its pods and its events say. */
+  causes: { pod?: string; container?: string; reason: string; exitCode?: number; message: string }[];
 }
 
 export interface Health {

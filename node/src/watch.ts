@@ -1,6 +1,6 @@
 import { EventEmitter } from "node:events";
-import { invalid, isClosing } from "./error.js";
-import { Session, batchOf } from "./session.js";
+import { invalid } from "./error.js";
+import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions, WatchEvent } from "./types.js";
 
 export interface WatchOptions extends QueryOptions {
@@ -21,20 +21,18 @@ export function watch<T = KubernetesObject>(kind: string, options: WatchOptions 
 /** It starts when it is iterated, and closes when the loop is left. A slow loop slows it down and loses nothing. */
 export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> implements AsyncIterable<WatchEvent<T>> {
   readonly #session: Session;
-  readonly #signal: AbortSignal | undefined;
   #isIterated = false;
 
   /** @internal */
   constructor(kind: string, options: WatchOptions) {
     super();
     this.#session = new Session("watch", kind, options, (event, value) => this.emit<string>(event, value));
-    this.#signal = options.signal;
   }
 
   [Symbol.asyncIterator](): AsyncGenerator<WatchEvent<T>, void> {
     if (this.#isIterated) throw invalid("a watch can be iterated only once");
     this.#isIterated = true;
-    return this.#run(this.#signal);
+    return this.#session.iterate((native) => native.watch());
   }
 
   health(): Health {
@@ -44,17 +42,5 @@ export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> impl
   /** Ends the loop without an error. Events that it has not taken are dropped. */
   close(): void {
     this.#session.close();
-  }
-
-  async *#run(signal: AbortSignal | undefined): AsyncGenerator<WatchEvent<T>, void> {
-    try {
-      const feed = await this.#session.start((native) => native.watch());
-      while (await feed.nextBatch()) yield* batchOf<T>(feed);
-    } catch (error) {
-      if (!isClosing(error)) throw error;
-    } finally {
-      this.close();
-    }
-    signal?.throwIfAborted();
   }
 }

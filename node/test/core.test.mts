@@ -4,6 +4,7 @@ import { once } from "node:events";
 import { copyFileSync, writeFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import { describe, it } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { Worker } from "node:worker_threads";
 import { VigilError, cache, waitUntil, watch } from "kube-vigil";
@@ -81,6 +82,35 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     const done = waitUntil("cm", ["create", is("done")], { kubeconfig, name: "a" });
     await set("a", "done");
     assert.deepEqual((await done).map((it) => it.data.value), ["done"]);
+  });
+
+  it("a wait names the match that was deleted", async (test) => {
+    const { kubeconfig, link, create, remove } = await stage(test);
+    await create("a", { app: "web" });
+    const waited = waitUntil("cm", "jsonpath={.data.value}=done", { kubeconfig, labelSelector: "app=web", timeout: 8000 }).catch((error) => error);
+    await until(() => link.sockets.size > 0);
+    await sleep(4000);
+    await remove("a");
+    const { kind, message, objects } = await waited;
+    assert.match(message, /is left: ConfigMap .*\/a was deleted .*another value/);
+    assert.deepEqual([kind, objects.map((it) => [it.name, it.state])], ["Timeout", [["a", "missing"]]]);
+  });
+
+  it("a wait for a manifest passes only for its revision", async (test) => {
+    const { kubeconfig, create, set } = await stage(test);
+    await create("a");
+    const object = { apiVersion: "v1", kind: "ConfigMap", metadata: { name: "a" }, data: { value: "second" } };
+    const absent = { apiVersion: "v1", kind: "Secret", metadata: { name: "b" } };
+    const error = await waitUntil({ manifest: [object, absent] }, "ready", { kubeconfig, timeout: 0 }).catch((it) => it);
+    assert.deepEqual(error.objects.map((it) => [it.name, it.state]), [["b", "missing"], ["a", "waiting"]]);
+    assert.equal((await waitUntil({ manifest: object }, "ready", { kubeconfig, anyRevision: true })).length, 1);
+    writeFileSync(`${kubeconfig}.yaml`, [object, absent].map((it) => JSON.stringify(it)).join("\n---\n"));
+    const done = waitUntil({ files: `${kubeconfig}.yaml` }, "ready", { kubeconfig, skip: ["Secret"] });
+    await set("a", "second");
+    assert.deepEqual((await done).map((it) => it.data.value), ["second"]);
+    for (const [release, options] of [[{ manifest: "a: [" }], [{ files: "none" }], [{ file: "a" }], [{ manifest: object }, { name: "a" }]]) {
+      await assert.rejects(waitUntil(release, "ready", { kubeconfig, ...options }), { kind: "InvalidInput" });
+    }
   });
 
   it("a signal ends each of them with its reason, whenever it comes", async (test) => {

@@ -1,20 +1,10 @@
+// Where the drop-in for kubernetes-fluent-client differs from the original.
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { describe, it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
-import { WatchEvent, Watcher } from "kube-vigil/fluent";
-import { kind } from "kubernetes-fluent-client";
-import { stage, summarize, until } from "./stage.mts";
-
-const original = process.env.KUBECONFIG;
-
-// A Watcher reads KUBECONFIG as it starts, so these run one at a time.
-async function stageAsDefault(test, options) {
-  const staged = await stage(test, options);
-  process.env.KUBECONFIG = staged.kubeconfig;
-  test.after(() => (process.env.KUBECONFIG = original));
-  return staged;
-}
+import { K8s, WatchEvent, Watcher, kind } from "kube-vigil/fluent";
+import { stageAsDefault, summarize, until } from "./stage.mts";
 
 describe("kube-vigil/fluent", () => {
   it("it awaits its callback, tells of an outage, and gives a deleted object whole", async (test) => {
@@ -41,22 +31,42 @@ describe("kube-vigil/fluent", () => {
     assert.deepEqual(missing, []);
   });
 
-  it("an object that the callback threw on comes again, in its newest state", async (test) => {
+  it("calls for one object never overlap, and few of the first list run at once", async (test) => {
     const { namespace, create, set } = await stageAsDefault(test);
-    await create("a");
-    const calls = [];
-    const callback = (object, phase) => {
-      calls.push(`${phase} ${object.data.value}`);
-      if (calls.filter((call) => call.endsWith("second")).length < 2) throw new Error("not yet");
+    for (let number = 0; number < 12; number++) await create(`n${number}`);
+    const [running, values] = [new Set(), []];
+    let most = 0;
+    const callback = async ({ metadata: { name }, data }) => {
+      assert.ok(!running.has(name));
+      most = Math.max(most, running.add(name).size);
+      await sleep(data.value === "1" ? 500 : 100);
+      running.delete(name);
+      if (name === "n0") values.push(data.value);
     };
-    const watcher = new Watcher(kind.ConfigMap, { namespace, name: "a" }, callback, { resyncDelaySec: 0.1 });
-    const taken = once(watcher.events, WatchEvent.DATA);
+    const watcher = K8s(kind.ConfigMap).InNamespace(namespace).Watch(callback);
+    watcher.events.on(WatchEvent.DATA_ERROR, assert.ifError);
     await watcher.start();
-    await set("a", "second");
-    await taken;
-    await sleep(300);
-    watcher.close();
-    assert.deepEqual(calls.filter((call) => call !== "ADDED first"), ["ADDED second", "ADDED second"]);
+    for (const value of "123") await set("n0", value);
+    await until(() => values.length === 4);
+    setTimeout(watcher.close, 0);
+    assert.deepEqual([most, values], [8, ["first", "1", "2", "3"]]);
+  });
+
+  it("it takes the older options", async (test) => {
+    const { namespace, link, create, remove } = await stageAsDefault(test);
+    await create("before");
+    const { resourceVersion } = (await create("gone")).metadata;
+    await remove("gone");
+    const calls = [];
+    const config = { resourceVersion, retryMax: 2, retryDelaySec: 0.2, useHTTP2: true };
+    const watcher = K8s(kind.ConfigMap).InNamespace(namespace).Watch((object, phase) => calls.push(summarize(phase, object)), config);
+    await watcher.start();
+    await until(() => calls.length > 0);
+    const attempts = [];
+    watcher.events.on(WatchEvent.RECONNECT, (attempt) => attempts.push(attempt));
+    link.cut();
+    await once(watcher.events, WatchEvent.GIVE_UP);
+    assert.deepEqual([calls, attempts], [["DELETED gone"], [1, 2]]);
   });
 
   it("a successor waits for the deletion that the callback threw on, and a stuck callback shows as lag", async (test) => {
@@ -85,13 +95,10 @@ describe("kube-vigil/fluent", () => {
     watcher.close();
   });
 
-  it("it gives up on a refusal, and on a label that is none", async (test) => {
-    const { namespace } = await stageAsDefault(test, { token: process.env.POWERLESS_TOKEN });
-    const watcher = new Watcher(kind.Secret, { namespace }, () => {});
-    const gaveUp = once(watcher.events, WatchEvent.GIVE_UP);
-    await assert.rejects(watcher.start(), { statusCode: 403 });
-    assert.equal((await gaveUp)[0].statusCode, 403);
+  it("a start fails if no request can be made", async (test) => {
+    await stageAsDefault(test);
     await assert.rejects(new Watcher(kind.Pod, { labels: { a: "b,c" } }, () => {}).start(), /not a label/);
-    await assert.rejects(new Watcher(kind.Pod, { labelSelector: "a" }, () => {}).start(), /labelSelector/);
+    await assert.rejects(K8s(kind.Pod).WithLabel("a b c").Watch(() => {}).start(), { kind: "InvalidInput" });
+    await assert.rejects(K8s(class Unknown {}).Watch(() => {}).start(), /RegisterKind/);
   });
 });

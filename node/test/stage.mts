@@ -1,4 +1,5 @@
 // A namespace of the test's own, and a link to the server that can break. KUBECONFIG names the server.
+import { execFile } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { connect, createServer } from "node:net";
@@ -7,13 +8,31 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { CoreV1Api, KubeConfig } from "@kubernetes/client-node";
 
+const KUBECONFIG = process.env.KUBECONFIG;
+
 function load() {
   const config = new KubeConfig();
-  config.loadFromFile(process.env.KUBECONFIG);
+  config.loadFromFile(KUBECONFIG);
   return config;
 }
 
-export const api = load().makeApiClient(CoreV1Api);
+export const admin = load();
+export const api = admin.makeApiClient(CoreV1Api);
+
+/** Holds the event loop. */
+export function block(milliseconds) {
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, milliseconds);
+}
+
+/** Runs a module's text in a process of its own, and gives its exit code and its output. */
+export function run(script, env) {
+  const options = { env: { ...process.env, KUBECONFIG, NODE_TEST_CONTEXT: undefined, ...env } };
+  return new Promise((resolve) => {
+    execFile(process.execPath, ["--input-type=module", "-e", script], options, (error, stdout, stderr) => {
+      resolve({ code: error?.code ?? 0, stdout, stderr });
+    });
+  });
+}
 
 export async function until(holds) {
   while (!(await holds())) await sleep(20);
@@ -45,10 +64,18 @@ export async function stage(test, { token } = {}) {
     kubeconfig,
     link,
     path: `/api/v1/namespaces/${namespace}/configmaps`,
+    list: (filters) => config.makeApiClient(CoreV1Api).listNamespacedConfigMap({ namespace, ...filters }),
     create: (name, labels) => api.createNamespacedConfigMap({ namespace, body: body(name, "first", labels) }),
     set: (name, value) => api.replaceNamespacedConfigMap({ namespace, name, body: body(name, value) }),
     remove: (name) => api.deleteNamespacedConfigMap({ namespace, name }),
   };
+}
+
+/** kubernetes-fluent-client reads KUBECONFIG for each request, so tests that use this run one at a time. */
+export async function stageAsDefault(test, options) {
+  const staged = await stage(test, options);
+  process.env.KUBECONFIG = staged.kubeconfig;
+  return staged;
 }
 
 async function startLink(upstreamPort) {
@@ -74,5 +101,5 @@ async function startLink(upstreamPort) {
     cut();
     server.close();
   };
-  return { port: server.address().port, cut, mute: () => (isMute = true), heal: () => (isDown = false), close };
+  return { port: server.address().port, sockets, cut, mute: () => (isMute = true), heal: () => (isDown = false), close };
 }

@@ -4,20 +4,21 @@ use std::{
     collections::BTreeMap,
     env, fs,
     path::{Path, PathBuf},
+    sync::{Arc, Weak},
 };
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, Shared, WeakShared},
+    future::{BoxFuture, Shared},
 };
 use kube_vigil::Client;
 use parking_lot::Mutex;
 
-use crate::options::Options;
+use crate::{Host, options::Options};
 
-type Connecting = BoxFuture<'static, kube_vigil::Result<Client>>;
+type Connecting = Shared<BoxFuture<'static, kube_vigil::Result<Client>>>;
 
-static OPEN: Mutex<BTreeMap<Key, WeakShared<Connecting>>> = Mutex::new(BTreeMap::new());
+static OPEN: Mutex<BTreeMap<Key, Weak<Connection>>> = Mutex::new(BTreeMap::new());
 
 /// All that decides which cluster is found.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -28,30 +29,61 @@ struct Key {
     kubeconfigs: Vec<Option<Vec<u8>>>,
 }
 
-/// Later calls share the client for as long as the future that this gives is kept.
-pub(crate) fn connect(
-    options: &Options,
-    variables: &BTreeMap<String, String>,
-) -> Shared<Connecting> {
-    let Options { kubeconfig, kubeconfig_text, context, .. } = options;
-    let key = Key {
-        settings: (kubeconfig.clone(), kubeconfig_text.clone(), context.clone()),
-        variables: variables.clone(),
-        directory: env::current_dir().ok(),
-        kubeconfigs: kubeconfigs(options, variables).iter().map(|file| read(file)).collect(),
-    };
-    let mut open = OPEN.lock();
-    open.retain(|_, client| client.upgrade().is_some());
-    if let Some(client) = open.get(&key).and_then(WeakShared::upgrade) {
-        return client;
+pub(crate) struct Connection {
+    client: Connecting,
+    kubeconfig_text: Arc<Mutex<String>>,
+}
+
+impl Connection {
+    /// Later calls get the same one for as long as it is kept.
+    pub(crate) fn share(options: &Options, host: &Host) -> Arc<Self> {
+        let Options { kubeconfig, kubeconfig_text, context, .. } = options;
+        let files = kubeconfigs(options, &host.variables);
+        let key = Key {
+            settings: (kubeconfig.clone(), kubeconfig_text.clone(), context.clone()),
+            variables: host.variables.clone(),
+            directory: env::current_dir().ok(),
+            kubeconfigs: files.iter().map(|file| read(file)).collect(),
+        };
+        let mut open = OPEN.lock();
+        open.retain(|_, connection| connection.strong_count() > 0);
+        let connection = open.get(&key).and_then(Weak::upgrade);
+        let connection = connection.unwrap_or_else(|| Self::new(options, host).into());
+        connection.renew(kubeconfig_text.clone().unwrap_or_default());
+        open.insert(key, Arc::downgrade(&connection));
+        connection
     }
-    let mut builder = Client::builder().kubeconfig(kubeconfig).context(context);
-    if let Some(text) = kubeconfig_text {
-        builder = builder.kubeconfig_text(text);
+
+    fn new(options: &Options, host: &Host) -> Self {
+        let mut builder = Client::builder()
+            .kubeconfig(&options.kubeconfig)
+            .context(&options.context)
+            .environment(host.variables.clone())
+            .extra_authorities(&host.extra_authorities);
+        let kubeconfig_text = Arc::<Mutex<String>>::default();
+        if options.kubeconfig_text.is_some() {
+            let text = kubeconfig_text.clone();
+            builder = builder.kubeconfig_text(move || text.lock().clone());
+        }
+        Self { client: builder.build().boxed().shared(), kubeconfig_text }
     }
-    let client = builder.environment(variables.clone()).build().boxed().shared();
-    open.extend(client.downgrade().map(|client| (key, client)));
-    client
+
+    pub(crate) fn client(&self) -> Connecting {
+        self.client.clone()
+    }
+
+    pub(crate) fn renew(&self, kubeconfig_text: String) {
+        *self.kubeconfig_text.lock() = kubeconfig_text;
+    }
+}
+
+/// A closed cache holds the client until the host language collects it, which may be never.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(Ok(client)) = self.client.peek() {
+            client.release_connections();
+        }
+    }
 }
 
 fn kubeconfigs(options: &Options, variables: &BTreeMap<String, String>) -> Vec<PathBuf> {

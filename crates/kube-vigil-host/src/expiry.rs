@@ -7,7 +7,7 @@ use kube_vigil::{ErrorKind, State, Watch};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use crate::{Error, Result, change::Item};
+use crate::{Error, Event, Result};
 
 /// A slow program can hold up the end of the first sync, which then gets this much longer.
 const SYNC_GRACE: Duration = Duration::from_secs(5);
@@ -17,7 +17,7 @@ const SYNC_GRACE: Duration = Duration::from_secs(5);
 pub(crate) fn end_after(
     mut watch: Watch<Value>,
     left: Duration,
-) -> impl Stream<Item = Result<Item>> {
+) -> impl Stream<Item = Result<Event>> {
     let (monitor, timer) = (watch.monitor(), sleep(left));
     let verdict = async move {
         timer.await;
@@ -33,7 +33,7 @@ pub(crate) fn end_after(
         }
         match (watch.poll_next_unpin(cx), &mut end) {
             (Poll::Pending, Some(error)) => Poll::Ready(error.take().map(Err)),
-            (polled, _) => polled.map_ok(Item::from).map_err(Error::from),
+            (polled, _) => polled.map_err(Error::from),
         }
     })
 }

@@ -1,105 +1,92 @@
-//! Events, which the host language pulls in batches, or one by one as calls that can fail.
+//! Events, lines or calls, which the host language takes one by one on its own thread.
 
 use std::{
-    collections::VecDeque,
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
 use futures_util::{StreamExt, stream::BoxStream};
-use kube_vigil::ApiKind;
 use parking_lot::Mutex;
-use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio::runtime::Handle;
 
-use crate::{Result, change::Item, delivered::Delivered, retries::Retries};
+use crate::Result;
 
-/// Parsing this many pods holds the host's thread for a few milliseconds.
-const BATCH: usize = 32;
-/// Keeps a callback that always fails from taking a whole core.
-const LEAST_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// What a feed gives. It is polled only when the program asks, so it runs no step ahead of that.
+pub(crate) trait Source: Send + 'static {
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<String>>>;
 
-/// A session's events. Waiting is per batch and taking is per event, so a program that stops in the
-/// middle of a batch has been given exactly what it took.
+    fn settle(&mut self, _call: u64, _failure: Option<String>) {}
+
+    /// How long the oldest event has waited here, where the watch does not see it.
+    fn lag(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+impl Source for BoxStream<'static, Result<String>> {
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<String>>> {
+        self.poll_next_unpin(cx)
+    }
+}
+
+/// A session's items, each as JSON with a `type`. A program that stops has been given exactly what
+/// it took.
 pub struct Feed {
-    kind: ApiKind,
-    closed: CancellationToken,
-    batches: tokio::sync::Mutex<BoxStream<'static, Vec<Result<Item>>>>,
-    batch: Mutex<VecDeque<Result<Item>>>,
-    /// When the batch came that the program is working through.
-    busy_since: Mutex<Option<Instant>>,
-    retries: Mutex<Retries>,
-    pub(crate) retry_delay: Duration,
-    pub(crate) delivered: Option<Delivered>,
+    runtime: Handle,
+    open: Mutex<Option<Open>>,
+}
+
+struct Open {
+    source: Box<dyn Source>,
+    waker: Waker,
+    /// When the program took the item that it is working on.
+    busy_since: Option<Instant>,
 }
 
 impl Feed {
-    pub(crate) fn new(
-        kind: ApiKind,
-        closed: CancellationToken,
-        items: BoxStream<'static, Result<Item>>,
-    ) -> Self {
-        let (batches, retry_delay) =
-            (items.ready_chunks(BATCH).boxed().into(), Duration::from_secs(5));
-        let (batch, busy_since, retries, delivered) = Default::default();
-        Self { kind, closed, batches, batch, busy_since, retries, retry_delay, delivered }
+    pub(crate) fn new(source: impl Source, runtime: Handle) -> Self {
+        let open =
+            Open { source: Box::new(source), waker: Waker::noop().clone(), busy_since: None };
+        Self { runtime, open: Some(open).into() }
     }
 
-    /// Waits until there are events to [take](Self::take). It is false after the end.
-    pub async fn next_batch(&self) -> bool {
-        *self.busy_since.lock() = None;
-        let Some(batch) = self.batches.lock().await.next().await else { return false };
-        *self.busy_since.lock() = Some(Instant::now());
-        self.batch.lock().extend(batch);
-        true
-    }
-
-    /// The JSON of the batch's next event, or the error that ended the watch. A close empties the batch.
-    pub fn take(&self) -> Result<Option<String>> {
-        Ok(self.take_item()?.map(|item| item.to_json(&self.kind)))
-    }
-
-    /// The JSON of the next event, or `None` after the end. Report each but `SYNCED` as
-    /// [`done`](Self::done) or [`failed`](Self::failed) before asking again, from one caller at a time.
-    pub async fn next_call(&self) -> Result<Option<String>> {
-        while !self.closed.is_cancelled() {
-            let rest = match self.retries.lock().next(self.retry_delay.max(LEAST_RETRY_DELAY)) {
-                Ok(change) => return Ok(Some(change.to_json(&self.kind))),
-                Err(rest) => rest,
-            };
-            match self.take_item()? {
-                Some(Item::Change(change)) => self.retries.lock().push(change),
-                Some(synced) => return Ok(Some(synced.to_json(&self.kind))),
-                None if timeout(rest, self.next_batch()).await == Ok(false) => break,
-                None => {}
-            }
+    /// `waker` is woken, on any thread, when it is worth [taking](Self::take) again. The feed drops
+    /// it when it ends.
+    pub fn wake_by(&self, waker: Waker) {
+        if let Some(open) = &mut *self.open.lock() {
+            open.waker = waker;
         }
-        Ok(None)
     }
 
-    /// The call succeeded.
-    pub fn done(&self) {
-        self.retries.lock().done();
+    /// The next item, or `None` after the end or a close. An error is the last.
+    pub fn take(&self) -> Poll<Option<Result<String>>> {
+        let (_runtime, mut guard) = (self.runtime.enter(), self.open.lock());
+        let Some(open) = &mut *guard else { return Poll::Ready(None) };
+        let polled = open.source.poll_next(&mut Context::from_waker(&open.waker));
+        open.busy_since = polled.is_ready().then(Instant::now);
+        if let Poll::Ready(None | Some(Err(_))) = polled {
+            *guard = None;
+        }
+        polled
     }
 
-    /// The call comes again after the retry delay or with the object's next change, in its newest
-    /// state. Later events of that name wait for it, and other objects do not.
-    pub fn failed(&self) {
-        self.retries.lock().failed();
+    /// Reports how an item of type `CALL` has ended: well, or with these words.
+    pub fn settle(&self, call: u64, failure: Option<String>) {
+        if let Some(open) = &mut *self.open.lock() {
+            open.source.settle(call, failure);
+            open.waker.wake_by_ref();
+        }
     }
 
     pub(crate) fn lag(&self) -> Duration {
-        let starts = [*self.busy_since.lock(), self.retries.lock().oldest_arrival()];
-        starts.into_iter().flatten().min().map_or(Duration::ZERO, |since| since.elapsed())
+        let Some(open) = &*self.open.lock() else { return Duration::ZERO };
+        open.source.lag().max(open.busy_since.map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
-    fn take_item(&self) -> Result<Option<Item>> {
-        if self.closed.is_cancelled() {
-            return Ok(None);
+    pub(crate) fn close(&self) {
+        let _runtime = self.runtime.enter();
+        if let Some(open) = self.open.lock().take() {
+            open.waker.wake();
         }
-        let item = self.batch.lock().pop_front().transpose()?;
-        if let (Some(Item::Change(change)), Some(delivered)) = (&item, &self.delivered) {
-            delivered.record(change);
-        }
-        Ok(item)
     }
 }

@@ -1,7 +1,7 @@
 //! Options from JSON. One that was dropped in silence would widen a filter or lift a limit, so
 //! each is checked.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use kube_vigil::{ApiKind, Client, Query};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -17,21 +17,33 @@ pub(crate) enum Purpose {
     /// It waits for a CRD that is not installed yet, but only up to its sync timeout.
     Cache,
     Wait,
+    #[serde(skip)]
+    WaitForRelease,
+    Logs,
+    Handle,
     /// A stand-in for another library's watcher. The binding makes its options from that library's.
     DropIn,
 }
 
 impl Purpose {
     fn option_names(self) -> impl Iterator<Item = &'static str> {
-        let common = "namespace all_namespaces name label_selector field_selector max_staleness \
-                      audit_interval give_up_after kubeconfig context";
-        let own = match self {
-            Self::Watch => "metadata_only from_version",
-            Self::Cache => "metadata_only accept_unproven_age sync_timeout",
-            Self::Wait => "fail_on at_least timeout",
-            Self::DropIn => "kubeconfig_text from_version retry_delay retry_limit timeout",
+        const ANY: &str = "namespace kubeconfig context max_staleness give_up_after";
+        const QUERY: &str = "all_namespaces name label_selector field_selector audit_interval";
+        const WAIT: &str = "fail_on timeout stuck_after rules";
+        let groups: &[&str] = match self {
+            Self::Watch => &[ANY, QUERY, "metadata_only from_version"],
+            Self::Cache => &[ANY, QUERY, "metadata_only accept_unproven_age sync_timeout indexes"],
+            Self::Wait => &[ANY, QUERY, WAIT, "at_least"],
+            Self::WaitForRelease => &[ANY, WAIT, "skip any_revision"],
+            Self::Logs => {
+                &[ANY, QUERY, "follow container all_containers tail since previous timestamps"]
+            }
+            Self::Handle => &[ANY, QUERY, "metadata_only concurrency checkpoint leader_elect"],
+            Self::DropIn => {
+                &[ANY, QUERY, "kubeconfig_text from_version retry_delay retry_limit timeout"]
+            }
         };
-        common.split(' ').chain(own.split(' '))
+        groups.iter().flat_map(|group| group.split(' '))
     }
 }
 
@@ -41,7 +53,7 @@ pub(crate) struct Options {
     pub(crate) kubeconfig: String,
     pub(crate) kubeconfig_text: Option<String>,
     pub(crate) context: String,
-    namespace: Option<String>,
+    pub(crate) namespace: Option<String>,
     all_namespaces: bool,
     name: Option<String>,
     label_selector: String,
@@ -49,7 +61,7 @@ pub(crate) struct Options {
     metadata_only: bool,
     accept_unproven_age: bool,
     from_version: Option<String>,
-    max_staleness: Option<Milliseconds>,
+    pub(crate) max_staleness: Option<Milliseconds>,
     audit_interval: Option<Milliseconds>,
     pub(crate) give_up_after: Option<Milliseconds>,
     pub(crate) retry_delay: Option<Milliseconds>,
@@ -58,6 +70,22 @@ pub(crate) struct Options {
     pub(crate) timeout: Option<Milliseconds>,
     pub(crate) fail_on: Option<Value>,
     pub(crate) at_least: Option<usize>,
+    pub(crate) stuck_after: Option<Milliseconds>,
+    pub(crate) rules: Option<PathBuf>,
+    pub(crate) skip: Vec<String>,
+    pub(crate) any_revision: bool,
+    /// Each index's name and JSONPath.
+    pub(crate) indexes: BTreeMap<String, String>,
+    pub(crate) follow: bool,
+    pub(crate) container: Option<String>,
+    pub(crate) all_containers: bool,
+    pub(crate) tail: Option<u32>,
+    pub(crate) since: Option<Milliseconds>,
+    pub(crate) previous: bool,
+    pub(crate) timestamps: bool,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) checkpoint: Option<PathBuf>,
+    pub(crate) leader_elect: Option<String>,
 }
 
 impl Options {
@@ -82,10 +110,29 @@ impl Options {
             let all = spelling("all_namespaces");
             return Err(invalid(format!("give namespace or {all}, not both")));
         }
+        if options.container.is_some() && options.all_containers {
+            let all = spelling("all_containers");
+            return Err(invalid(format!("give container or {all}, not both")));
+        }
         if options.sync_timeout.is_some_and(|limit| limit.0 < Duration::from_millis(1)) {
             return Err(invalid(format!("{} must be 1 ms or more", spelling("sync_timeout"))));
         }
         Ok(options)
+    }
+
+    /// Reads `KIND/NAME`, or a pod's name where no option selects, and leaves the kind in `target`.
+    pub(crate) fn take_name_from(&mut self, target: &mut String) -> Result<()> {
+        let selects = self.name.is_some()
+            || !self.label_selector.is_empty()
+            || !self.field_selector.is_empty();
+        let (kind, name) = match target.split_once('/') {
+            Some(_) if selects => return Err(invalid("give KIND/NAME or a selection, not both")),
+            Some(parts) => parts,
+            None if selects => return Ok(()),
+            None => ("pods", target.as_str()),
+        };
+        (self.name, *target) = (Some(name.into()), kind.into());
+        Ok(())
     }
 
     pub(crate) fn query(&self, client: &Client, kind: ApiKind) -> Query<Value> {

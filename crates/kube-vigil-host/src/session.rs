@@ -1,125 +1,101 @@
 //! One query's life, from connecting until it is closed.
 
 use std::{
-    collections::BTreeMap,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use kube_vigil::{ApiKind, ErrorKind, Lookup, Query, State, wait::Condition};
+use futures_util::{StreamExt, TryStreamExt};
+use kube_vigil::{ApiKind, Client, ErrorKind, Lookup, Query, State};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::{runtime::Handle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Feed, Object, Result, Spelling, Store,
-    connection::connect,
+    Error, Feed, Host, Result,
+    connection::Connection,
     error::invalid,
     expiry,
+    feed::Source,
+    handler::Handler,
+    json,
     kind::Kind,
     options::{Milliseconds, Options, Purpose, parse},
     status::Status,
+    wait::Release,
 };
-
-const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A query that is started once, in one of several ways. A start that fails closes it.
 pub struct Session {
     purpose: Purpose,
-    kind: Kind,
-    options: Options,
-    variables: BTreeMap<String, String>,
-    /// Each timeout counts from here, so it includes connecting and looking up the kind.
-    started: OnceLock<Instant>,
-    status: Arc<Status>,
-    closed: CancellationToken,
+    subject: Subject,
+    pub(crate) options: Options,
+    host: Host,
+    /// Each timeout counts from that time, so it includes connecting and looking up the kind.
+    started: OnceLock<(Instant, Handle)>,
+    connection: Mutex<Option<Arc<Connection>>>,
+    feeds: Mutex<Vec<Arc<Feed>>>,
+    pub(crate) handler: Handler,
+    pub(crate) status: Arc<Status>,
+    pub(crate) closed: CancellationToken,
+}
+
+enum Subject {
+    Kind(Kind),
+    Release(Release),
 }
 
 impl Session {
-    /// Checks `kind` and `options`, which are JSON, and starts nothing. `purpose` is `watch`, `cache`,
-    /// `wait` or `dropIn`, and decides which options there are. `variables` are the environment as
-    /// the host sees it, which in a worker thread is not the process's.
-    pub fn new(
-        purpose: &str,
-        kind: &str,
-        options: &str,
-        variables: BTreeMap<String, String>,
-        spelling: Spelling,
-    ) -> Result<Self> {
-        let purpose = serde_json::from_value(purpose.into()).map_err(invalid)?;
-        let (kind, options) = (parse(kind)?, Options::parse(options, purpose, spelling)?);
-        let (status, (started, closed)) = (Status::new(spelling).into(), Default::default());
-        Ok(Self { purpose, kind, options, variables, started, status, closed })
+    /// Checks `subject` and `options`, which are JSON, and starts nothing. `purpose` is `watch`,
+    /// `cache`, `wait`, `logs`, `handle` or `dropIn`, and decides which options there are. The
+    /// subject is a kind. A wait also takes `{"files": PATH}` and `{"manifest": TEXT}`.
+    pub fn new(purpose: &str, subject: &str, options: &str, host: Host) -> Result<Self> {
+        let mut purpose = serde_json::from_value(purpose.into()).map_err(invalid)?;
+        let mut subject = if purpose == Purpose::Wait && parse::<Value>(subject)?.is_object() {
+            purpose = Purpose::WaitForRelease;
+            Subject::Release(parse(subject)?)
+        } else {
+            Subject::Kind(parse(subject)?)
+        };
+        let mut options = Options::parse(options, purpose, host.spelling)?;
+        if let (Purpose::Logs, Subject::Kind(Kind::Named(target))) = (purpose, &mut subject) {
+            options.take_name_from(target)?;
+        }
+        let (started, connection, feeds, handler, closed) = Default::default();
+        let status = Status::new(host.spelling).into();
+        Ok(Self {
+            purpose,
+            subject,
+            options,
+            host,
+            started,
+            connection,
+            feeds,
+            handler,
+            status,
+            closed,
+        })
     }
 
     /// Starts a watch, which a slow program slows down.
     pub async fn watch(&self) -> Result<Arc<Feed>> {
         let limit = self.options.timeout.map_or(Duration::MAX, |limit| limit.0);
         self.run(async {
-            let query = timeout(limit, self.query(Duration::MAX)).await;
+            let query = timeout(limit, self.query(None)).await;
             let query = query.map_err(|_| expiry::not_live(State::Syncing))??;
-            let watch = query.watch();
-            self.status.follow(&watch.monitor());
-            let items = expiry::end_after(watch, self.time_left(limit)).boxed();
-            Ok(self.track(Feed::new(query.api_kind().clone(), self.closed.clone(), items)))
+            let (watch, kind) = (query.watch(), query.api_kind().clone());
+            self.status.follow(watch.monitor());
+            let events = expiry::end_after(watch, self.time_left(limit));
+            Ok(self.open_feed(events.map_ok(move |event| json::of_event(&event, &kind)).boxed()))
         })
         .await
     }
 
-    /// Starts a cache, and gives it once it is complete.
-    pub async fn cache(&self) -> Result<Store> {
-        Ok(self.run(self.synced_store()).await?.1)
-    }
-
-    /// Starts a cache, and gives its events too. After an `earlier` feed of the same query, they begin
-    /// with the differences from what the program took of that.
-    pub async fn subscribe(&self, earlier: Option<&Feed>) -> Result<(Store, Arc<Feed>)> {
-        let (kind, store) = self.run(self.synced_store()).await?;
-        let subscription = Arc::new(Mutex::new(store.subscribe()));
-        let observed = subscription.clone();
-        self.status.add_lag(move || observed.lock().lag());
-        let events = stream::poll_fn(move |cx| subscription.lock().poll_next_unpin(cx));
-        let delivered = earlier.and_then(|feed| feed.delivered.clone()).unwrap_or_default();
-        let mut differences = delivered.differences();
-        let items = events.map_ok(move |event| stream::iter(differences(event.into())).map(Ok));
-        let mut feed =
-            Feed::new(kind, self.closed.clone(), items.map_err(Error::from).try_flatten().boxed());
-        feed.delivered = Some(delivered);
-        Ok((store, self.track(feed)))
-    }
-
-    /// Gives the objects once they meet a condition, or each of a list. `conditions` is JSON.
-    pub async fn wait(&self, conditions: &str) -> Result<Vec<Object>> {
-        let Options { fail_on, at_least, timeout, .. } = &self.options;
-        let met = self.run(async {
-            // A mistake is refused before the server is needed, which may be down for long.
-            let mut conditions = read_conditions(&parse(conditions)?)?.into_iter();
-            let first = conditions.next().ok_or_else(|| invalid("no condition was given"))?;
-            let failures = fail_on.as_ref().map_or(Ok(Vec::new()), read_conditions)?;
-            let query = self.query(timeout.map_or(Duration::MAX, |limit| limit.0)).await?;
-            let mut wait = query.wait_until(first).started_at(self.started());
-            for condition in conditions {
-                wait = wait.and(condition);
-            }
-            for condition in failures {
-                wait = wait.fail_on(condition);
-            }
-            if let Some(objects) = *at_least {
-                wait = wait.at_least(objects);
-            }
-            if let Some(Milliseconds(limit)) = *timeout {
-                wait = wait.timeout(limit);
-            }
-            Ok(wait.await?)
-        });
-        met.await.inspect(|_| self.close())
-    }
-
     /// The library's `Health`, or the chief fields of it until there is a watch.
     pub fn health(&self) -> Value {
-        let mut health = self.status.health();
+        let lag = self.feeds.lock().iter().map(|feed| feed.lag()).max();
+        let mut health = self.status.health(lag.unwrap_or_default());
         if self.closed.is_cancelled() {
             health["state"] = json!(State::Ended);
         }
@@ -131,46 +107,63 @@ impl Session {
         self.status.notices.lock().await.next().await
     }
 
+    /// Replaces the option `kubeconfig_text`, whose credentials the next requests then use.
+    pub fn renew(&self, kubeconfig_text: String) {
+        if let Some(connection) = &*self.connection.lock() {
+            connection.renew(kubeconfig_text);
+        }
+    }
+
     /// Ends all that was started, and each call that is pending.
     pub fn close(&self) {
         self.closed.cancel();
         self.status.close();
+        self.feeds.lock().drain(..).for_each(|feed| feed.close());
+        self.handler.handling.lock().take();
+        self.connection.lock().take();
     }
 
-    async fn run<T>(&self, start: impl Future<Output = Result<T>>) -> Result<T> {
-        self.started.set(Instant::now()).map_err(|_| invalid("a session starts only once"))?;
-        let closed = || Err(Error::Host(ErrorKind::Closed, "the watch was closed".into()));
-        let outcome = self.closed.run_until_cancelled(start).await.unwrap_or_else(closed);
+    pub(crate) async fn run<T>(&self, start: impl Future<Output = Result<T>>) -> Result<T> {
+        let now = (Instant::now(), Handle::current());
+        self.started.set(now).map_err(|_| invalid("a session starts only once"))?;
+        let outcome = self.closed.run_until_cancelled(start).await;
+        // A close on another thread may have come too early to end what has just been started.
+        let outcome = self.check_open().and_then(|()| outcome.unwrap_or_else(|| Err(closed())));
         outcome.inspect_err(|_| self.close())
     }
 
-    async fn synced_store(&self) -> Result<(ApiKind, Store)> {
-        let default = if self.purpose == Purpose::Cache { SYNC_TIMEOUT } else { Duration::MAX };
-        let patience = self.options.sync_timeout.map_or(default, |limit| limit.0);
-        let query = self.query(patience).await?;
-        let store = query.cache().start()?;
-        // A cache has several watches only across chosen namespaces, which no option asks for.
-        self.status.follow(&store.monitors()[0]);
-        store.synced(patience).await?;
-        Ok((query.api_kind().clone(), store))
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if self.closed.is_cancelled() { Err(closed()) } else { Ok(()) }
     }
 
-    /// Connects and looks up the kind. A limit of zero asks for a single attempt, however long.
-    async fn query(&self, limit: Duration) -> Result<Query<Value>> {
-        let connection = connect(&self.options, &self.variables);
-        let left = if limit.is_zero() { Duration::MAX } else { self.time_left(limit) };
-        let client = timeout(left, connection.clone()).await.map_err(|_| {
+    pub(crate) fn release(&self) -> Option<&Release> {
+        match &self.subject {
+            Subject::Release(release) => Some(release),
+            Subject::Kind(_) => None,
+        }
+    }
+
+    /// A limit of zero asks for a single attempt, however long.
+    pub(crate) async fn client(&self, limit: Option<Duration>) -> Result<Client> {
+        let connection = Connection::share(&self.options, &self.host);
+        *self.connection.lock() = Some(connection.clone());
+        let limit = limit.filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX);
+        let client = timeout(self.time_left(limit), connection.client()).await.map_err(|_| {
             let step = "reading the kubeconfig or waiting for its credential plugin";
             Error::Host(ErrorKind::Timeout, format!("timed out after {limit:?}, {step}"))
-        })??;
-        let kind =
-            self.kind.resolve(|name| self.configure(client.look_up(name).timeout(limit))).await?;
-        let closed = self.closed.clone();
-        Ok(self.options.query(&client, kind).cancel_on(async move {
-            closed.cancelled().await;
-            // Until here, other sessions can share it.
-            drop(connection);
-        }))
+        });
+        Ok(client??)
+    }
+
+    /// Connects and looks up the kind.
+    pub(crate) async fn query(&self, limit: Option<Duration>) -> Result<Query<Value>> {
+        let Subject::Kind(kind) = &self.subject else {
+            return Err(invalid("only a wait takes a manifest"));
+        };
+        let client = self.client(limit).await?;
+        let look_up = |name| client.look_up(name).timeout(limit.unwrap_or(Duration::MAX));
+        let kind = kind.resolve(|name| self.configure(look_up(name))).await?;
+        Ok(self.options.query(&client, kind).cancel_on(self.closed.clone().cancelled_owned()))
     }
 
     fn configure(&self, mut lookup: Lookup<ApiKind>) -> Lookup<ApiKind> {
@@ -184,18 +177,15 @@ impl Session {
         lookup.started_at(self.started()).on_retry(move |error| status.report_lookup_fault(error))
     }
 
-    fn track(&self, mut feed: Feed) -> Arc<Feed> {
-        if let Some(Milliseconds(delay)) = self.options.retry_delay {
-            feed.retry_delay = delay;
-        }
-        let feed = Arc::new(feed);
-        let observed = feed.clone();
-        self.status.add_lag(move || observed.lag());
+    pub(crate) fn open_feed(&self, source: impl Source) -> Arc<Feed> {
+        let runtime = self.started.get().map_or_else(Handle::current, |started| started.1.clone());
+        let feed = Arc::new(Feed::new(source, runtime));
+        self.feeds.lock().push(feed.clone());
         feed
     }
 
-    fn started(&self) -> Instant {
-        *self.started.get_or_init(Instant::now)
+    pub(crate) fn started(&self) -> Instant {
+        self.started.get().map_or_else(Instant::now, |started| started.0)
     }
 
     fn time_left(&self, limit: Duration) -> Duration {
@@ -203,11 +193,6 @@ impl Session {
     }
 }
 
-fn read_conditions(one_or_many: &Value) -> Result<Vec<Condition>> {
-    let all = one_or_many.as_array().map_or(std::slice::from_ref(one_or_many), Vec::as_slice);
-    let read = |it: &Value| match it.as_str() {
-        Some(text) => Ok(text.parse()?),
-        None => Err(invalid(format!("a condition is a text, such as \"ready\", and not {it}"))),
-    };
-    all.iter().map(read).collect()
+fn closed() -> Error {
+    Error::Host(ErrorKind::Closed, "the watch was closed".into())
 }

@@ -1,8 +1,8 @@
 //! A session's health and notices, also from before it has a watch.
 
-use std::{future::ready, sync::OnceLock, time::Duration};
+use std::{future::ready, sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream, stream::BoxStream};
+use futures_util::{Stream, StreamExt, stream, stream::BoxStream};
 use kube_vigil::{Error, Monitor, Notice, State};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -14,10 +14,8 @@ type Notices = BoxStream<'static, Value>;
 
 pub(crate) struct Status {
     spelling: Spelling,
-    monitor: OnceLock<Monitor>,
+    monitor: Arc<Mutex<Option<Monitor>>>,
     lookup_fault: Mutex<Option<Error>>,
-    /// How long events have waited in places that the watch does not know of.
-    lags: Mutex<Vec<Box<dyn Fn() -> Duration + Send>>>,
     /// Sends each fault of the lookup, and last the watch's own notices.
     sender: Mutex<Option<mpsc::UnboundedSender<Notices>>>,
     pub(crate) notices: tokio::sync::Mutex<Notices>,
@@ -27,8 +25,8 @@ impl Status {
     pub(crate) fn new(spelling: Spelling) -> Self {
         let (sender, mut receiver) = mpsc::unbounded_channel();
         let notices = stream::poll_fn(move |cx| receiver.poll_recv(cx)).flatten().boxed().into();
-        let (monitor, lookup_fault, lags) = Default::default();
-        Self { spelling, monitor, lookup_fault, lags, sender: Some(sender).into(), notices }
+        let (monitor, lookup_fault) = Default::default();
+        Self { spelling, monitor, lookup_fault, sender: Some(sender).into(), notices }
     }
 
     pub(crate) fn report_lookup_fault(&self, error: &Error) {
@@ -40,38 +38,50 @@ impl Status {
         }
     }
 
-    pub(crate) fn follow(&self, monitor: &Monitor) {
+    pub(crate) fn follow(&self, monitor: Monitor) {
+        let notices = monitor.notices();
+        self.pass_on(monitor, notices);
+    }
+
+    /// For a handler under a Lease, which has a new watch in each role.
+    pub(crate) fn follow_each(
+        &self,
+        first: Monitor,
+        all: impl Stream<Item = Monitor> + Send + 'static,
+    ) {
+        let present = self.monitor.clone();
+        self.pass_on(first, all.flat_map(move |monitor| present.lock().insert(monitor).notices()));
+    }
+
+    fn pass_on(&self, monitor: Monitor, notices: impl Stream<Item = Notice> + Send + 'static) {
+        *self.monitor.lock() = Some(monitor);
         let spelling = self.spelling;
-        let notices =
-            self.monitor.get_or_init(|| monitor.clone()).notices().filter_map(move |notice| {
-                ready(match notice {
-                    // These are routine, and would wake the program for nothing.
-                    Notice::VersionAdvanced { .. } | Notice::Bookmark { .. } => None,
-                    Notice::GaveUp { error, .. } => {
-                        Some(json!({"type": "GaveUp", "error": error.respell(spelling)}))
-                    }
-                    notice => Some(json!(notice)),
-                })
-            });
+        let notices = notices.filter_map(move |notice| {
+            ready(match notice {
+                // These are routine, and would wake the program for nothing.
+                Notice::VersionAdvanced { .. } | Notice::Bookmark { .. } => None,
+                Notice::GaveUp { error, .. } => {
+                    Some(json!({"type": "GaveUp", "error": error.respell(spelling)}))
+                }
+                notice => Some(json!(notice)),
+            })
+        });
         if let Some(sender) = self.sender.lock().take() {
             let _ = sender.send(notices.boxed());
         }
     }
 
-    pub(crate) fn add_lag(&self, lag: impl Fn() -> Duration + Send + 'static) {
-        self.lags.lock().push(Box::new(lag));
-    }
-
     /// From this moment, a cache's view no longer passes as current.
     pub(crate) fn close(&self) {
         self.sender.lock().take();
-        if let Some(monitor) = self.monitor.get() {
+        if let Some(monitor) = &*self.monitor.lock() {
             monitor.close();
         }
     }
 
-    pub(crate) fn health(&self) -> Value {
-        let Some(mut health) = self.monitor.get().map(Monitor::health) else {
+    /// `lag` is how long events have waited in places that the watch does not know of.
+    pub(crate) fn health(&self, lag: Duration) -> Value {
+        let Some(mut health) = self.monitor.lock().as_ref().map(Monitor::health) else {
             return json!({
                 "state": State::Syncing, "synced": false, "objects": 0, "ageSeconds": null,
                 "unproven": null, "lastError": *self.lookup_fault.lock(), "failuresInARow": 0,
@@ -79,9 +89,7 @@ impl Status {
             });
         };
         health.last_error = health.last_error.map(|error| error.respell(self.spelling));
-        for lag in &*self.lags.lock() {
-            health.consumer_lag = health.consumer_lag.max(lag());
-        }
+        health.consumer_lag = health.consumer_lag.max(lag);
         json!(health)
     }
 }

@@ -4,14 +4,16 @@
 
 pub mod error;
 pub mod feed;
+pub mod mirror;
 pub mod session;
 pub mod store;
 
-/// By default there would be a thread for each of the node's cores, whatever the pod's limit.
+/// JavaScript takes events on one thread, so one is enough to fetch them. With more, an event would
+/// wake several.
 #[napi_derive::module_init]
 fn start_runtime() {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    if let Ok(runtime) = builder.worker_threads(2).thread_name("kube-vigil").enable_all().build() {
+    if let Ok(runtime) = builder.worker_threads(1).thread_name("kube-vigil").enable_all().build() {
         napi::bindgen_prelude::create_custom_tokio_runtime(runtime);
     }
 }

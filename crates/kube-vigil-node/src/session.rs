@@ -9,6 +9,7 @@ use napi_derive::napi;
 use crate::{
     error::{SPELLING, or_throw, promise},
     feed::Feed,
+    mirror::Mirror,
     store::Store,
 };
 
@@ -20,12 +21,14 @@ impl Session {
     #[napi(constructor, catch_unwind)]
     pub fn new(
         env: &Env,
-        #[napi(ts_arg_type = "'watch' | 'cache' | 'wait' | 'dropIn'")] purpose: String,
-        kind: String,
+        #[napi(ts_arg_type = "'watch' | 'cache' | 'wait' | 'logs' | 'handle' | 'dropIn'")] purpose: String,
+        subject: String,
         options: String,
         #[napi(ts_arg_type = "NodeJS.ProcessEnv")] variables: BTreeMap<String, String>,
+        extra_authorities: String,
     ) -> Result<Self> {
-        let session = host::Session::new(&purpose, &kind, &options, variables, SPELLING);
+        let node = host::Host { spelling: SPELLING, variables, extra_authorities };
+        let session = host::Session::new(&purpose, &subject, &options, node);
         Ok(Self(or_throw(env, session)?.into()))
     }
 
@@ -42,16 +45,51 @@ impl Session {
     }
 
     #[napi(catch_unwind)]
-    pub fn subscribe<'env>(
+    pub fn subscribe(&self, store: &Store) -> Feed {
+        Feed(self.0.subscribe(&store.0))
+    }
+
+    #[napi(catch_unwind)]
+    pub fn follow<'env>(&self, env: &'env Env, mirror: &Mirror) -> Result<PromiseRaw<'env, Feed>> {
+        let (session, mirror) = (self.0.clone(), mirror.0.clone());
+        promise(env, async move { session.follow(&mirror).await.map(Feed) })
+    }
+
+    #[napi(catch_unwind)]
+    pub fn call_back<'env>(
         &self,
         env: &'env Env,
-        earlier: Option<&Feed>,
-    ) -> Result<PromiseRaw<'env, (Store, Feed)>> {
-        let (session, earlier) = (self.0.clone(), earlier.map(|feed| feed.0.clone()));
-        promise(env, async move {
-            let (store, feed) = session.subscribe(earlier.as_deref()).await?;
-            Ok((Store(store), Feed(feed)))
-        })
+        mirror: &Mirror,
+    ) -> Result<PromiseRaw<'env, Feed>> {
+        let (session, mirror) = (self.0.clone(), mirror.0.clone());
+        promise(env, async move { session.call_back(&mirror).await.map(Feed) })
+    }
+
+    #[napi(catch_unwind)]
+    pub fn logs<'env>(&self, env: &'env Env) -> Result<PromiseRaw<'env, Feed>> {
+        let session = self.0.clone();
+        promise(env, async move { session.logs().await.map(Feed) })
+    }
+
+    #[napi(catch_unwind)]
+    pub fn handle<'env>(&self, env: &'env Env) -> Result<PromiseRaw<'env, Feed>> {
+        let session = self.0.clone();
+        promise(env, async move { session.handle().await.map(Feed) })
+    }
+
+    #[napi(catch_unwind)]
+    pub fn is_leader(&self) -> bool {
+        self.0.is_leader()
+    }
+
+    #[napi]
+    pub async fn shut_down(&self) {
+        self.0.shut_down().await;
+    }
+
+    #[napi(catch_unwind)]
+    pub fn renew(&self, kubeconfig_text: String) {
+        self.0.renew(kubeconfig_text);
     }
 
     #[napi(catch_unwind)]

@@ -17,41 +17,59 @@ impl Store {
     }
 
     #[napi(catch_unwind)]
-    pub fn get(&self, env: &Env, namespace: String, name: String) -> Result<Option<String>> {
-        Ok(or_throw(env, self.0.get(&namespace, &name))?.as_ref().map(to_json))
+    pub fn get(&self, env: &Env, namespace: String, name: String) -> Result<Found> {
+        or_throw(env, self.0.find(|cache| cache.get(&namespace, &name))).map(Found)
     }
 
     #[napi(catch_unwind)]
-    pub fn list(
-        &self,
-        env: &Env,
-        labels: String,
-        namespace: Option<String>,
-    ) -> Result<Vec<String>> {
-        let objects = match namespace {
-            Some(namespace) => self.0.select_in(&namespace, &labels),
-            None => self.0.select(&labels),
-        };
-        Ok(or_throw(env, objects)?.iter().map(to_json).collect())
+    pub fn list(&self, env: &Env, labels: String, namespace: Option<String>) -> Result<Found> {
+        let found = self.0.find(|cache| match namespace {
+            Some(namespace) => cache.select_in(&namespace, &labels),
+            None => cache.select(&labels),
+        });
+        or_throw(env, found).map(Found)
+    }
+
+    #[napi(catch_unwind)]
+    pub fn by_index(&self, env: &Env, index: String, key: String) -> Result<Found> {
+        or_throw(env, self.0.find(|cache| cache.by_index(&index, &key))).map(Found)
     }
 
     #[napi(catch_unwind)]
     pub fn size(&self, env: &Env) -> Result<f64> {
-        Ok(or_throw(env, self.0.len())? as f64)
+        Ok(or_throw(env, self.0.cache.len())? as f64)
     }
 
     #[napi(catch_unwind)]
     pub fn ensure_fresh(&self, env: &Env, limit: Option<f64>) -> Result<()> {
         let fresh = match limit {
-            Some(limit) => self.0.fresh_within(or_throw(env, duration(limit))?),
-            None => self.0.fresh(),
+            Some(limit) => self.0.cache.fresh_within(or_throw(env, duration(limit))?),
+            None => self.0.cache.fresh(),
         };
         or_throw(env, fresh).map(drop)
     }
 
     #[napi(catch_unwind)]
     pub fn catch_up<'env>(&self, env: &'env Env, timeout: f64) -> Result<PromiseRaw<'env, ()>> {
-        let store = self.0.clone();
-        promise(env, async move { Ok(store.catch_up(duration(timeout)?).await?) })
+        let cache = self.0.cache.clone();
+        promise(env, async move { Ok(cache.catch_up(duration(timeout)?).await?) })
+    }
+}
+
+/// The objects of one read.
+#[napi]
+pub struct Found(host::Found);
+
+#[napi]
+impl Found {
+    /// Two objects with the same state are equal.
+    #[napi(catch_unwind)]
+    pub fn states(&self) -> Vec<String> {
+        self.0.states()
+    }
+
+    #[napi(catch_unwind)]
+    pub fn json(&self, index: u32) -> String {
+        to_json(&self.0.objects[index as usize])
     }
 }

@@ -5,10 +5,11 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
     sync::LazyLock,
+    time::Duration,
 };
 
 use serde_json::json;
-use testkit::{ControlPlane, Node, Process, Relay, addon_file, eventually, path, pod};
+use testkit::{ControlPlane, Kubelet, Node, Process, Relay, addon_file, eventually, path, pod};
 
 /// Node.js, and the package's directory. `cargo xtask test` builds the addon first.
 static PACKAGE: LazyLock<(Node, PathBuf)> = LazyLock::new(|| {
@@ -60,6 +61,56 @@ fn the_declarations_are_those_of_the_addon() {
 fn the_package_has_the_version_of_the_crates() {
     let manifest: serde_json::Value = include_str!("../../../node/package.json").parse().unwrap();
     assert_eq!(manifest["version"], env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn the_types_name_each_kind_of_error() {
+    let between = |text: &'static str, start, end| {
+        text.split_once(start).unwrap().1.split_once(end).unwrap().0.lines().map(str::trim)
+    };
+    let rust = between(include_str!("../../kube-vigil/src/error.rs"), "pub enum ErrorKind {", "}");
+    let types = between(include_str!("../../../node/src/types.ts"), "type ErrorKind =\n", ";");
+    let rust = Vec::from_iter(
+        rust.filter(|it| !it.starts_with('/')).filter_map(|it| it.strip_suffix(',')),
+    );
+    assert_eq!(Vec::from_iter(types.map(|it| it.trim_matches(['|', ' ', '"']))), rust);
+}
+
+#[tokio::test]
+async fn logs_come_once_through_a_cut_and_a_wait_gives_the_causes() {
+    const READER: &str = r#"import { logs, waitUntil } from "kube-vigil";
+        const pulling = await waitUntil("pods", "ready", { name: "missing", stuckAfter: 1000 }).catch((it) => it);
+        console.log(pulling.kind, pulling.objects[0].state, pulling.objects[0].causes[0].pod);
+        console.log(await Array.fromAsync(logs("pod/none")).catch((it) => it.statusCode));
+        for await (const { pod, text } of logs("web", { follow: true })) console.log(pod, text);
+        for await (const { text } of logs("pods", { name: "web", tail: 1 })) console.log("last", text);"#;
+    let plane = ControlPlane::shared().await;
+    let (admin, log) = (plane.admin(), plane.scratch().fresh("output"));
+    let namespace = admin.namespace().await;
+    let kubelet = Kubelet::start(plane, &namespace).await;
+    for name in ["web", "missing"] {
+        let spec =
+            json!({"restartPolicy": "Never", "containers": [{"name": "app", "image": name}]});
+        admin
+            .create(&path("pods", &namespace), &json!({"metadata": {"name": name}, "spec": spec}))
+            .await;
+    }
+    let mut command = node(plane, &plane.kubeconfig_in(plane.addr(), plane.token(), &namespace));
+    let mut reader =
+        Process::logged(command.args(["--input-type=module", "-e", READER]), &log).unwrap();
+    let output = || fs::read_to_string(&log).unwrap();
+    eventually("the wait to fail", async || output().contains("404")).await;
+    for line in ["one", "two", "three"] {
+        kubelet.print("web", format!("{line}\n"), Duration::from_millis(1));
+        eventually(line, async || output().contains(line)).await;
+        kubelet.cut_streams();
+    }
+    kubelet.exit("web", 0);
+    eventually("the end", async || reader.exited().is_some()).await;
+    assert_eq!(
+        output(),
+        "WaitFailed stuck missing\n404\nweb one\nweb two\nweb three\nlast three\n"
+    );
 }
 
 #[tokio::test]

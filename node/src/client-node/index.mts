@@ -1,9 +1,5 @@
-export { type ErrorCallback, type ListPromise, ListWatch, type ObjectCallback, makeInformer } from "./informer.js";
-export { Watch } from "./watch.js";
-
-export const ADD = "add";
-export const UPDATE = "update";
-export const CHANGE = "change";
-export const DELETE = "delete";
-export const CONNECT = "connect";
-export const ERROR = "error";
+// All of @kubernetes/client-node, with its watches replaced.
+export * from "@kubernetes/client-node";
+export { type AgeOptions } from "./source.mjs";
+export { ListWatch, makeInformer } from "./informer.mjs";
+export { Watch } from "./watch.mjs";

@@ -1,84 +1,84 @@
-import { VigilError, isClosing, shielded } from "../error.js";
-import type { Feed, Store } from "../native.js";
-import { Session, batchOf } from "../session.js";
-import type { Health, Notice, ObjectMeta } from "../types.js";
-import { type KubeConfig, sourceOf } from "./source.js";
-
-export interface Identified {
-  metadata?: Pick<ObjectMeta, "name" | "namespace" | "uid" | "resourceVersion">;
-}
-
-export type ObjectCallback<T> = (object: T) => void;
-/** client-node's is typed so, and must still fit. */
-export type ErrorCallback = (error?: any) => void;
-export type ListPromise<T> = () => Promise<{ items: T[] }>;
+import type { ErrorCallback, KubeConfig, KubernetesObject, ListPromise, ObjectCallback } from "@kubernetes/client-node";
+import { VigilError, staleError, warn } from "../error.js";
+import type { Session } from "../session.js";
+import type { Change, Health, Notice, WatchEvent } from "../types.js";
+import { connect } from "./connection.mjs";
+import { callListFunction } from "./list-function.mjs";
+import { asModel } from "./models.mjs";
+import { Objects } from "./objects.mjs";
+import { type AgeOptions, type Source, sourceOf } from "./source.mjs";
 
 type ObjectVerb = "add" | "update" | "delete" | "change";
 type Listener = (argument: never) => void;
 
-const VERBS = ["add", "update", "delete", "connect", "error", "stale", "live"];
-const VERB_OF = { ADDED: "add", MODIFIED: "update", DELETED: "delete" };
+/** From a start to a stop. */
+interface Run {
+  stop: AbortController;
+  /** It settles at the first sync or the first fault. */
+  started: PromiseWithResolvers<void>;
+  isStarting: boolean;
+  isSynced: boolean;
+  session?: Session;
+}
 
-/** `listFn` only gives the type. It is never called, so a filter that only it has is lost. */
-export function makeInformer<T extends Identified>(
+const VERBS = ["add", "update", "delete", "connect", "error", "stale", "live"];
+
+export function makeInformer<T extends KubernetesObject>(
   config: KubeConfig,
   path: string,
   listFn: ListPromise<T>,
   labelSelector?: string,
+  options?: AgeOptions,
 ): ListWatch<T> {
-  return new ListWatch(path, { config }, listFn, false, labelSelector);
-}
-
-/** client-node finds nothing in a namespace that the informer does not watch. */
-function unlessOutside<T>(read: () => T): T | undefined {
-  try {
-    return read();
-  } catch (error) {
-    if (error instanceof VigilError && error.kind === "InvalidInput") return undefined;
-    throw error;
-  }
+  return new ListWatch(path, { config }, listFn, false, labelSelector, undefined, options);
 }
 
 /** In place of @kubernetes/client-node's informer. A fault does not stop it. */
-export class ListWatch<T extends Identified> {
-  readonly #open: () => Session;
+export class ListWatch<T extends KubernetesObject> {
+  readonly #watch: { config: KubeConfig };
+  readonly #given: () => Source;
+  readonly #listFn: ListPromise<T>;
+  readonly #maxStaleness: number | undefined;
   readonly #listeners = new Map<string, Listener[]>(VERBS.map((verb) => [verb, []]));
-  #running: { session: Session; started: Promise<void> } | undefined;
-  /** The last one that was complete. It stays readable after a stop. */
-  #store: Store | undefined;
-  /** It knows what the listeners have had, so that a restart gives them only the differences. */
-  #feed: Feed | undefined;
+  readonly #objects = new Objects<T>();
+  /** What is watched, once the list function has had its say. */
+  #source: Source | undefined;
+  #isLeftOut: ((object: T) => boolean) | undefined;
+  #run: Run | undefined;
   #version = "";
   #hasSaidStale = false;
 
   constructor(
     path: string,
     watch: { config: KubeConfig },
-    _listFn: ListPromise<T>,
+    listFn: ListPromise<T>,
     autoStart: boolean = true,
     labelSelector?: string,
     fieldSelector?: string,
-    _options?: object,
+    options?: AgeOptions & { delayFn?: (milliseconds: number) => Promise<void> },
   ) {
-    this.#open = () => {
-      const [kind, source] = sourceOf(watch.config, path);
-      return new Session("dropIn", kind, { ...source, labelSelector, fieldSelector }, (event, value) =>
-        event === "notice" ? this.#hear(value) : this.#change(event, value),
-      );
-    };
-    if (autoStart) this.#launch();
+    this.#watch = watch;
+    this.#given = () => sourceOf(path, { labelSelector, fieldSelector });
+    this.#listFn = listFn;
+    this.#maxStaleness = options?.maxStaleness;
+    if (autoStart) void this.start();
   }
 
-  /** Resolves once the listeners have had every object, or the informer has stopped. While it runs, this starts nothing. */
+  /** Resolves once the listeners have had every object, or an `error`. While it runs, this starts nothing. */
   async start(): Promise<void> {
-    if (!this.#running) this.#launch();
-    await this.#running?.started;
+    if (this.#run) return this.#run.isStarting ? this.#run.started.promise : undefined;
+    const source = this.#source ?? this.#given();
+    const run = { stop: new AbortController(), started: Promise.withResolvers<void>(), isStarting: true, isSynced: false };
+    this.#run = run;
+    this.#emit("connect", undefined);
+    void this.#follow(run, source).finally(() => this.#endStart(run));
+    return run.started.promise;
   }
 
-  /** The event at hand still reaches its other listeners. No later one does, until the next start. */
+  /** The event at hand still reaches its other listeners. The next start goes on after it. */
   async stop(): Promise<void> {
-    this.#running?.session.close();
-    this.#running = undefined;
+    this.#run?.stop.abort();
+    this.#run = undefined;
   }
 
   on(verb: ObjectVerb, listener: ObjectCallback<T>): void;
@@ -97,75 +97,114 @@ export class ListWatch<T extends Identified> {
     }
   }
 
+  /** As in client-node, reads never throw, so they answer from a stale view too. */
   get(name: string, namespace?: string): T | undefined {
-    const json = unlessOutside(() => this.#store?.get(namespace ?? "", name));
-    return json ? JSON.parse(json) : undefined;
+    return this.#objects.get(name, namespace || "");
   }
 
   list(namespace?: string): ReadonlyArray<T> {
-    return unlessOutside(() => this.#store?.list("", namespace || undefined))?.map((json) => JSON.parse(json)) ?? [];
+    return this.#objects.list(namespace);
   }
 
   latestResourceVersion(): string {
     return this.#version;
   }
 
-  /** Undefined while it is stopped. */
+  /** Undefined while it has no watch. */
   health(): Health | undefined {
-    return this.#running?.session.health();
+    return this.#run?.session?.health();
   }
 
-  #launch(): void {
-    const session = this.#open();
-    const started = new Promise<void>((resolve) => void this.#run(session, resolve).finally(resolve));
-    this.#running = { session, started };
-  }
-
-  async #run(session: Session, onSynced: () => void): Promise<void> {
+  async #follow(run: Run, given: Source): Promise<void> {
+    const { signal } = run.stop;
     try {
-      const [store, feed] = await session.start((native) => native.subscribe(this.#feed));
-      session.throwIfClosed();
-      // client-node's reads never throw, so they answer from a stale view too.
-      this.#store = store.lastKnown();
-      this.#feed = feed;
-      let isSynced = false;
-      while (await feed.nextBatch()) {
-        for (const event of batchOf<T>(feed)) {
-          if (event.type !== "SYNCED") {
-            if (isSynced) this.#version = event.object.metadata?.resourceVersion ?? "";
-            this.#emit(VERB_OF[event.type], event.object);
-            continue;
-          }
-          isSynced = true;
-          // The session that went stale has been stopped, and this one has nothing to take back.
-          const health = session.health();
-          if (this.#hasSaidStale && health.state !== "stale") this.#change("live", health);
-          onSynced();
-        }
+      const source = this.#source ?? (await this.#askListFunction(run, given));
+      run.session = await connect(this.#watch.config, source, { maxStaleness: this.#maxStaleness, signal }, (event, value) =>
+        event === "notice" ? this.#hear(run, value) : this.#tellState(event, value),
+      );
+      for await (const event of run.session.iterate<WatchEvent<T>>((native) => native.follow(this.#objects.mirror))) {
+        if (event.type === "SYNCED") this.#markSynced(run);
+        else this.#apply(event, run.isSynced);
       }
     } catch (error) {
-      if (isClosing(error) || this.#running?.session !== session) return;
-      await this.stop();
-      if (this.#listeners.get("error")?.length) this.#emit("error", error);
-      else process.emitWarning(`an informer has stopped: ${error}`);
+      if (signal.aborted) return;
+      void this.stop();
+      this.#emitError(error);
     }
   }
 
-  #change(state: "stale" | "live", health: Health): void {
-    this.#hasSaidStale = state === "stale";
-    this.#emit(state, health);
+  async #askListFunction(run: Run, given: Source): Promise<Source> {
+    const { narrowed, outcome } = callListFunction(this.#watch.config, given, this.#listFn);
+    try {
+      this.#isLeftOut = await outcome;
+    } catch (error) {
+      if (!narrowed || isRefusal(error) || run.stop.signal.aborted) throw error;
+      // It is known what to watch, and the watch waits out the trouble.
+      this.#emitError(error);
+      this.#endStart(run);
+    }
+    return (this.#source = narrowed ?? given);
   }
 
-  #hear({ type, error, version }: Notice): void {
-    if (type === "Connected") this.#emit("connect", undefined);
-    if (type === "Listed") this.#version = version ?? "";
+  #apply({ type, object }: Change<T>, isSynced: boolean): void {
+    const { namespace, name, resourceVersion = "" } = asModel(object).metadata ?? {};
+    if (type === "DELETED") {
+      if (this.#objects.delete(object)) this.#emit("delete", object);
+    } else if (!this.#isLeftOut?.(object)) {
+      this.#emit(this.#objects.set(object) ? "update" : "add", object);
+      this.#objects.release(namespace, name);
+    }
+    if (isSynced) this.#version = resourceVersion;
+  }
+
+  #markSynced(run: Run): void {
+    run.isSynced = true;
+    this.#isLeftOut = undefined;
+    this.#version = this.#objects.mirror.version() ?? this.#version;
+    // The session that went stale has been stopped, and this one has nothing to take back.
+    const health = this.health();
+    if (this.#hasSaidStale && health && health.state !== "stale") this.#tellState("live", health);
+    this.#endStart(run);
+  }
+
+  #endStart(run: Run): void {
+    run.isStarting = false;
+    run.started.resolve();
+  }
+
+  #tellState(state: "stale" | "live", health: Health): void {
+    this.#hasSaidStale = state === "stale";
+    if (state === "stale" && !this.#listeners.get(state)?.length) this.#emitError(staleError(health));
+    else this.#emit(state, health);
+  }
+
+  #hear(run: Run, { type, error }: Notice): void {
+    if (type === "Reconnecting") this.#emit("connect", undefined);
     // Until the first sync there is no view that could go stale, so nothing else would tell of trouble.
-    if (error && this.health()?.state === "syncing") this.#emit("error", new VigilError(error));
+    if (error && !run.isSynced && type !== "GaveUp" && type !== "VersionTooOld") {
+      this.#emitError(new VigilError(error));
+      this.#endStart(run);
+    }
+  }
+
+  #emitError(error: unknown): void {
+    if (this.#listeners.get("error")?.length) this.#emit("error", error);
+    else warn(this.#run ? "an informer is in trouble" : "an informer has stopped", error);
   }
 
   #emit(verb: string, argument: unknown): void {
+    const run = this.#run;
     // A copy, since a listener may remove itself.
-    for (const listener of this.#listeners.get(verb)?.slice() ?? []) shielded(() => listener(argument as never));
+    for (const listener of this.#listeners.get(verb)?.slice() ?? []) {
+      try {
+        listener(argument as never);
+      } catch (error) {
+        // As in client-node, it rejects the start, and later is an unhandled rejection.
+        if (!run?.isStarting) void Promise.reject(error);
+        else run.started.reject(error);
+        if (run) run.isStarting = false;
+      }
+    }
   }
 
   #listenersOf(verb: string): Listener[][] {
@@ -175,4 +214,10 @@ export class ListWatch<T extends Identified> {
       return listeners;
     });
   }
+}
+
+/** Whether it is an `ApiException` that retrying cannot mend. */
+function isRefusal(error: unknown): boolean {
+  const code = Number((error as { code?: unknown } | undefined)?.code);
+  return code >= 400 && code < 500 && code !== 408 && code !== 429;
 }

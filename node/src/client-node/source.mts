@@ -1,46 +1,36 @@
-// Reads client-node's ways of naming a cluster and a collection.
+// Reads client-node's way of naming a collection: a path, and the parameters of a query.
 import { invalid } from "../error.js";
-import type { DropInOptions, Kind } from "../session.js";
+import type { Collection } from "../session.js";
 
-/** What is used of @kubernetes/client-node's `KubeConfig`. */
-export interface KubeConfig {
-  exportConfig(): string;
-  getCurrentCluster(): object | null;
+export interface AgeOptions {
+  /** How many milliseconds old the objects may be before they are stale: 5,000 or more. The default is 90 s. */
+  maxStaleness?: number;
 }
 
-interface Exported {
-  clusters: { cluster: Record<string, unknown> }[];
-  users: { user: { "auth-provider"?: { name?: string; config?: { tokenFile?: string } }; tokenFile?: string } }[];
+export interface Source {
+  collection: Collection;
+  namespace: string | undefined;
+  name: string | undefined;
+  query: URLSearchParams;
 }
 
-const COLLECTION = /^\/(?:api\/(v[^/]+)|apis\/([^/]+\/[^/]+))(?:\/watch)?(?:\/namespaces\/([^/?]+))?\/([^/?]+)\/?$/;
+const PATH = /^\/(?:api\/(v[^/]+)|apis\/([^/]+\/[^/]+))(\/watch)?(?:\/namespaces\/([^/]+))?\/([^/]+)(?:\/([^/]+))?\/?$/;
 
-export function sourceOf(config: KubeConfig, path: string): [Kind, DropInOptions] {
-  const [, core, grouped, namespace, plural] = COLLECTION.exec(path) ?? [];
+export function parsePath(pathAndQuery: string): Source | undefined {
+  const [path = "", ...query] = pathAndQuery.split("?");
+  const [, core, grouped, watch, namespace, plural, name] = PATH.exec(path) ?? [];
   const apiVersion = core ?? grouped;
-  if (!apiVersion || !plural) {
-    throw invalid(`${JSON.stringify(path)} is not the path of a collection, such as /api/v1/namespaces/default/pods`);
-  }
-  return [{ apiVersion, plural }, { kubeconfigText: kubeconfigOf(config), namespace, allNamespaces: !namespace }];
+  // The server watches a single object only under /watch/.
+  if (!apiVersion || !plural || (name && !watch)) return undefined;
+  return { collection: { apiVersion, plural }, namespace, name, query: new URLSearchParams(query.join("?")) };
 }
 
-function kubeconfigOf(config: KubeConfig): string {
-  if (!config.getCurrentCluster()) throw invalid("the KubeConfig has no current cluster");
-  // Going on without one would watch as another user.
-  if ((config as { custom_authenticators?: unknown[] }).custom_authenticators?.length) {
-    throw invalid("the KubeConfig has a custom authenticator, which kube-vigil cannot call; use an exec plugin");
+/** As in client-node, a parameter replaces the one of that name in the path. */
+export function sourceOf(path: string, parameters: Record<string, string | number | boolean | undefined>): Source {
+  const source = parsePath(path);
+  if (!source) throw invalid(`${JSON.stringify(path)} is not the path of a collection, such as /api/v1/namespaces/default/pods`);
+  for (const [name, value] of Object.entries(parameters)) {
+    if (value !== undefined) source.query.set(name, value.toString());
   }
-  const exported: Exported = JSON.parse(config.exportConfig());
-  for (const { user } of exported.users) {
-    // This is how loadFromCluster() names the service account's token.
-    const tokenFile = user["auth-provider"]?.config?.tokenFile;
-    if (tokenFile) Object.assign(user, { tokenFile, "auth-provider": undefined });
-  }
-  for (const { cluster } of exported.clusters) {
-    // client-node lets skipTLSVerify win, where kubectl refuses to have both.
-    if (cluster["insecure-skip-tls-verify"]) {
-      Object.assign(cluster, { "certificate-authority": undefined, "certificate-authority-data": undefined });
-    }
-  }
-  return JSON.stringify(exported);
+  return source;
 }

@@ -1,8 +1,11 @@
 import { EventEmitter } from "node:events";
-import { VigilError, invalid, shielded } from "../error.js";
-import { type DropInOptions, Session, batchOf } from "../session.js";
-import type { Health, Notice } from "../types.js";
-import { type KubeConfig, sourceOf } from "./source.js";
+import { setImmediate } from "node:timers/promises";
+import { type KubeConfig, Watch as Original } from "@kubernetes/client-node";
+import { VigilError, callListener, invalid, staleError, warn } from "../error.js";
+import type { DropInOptions, Session } from "../session.js";
+import type { Health, Notice, WatchEvent } from "../types.js";
+import { connect } from "./connection.mjs";
+import { type AgeOptions, sourceOf } from "./source.mjs";
 
 type Query = Record<string, string | number | boolean | undefined>;
 /** client-node's callbacks are typed so, and must still fit. */
@@ -15,57 +18,77 @@ interface WatchEvents {
   notice: [notice: Notice, path: string];
 }
 
-/** These change nothing that the callback sees, bookmarks aside. */
-const WITHOUT_EFFECT = ["watch", "allowWatchBookmarks", "pretty", "limit"];
-
-/** In place of @kubernetes/client-node's `Watch`. A fault does not end its watches. */
+/** In place of @kubernetes/client-node's `Watch`. Once a watch stands, a fault does not end it. */
 export class Watch extends EventEmitter<WatchEvents> {
-  constructor(public config: KubeConfig) {
+  static SERVER_SIDE_CLOSE: object = Original.SERVER_SIDE_CLOSE;
+  readonly #maxStaleness: number | undefined;
+
+  constructor(
+    public config: KubeConfig,
+    options?: AgeOptions,
+  ) {
     super();
+    this.#maxStaleness = options?.maxStaleness;
   }
 
-  /** `done` is called once: with null after `timeoutSeconds` or a 410, and otherwise with the error or the abort. */
+  /**
+   * Resolves once the watch stands, or has failed. `done` is called once: with null after
+   * `timeoutSeconds` or a 410, and otherwise with the error or the abort.
+   */
   async watch(path: string, query: Query, callback: Callback, done: (error: Loose) => void): Promise<AbortController> {
-    const [kind, source] = sourceOf(this.config, path);
-    const { timeoutSeconds, ...selection } = query ?? {};
-    const seconds = Number(timeoutSeconds ?? 0);
-    if (!(seconds >= 0)) throw invalid(`timeoutSeconds must be a number, not ${timeoutSeconds}`);
-    const timeout = seconds > 0 && seconds <= Number.MAX_SAFE_INTEGER ? seconds * 1000 : undefined;
-    const controller = new AbortController();
-    const options = { ...source, ...optionsOf(selection), timeout, signal: controller.signal };
-    const session = new Session("dropIn", kind, options, (event, value) => this.emit<string>(event, value, path));
-    const finish = (error: unknown): void => {
-      session.close();
-      shielded(() => done(controller.signal.aborted ? controller.signal.reason : error));
+    const [source, controller, standing] = [sourceOf(path, query ?? {}), new AbortController(), Promise.withResolvers<void>()];
+    const options = { ...extentOf(source.query), maxStaleness: this.#maxStaleness, signal: controller.signal };
+    let stands = false;
+    const session = await connect(this.config, source, options, (event, value) => {
+      if (event === "notice" && !stands && value.error && !["GaveUp", "VersionTooOld"].includes(value.type)) {
+        controller.abort(new VigilError(value.error));
+      }
+      if (!this.emit<string>(event, value, path) && event === "stale") controller.abort(staleError(value));
+    });
+    const stand = (): void => {
+      stands = true;
+      standing.resolve();
     };
-    void deliver(session, callback).then(() => finish(null), finish);
+    const finish = (error: unknown): void => {
+      controller.abort();
+      callListener(() => done(error));
+      stand();
+    };
+    void deliver(session, callback, stand).then(() => finish(null), finish);
+    await standing.promise;
     return controller;
   }
 }
 
-async function deliver(session: Session, callback: Callback): Promise<void> {
-  try {
-    const feed = await session.start((native) => native.watch());
-    while (await feed.nextBatch()) {
-      for (const event of batchOf(feed)) {
-        if (event.type !== "SYNCED") shielded(() => callback(event.type, event.object, event));
-      }
+async function deliver(session: Session, callback: Callback, stand: () => void): Promise<void> {
+  let isFirst = true;
+  const give = async (event: { type: string; object?: unknown }): Promise<void> => {
+    if (isFirst) {
+      // The first event shows that the server has fixed where the watch begins. The program gets its controller before it.
+      isFirst = false;
+      stand();
+      await setImmediate();
     }
+    try {
+      if (event.object && (event.type === "ERROR" || !session.closed.aborted)) callback(event.type, event.object, { type: event.type, object: event.object });
+    } catch (error) {
+      // client-node swallows it.
+      warn("a watch's callback has thrown", error);
+    }
+  };
+  try {
+    for await (const event of session.iterate<WatchEvent>((native) => native.watch())) await give(event);
   } catch (error) {
     if (!(error instanceof VigilError && error.kind === "VersionExpired")) throw error;
     const { message } = error;
-    const object = { kind: "Status", apiVersion: "v1", status: "Failure", reason: "Expired", code: 410, message };
-    shielded(() => callback("ERROR", object, { type: "ERROR", object }));
+    await give({ type: "ERROR", object: { kind: "Status", apiVersion: "v1", status: "Failure", reason: "Expired", code: 410, message } });
   }
 }
 
-function optionsOf({ labelSelector, fieldSelector, resourceVersion, ...others }: Query): DropInOptions {
-  const unknown = Object.keys(others).find((name) => others[name] !== undefined && !WITHOUT_EFFECT.includes(name));
-  if (unknown) throw invalid(`kube-vigil's Watch does not take the parameter ${unknown}`);
-  const version = resourceVersion?.toString();
-  return {
-    labelSelector: labelSelector?.toString(),
-    fieldSelector: fieldSelector?.toString(),
-    fromVersion: version === "" || version === "0" ? undefined : version,
-  };
+/** Where the watch begins, and when it ends. */
+function extentOf(query: URLSearchParams): DropInOptions {
+  const seconds = Number(query.get("timeoutSeconds"));
+  if (!(seconds >= 0)) throw invalid(`timeoutSeconds must be a number, not ${query.get("timeoutSeconds")}`);
+  const timeout = seconds > 0 && seconds <= Number.MAX_SAFE_INTEGER ? seconds * 1000 : undefined;
+  return { timeout, fromVersion: query.get("resourceVersion") ?? undefined };
 }

@@ -1,9 +1,7 @@
-// Reads kubernetes-fluent-client's ways of naming a collection and of tuning a watch.
+// Reads kubernetes-fluent-client's ways of naming a collection and of tuning a watch. As there, what is not known is ignored.
+import type { GroupVersionKind } from "kubernetes-fluent-client";
 import { invalid } from "../error.js";
-import { refuseUnknown } from "../options.js";
-import type { DropInOptions, Kind } from "../session.js";
-
-export type Model = abstract new (...args: never[]) => object;
+import type { Collection, DropInOptions } from "../session.js";
 
 export interface WatchCfg {
   /** Gives up when this many retries in a row have failed. */
@@ -14,21 +12,27 @@ export interface WatchCfg {
   relistIntervalSec?: number;
   /** How old the view may be before it is stale. Less than 5 counts as 5. */
   lastSeenLimitSeconds?: number;
+  /** Gives only what changed after this version. If the server has forgotten it, all that exists is added. */
+  resourceVersion?: string;
+  /** The older name of `resyncFailureMax`. */
+  retryMax?: number;
+  /** The older name of `resyncDelaySec`. */
+  retryDelaySec?: number;
+  /** It has no effect: HTTP/2 is used wherever the server has it. */
+  useHTTP2?: boolean;
 }
 
 export interface Filters {
-  kindOverride?: { kind: string; group: string; version?: string; plural?: string };
+  kindOverride?: GroupVersionKind;
   fields?: Record<string, string>;
   labels?: Record<string, string>;
   name?: string;
   namespace?: string;
 }
 
-export async function kindOf(model: Model, { kindOverride }: Filters): Promise<Exclude<Kind, string>> {
-  // Its table also has the kinds that the program has registered.
-  const found = kindOverride ?? (await import("kubernetes-fluent-client")).modelToGroupVersionKind(model.name);
-  if (!found) throw invalid(`the kind of ${model.name} is not known; call RegisterKind, or give kindOverride`);
-  if (found.group && !found.version) throw invalid(`the kind of ${model.name} has no version`);
+export function collectionOf(found: GroupVersionKind | undefined): Collection {
+  if (!found) throw invalid("the model's kind is not known; call RegisterKind, or give kindOverride");
+  if (found.group && !found.version) throw invalid(`the kind ${found.kind} has no version`);
   return {
     apiVersion: found.group ? `${found.group}/${found.version}` : "v1",
     plural: found.plural || `${found.kind.toLowerCase()}s`,
@@ -36,35 +40,33 @@ export async function kindOf(model: Model, { kindOverride }: Filters): Promise<E
   };
 }
 
-export function optionsOf(filters: Filters, config: WatchCfg): DropInOptions {
-  refuseUnknown(filters, ["namespace", "name", "labels", "fields", "kindOverride"]);
-  refuseUnknown(config, ["resyncFailureMax", "resyncDelaySec", "relistIntervalSec", "lastSeenLimitSeconds"]);
-  const { namespace, name, labels = {}, fields = {} } = filters;
+export function optionsOf({ namespace, name, labels, fields }: Filters, config: WatchCfg): DropInOptions {
+  const retryLimit = config.resyncFailureMax ?? config.retryMax ?? Infinity;
   return {
     namespace: namespace || undefined,
     allNamespaces: !namespace,
     name: name || undefined,
-    labelSelector: Object.entries(labels).map(labelTerm).join(","),
-    fieldSelector: Object.entries(fields).map(fieldTerm).join(","),
-    retryLimit: config.resyncFailureMax === Infinity ? undefined : config.resyncFailureMax,
-    retryDelay: milliseconds(config.resyncDelaySec, 0),
+    labelSelector: Object.entries(labels ?? {}).map(labelTerm).join(","),
+    fieldSelector: Object.entries(fields ?? {}).map(fieldTerm).join(","),
+    fromVersion: config.resourceVersion || undefined,
+    retryLimit: retryLimit >= 2 ** 32 ? undefined : Math.max(Math.ceil(retryLimit), 0),
+    retryDelay: milliseconds(config.resyncDelaySec ?? config.retryDelaySec, 0),
     auditInterval: milliseconds(config.relistIntervalSec, 1),
     maxStaleness: milliseconds(config.lastSeenLimitSeconds, 5),
   };
 }
 
 function milliseconds(seconds: number | undefined, least: number): number | undefined {
-  return seconds === undefined ? undefined : Math.max(seconds, least) * 1000;
+  return seconds === undefined || seconds === null ? undefined : Math.min(Math.max(seconds, least), 2 ** 32) * 1000;
 }
 
 function fieldTerm([field, value]: [string, string]): string {
-  return `${field}=${value.replace(/[\\,=]/g, "\\$&")}`;
+  return `${field}=${String(value).replace(/[\\,=]/g, "\\$&")}`;
 }
 
-/** An empty value asks only that the label exists. */
+/** With no value, the key is a term of its own, such as `app`, `!app` or `app in (a,b)`. */
 function labelTerm([key, value]: [string, string]): string {
-  const term = value ? `${key}=${value}` : key;
-  // A selector has no escapes, so other characters would become its syntax.
-  if (!/^[\w./-]+(=[\w.-]+)?$/.test(term)) throw invalid(`${JSON.stringify(term)} is not a label`);
-  return term;
+  // A selector has no escapes, so the rest would become another term.
+  if (String(value).includes(",")) throw invalid(`${JSON.stringify(value)} is not a label's value`);
+  return value ? `${key}=${value}` : key;
 }

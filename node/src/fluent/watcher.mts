@@ -1,18 +1,11 @@
 import { EventEmitter } from "node:events";
-import { VigilError, isClosing, shielded } from "../error.js";
-import type { Feed, Store } from "../native.js";
-import { Session } from "../session.js";
-import type { Health, Notice } from "../types.js";
-import { type Filters, type Model, type WatchCfg, kindOf, optionsOf } from "./source.js";
-
-export enum WatchPhase {
-  Added = "ADDED",
-  Modified = "MODIFIED",
-  Deleted = "DELETED",
-  /** The callback never gets these two. They are here so that code which names them still compiles. */
-  Bookmark = "BOOKMARK",
-  Error = "ERROR",
-}
+import type { GenericClass, GroupVersionKind } from "kubernetes-fluent-client";
+import type { WatchAction, WatchPhase } from "kubernetes-fluent-client/dist/fluent/shared-types.js";
+import { VigilError, callListener, staleError } from "../error.js";
+import { type Feed, type Mirror, addon } from "../native.js";
+import { type Collection, Session } from "../session.js";
+import type { Call, Health, Notice } from "../types.js";
+import { type Filters, type WatchCfg, collectionOf, optionsOf } from "./source.mjs";
 
 export enum WatchEvent {
   CONNECT = "connect",
@@ -34,8 +27,6 @@ export enum WatchEvent {
   LIVE = "live",
 }
 
-export type WatchAction<M extends Model> = (object: InstanceType<M>, phase: WatchPhase) => Promise<void> | void;
-
 const ERROR_EVENTS: Record<string, WatchEvent> = {
   NetworkError: WatchEvent.NETWORK_ERROR,
   ListFailed: WatchEvent.LIST_ERROR,
@@ -43,35 +34,45 @@ const ERROR_EVENTS: Record<string, WatchEvent> = {
   BadData: WatchEvent.DATA_ERROR,
 };
 
+type Item<M extends GenericClass> = Call<InstanceType<M>> | { type: "LISTED" | "SYNCED" };
+
 /** In place of kubernetes-fluent-client's `Watcher`. */
-export class Watcher<M extends Model> {
-  readonly events = new EventEmitter();
-  readonly #model: M;
+export class Watcher<M extends GenericClass> {
+  readonly events: EventEmitter = new EventEmitter();
+  readonly #kind: () => GroupVersionKind | undefined;
   readonly #filters: Filters;
   readonly #callback: WatchAction<M>;
   readonly #config: WatchCfg;
   readonly #controller = new AbortController();
-  #started: Promise<void> | undefined;
+  readonly #started = Promise.withResolvers<AbortController>();
+  #isStarted = false;
+  #isSynced = false;
+  #hasRetried = false;
   #session: Session | undefined;
-  #store: Store | undefined;
   #path = "";
   #version = "";
   #auditWindow = "";
 
-  constructor(model: M, filters: Filters, callback: WatchAction<M>, config: WatchCfg = {}) {
-    this.#model = model;
+  /** @internal */
+  constructor(kind: () => GroupVersionKind | undefined, filters: Filters, callback: WatchAction<M>, config: WatchCfg = {}) {
+    this.#kind = kind;
     this.#filters = filters;
     this.#callback = callback;
     this.#config = config;
     const { signal } = this.#controller;
     signal.addEventListener("abort", () => this.#emit(WatchEvent.ABORT, signal.reason));
+    // The original's README passes it to setTimeout.
+    this.close = this.close.bind(this);
   }
 
-  /** Resolves after the callbacks of the first list. It rejects if that list is refused for good. */
-  async start(): Promise<AbortController> {
-    this.#started ??= new Promise((resolve, reject) => void this.#run(resolve).then(resolve, reject));
-    await this.#started;
-    return this.#controller;
+  /** Resolves after the callbacks of the first list, or after the first fault. It rejects only if no request can be made. */
+  start(): Promise<AbortController> {
+    if (!this.#isStarted) {
+      this.#isStarted = true;
+      this.#openAuditWindow();
+      this.#run().then(() => this.#started.resolve(this.#controller), this.#started.reject);
+    }
+    return this.#started.promise;
   }
 
   close(): void {
@@ -83,64 +84,78 @@ export class Watcher<M extends Model> {
     return this.#session?.health();
   }
 
-  async #run(onSynced: () => void): Promise<void> {
+  async #run(): Promise<void> {
     try {
-      const session = await this.#open();
-      this.#openAuditWindow();
-      const [store, feed] = await session.start((native) => native.subscribe());
-      this.#store = store;
-      this.#emitList();
-      for (let json; (json = await feed.nextCall()) && !this.#controller.signal.aborted; ) {
-        const { type, object } = JSON.parse(json);
-        if (type === "SYNCED") onSynced();
-        else await this.#call(feed, object, type);
+      const [collection, mirror] = [collectionOf(this.#kind()), new addon.Mirror()];
+      let feed: Feed;
+      for await (const item of this.#open(collection).iterate<Item<M>>(async (native) => (feed = await native.callBack(mirror)))) {
+        if (item.type === "CALL") {
+          void this.#call(feed!, item);
+          // A callback that does not wait is settled before the next is chosen, so such calls keep the server's order.
+          await Promise.resolve();
+        } else if (item.type === "LISTED") {
+          this.#emitList(collection, mirror);
+        } else {
+          this.#isSynced = true;
+          this.#emitConnect();
+          this.#started.resolve(this.#controller);
+        }
       }
     } catch (error) {
-      if (this.#controller.signal.aborted || isClosing(error)) return;
+      if (this.#controller.signal.aborted) return;
       this.#emit(WatchEvent.GIVE_UP, error);
       this.close();
-      throw error;
+      if (!(error instanceof VigilError && error.kind === "GaveUp")) throw error;
     }
   }
 
-  async #open(): Promise<Session> {
-    const kind = await kindOf(this.#model, this.#filters);
-    const { namespace } = this.#filters;
-    const root = kind.apiVersion.includes("/") ? "apis" : "api";
-    this.#path = `/${root}/${kind.apiVersion}${namespace ? `/namespaces/${namespace}` : ""}/${kind.plural}`;
+  #open(collection: Collection): Session {
+    const [{ apiVersion, plural }, { namespace }] = [collection, this.#filters];
+    this.#path = `/${apiVersion.includes("/") ? "apis" : "api"}/${apiVersion}${namespace ? `/namespaces/${namespace}` : ""}/${plural}`;
     const options = { ...optionsOf(this.#filters, this.#config), signal: this.#controller.signal };
-    this.#session = new Session("dropIn", kind, options, (event, value) =>
-      event === "notice" ? this.#hear(value) : this.#emit(event, value),
-    );
+    this.#session = new Session("dropIn", collection, options, (event, value) => {
+      if (event === "notice") this.#hear(value);
+      else if (event === "stale" && this.events.listenerCount(event) === 0) this.#emit(WatchEvent.WATCH_ERROR, staleError(value));
+      else this.#emit(event, value);
+    });
     return this.#session;
   }
 
-  async #call(feed: Feed, object: InstanceType<M>, phase: WatchPhase): Promise<void> {
+  async #call(feed: Feed, { call, event }: Call<InstanceType<M>>): Promise<void> {
+    // The original counts each object of the first list as one that its cache lacked.
+    if (!this.#isSynced) this.#emit(WatchEvent.CACHE_MISS, this.#auditWindow);
+    let failure: string | undefined = "the callback threw";
     try {
-      await this.#callback(object, phase);
+      await this.#callback(event.object, event.type as WatchPhase);
+      failure = undefined;
+      this.events.emit(WatchEvent.DATA, event.object, event.type);
     } catch (error) {
-      feed.failed();
-      return this.#emit(WatchEvent.DATA_ERROR, error);
+      this.#emit(WatchEvent.DATA_ERROR, error);
     }
-    feed.done();
-    this.#emit(WatchEvent.DATA, object, phase);
+    feed.settle(call, failure);
   }
 
   #hear({ type, error, version, attempt, count }: Notice): void {
     const errorEvent = ERROR_EVENTS[type];
-    if (errorEvent && error) return this.#emit(errorEvent, new VigilError(error));
+    if (errorEvent && error) {
+      // Until the first sync, every request is for what the original calls its list.
+      this.#emit(this.health()?.synced ? errorEvent : WatchEvent.LIST_ERROR, new VigilError(error));
+      if (!this.health()?.synced) this.#started.resolve(this.#controller);
+      return;
+    }
     switch (type) {
       case "Connected":
-        return this.#emit(WatchEvent.CONNECT, this.#path);
+        return this.#isSynced && this.#hasRetried ? this.#emitConnect() : undefined;
       case "Listed":
         this.#version = version ?? "";
-        return this.#emitList();
+        return;
       case "VersionTooOld":
       case "RolledBack":
-        return this.#emit(WatchEvent.OLD_RESOURCE_VERSION, this.#version);
+        return this.#emit(WatchEvent.OLD_RESOURCE_VERSION, this.#version || this.#config.resourceVersion);
       case "ReconnectPending":
         return this.#emit(WatchEvent.RECONNECT_PENDING);
       case "Reconnecting":
+        this.#hasRetried = true;
         return this.#emit(WatchEvent.RECONNECT, attempt);
       case "FailureCountChanged":
         return this.#emit(WatchEvent.INC_RESYNC_FAILURE_COUNT, count);
@@ -151,19 +166,24 @@ export class Watcher<M extends Model> {
     }
   }
 
+  #emitConnect(): void {
+    this.#emit(WatchEvent.CONNECT, this.#path);
+    this.#emit(WatchEvent.INC_RESYNC_FAILURE_COUNT, this.health()?.failuresInARow);
+  }
+
   #openAuditWindow(): void {
     this.#auditWindow = new Date().toISOString();
     this.#emit(WatchEvent.INIT_CACHE_MISS, this.#auditWindow);
   }
 
   /** It takes parsing every object, so it is done only for a listener. */
-  #emitList(): void {
-    if (!this.#store || this.events.listenerCount(WatchEvent.LIST) === 0) return;
-    const items: unknown[] = this.#store.list("").map((json) => JSON.parse(json));
-    this.#emit(WatchEvent.LIST, { metadata: { resourceVersion: this.#version }, items });
+  #emitList({ apiVersion, kind }: Collection, mirror: Mirror): void {
+    if (this.events.listenerCount(WatchEvent.LIST) === 0) return;
+    const metadata = { resourceVersion: mirror.version() ?? this.#version };
+    this.#emit(WatchEvent.LIST, { kind: `${kind}List`, apiVersion, metadata, items: mirror.list().map((json) => JSON.parse(json)) });
   }
 
   #emit(event: string, ...args: unknown[]): void {
-    shielded(() => this.events.emit(event, ...args));
+    callListener(() => this.events.emit(event, ...args));
   }
 }

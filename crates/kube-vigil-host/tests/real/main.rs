@@ -5,15 +5,19 @@ mod feeds;
 mod options;
 mod starting;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, future::poll_fn, path::PathBuf};
 
-use kube_vigil_host::{Error, Feed, Session};
+use kube_vigil_host::{Error, Feed, Host, Result, Session};
 use serde_json::{Value, json};
 use testkit::{Admin, ControlPlane, Relay, path, soon};
 
 /// A host whose names differ from Rust's in every word.
 fn spelling(name: &str) -> String {
     name.to_uppercase()
+}
+
+fn host(variables: BTreeMap<String, String>) -> Host {
+    Host { spelling, variables, extra_authorities: String::new() }
 }
 
 fn details(error: Error) -> (String, String) {
@@ -41,7 +45,7 @@ impl Stage {
     fn session(&self, purpose: &str, options: Value) -> Session {
         let variables =
             BTreeMap::from([("KUBECONFIG".into(), self.kubeconfig.display().to_string())]);
-        Session::new(purpose, r#""cm""#, &options.to_string(), variables, spelling).unwrap()
+        Session::new(purpose, r#""cm""#, &options.to_string(), host(variables)).unwrap()
     }
 
     async fn create(&self, name: &str) {
@@ -59,18 +63,20 @@ impl Stage {
 }
 
 /// Such as `ADDED a first`.
-fn summary(event: &str) -> String {
-    let event: Value = event.parse().unwrap();
+fn summary(event: &Value) -> String {
     let object = &event["object"];
     let words = [&event["type"], &object["metadata"]["name"], &object["data"]["value"]];
     words.iter().filter_map(|word| word.as_str()).collect::<Vec<_>>().join(" ")
 }
 
+async fn next_item(feed: &Feed) -> Option<Result<Value>> {
+    let taken = poll_fn(|cx| {
+        feed.wake_by(cx.waker().clone());
+        feed.take()
+    });
+    soon("an item", taken).await.map(|item| Ok(item?.parse().unwrap()))
+}
+
 async fn next_event(feed: &Feed) -> String {
-    loop {
-        match feed.take().unwrap() {
-            Some(event) => return summary(&event),
-            None => assert!(soon("a batch", feed.next_batch()).await),
-        }
-    }
+    summary(&next_item(feed).await.unwrap().unwrap())
 }

@@ -2,7 +2,7 @@ use kube_vigil_host::Session;
 use serde_json::json;
 use testkit::soon;
 
-use crate::{Stage, details, spelling};
+use crate::{Stage, details, host, next_item};
 
 #[test]
 fn a_bad_option_is_refused_by_the_name_that_the_host_has_for_it() {
@@ -22,7 +22,7 @@ fn a_bad_option_is_refused_by_the_name_that_the_host_has_for_it() {
         ("wait", json!({"NAMESPACE": "a", "ALL_NAMESPACES": true}), "or ALL_NAMESPACES, not both"),
         ("wait", json!(null), "expected a map"),
     ] {
-        let session = Session::new(purpose, r#""cm""#, &options.to_string(), [].into(), spelling);
+        let session = Session::new(purpose, r#""cm""#, &options.to_string(), host([].into()));
         let (kind, message) = details(session.err().expect(words));
         assert!(kind == "InvalidInput" && message.contains(words), "{kind}: {message}");
     }
@@ -33,9 +33,8 @@ async fn the_library_s_refusal_is_respelled_in_the_error_the_notice_and_the_heal
     let stage = Stage::new().await;
     let session = stage.session("watch", json!({"MAX_STALENESS": 30}));
     let feed = session.watch().await.unwrap();
-    assert!(feed.next_batch().await);
     let expected = "MAX_STALENESS must be 5s or more, not 30ms";
-    assert_eq!(details(feed.take().unwrap_err()).1, expected);
+    assert_eq!(details(next_item(&feed).await.unwrap().unwrap_err()).1, expected);
     let notice = soon("a notice", session.next_notice()).await.unwrap();
     assert_eq!(notice["error"]["message"], expected);
     assert_eq!(session.health()["lastError"]["message"], expected);

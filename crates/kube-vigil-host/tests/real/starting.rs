@@ -19,7 +19,7 @@ async fn a_fault_of_the_lookup_shows_in_the_notices_and_the_health_and_is_waited
         stage.relay.heal();
     };
     let (store, ()) = tokio::join!(session.cache(), mend);
-    assert_eq!(store.unwrap().len().unwrap(), 0);
+    assert_eq!(store.unwrap().cache.len().unwrap(), 0);
 }
 
 #[tokio::test]
@@ -41,7 +41,7 @@ async fn a_close_ends_a_pending_start_and_the_notices() {
 async fn a_closed_session_s_store_refuses_reads_at_once() {
     let stage = Stage::new().await;
     let session = stage.session("cache", json!({}));
-    let store = session.cache().await.unwrap();
+    let store = session.cache().await.unwrap().cache;
     assert_eq!(details(session.cache().await.unwrap_err()).0, "InvalidInput");
     assert_eq!(store.len().unwrap(), 0);
     session.close();
@@ -53,14 +53,13 @@ async fn open_sessions_share_a_connection_until_the_kubeconfig_changes() {
     let (stage, other) = (Stage::new().await, Stage::new().await);
     let sessions = [(); 3].map(|()| stage.session("cache", json!({})));
     let stores = tokio::try_join!(sessions[0].cache(), sessions[1].cache()).unwrap();
-    stores.0.catch_up(Duration::from_secs(30)).await.unwrap();
+    stores.0.cache.catch_up(Duration::from_secs(30)).await.unwrap();
     assert_eq!(stage.relay.total_connections(), 1);
 
     other.create("a").await;
     std::fs::copy(&other.kubeconfig, &stage.kubeconfig).unwrap();
-    assert_eq!(sessions[2].cache().await.unwrap().len().unwrap(), 1);
+    assert_eq!(sessions[2].cache().await.unwrap().cache.len().unwrap(), 1);
     sessions[..2].iter().for_each(|session| session.close());
-    drop(stores);
     eventually("the connection to close", async || stage.relay.open_connections() == 0).await;
 }
 

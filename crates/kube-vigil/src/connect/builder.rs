@@ -6,7 +6,7 @@ use http::{HeaderValue, header};
 
 use super::{
     client::{Client, Shared},
-    config::{Environment, Loader, Overrides, Profile},
+    config::{Environment, KubeconfigText, Loader, Overrides, Profile},
     credentials::CredentialStore,
     dial::Dialer,
     pool::Pool,
@@ -63,9 +63,10 @@ impl ClientBuilder {
         self
     }
 
-    /// Reads this kubeconfig, and no file of one.
-    pub fn kubeconfig_text(mut self, text: impl Into<String>) -> Self {
-        self.overrides.kubeconfig_text = Some(text.into());
+    /// Reads the kubeconfig that `text` gives, and no file of one. It is asked again every few
+    /// seconds and after a 401, so it can renew the credentials.
+    pub fn kubeconfig_text(mut self, text: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        self.overrides.kubeconfig_text = Some(KubeconfigText(Arc::new(text)));
         self
     }
 
@@ -125,6 +126,12 @@ impl ClientBuilder {
     /// A PEM file with the certificates to trust.
     pub fn certificate_authority(mut self, path: impl Into<PathBuf>) -> Self {
         self.overrides.certificate_authority = file(path);
+        self
+    }
+
+    /// Where the kubeconfig names no authority, trusts these PEM certificates beside the system's.
+    pub fn extra_authorities(mut self, pem: impl Into<String>) -> Self {
+        self.overrides.extra_authorities = text(pem);
         self
     }
 

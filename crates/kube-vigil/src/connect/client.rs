@@ -63,6 +63,12 @@ impl Client {
         KubeconfigExport::new(self.0.loader.clone(), self.server(), self.default_namespace())
     }
 
+    /// Closes each connection as soon as it carries no request. Later requests make new ones.
+    /// Dropping the last clone does the same, but a closed cache still holds one.
+    pub fn release_connections(&self) {
+        self.0.pool.retire_all();
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

@@ -13,6 +13,8 @@ pub(in crate::connect) struct Cluster {
     pub(in crate::connect) origin: String,
     pub(super) server: Option<String>,
     pub(in crate::connect) authority: Option<Material>,
+    /// PEM that counts beside the system's authorities, where `authority` is not given.
+    pub(in crate::connect) extra_authorities: Option<String>,
     pub(in crate::connect) insecure: bool,
     pub(in crate::connect) tls_server_name: Option<String>,
     pub(in crate::connect) proxy_url: Option<String>,
@@ -81,6 +83,7 @@ impl Cluster {
             origin: node.place.clone(),
             server: node.get("server")?.text()?,
             authority: Material::from_entry(node, "certificate-authority")?,
+            extra_authorities: None,
             insecure: node.get("insecure-skip-tls-verify")?.flag()?,
             tls_server_name: node.get("tls-server-name")?.text()?,
             proxy_url: node.get("proxy-url")?.text()?,

@@ -24,6 +24,7 @@ impl Profile {
         let cluster = Cluster {
             origin: origin.clone(),
             server: Some(config.cluster_url.to_string()),
+            extra_authorities: None,
             authority: if config.accept_invalid_certs { None } else { authority },
             insecure: config.accept_invalid_certs,
             tls_server_name: config.tls_server_name,

@@ -95,7 +95,8 @@ impl Loader {
     pub(in crate::connect) fn reload(&mut self, thorough: bool) -> Option<Result<Profile>> {
         let stamps = self.stamp();
         let readable = stamps.iter().any(Option::is_some) && !self.has_pipe();
-        (readable && (thorough || stamps != self.stamps)).then(|| self.load())
+        let may_differ = readable && (thorough || stamps != self.stamps);
+        (may_differ || self.overrides.kubeconfig_text.is_some()).then(|| self.load())
     }
 
     /// A pipe, as from `--kubeconfig <(...)`, can be read only once.
@@ -113,7 +114,7 @@ impl Loader {
     fn read(&self) -> Result<Merged> {
         let mut documents = Vec::new();
         if let Some(text) = &self.overrides.kubeconfig_text {
-            documents.push(Document::parse("(in memory)".into(), text.as_bytes())?);
+            documents.push(Document::parse("(in memory)".into(), text.0().as_bytes())?);
         }
         for path in &self.paths {
             match std::fs::read(path) {

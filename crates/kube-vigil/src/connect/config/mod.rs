@@ -9,7 +9,7 @@ mod from_kube;
 pub(super) mod kuberc;
 mod loader;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -38,7 +38,7 @@ pub(super) struct Profile {
 pub(super) struct Overrides {
     pub(super) kubeconfig: Option<PathBuf>,
     /// Stands in for every file.
-    pub(super) kubeconfig_text: Option<String>,
+    pub(super) kubeconfig_text: Option<KubeconfigText>,
     pub(super) context: Option<String>,
     pub(super) cluster: Option<String>,
     pub(super) user: Option<String>,
@@ -46,12 +46,22 @@ pub(super) struct Overrides {
     pub(super) token: Option<String>,
     pub(super) namespace: Option<String>,
     pub(super) certificate_authority: Option<PathBuf>,
+    pub(super) extra_authorities: Option<String>,
     pub(super) client_certificate: Option<PathBuf>,
     pub(super) client_key: Option<PathBuf>,
     pub(super) tls_server_name: Option<String>,
     pub(super) insecure: bool,
     pub(super) disable_compression: bool,
     pub(super) impersonation: Impersonation,
+}
+
+#[derive(Clone)]
+pub(super) struct KubeconfigText(pub(super) Arc<dyn Fn() -> String + Send + Sync>);
+
+impl PartialEq for KubeconfigText {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -105,6 +115,7 @@ impl Overrides {
             cluster.tls_server_name = this.tls_server_name;
         }
         cluster.disable_compression |= this.disable_compression;
+        cluster.extra_authorities = this.extra_authorities;
         cluster.server = this.server.or(cluster.server.take());
         if this.insecure || this.certificate_authority.is_some() {
             cluster.insecure = this.insecure;

@@ -92,7 +92,11 @@ fn is_pipe(material: &Option<Material>) -> bool {
 
 fn trust(Profile { server, cluster, .. }: &Profile) -> Result<Trust> {
     let (Some(authority), true) = (&cluster.authority, server.is_tls()) else {
-        return Ok(if cluster.insecure { Trust::Anyone } else { Trust::System });
+        return match &cluster.extra_authorities {
+            _ if cluster.insecure => Ok(Trust::Anyone),
+            Some(pem) => Ok(Trust::from_pem(pem.as_bytes())?.with_the_system()),
+            None => Ok(Trust::System),
+        };
     };
     let field = match authority {
         Material::Inline(_) => "certificate-authority-data",

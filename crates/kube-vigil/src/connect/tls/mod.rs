@@ -67,10 +67,7 @@ impl Tls {
 
     /// kubectl meets an HTTPS proxy with the cluster's settings. A public proxy should work too.
     pub(super) fn for_proxy(&self) -> Result<Self> {
-        let trust = match self.settings.trust.clone() {
-            Trust::Only(roots) => Trust::Also(roots),
-            trust => trust,
-        };
+        let trust = self.settings.trust.clone().with_the_system();
         Self::new(Settings { trust, identity: self.settings.identity.clone() })
     }
 

@@ -44,6 +44,13 @@ impl Trust {
         Ok(Self::Only(roots.into()))
     }
 
+    pub(in crate::connect) fn with_the_system(self) -> Self {
+        match self {
+            Self::Only(roots) => Self::Also(roots),
+            trust => trust,
+        }
+    }
+
     /// The SHA-256 of each root's public key, which survives a renewal. Checkpoints store these.
     pub(in crate::connect) fn fingerprints(&self) -> Vec<String> {
         let suite = provider::cipher_suite::TLS13_AES_128_GCM_SHA256.tls13();
