@@ -67,16 +67,6 @@ pub struct NpmPlatform {
 }
 
 impl NpmPlatform {
-    pub const RELEASED: [Self; 7] = [
-        Self { os: "linux", cpu: "x64", is_musl: false },
-        Self { os: "linux", cpu: "x64", is_musl: true },
-        Self { os: "linux", cpu: "arm64", is_musl: false },
-        Self { os: "linux", cpu: "arm64", is_musl: true },
-        Self { os: "darwin", cpu: "x64", is_musl: false },
-        Self { os: "darwin", cpu: "arm64", is_musl: false },
-        Self { os: "win32", cpu: "x64", is_musl: false },
-    ];
-
     pub fn of_this_build() -> Self {
         let os = match OS {
             "macos" => "darwin",

@@ -29,6 +29,8 @@ pub struct Options {
 pub struct Artefacts {
     /// The package `kube-vigil`, and this platform's.
     pub npm: [PathBuf; 2],
+    /// The stand-in for kubernetes-fluent-client.
+    pub alias: PathBuf,
     pub wheel: PathBuf,
     pub archive: PathBuf,
     pub krew_manifest: PathBuf,
@@ -36,8 +38,8 @@ pub struct Artefacts {
 
 pub fn run(options: &Options) -> Result<()> {
     let dist = root().join("target/dist");
-    let Artefacts { npm, wheel, archive, krew_manifest } = build(options, &dist)?;
-    for file in npm.into_iter().chain([wheel, archive, krew_manifest]) {
+    let Artefacts { npm, alias, wheel, archive, krew_manifest } = build(options, &dist)?;
+    for file in npm.into_iter().chain([alias, wheel, archive, krew_manifest]) {
         println!("{}", file.display());
     }
     Ok(())
@@ -57,10 +59,12 @@ pub fn build(options: &Options, dist: &Path) -> Result<Artefacts> {
     copy_stripped(&built, &addon)?;
 
     let npm = pack_npm(&scratch, &addon, &programs.join(executable(PROGRAMS[0])), dist)?;
+    // In a directory of its own, so that `npm install *.tgz` leaves it out.
+    let alias = crate::fluent_alias::pack(&scratch, &dist.join("alias"))?;
     let archive = write_archive(&programs, dist)?;
     let base_url = options.base_url.clone().unwrap_or(format!("file://{}", dist.display()));
     let krew_manifest = describe_archive(&archive, &base_url)?;
-    Ok(Artefacts { npm, wheel: build_wheel(options.debug, dist)?, archive, krew_manifest })
+    Ok(Artefacts { npm, alias, wheel: build_wheel(options.debug, dist)?, archive, krew_manifest })
 }
 
 pub fn sha256(file: &Path) -> Result<String> {
@@ -83,22 +87,25 @@ fn pack_npm(scratch: &Scratch, addon: &Path, command: &Path, dist: &Path) -> Res
     let (main, platform) = (scratch.fresh("main"), scratch.fresh("platform"));
     let output = main.join("dist").display().to_string();
     node.npm(&source, &["exec", "--", "tsc", "--outDir", &output])?;
-    // They are named only here, or `npm install` in the checkout would ask a registry for them.
     let mut manifest: Value = fs::read_to_string(source.join("package.json"))?.parse()?;
-    manifest["optionalDependencies"] =
-        NpmPlatform::RELEASED.iter().map(|it| (it.package(), VERSION)).collect();
+    // npm checks an optional peer's version, and never asks a registry for it.
+    let addon_package = NpmPlatform::of_this_build().package();
+    manifest["peerDependencies"][&addon_package] = json!(VERSION);
+    manifest["peerDependenciesMeta"][&addon_package] = json!({"optional": true});
     manifest.as_object_mut().context("package.json holds no object")?.remove("devDependencies");
     fs::write(main.join("package.json"), format!("{manifest:#}\n"))?;
     fs::copy(source.join("addon.d.ts"), main.join("addon.d.ts"))?;
     fs::copy(root().join("docs/guides/node.md"), main.join("README.md"))?;
     NpmPlatform::of_this_build().write_package(&platform, addon, Some(command))?;
 
-    let pack = |dir: &Path| {
-        fs::copy(root().join("LICENSE"), dir.join("LICENSE"))?;
-        let name = node.npm(dir, &["pack", "--pack-destination", &dist.display().to_string()])?;
-        anyhow::Ok(dist.join(name.trim()))
-    };
-    Ok([pack(&main)?, pack(&platform)?])
+    Ok([npm_pack(&main, dist)?, npm_pack(&platform, dist)?])
+}
+
+pub fn npm_pack(package: &Path, dist: &Path) -> Result<PathBuf> {
+    fs::copy(root().join("LICENSE"), package.join("LICENSE"))?;
+    fs::create_dir_all(dist)?;
+    let args = ["pack", "--pack-destination", &dist.display().to_string()];
+    Ok(dist.join(Node::locate()?.npm(package, &args)?.trim()))
 }
 
 /// As krew and Go name them.

@@ -1,5 +1,6 @@
 //! Installs each artefact of `cargo xtask package` as a user with no Rust would, and watches with it.
 
+use crate::npm_apps;
 use crate::outside::sees_pods;
 use crate::package::{self, Artefacts, pip_install, program_of, sha256};
 use crate::shell::{self, executable};
@@ -15,14 +16,12 @@ const WATCH: [&str; 6] = ["watch", "pods", "-n", "default", "-o", "json"];
 /// It must be run from the directory that it is installed in.
 const APPLICATION: &str = r#"
 import { watch } from "kube-vigil";
-import "kube-vigil/client-node";
-import "kube-vigil/fluent";
 for await (const event of watch("pods")) console.log(event.object?.metadata.name);
 "#;
 
 pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
     let options = package::Options { debug: true, base_url: None };
-    let Artefacts { npm, wheel, archive, krew_manifest } =
+    let Artefacts { npm, alias, wheel, archive, krew_manifest } =
         package::build(&options, &scratch.fresh("dist"))?;
     let node = Node::locate()?;
     let has_rust =
@@ -39,7 +38,7 @@ pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
     fs::write(project.join("package.json"), "{}")?;
     fs::write(project.join("app.mjs"), APPLICATION)?;
     shell::read(
-        user(Path::new("npm")).current_dir(&project).args(["install", "--offline"]).args(npm),
+        user(Path::new("npm")).current_dir(&project).args(["install", "--offline"]).args(&npm),
     )?;
     let proxied = ["--offline", "kube-vigil", "proxy", "--", "node", "app.mjs"];
     sees_pods(plane, user(Path::new("npx")).current_dir(&project).args(proxied)).await?;
@@ -54,6 +53,8 @@ pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
             "a process stands between the caller and the proxy, where signals can be lost"
         );
     }
+    npm_apps::check_forms(plane, scratch, &npm).await?;
+    npm_apps::check_pepr(plane, scratch, &npm, &alias).await?;
 
     let environment = scratch.fresh("python");
     pip_install(&environment, &wheel.display().to_string())?;

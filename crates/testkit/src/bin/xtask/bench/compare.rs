@@ -4,6 +4,7 @@ use super::client::{Client, Job};
 use super::figures::{Runs, Table, rounded};
 use super::meter::{Meter, Metered, SyncCost};
 use super::{Lab, chart};
+use crate::drop_ins::DropIn;
 use anyhow::{Context, Result};
 use std::path::Path;
 use std::time::Duration;
@@ -98,6 +99,30 @@ pub async fn link(lab: &Lab) -> Result<String> {
         }
         let name = format!("{}{}", client.title(), if is_off { ", gzip off" } else { "" });
         table.row(&[&name, &cpu, &wall, &rounded(megabytes.median())]);
+    }
+    Ok(table.finish())
+}
+
+pub async fn informer_list(lab: &Lab) -> Result<String> {
+    let (plane, job) = (&lab.cluster.plane, lab.cluster.job());
+    let mut driver = DropIn::Informer.build(true)?;
+    driver.script = driver.script.map(|script| script.with_file_name("list.mts"));
+    let columns = ["Client", "The first call, ms", "Each later one, ms"];
+    let mut table = Table::new("`list()` of an informer in Node.js", &columns);
+    let packages =
+        [(Client::OursInNode, "kube-vigil/client-node"), (Client::Node, "@kubernetes/client-node")];
+    for (client, package) in packages {
+        let mut times: [Runs; 2] = Default::default();
+        for _ in 0..lab.runs_if_slow() {
+            let mut command = driver.command(plane, job.kubeconfig, job.resource, job.namespace);
+            command.env("PEER_PACKAGE", package);
+            let mut running = Metered::start(command, plane.scratch())?;
+            for runs in &mut times {
+                runs.push(running.line().await?.0.parse::<f64>()? / 1000.0);
+            }
+            running.synced(job.objects).await?;
+        }
+        table.row(&[&client.title(), &times[0], &times[1]]);
     }
     Ok(table.finish())
 }

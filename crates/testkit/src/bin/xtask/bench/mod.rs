@@ -59,6 +59,8 @@ enum Section {
     Ways,
     /// Reading from the cache
     Reads,
+    /// A repeated `list()` of an informer in Node.js
+    List,
     /// `catch_up` after another client's write
     Barrier,
     /// The command's time to its first event
@@ -138,6 +140,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Section::Link => compare::link(&lab).await,
             Section::Ways => ways::measure(&lab).await,
             Section::Reads => ours::reads(&lab).await,
+            Section::List => compare::informer_list(&lab).await,
             Section::Barrier => barrier::measure(&lab).await,
             Section::Start => ours::start(&lab).await,
             Section::Idle => compare::idle(&lab).await,
