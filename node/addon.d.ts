@@ -24,10 +24,9 @@ export declare class Mirror {
 
 export declare class Session {
   constructor(purpose: 'watch' | 'cache' | 'wait' | 'logs' | 'handle' | 'dropIn', subject: string, options: string, variables: NodeJS.ProcessEnv, extraAuthorities: string)
-  watch(): Promise<Feed>
+  watch(mirror?: Mirror | undefined | null): Promise<Feed>
   cache(): Promise<Store>
   subscribe(store: Store): Feed
-  follow(mirror: Mirror): Promise<Feed>
   callBack(mirror: Mirror): Promise<Feed>
   logs(): Promise<Feed>
   handle(): Promise<Feed>

@@ -1,5 +1,5 @@
-import { EventEmitter } from "node:events";
-import { VigilError, callListener, invalid } from "./error.js";
+import { Emitter, HEALTH_EVENTS } from "./emitter.js";
+import { VigilError, callListener } from "./error.js";
 import type { Store } from "./native.js";
 import { milliseconds } from "./options.js";
 import { type Reader, readersOf } from "./reader.js";
@@ -29,7 +29,6 @@ interface CacheEvents<T> extends HealthEvents {
 type Item<T> = { type: "ADDED" | "DELETED"; object: T } | { type: "MODIFIED"; object: T; old: T } | { type: "SYNCED" };
 
 const CHANGES = ["add", "update", "delete"];
-const EVENTS = [...CHANGES, "stale", "live", "notice", "error", "newListener", "removeListener"];
 
 /** Keeps the objects of a kind in memory, and resolves once it has them all. */
 export async function cache<T = KubernetesObject>(kind: string, options: CacheOptions = {}): Promise<Cache<T>> {
@@ -44,7 +43,7 @@ export async function cache<T = KubernetesObject>(kind: string, options: CacheOp
 }
 
 /** A read throws a `VigilError` of kind `Stale` while the view is stale, or its age is unproven. */
-export class Cache<T = KubernetesObject> extends EventEmitter<CacheEvents<T>> implements Reader<T> {
+export class Cache<T = KubernetesObject> extends Emitter<CacheEvents<T>> implements Reader<T> {
   readonly #session: Session;
   readonly #store: Store;
   readonly #checked: Reader<T>;
@@ -52,16 +51,13 @@ export class Cache<T = KubernetesObject> extends EventEmitter<CacheEvents<T>> im
 
   /** @internal */
   constructor(session: Session, store: Store) {
-    super();
+    let changes: Promise<void> | undefined;
+    super([...CHANGES, ...HEALTH_EVENTS], (event) => {
+      if (CHANGES.includes(event)) changes ??= this.#emitChanges();
+    });
     this.#session = session;
     this.#store = store;
     [this.#checked, this.#lastKnown] = readersOf(store);
-    let changes: Promise<void> | undefined;
-    (this as EventEmitter).on("newListener", (event: string | symbol) => {
-      if (typeof event === "symbol") return;
-      if (!EVENTS.includes(event)) throw invalid(`a cache has no event ${event}; expected one of ${EVENTS.join(", ")}`);
-      if (CHANGES.includes(event)) changes ??= this.#emitChanges();
-    });
   }
 
   get(namespace: string, name: string): T | undefined {

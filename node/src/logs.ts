@@ -1,5 +1,5 @@
-import { EventEmitter } from "node:events";
-import { VigilError, invalid } from "./error.js";
+import { Emitter } from "./emitter.js";
+import { VigilError } from "./error.js";
 import { Session } from "./session.js";
 import type { ErrorDetails, QueryOptions } from "./types.js";
 
@@ -37,27 +37,28 @@ export function logs(target: string, options: LogOptions = {}): Logs {
 }
 
 /** Where lines may be gone for good, it emits `gap` and goes on. If nobody listens for that, the loop throws. */
-export class Logs extends EventEmitter<{ gap: [error: VigilError] }> implements AsyncIterable<LogLine> {
+export class Logs extends Emitter<{ gap: [error: VigilError] }> implements AsyncIterable<LogLine> {
   readonly #session: Session;
-  #isIterated = false;
 
   /** @internal */
   constructor(target: string, options: LogOptions) {
-    super();
+    super(["gap"]);
     this.#session = new Session("logs", target, options);
   }
 
-  async *[Symbol.asyncIterator](): AsyncGenerator<LogLine, void> {
-    if (this.#isIterated) throw invalid("logs can be iterated only once");
-    this.#isIterated = true;
-    for await (const item of this.#session.iterate<Item>((native) => native.logs())) {
-      if (item.type === "LINE") yield item.line;
-      else if (!this.emit("gap", new VigilError(item.error))) throw new VigilError(item.error);
-    }
+  [Symbol.asyncIterator](): AsyncGenerator<LogLine, void> {
+    return this.#session.lend(this.#lines());
   }
 
   /** Ends the loop without an error. */
   close(): void {
     this.#session.close();
+  }
+
+  async *#lines(): AsyncGenerator<LogLine, void> {
+    for await (const item of this.#session.iterate<Item>((native) => native.logs())) {
+      if (item.type === "LINE") yield item.line;
+      else if (!this.emit("gap", new VigilError(item.error))) throw new VigilError(item.error);
+    }
   }
 }

@@ -10,8 +10,18 @@ export function toJson(settings: unknown): string {
   });
 }
 
+/** Only an object's own members are read, so it must inherit nothing but methods. */
+export function refuseHidden(options: unknown): void {
+  if (typeof options !== "object" || options === null) throw invalid("the options must be an object");
+  for (let parent = Object.getPrototypeOf(options); parent && Object.getPrototypeOf(parent); parent = Object.getPrototypeOf(parent)) {
+    const isMethod = (key: PropertyKey): boolean => typeof Object.getOwnPropertyDescriptor(parent, key)?.value === "function";
+    if (!Reflect.ownKeys(parent).every(isMethod)) throw invalid("the options must be a plain object, with no inherited members");
+  }
+}
+
 export function refuseUnknown(options: unknown, known: readonly string[]): void {
   if (typeof options !== "object" || options === null) throw invalid(`expected an object with ${known.join(", ")}`);
+  refuseHidden(options);
   const [unknown] = Object.entries(options).find(([name, value]) => value !== undefined && !known.includes(name)) ?? [];
   if (unknown !== undefined) throw invalid(`unknown option ${unknown}; expected one of ${known.join(", ")}`);
   const [empty] = Object.entries(options).find(([, value]) => value === null) ?? [];

@@ -2,7 +2,7 @@
 import { setImmediate } from "node:timers/promises";
 import { VigilError, callListener, invalid, isClosing } from "./error.js";
 import { type Feed, type NativeSession, addon } from "./native.js";
-import { toJson } from "./options.js";
+import { refuseHidden, toJson } from "./options.js";
 import type { Health, Notice, QueryOptions } from "./types.js";
 
 /** A collection as its path has it. */
@@ -30,12 +30,15 @@ export class Session {
   readonly native: NativeSession;
   readonly #listener: Listener | undefined;
   readonly #closing = new AbortController();
+  #isLent = false;
 
   constructor(purpose: Purpose, subject: string | object, options: DropInOptions, listener?: Listener) {
-    if (typeof options !== "object" || options === null) throw invalid("the options must be an object");
+    refuseHidden(options);
     const { signal, ...others } = options;
     if (signal !== undefined && typeof signal?.addEventListener !== "function") throw invalid("signal must be an AbortSignal");
-    this.native = new addon.Session(purpose, toJson(subject), toJson(others), process.env, extraAuthorities());
+    // A drop-in brings its whole kubeconfig, and its original heeds no variable of a proxy.
+    const variables = purpose === "dropIn" ? {} : process.env;
+    this.native = new addon.Session(purpose, toJson(subject), toJson(others), variables, extraAuthorities());
     this.#listener = listener;
     this.closed.addEventListener("abort", () => this.native.close());
     if (signal?.aborted) this.#closing.abort(signal.reason);
@@ -47,8 +50,8 @@ export class Session {
     return this.#closing.signal;
   }
 
-  close(): void {
-    this.#closing.abort(new VigilError({ kind: "Closed", message: "the watch was closed" }));
+  close(reason: unknown = new VigilError({ kind: "Closed", message: "the watch was closed" })): void {
+    this.#closing.abort(reason);
   }
 
   health(): Health {
@@ -80,13 +83,32 @@ export class Session {
     }
   }
 
+  /** Readies the one loop of this session for the program. A generator would put off an early end until its next item. */
+  lend<Item>(loop: AsyncGenerator<Item, void>): AsyncGenerator<Item, void> {
+    if (this.#isLent) throw invalid("it can be iterated only once");
+    this.#isLent = true;
+    const [leave, fail] = [loop.return.bind(loop), loop.throw.bind(loop)];
+    loop.return = (value) => {
+      this.close();
+      return leave(value);
+    };
+    loop.throw = (error) => {
+      this.close();
+      return fail(error);
+    };
+    return loop;
+  }
+
   /** Its pending call is what keeps the process alive while the watch is open. */
   async #passNotices(): Promise<void> {
+    let isStale = false;
     for (let json; (json = await this.native.nextNotice()) && !this.closed.aborted; ) {
       const notice: Notice = JSON.parse(json);
+      if (notice.type === "Live" && !isStale) continue;
       callListener(() => this.#listener?.("notice", notice));
-      if (notice.type === "Stale") callListener(() => this.#listener?.("stale", this.health()));
-      if (notice.type === "Live") callListener(() => this.#listener?.("live", this.health()));
+      if (notice.type !== "Stale" && notice.type !== "Live") continue;
+      isStale = notice.type === "Stale";
+      callListener(() => this.#listener?.(isStale ? "stale" : "live", this.health()));
     }
   }
 }

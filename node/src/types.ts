@@ -107,7 +107,9 @@ export interface WaitEntry {
   namespace: string | null;
   name: string;
   state: "met" | "waiting" | "missing" | "failed" | "stuck";
-  /** What holds it up, in words. */
+  /** What sort of thing holds it up, such as `missing` or `state`. */
+  hindrance?: string;
+  /** The same in words. */
   reason: string;
   /** What its pods and its events say. */
   causes: { pod?: string; container?: string; reason: string; exitCode?: number; message: string }[];

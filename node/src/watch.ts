@@ -1,5 +1,4 @@
-import { EventEmitter } from "node:events";
-import { invalid } from "./error.js";
+import { Emitter, HEALTH_EVENTS } from "./emitter.js";
 import { Session } from "./session.js";
 import type { Health, HealthEvents, KubernetesObject, QueryOptions, WatchEvent } from "./types.js";
 
@@ -19,20 +18,17 @@ export function watch<T = KubernetesObject>(kind: string, options: WatchOptions 
 }
 
 /** It starts when it is iterated, and closes when the loop is left. A slow loop slows it down and loses nothing. */
-export class Watch<T = KubernetesObject> extends EventEmitter<HealthEvents> implements AsyncIterable<WatchEvent<T>> {
+export class Watch<T = KubernetesObject> extends Emitter<HealthEvents> implements AsyncIterable<WatchEvent<T>> {
   readonly #session: Session;
-  #isIterated = false;
 
   /** @internal */
   constructor(kind: string, options: WatchOptions) {
-    super();
+    super(HEALTH_EVENTS);
     this.#session = new Session("watch", kind, options, (event, value) => this.emit<string>(event, value));
   }
 
   [Symbol.asyncIterator](): AsyncGenerator<WatchEvent<T>, void> {
-    if (this.#isIterated) throw invalid("a watch can be iterated only once");
-    this.#isIterated = true;
-    return this.#session.iterate((native) => native.watch());
+    return this.#session.lend(this.#session.iterate((native) => native.watch()));
   }
 
   health(): Health {

@@ -9,6 +9,7 @@ describe("a cache's events, indexes and reads", { concurrency: true }, () => {
     const { kubeconfig, namespace, create, set, remove } = await stage(test);
     await create("a");
     const [maps, log] = [await cache("cm", { kubeconfig }), []];
+    maps.removeAllListeners();
     const read = () => maps.get(namespace, "a")?.data.value;
     maps.on("update", (object, old) => log.push(`${old.data.value} to ${object.data.value}, reads ${read()}`));
     maps.on("delete", (object) => log.push(`delete ${object.data.value}, reads ${read()}`));
@@ -37,6 +38,7 @@ describe("a cache's events, indexes and reads", { concurrency: true }, () => {
     assert.throws(() => names("value", "first"), { kind: "Closed" });
     assert.equal(maps.lastKnown().byIndex("value", "first").length, 1);
     await assert.rejects(cache("cm", { kubeconfig, indexes: { bad: "{.a[" } }), { kind: "InvalidInput", message: /index "bad"/ });
+    await assert.rejects(cache("cm", { kubeconfig, metadataOnly: true, indexes: { value: "{.data.value}" } }), /drop metadataOnly/);
   });
 
   it("an unchanged object is parsed once, and no reader can change it for the next", async (test) => {

@@ -153,6 +153,22 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
     await assert.rejects(Array.fromAsync(watch("cm", { kubeconfig: powerless.kubeconfig })), { statusCode: 403 });
   });
 
+  it("options that would be lost, and events that never come, are refused", () => {
+    for (const options of [Object.create({ name: "a" }), new Map([["name", "a"]]), Promise.resolve({}), AbortSignal.abort()]) {
+      assert.throws(() => watch("cm", options), { kind: "InvalidInput", message: /plain object/ });
+    }
+    assert.throws(() => watch("cm").on("add", () => {}), { kind: "InvalidInput" });
+  });
+
+  it("leaving a loop closes the watch while an event is awaited", async (test) => {
+    const configMaps = watch("cm", { kubeconfig: (await stage(test)).kubeconfig });
+    const events = configMaps[Symbol.asyncIterator]();
+    await events.next();
+    const awaited = events.next();
+    await events.return();
+    assert.deepEqual([(await awaited).done, configMaps.health().state], [true, "ended"]);
+  });
+
   it("a message spells an option as JavaScript does", async (test) => {
     const { kubeconfig } = await stage(test);
     await assert.rejects(cache("cm", { kubeconfig, auditInterval: 30 }), { message: /^auditInterval must be 1s or more/ });

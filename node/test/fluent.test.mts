@@ -69,7 +69,7 @@ describe("kube-vigil/fluent", () => {
     assert.deepEqual([calls, attempts], [["DELETED gone"], [1, 2]]);
   });
 
-  it("a successor waits for the deletion that the callback threw on, and a stuck callback shows as lag", async (test) => {
+  it("a callback that keeps throwing, and one that is stuck, show as lag", async (test) => {
     const { namespace, create, remove } = await stageAsDefault(test);
     await create("a");
     const taken = [];
@@ -82,14 +82,11 @@ describe("kube-vigil/fluent", () => {
     const watcher = new Watcher(kind.ConfigMap, { namespace }, callback, { resyncDelaySec: 0.1 });
     await watcher.start();
     await remove("a");
-    await create("a");
     await create("b");
-    await until(() => taken.includes("ADDED b"));
-    await sleep(600);
-    assert.ok(watcher.health().consumerLagSeconds >= 0.5);
+    await until(() => taken.includes("ADDED b") && watcher.health().consumerLagSeconds >= 0.5);
     isFailing = false;
-    await until(() => taken.length === 4);
-    assert.deepEqual(taken, ["ADDED a", "ADDED b", "DELETED a", "ADDED a"]);
+    await until(() => taken.length === 3 && watcher.health().consumerLagSeconds < 0.5);
+    assert.deepEqual(taken, ["ADDED a", "ADDED b", "DELETED a"]);
     await create("stuck");
     await until(() => watcher.health().consumerLagSeconds > 1);
     watcher.close();

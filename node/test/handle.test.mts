@@ -1,5 +1,8 @@
 import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
+import { text } from "node:stream/consumers";
 import { describe, it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { handle } from "kube-vigil";
@@ -96,12 +99,74 @@ describe("handle", { concurrency: true }, () => {
     assert.deepEqual(log, ["a", "aborted", "b", "returned", "a"]);
   });
 
+  it("a leader that was paused starts no call once its term is over", { skip: process.platform !== "linux" }, async (test) => {
+    const { kubeconfig, create } = await stage(test);
+    for (const name of "abcdefgh") await create(name);
+    const script = `import { handle } from "kube-vigil";
+      let calls = 0;
+      const handling = await handle("cm", () => {
+        if (!handling.isLeader) console.log("a call with no term");
+        if (++calls === 3) process.kill(process.pid, "SIGSTOP");
+      }, { leaderElect: "handlers", concurrency: 8 });
+      handling.once("synced", () => handling.close());
+      console.log(process.pid);`;
+    const leader = spawn(process.execPath, ["--input-type=module", "-e", script], { env: { ...process.env, KUBECONFIG: kubeconfig } });
+    test.after(() => leader.kill("SIGKILL"));
+    const output = text(leader.stdout);
+    await until(() => readFileSync(`/proc/${leader.pid}/stat`, "utf8").includes(") T "));
+    await sleep(13_000);
+    leader.kill("SIGCONT");
+    assert.equal(await output, `${leader.pid}\n`);
+  });
+
+  it("the signal aborts the calls, and the Lease is kept until they have returned", async (test) => {
+    const { kubeconfig, create } = await stage(test);
+    await create("a");
+    const [log, stop, options] = [[], new AbortController(), { kubeconfig, leaderElect: "handlers" }];
+    const handler = async (_, { signal }) => {
+      log.push("first");
+      await once(signal, "abort");
+      await sleep(4000);
+      log.push("returned");
+    };
+    await handle("cm", handler, { ...options, signal: stop.signal });
+    await until(() => log.length > 0);
+    const second = await handle("cm", () => log.push("second"), options);
+    stop.abort();
+    await until(() => log.includes("second"));
+    await second.close();
+    assert.deepEqual(log, ["first", "returned", "second"]);
+    await assert.rejects(handle("cm", handler, { kubeconfig, signal: AbortSignal.abort("why") }), (error) => error === "why");
+  });
+
+  it("a call of a past term keeps its place and holds up a close, and live follows stale", async (test) => {
+    const { kubeconfig, link, create } = await stage(test);
+    for (const name of ["a", "b"]) await create(name);
+    const [log, release] = [[], Promise.withResolvers()];
+    const handler = ({ object }) => log.push(object.metadata.name) && release.promise;
+    const handling = await handle("cm", handler, { kubeconfig, leaderElect: "handlers", maxStaleness: 5000 });
+    await until(() => log.length > 0);
+    link.cut();
+    await once(handling, "stale");
+    await until(() => !handling.isLeader);
+    link.heal();
+    await once(handling, "live");
+    await until(() => handling.isLeader && handling.health().synced);
+    await sleep(500);
+    const closed = handling.close().then(() => log.push("closed"));
+    await sleep(1000);
+    log.push("released");
+    release.resolve();
+    await closed;
+    assert.deepEqual(log, ["a", "released", "closed"]);
+  });
+
   it("a refusal is an error, bad input is refused, and a closed handler lets the process end", async (test) => {
     const [{ kubeconfig }, powerless] = [await stage(test), await stage(test, { token: process.env.POWERLESS_TOKEN })];
     const refused = await handle("cm", () => {}, { kubeconfig: powerless.kubeconfig });
     assert.equal((await once(refused, "error"))[0].statusCode, 403);
     await assert.rejects(handle("cm", () => {}, { kubeconfig, concurrency: 0 }), { kind: "InvalidInput" });
-    await assert.rejects(handle("cm", { kubeconfig }), { kind: "InvalidInput" });
+    for (const handler of [{}, function* () {}]) await assert.rejects(handle("cm", handler, { kubeconfig }), { kind: "InvalidInput" });
     const script = `import { handle } from "kube-vigil";
       const handling = await handle("cm", () => {}, { leaderElect: "handlers" });
       handling.on("synced", () => handling.close().then(() => console.log("closed")));`;

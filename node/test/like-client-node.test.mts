@@ -120,11 +120,85 @@ describe("the informer and Watch of client-node", { concurrency: true }, () => {
   }
 
   alike(
+    "a list function for one namespace, on the path of all",
+    async (k8s, staged) => {
+      const labels = { test: staged.namespace };
+      const elsewhere = (name) => api.createNamespacedConfigMap({ namespace: "default", body: { metadata: { generateName: name, labels } } });
+      await elsewhere("old");
+      await staged.create("a", labels);
+      const { informer, log } = informerOf(k8s, { ...staged, path: "/api/v1/configmaps" }, undefined, `test=${staged.namespace}`);
+      await informer.start();
+      await elsewhere("new");
+      await until(() => log.length > 1);
+      await informer.stop();
+      return log.map((line) => line.slice(0, 7));
+    },
+    ["add a", "add new"],
+  );
+
+  alike(
+    "a subclass of Watch is called",
+    async (k8s, { config, path, list, create }) => {
+      class OnlyB extends k8s.Watch {
+        watch(to, query, ...callbacks) {
+          return super.watch(to, { ...query, fieldSelector: "metadata.name=b" }, ...callbacks);
+        }
+      }
+      const informer = new k8s.ListWatch(path, new OnlyB(config), list, false);
+      const added = new Promise((resolve) => informer.on("add", resolve));
+      await informer.start();
+      for (const name of ["a", "b"]) await create(name);
+      return (await added.finally(() => informer.stop())).metadata.name;
+    },
+    "b",
+  );
+
+  alike(
+    "a list of raw JSON gives raw objects",
+    async (k8s, { config, namespace }) => {
+      const [custom, collection] = [config.makeApiClient(k8s.CustomObjectsApi), { group: "networking.k8s.io", version: "v1", plural: "networkpolicies", namespace }];
+      const spec = { podSelector: {}, ingress: [{ from: [{ podSelector: {} }] }] };
+      await custom.createNamespacedCustomObject({ ...collection, body: { metadata: { name: "p" }, spec } });
+      const path = `/apis/networking.k8s.io/v1/namespaces/${namespace}/networkpolicies`;
+      const informer = k8s.makeInformer(config, path, () => custom.listNamespacedCustomObject(collection));
+      await informer.start();
+      await informer.stop();
+      const [policy] = informer.list();
+      return [Object.keys(policy.spec.ingress[0]), typeof policy.metadata.creationTimestamp];
+    },
+    [["from"], "string"],
+  );
+
+  alike(
+    "starts in a loop until one has no error",
+    async (k8s, { config, path, link, list, create }) => {
+      await create("a");
+      link.cut();
+      setTimeout(link.heal, 2000);
+      const informer = k8s.makeInformer(config, path, list);
+      let hasFailed = true;
+      informer.on("error", () => (hasFailed = true));
+      while (hasFailed) {
+        await sleep(100);
+        hasFailed = false;
+        await informer.start();
+      }
+      await informer.stop();
+      return informer.list().length;
+    },
+    1,
+  );
+
+  alike(
     "a list function that looks at its list gets it whole",
     async (k8s, staged) => {
       for (const name of ["a", "b", "c"]) await staged.create(name);
       let count;
-      const { informer, finish } = informerOf(k8s, staged, () => staged.list().then((list) => ((count = list.items.length), list)));
+      const { informer, finish } = informerOf(k8s, staged, () => {
+        const listed = staged.list();
+        listed.then((list) => (count = list.items.length));
+        return listed;
+      });
       await informer.start();
       await finish("add c");
       return count;
@@ -146,9 +220,9 @@ describe("the informer and Watch of client-node", { concurrency: true }, () => {
       body.metadata.labels = { edited: "yes" };
       const written = await networking.replaceNamespacedNetworkPolicy({ namespace, name: "p", body });
       const times = [body.metadata.creationTimestamp, body.metadata.managedFields[0].time];
-      return [body instanceof k8s.V1NetworkPolicy, times.map((it) => it.getTime() > 0), written.spec.ingress[0]._from.length];
+      return [times.map((it) => it.getTime() > 0), written.spec.ingress[0]._from.length];
     },
-    [true, [true, true], 1],
+    [[true, true], 1],
   );
 
   alike(

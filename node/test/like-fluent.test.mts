@@ -1,5 +1,7 @@
 // Each program runs on kubernetes-fluent-client and on the drop-in, under the same faults, and must see the same.
 import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
+import { delimiter } from "node:path";
 import { it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { ApiextensionsV1Api } from "@kubernetes/client-node";
@@ -110,6 +112,41 @@ alike(
     return [(await finish("ADDED once")).map((call) => call.split(" ")[1]), [...errors]];
   },
   [["once", "first"], ["not yet"]],
+);
+
+alike(
+  "a deletion whose callback always throws holds up no successor",
+  async ({ K8s, kind }, { namespace, create, remove }) => {
+    await create("a");
+    const { watcher, log } = watcherOf(K8s(kind.ConfigMap).InNamespace(namespace), (_, phase) => assert.notEqual(phase, "DELETED"));
+    await watcher.start();
+    await remove("a");
+    await create("a");
+    await until(() => log.length > 1);
+    watcher.close();
+    return log;
+  },
+  ["ADDED a", "ADDED a"],
+);
+
+alike(
+  "of several kubeconfigs, the watch takes the context that the verbs take",
+  async ({ K8s, kind }, { kubeconfig, config, namespace, create }) => {
+    const powerless = {
+      clusters: [{ name: "other", cluster: { server: config.clusters[0].server, "certificate-authority-data": config.clusters[0].caData } }],
+      users: [{ name: "other", user: { token: process.env.POWERLESS_TOKEN } }],
+      contexts: [{ name: "other", context: { cluster: "other", user: "other" } }],
+      "current-context": "other",
+    };
+    writeFileSync(`${kubeconfig}.first`, JSON.stringify(powerless));
+    process.env.KUBECONFIG = `${kubeconfig}.first${delimiter}${kubeconfig}`;
+    await create("a");
+    const { watcher, log } = watcherOf(K8s(kind.ConfigMap).InNamespace(namespace));
+    await watcher.start();
+    watcher.close();
+    return log;
+  },
+  ["ADDED a"],
 );
 
 alike(

@@ -121,7 +121,8 @@ impl Callbacks {
             self.due.insert(number, key);
         } else if let Some(until) = backlog[0].rests_until.take() {
             self.resting.remove(&(until, backlog[0].number));
-            if backlog[0].is_deletion() {
+            // No later state stands for a deletion, so that gets a last try.
+            if matches!(backlog[0].event, Event::Deleted { .. }) {
                 self.due.insert(backlog[0].number, key);
             } else {
                 self.move_on(key);
@@ -164,12 +165,6 @@ impl Callbacks {
     }
 }
 
-impl Call {
-    fn is_deletion(&self) -> bool {
-        matches!(self.event, Event::Deleted { .. })
-    }
-}
-
 impl Source for Callbacks {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<String>>> {
         let item = match self.take_in(cx)? {
@@ -191,7 +186,7 @@ impl Source for Callbacks {
         let Some(key) = self.running.remove(&number) else { return };
         let Some(backlog) = self.backlogs.get_mut(&key) else { return };
         self.untried -= usize::from(std::mem::take(&mut backlog[0].is_untried_first));
-        if failure.is_none() || backlog.len() > 1 && !backlog[0].is_deletion() {
+        if failure.is_none() || backlog.len() > 1 {
             return self.move_on(key);
         }
         let until = *backlog[0].rests_until.insert(Instant::now() + self.retry_delay);

@@ -49,7 +49,6 @@ impl Connection {
         open.retain(|_, connection| connection.strong_count() > 0);
         let connection = open.get(&key).and_then(Weak::upgrade);
         let connection = connection.unwrap_or_else(|| Self::new(options, host).into());
-        connection.renew(kubeconfig_text.clone().unwrap_or_default());
         open.insert(key, Arc::downgrade(&connection));
         connection
     }
@@ -60,7 +59,8 @@ impl Connection {
             .context(&options.context)
             .environment(host.variables.clone())
             .extra_authorities(&host.extra_authorities);
-        let kubeconfig_text = Arc::<Mutex<String>>::default();
+        let kubeconfig_text =
+            Arc::new(Mutex::new(options.kubeconfig_text.clone().unwrap_or_default()));
         if options.kubeconfig_text.is_some() {
             let text = kubeconfig_text.clone();
             builder = builder.kubeconfig_text(move || text.lock().clone());
@@ -73,7 +73,11 @@ impl Connection {
     }
 
     pub(crate) fn renew(&self, kubeconfig_text: String) {
-        *self.kubeconfig_text.lock() = kubeconfig_text;
+        let old = std::mem::replace(&mut *self.kubeconfig_text.lock(), kubeconfig_text.clone());
+        // It may now be another user's than its key says.
+        if old != kubeconfig_text {
+            OPEN.lock().retain(|_, open| !std::ptr::eq(open.as_ptr(), self));
+        }
     }
 }
 

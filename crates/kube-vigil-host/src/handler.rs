@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
 use kube_vigil::{ApiKind, Handling, ObjectKey, Role};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -30,6 +30,10 @@ struct Calls {
     /// A call has no reply once it is cancelled. It may run on all the same, so its name stays taken.
     running: HashMap<u64, (ObjectKey, Option<Reply>)>,
     numbered: u64,
+    /// Cancelled calls count against it too.
+    concurrency: usize,
+    roles: BoxStream<'static, Role>,
+    role: Arc<Mutex<Role>>,
     ended: BoxFuture<'static, kube_vigil::Result<()>>,
 }
 
@@ -44,9 +48,8 @@ impl Session {
                 let _ = ask.send((event, reply));
                 outcome.map(|outcome| outcome.unwrap_or_else(|_| Err("it was closed".into())))
             });
-            if let Some(objects) = self.options.concurrency {
-                builder = builder.concurrency(objects);
-            }
+            let concurrency = self.options.concurrency.unwrap_or(1);
+            builder = builder.concurrency(concurrency);
             if let Some(file) = &self.options.checkpoint {
                 builder = builder.checkpoint_file(file);
             }
@@ -54,16 +57,23 @@ impl Session {
                 builder = builder.leader_elect(lease.as_str());
             }
             let handling = builder.start().await?;
-            let present = self.handler.role.clone();
-            let monitors = handling.roles().map(move |role| {
-                *present.lock() = role.clone();
-                role.monitors()[0].clone()
-            });
+            let monitors = handling.roles().map(|role| role.monitors()[0].clone());
             self.status.follow_each(handling.monitor(), monitors);
-            let (kind, ended) = (query.api_kind().clone(), handling.ended().boxed());
+            let mut roles = handling.roles().boxed();
+            *self.handler.role.lock() = roles.next().await.unwrap_or_default();
+            let calls = Calls {
+                kind: query.api_kind().clone(),
+                asked,
+                waiting: VecDeque::new(),
+                running: HashMap::new(),
+                numbered: 0,
+                concurrency,
+                roles,
+                role: self.handler.role.clone(),
+                ended: handling.ended().boxed(),
+            };
             *self.handler.handling.lock() = Some(handling);
-            let (waiting, running) = Default::default();
-            Ok(self.open_feed(Calls { kind, asked, waiting, running, numbered: 0, ended }))
+            Ok(self.open_feed(calls))
         })
         .await
     }
@@ -96,6 +106,13 @@ impl Calls {
             self.waiting.push_back(call);
         }
         self.waiting.retain(|(_, reply)| !reply.is_closed());
+        while let Poll::Ready(Some(role)) = self.roles.poll_next_unpin(cx) {
+            *self.role.lock() = role;
+        }
+        // After a pause of the process, the term can be over before the handler has cancelled anything.
+        if !self.role.lock().is_leader() || self.running.len() >= self.concurrency {
+            return None;
+        }
         let is_taken = |key| self.running.values().any(|(running, _)| *running == key);
         let is_free = |(event, _): &(Event, Reply)| event.id().is_none_or(|id| !is_taken(id.key()));
         let (event, reply) = self.waiting.remove(self.waiting.iter().position(is_free)?)?;

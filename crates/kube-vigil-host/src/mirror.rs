@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt};
 use kube_vigil::{ObjectKey, Query, Watch};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::{Error, Event, Feed, Result, Session, callbacks::Callbacks, json, to_json};
+use crate::{Event, Feed, Result, Session, callbacks::Callbacks, to_json};
 
 /// It outlives sessions, so that a restart goes on where the program has stopped. Clones share it.
 #[derive(Clone, Default)]
@@ -35,18 +34,6 @@ impl Mirror {
 }
 
 impl Session {
-    /// Gives every event, and applies each to `mirror` as it is taken.
-    pub async fn follow(&self, mirror: &Mirror) -> Result<Arc<Feed>> {
-        self.run(async {
-            let query = self.query(None).await?;
-            let watch = self.watch_for(&query, mirror)?;
-            let (kind, mirror) = (query.api_kind().clone(), mirror.clone());
-            let events = watch.map_ok(move |event| json::of_event(&mirror.apply(event), &kind));
-            Ok(self.open_feed(events.map_err(Error::from).boxed()))
-        })
-        .await
-    }
-
     /// Gives a `CALL` for every event, in order for each name and concurrently across names. A call
     /// that has failed comes again, unless the object changes first.
     ///
@@ -56,18 +43,17 @@ impl Session {
         self.run(async {
             let query = self.query(None).await?.retry_refusals().relist_if_expired();
             let (watch, delay) = (self.watch_for(&query, mirror)?, self.options.retry_delay);
+            self.status.follow(watch.monitor());
             let kind = query.api_kind().clone();
             Ok(self.open_feed(Callbacks::new(watch, mirror.clone(), kind, delay.map(|it| it.0))))
         })
         .await
     }
 
-    fn watch_for(&self, query: &Query<Value>, mirror: &Mirror) -> Result<Watch<Value>> {
+    pub(crate) fn watch_for(&self, query: &Query<Value>, mirror: &Mirror) -> Result<Watch<Value>> {
         let mut mirror = mirror.0.lock();
         // A later session may have the mirror by now.
         self.check_open()?;
-        let watch = query.watch_for(&mut mirror);
-        self.status.follow(watch.monitor());
-        Ok(watch)
+        Ok(query.watch_for(&mut mirror))
     }
 }

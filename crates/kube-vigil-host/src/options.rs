@@ -110,6 +110,16 @@ impl Options {
             let all = spelling("all_namespaces");
             return Err(invalid(format!("give namespace or {all}, not both")));
         }
+        let is_outside =
+            |path: &&String| !path.trim_start_matches(['{', '$', '.']).starts_with("metadata");
+        if let Some(path) =
+            options.indexes.values().find(is_outside).filter(|_| options.metadata_only)
+        {
+            let option = spelling("metadata_only");
+            return Err(invalid(format!(
+                "an index of {path} needs whole objects, so drop {option}"
+            )));
+        }
         if options.container.is_some() && options.all_containers {
             let all = spelling("all_containers");
             return Err(invalid(format!("give container or {all}, not both")));

@@ -13,7 +13,7 @@ use tokio::{runtime::Handle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Feed, Host, Result,
+    Error, Feed, Host, Mirror, Result,
     connection::Connection,
     error::invalid,
     expiry,
@@ -54,7 +54,8 @@ impl Session {
         let mut purpose = serde_json::from_value(purpose.into()).map_err(invalid)?;
         let mut subject = if purpose == Purpose::Wait && parse::<Value>(subject)?.is_object() {
             purpose = Purpose::WaitForRelease;
-            Subject::Release(parse(subject)?)
+            let forms = "expected a kind, or an object with either files or manifest";
+            Subject::Release(parse(subject).map_err(|_| invalid(forms))?)
         } else {
             Subject::Kind(parse(subject)?)
         };
@@ -78,16 +79,26 @@ impl Session {
         })
     }
 
-    /// Starts a watch, which a slow program slows down.
-    pub async fn watch(&self) -> Result<Arc<Feed>> {
+    /// Starts a watch, which a slow program slows down. Each event is applied to `mirror` as it is taken.
+    pub async fn watch(&self, mirror: Option<Mirror>) -> Result<Arc<Feed>> {
         let limit = self.options.timeout.map_or(Duration::MAX, |limit| limit.0);
         self.run(async {
             let query = timeout(limit, self.query(None)).await;
             let query = query.map_err(|_| expiry::not_live(State::Syncing))??;
-            let (watch, kind) = (query.watch(), query.api_kind().clone());
+            let watch = match &mirror {
+                Some(mirror) => self.watch_for(&query, mirror)?,
+                None => query.watch(),
+            };
             self.status.follow(watch.monitor());
-            let events = expiry::end_after(watch, self.time_left(limit));
-            Ok(self.open_feed(events.map_ok(move |event| json::of_event(&event, &kind)).boxed()))
+            let kind = query.api_kind().clone();
+            let events =
+                expiry::end_after(watch, self.time_left(limit)).map_ok(
+                    move |event| match &mirror {
+                        Some(mirror) => json::of_event(&mirror.apply(event), &kind),
+                        None => json::of_event(&event, &kind),
+                    },
+                );
+            Ok(self.open_feed(events.boxed()))
         })
         .await
     }

@@ -39,33 +39,30 @@ impl Status {
     }
 
     pub(crate) fn follow(&self, monitor: Monitor) {
-        let notices = monitor.notices();
+        let notices = notices_of(&monitor, self.spelling);
         self.pass_on(monitor, notices);
     }
 
-    /// For a handler under a Lease, which has a new watch in each role.
+    /// For a handler under a Lease, which has a new watch in each role. Each says `Live` once it is,
+    /// because the one before it may have ended stale.
     pub(crate) fn follow_each(
         &self,
         first: Monitor,
         all: impl Stream<Item = Monitor> + Send + 'static,
     ) {
-        let present = self.monitor.clone();
-        self.pass_on(first, all.flat_map(move |monitor| present.lock().insert(monitor).notices()));
+        let (present, spelling) = (self.monitor.clone(), self.spelling);
+        let notices = all.flat_map(move |monitor| {
+            let notices = notices_of(present.lock().insert(monitor.clone()), spelling);
+            let live = async move { monitor.until(|health| health.state == State::Live).await };
+            let live =
+                stream::once(live).filter_map(|it| ready(it.ok().map(|_| json!({"type": "Live"}))));
+            stream::select(notices, live)
+        });
+        self.pass_on(first, notices);
     }
 
-    fn pass_on(&self, monitor: Monitor, notices: impl Stream<Item = Notice> + Send + 'static) {
+    fn pass_on(&self, monitor: Monitor, notices: impl Stream<Item = Value> + Send + 'static) {
         *self.monitor.lock() = Some(monitor);
-        let spelling = self.spelling;
-        let notices = notices.filter_map(move |notice| {
-            ready(match notice {
-                // These are routine, and would wake the program for nothing.
-                Notice::VersionAdvanced { .. } | Notice::Bookmark { .. } => None,
-                Notice::GaveUp { error, .. } => {
-                    Some(json!({"type": "GaveUp", "error": error.respell(spelling)}))
-                }
-                notice => Some(json!(notice)),
-            })
-        });
         if let Some(sender) = self.sender.lock().take() {
             let _ = sender.send(notices.boxed());
         }
@@ -92,4 +89,17 @@ impl Status {
         health.consumer_lag = health.consumer_lag.max(lag);
         json!(health)
     }
+}
+
+fn notices_of(monitor: &Monitor, spelling: Spelling) -> impl Stream<Item = Value> + use<> {
+    monitor.notices().filter_map(move |notice| {
+        ready(match notice {
+            // These are routine, and would wake the program for nothing.
+            Notice::VersionAdvanced { .. } | Notice::Bookmark { .. } => None,
+            Notice::GaveUp { error, .. } => {
+                Some(json!({"type": "GaveUp", "error": error.respell(spelling)}))
+            }
+            notice => Some(json!(notice)),
+        })
+    })
 }

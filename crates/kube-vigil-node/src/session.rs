@@ -33,9 +33,13 @@ impl Session {
     }
 
     #[napi(catch_unwind)]
-    pub fn watch<'env>(&self, env: &'env Env) -> Result<PromiseRaw<'env, Feed>> {
-        let session = self.0.clone();
-        promise(env, async move { session.watch().await.map(Feed) })
+    pub fn watch<'env>(
+        &self,
+        env: &'env Env,
+        mirror: Option<&Mirror>,
+    ) -> Result<PromiseRaw<'env, Feed>> {
+        let (session, mirror) = (self.0.clone(), mirror.map(|it| it.0.clone()));
+        promise(env, async move { session.watch(mirror).await.map(Feed) })
     }
 
     #[napi(catch_unwind)]
@@ -47,12 +51,6 @@ impl Session {
     #[napi(catch_unwind)]
     pub fn subscribe(&self, store: &Store) -> Feed {
         Feed(self.0.subscribe(&store.0))
-    }
-
-    #[napi(catch_unwind)]
-    pub fn follow<'env>(&self, env: &'env Env, mirror: &Mirror) -> Result<PromiseRaw<'env, Feed>> {
-        let (session, mirror) = (self.0.clone(), mirror.0.clone());
-        promise(env, async move { session.follow(&mirror).await.map(Feed) })
     }
 
     #[napi(catch_unwind)]

@@ -1,12 +1,13 @@
 import type { ErrorCallback, KubeConfig, KubernetesObject, ListPromise, ObjectCallback } from "@kubernetes/client-node";
+import * as original from "@kubernetes/client-node";
 import { VigilError, staleError, warn } from "../error.js";
+import { connect } from "../kubeconfig.mjs";
 import type { Session } from "../session.js";
 import type { Change, Health, Notice, WatchEvent } from "../types.js";
-import { connect } from "./connection.mjs";
 import { callListFunction } from "./list-function.mjs";
-import { asModel } from "./models.mjs";
 import { Objects } from "./objects.mjs";
-import { type AgeOptions, type Source, sourceOf } from "./source.mjs";
+import { type AgeOptions, type Source, selectionOf, sourceOf } from "./source.mjs";
+import { Watch } from "./watch.mjs";
 
 type ObjectVerb = "add" | "update" | "delete" | "change";
 type Listener = (argument: never) => void;
@@ -50,7 +51,7 @@ export class ListWatch<T extends KubernetesObject> {
 
   constructor(
     path: string,
-    watch: { config: KubeConfig },
+    watch: Pick<original.Watch, "config"> & Partial<Pick<original.Watch, "watch">> & AgeOptions,
     listFn: ListPromise<T>,
     autoStart: boolean = true,
     labelSelector?: string,
@@ -60,13 +61,22 @@ export class ListWatch<T extends KubernetesObject> {
     this.#watch = watch;
     this.#given = () => sourceOf(path, { labelSelector, fieldSelector });
     this.#listFn = listFn;
-    this.#maxStaleness = options?.maxStaleness;
+    this.#maxStaleness = options?.maxStaleness ?? watch.maxStaleness;
+    if (watch.watch && watch.watch !== Watch.prototype.watch && watch.watch !== original.Watch.prototype.watch) {
+      // A subclass or a mock must be called, and only the original informer calls one.
+      if (!(watch instanceof Watch)) process.emitWarning("this informer has a Watch that is not kube-vigil's, so it does not recover");
+      return new original.ListWatch(path, watch as original.Watch, listFn, autoStart, labelSelector, fieldSelector, options) as never;
+    }
     if (autoStart) void this.start();
   }
 
   /** Resolves once the listeners have had every object, or an `error`. While it runs, this starts nothing. */
   async start(): Promise<void> {
-    if (this.#run) return this.#run.isStarting ? this.#run.started.promise : undefined;
+    if (this.#run?.isSynced) return;
+    if (this.#run) {
+      if (!this.#run.isStarting) Object.assign(this.#run, { isStarting: true, started: Promise.withResolvers<void>() });
+      return this.#run.started.promise;
+    }
     const source = this.#source ?? this.#given();
     const run = { stop: new AbortController(), started: Promise.withResolvers<void>(), isStarting: true, isSynced: false };
     this.#run = run;
@@ -119,10 +129,11 @@ export class ListWatch<T extends KubernetesObject> {
     const { signal } = run.stop;
     try {
       const source = this.#source ?? (await this.#askListFunction(run, given));
-      run.session = await connect(this.#watch.config, source, { maxStaleness: this.#maxStaleness, signal }, (event, value) =>
+      const options = { ...selectionOf(source), maxStaleness: this.#maxStaleness, signal };
+      run.session = await connect(this.#watch.config, source.collection, options, (event, value) =>
         event === "notice" ? this.#hear(run, value) : this.#tellState(event, value),
       );
-      for await (const event of run.session.iterate<WatchEvent<T>>((native) => native.follow(this.#objects.mirror))) {
+      for await (const event of run.session.iterate<WatchEvent<T>>((native) => native.watch(this.#objects.mirror))) {
         if (event.type === "SYNCED") this.#markSynced(run);
         else this.#apply(event, run.isSynced);
       }
@@ -136,7 +147,7 @@ export class ListWatch<T extends KubernetesObject> {
   async #askListFunction(run: Run, given: Source): Promise<Source> {
     const { narrowed, outcome } = callListFunction(this.#watch.config, given, this.#listFn);
     try {
-      this.#isLeftOut = await outcome;
+      ({ isLeftOut: this.#isLeftOut, isRaw: this.#objects.areRaw } = await outcome);
     } catch (error) {
       if (!narrowed || isRefusal(error) || run.stop.signal.aborted) throw error;
       // It is known what to watch, and the watch waits out the trouble.
@@ -147,7 +158,7 @@ export class ListWatch<T extends KubernetesObject> {
   }
 
   #apply({ type, object }: Change<T>, isSynced: boolean): void {
-    const { namespace, name, resourceVersion = "" } = asModel(object).metadata ?? {};
+    const { namespace, name, resourceVersion = "" } = this.#objects.shape(object).metadata ?? {};
     if (type === "DELETED") {
       if (this.#objects.delete(object)) this.#emit("delete", object);
     } else if (!this.#isLeftOut?.(object)) {

@@ -2,11 +2,31 @@
 import { type KubeConfig, type KubernetesObject, type ListPromise, Observable, type RequestContext } from "@kubernetes/client-node";
 import { type Source, parsePath } from "./source.mjs";
 
+type List = Awaited<ReturnType<ListPromise<KubernetesObject>>>;
+
 export interface Listing {
-  /** The informer's source, narrowed by what the function asked the server for. None if that was not seen. */
+  /** The informer's source, with the selectors that the function sent to the server. None if that was not seen. */
   narrowed: Source | undefined;
-  /** Gives a test for the objects that existed, and that the function has left out. */
-  outcome: Promise<(object: KubernetesObject) => boolean>;
+  outcome: Promise<{
+    /** Whether the object existed, and the function has left it out. */
+    isLeftOut: (object: KubernetesObject) => boolean;
+    isRaw: boolean;
+  }>;
+}
+
+/** The answer to a call of client-node's, which shows whether anyone waits for it. */
+class Answer<T> extends Promise<T> {
+  isAwaited = false;
+
+  // oxlint-disable-next-line no-thenable
+  override then<A, B>(...handlers: Parameters<typeof Promise.prototype.then<A, B>>): Promise<A | B> {
+    this.isAwaited = true;
+    return super.then(...handlers);
+  }
+
+  static override get [Symbol.species](): PromiseConstructor {
+    return Promise;
+  }
 }
 
 /**
@@ -14,54 +34,64 @@ export interface Listing {
  * program sees the list, and one object of it is enough. Any other function gets its list whole.
  */
 export function callListFunction(config: KubeConfig, source: Source, listFn: ListPromise<KubernetesObject>): Listing {
-  const [requests, promises] = [[] as RequestContext[], new Set<unknown>()];
-  const unspies = [
-    spy(Object.getPrototypeOf(config), "applySecurityAuthentication", (request) => requests.push(request as RequestContext)),
-    spy(Observable.prototype, "toPromise", (_, promise) => promises.add(promise)),
+  const requests: RequestContext[] = [];
+  const restorers = [
+    intercept(Object.getPrototypeOf(config), "applySecurityAuthentication", (result, request) => {
+      requests.push(request as RequestContext);
+      return result;
+    }),
+    intercept(Observable.prototype, "toPromise", (result) => Answer.resolve(result)),
   ];
-  let list: ReturnType<typeof listFn>;
+  let list: Promise<List>;
   try {
     list = listFn();
   } catch (error) {
     list = Promise.reject(error);
   } finally {
-    for (const unspy of unspies) unspy();
+    for (const restore of restorers) restore();
   }
   const request = requests.length === 1 ? requests[0] : undefined;
-  const narrowed = request && narrow(source, request.getUrl().slice(config.getCurrentCluster()?.server.replace(/\/$/, "").length));
-  if (narrowed && promises.has(list)) {
-    request.setQueryParam("limit", "1");
-    return { narrowed, outcome: list.then(() => () => false) };
-  }
-  return { narrowed, outcome: Promise.resolve(list).then(leftOutOf) };
+  const asked = request && parsePath(request.getUrl().slice(config.getCurrentCluster()?.server.replace(/\/$/, "").length));
+  const narrowed = asked && narrow(source, asked);
+  if (!narrowed || !(list instanceof Answer) || list.isAwaited) return { narrowed, outcome: Promise.resolve(list).then(outcomeOfWhole) };
+  request.setQueryParam("limit", "1");
+  const isElsewhere = ({ metadata }: KubernetesObject): boolean => !!asked.namespace && asked.namespace !== metadata?.namespace;
+  const outcome = (list as Promise<List>).then((first) => ({
+    isLeftOut: (object: KubernetesObject) => isElsewhere(object) && existedAt(object, first.metadata?.resourceVersion),
+    isRaw: first.constructor === Object,
+  }));
+  return { narrowed, outcome };
 }
 
-function leftOutOf({ items, metadata }: Awaited<ReturnType<ListPromise<KubernetesObject>>>): (object: KubernetesObject) => boolean {
+function outcomeOfWhole({ items, metadata }: List): Awaited<Listing["outcome"]> {
   const keyOf = (object: KubernetesObject): string => `${object.metadata?.namespace ?? ""}/${object.metadata?.name}`;
-  // After a page, or a list with no version, nothing says which objects it could have had.
-  const version = metadata?._continue ? Number.NaN : Number(metadata?.resourceVersion);
-  const listed = new Set(items?.map(keyOf));
-  return (object) => Number(object.metadata?.resourceVersion) <= version && !listed.has(keyOf(object));
+  // Nothing says which objects a single page could have had.
+  const [version, listed] = [metadata?._continue ? undefined : metadata?.resourceVersion, new Set(items?.map(keyOf))];
+  return {
+    isLeftOut: (object) => existedAt(object, version) && !listed.has(keyOf(object)),
+    isRaw: typeof items?.[0]?.metadata?.creationTimestamp === "string",
+  };
 }
 
-function narrow(source: Source, path: string): Source | undefined {
-  const asked = parsePath(path);
+function existedAt(object: KubernetesObject, version: string | undefined): boolean {
+  return Number(object.metadata?.resourceVersion) <= Number(version);
+}
+
+function narrow(source: Source, asked: Source): Source | undefined {
   const { apiVersion, plural } = source.collection;
-  if (asked?.collection.apiVersion !== apiVersion || asked.collection.plural !== plural) return undefined;
+  if (asked.collection.apiVersion !== apiVersion || asked.collection.plural !== plural) return undefined;
   const query = new URLSearchParams(source.query);
   for (const selector of ["labelSelector", "fieldSelector"]) {
     query.set(selector, [...new Set([query.get(selector), asked.query.get(selector)])].filter(Boolean).join(","));
   }
-  return { ...source, namespace: source.namespace ?? asked.namespace, query };
+  return { ...source, query };
 }
 
-/** Shows `see` the first argument and the result of each call, until the function that this gives is called. */
-function spy(owner: any, method: string, see: (argument: unknown, result: unknown) => void): () => void {
+/** Passes each call's result, with its first argument, through `pass`, until the function that this gives is called. */
+function intercept(owner: any, method: string, pass: (result: unknown, argument: unknown) => unknown): () => void {
   const original = owner[method];
   owner[method] = function (this: unknown, ...args: unknown[]): unknown {
-    const result: unknown = original.apply(this, args);
-    see(args[0], result);
-    return result;
+    return pass(original.apply(this, args), args[0]);
   };
   return () => (owner[method] = original);
 }

@@ -3,7 +3,6 @@
 import * as library from "@kubernetes/client-node";
 
 interface Model {
-  prototype: object;
   attributeTypeMap?: { name: string; baseName: string; type: string }[];
 }
 
@@ -18,9 +17,8 @@ const COLLECTION = /^Array<(.+)>$|^\{ \[key: string\]: (.+); \}$/;
 /** Changes the object in place. That of a custom resource stays as it is, as in client-node. */
 export function asModel<T extends library.KubernetesObject>(object: T): T {
   const type = typeOf(object);
-  if (!type) return object;
-  reviverOf(type)?.(object);
-  return Object.setPrototypeOf(object, models[type]?.prototype ?? Object.prototype);
+  if (type) reviverOf(type)?.(object);
+  return object;
 }
 
 function typeOf({ apiVersion = "", kind }: library.KubernetesObject): string | undefined {

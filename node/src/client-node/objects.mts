@@ -10,6 +10,12 @@ export class Objects<T extends KubernetesObject> {
   readonly mirror: Mirror = new addon.Mirror();
   readonly #namespaces = new Map<string, Names<T>>();
   #hasReader = false;
+  /** The list function gives the server's JSON as it is, as `CustomObjectsApi` does. */
+  areRaw = false;
+
+  shape(object: T): T {
+    return this.areRaw ? object : asModel(object);
+  }
 
   /** Tells whether the name was there already. */
   set(object: T): boolean {
@@ -55,7 +61,7 @@ export class Objects<T extends KubernetesObject> {
   /** The mirror has none in the moment between taking a deletion and telling of it. */
   #parse(names: Names<T>, namespace: string, name: string): T | undefined {
     const json = this.mirror.get(namespace, name);
-    if (json) names.set(name, asModel(JSON.parse(json)));
+    if (json) names.set(name, this.shape(JSON.parse(json)));
     return names.get(name);
   }
 }

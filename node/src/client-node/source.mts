@@ -1,6 +1,6 @@
 // Reads client-node's way of naming a collection: a path, and the parameters of a query.
 import { invalid } from "../error.js";
-import type { Collection } from "../session.js";
+import type { Collection, DropInOptions } from "../session.js";
 
 export interface AgeOptions {
   /** How many milliseconds old the objects may be before they are stale: 5,000 or more. The default is 90 s. */
@@ -15,6 +15,9 @@ export interface Source {
 }
 
 const PATH = /^\/(?:api\/(v[^/]+)|apis\/([^/]+\/[^/]+))(\/watch)?(?:\/namespaces\/([^/]+))?\/([^/]+)(?:\/([^/]+))?\/?$/;
+
+/** The watch takes care of these by itself, or they change nothing that it gives. */
+const PARAMETERS = "labelSelector fieldSelector resourceVersion timeoutSeconds watch allowWatchBookmarks pretty limit".split(" ");
 
 export function parsePath(pathAndQuery: string): Source | undefined {
   const [path = "", ...query] = pathAndQuery.split("?");
@@ -33,4 +36,11 @@ export function sourceOf(path: string, parameters: Record<string, string | numbe
     if (value !== undefined) source.query.set(name, value.toString());
   }
   return source;
+}
+
+export function selectionOf({ namespace, name, query }: Source): DropInOptions {
+  const unknown = query.keys().find((parameter) => !PARAMETERS.includes(parameter));
+  if (unknown) throw invalid(`kube-vigil does not take the parameter ${unknown}`);
+  const [labelSelector, fieldSelector] = [query.get("labelSelector") ?? "", query.get("fieldSelector") ?? ""];
+  return { namespace, allNamespaces: !namespace, name, labelSelector, fieldSelector };
 }

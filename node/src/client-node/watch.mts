@@ -2,10 +2,11 @@ import { EventEmitter } from "node:events";
 import { setImmediate } from "node:timers/promises";
 import { type KubeConfig, Watch as Original } from "@kubernetes/client-node";
 import { VigilError, callListener, invalid, staleError, warn } from "../error.js";
+import { connect } from "../kubeconfig.mjs";
+import { addon } from "../native.js";
 import type { DropInOptions, Session } from "../session.js";
 import type { Health, Notice, WatchEvent } from "../types.js";
-import { connect } from "./connection.mjs";
-import { type AgeOptions, sourceOf } from "./source.mjs";
+import { type AgeOptions, selectionOf, sourceOf } from "./source.mjs";
 
 type Query = Record<string, string | number | boolean | undefined>;
 /** client-node's callbacks are typed so, and must still fit. */
@@ -21,14 +22,14 @@ interface WatchEvents {
 /** In place of @kubernetes/client-node's `Watch`. Once a watch stands, a fault does not end it. */
 export class Watch extends EventEmitter<WatchEvents> {
   static SERVER_SIDE_CLOSE: object = Original.SERVER_SIDE_CLOSE;
-  readonly #maxStaleness: number | undefined;
+  readonly maxStaleness: number | undefined;
 
   constructor(
     public config: KubeConfig,
     options?: AgeOptions,
   ) {
     super();
-    this.#maxStaleness = options?.maxStaleness;
+    this.maxStaleness = options?.maxStaleness;
   }
 
   /**
@@ -37,9 +38,9 @@ export class Watch extends EventEmitter<WatchEvents> {
    */
   async watch(path: string, query: Query, callback: Callback, done: (error: Loose) => void): Promise<AbortController> {
     const [source, controller, standing] = [sourceOf(path, query ?? {}), new AbortController(), Promise.withResolvers<void>()];
-    const options = { ...extentOf(source.query), maxStaleness: this.#maxStaleness, signal: controller.signal };
+    const options = { ...selectionOf(source), ...extentOf(source.query), maxStaleness: this.maxStaleness, signal: controller.signal };
     let stands = false;
-    const session = await connect(this.config, source, options, (event, value) => {
+    const session = await connect(this.config, source.collection, options, (event, value) => {
       if (event === "notice" && !stands && value.error && !["GaveUp", "VersionTooOld"].includes(value.type)) {
         controller.abort(new VigilError(value.error));
       }
@@ -77,7 +78,8 @@ async function deliver(session: Session, callback: Callback, stand: () => void):
     }
   };
   try {
-    for await (const event of session.iterate<WatchEvent>((native) => native.watch())) await give(event);
+    // The mirror has the last state of an object whose deletion only a list shows.
+    for await (const event of session.iterate<WatchEvent>((native) => native.watch(new addon.Mirror()))) await give(event);
   } catch (error) {
     if (!(error instanceof VigilError && error.kind === "VersionExpired")) throw error;
     const { message } = error;

@@ -8,7 +8,7 @@ export { type WatchAction, WatchPhase } from "kubernetes-fluent-client/dist/flue
 export type { Filters, WatchCfg } from "./source.mjs";
 export { WatchEvent } from "./watcher.mjs";
 
-const replaced = replaceWatcher(original);
+const replaced = replaceWatcher(original, import.meta.resolve("kubernetes-fluent-client"));
 export const K8s: Replaced["K8s"] = replaced.K8s;
 export const Watcher: Replaced["Watcher"] = replaced.Watcher;
 export type Watcher<M extends original.GenericClass> = AnyWatcher<M>;

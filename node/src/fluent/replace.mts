@@ -1,8 +1,10 @@
 // Puts our watcher into a copy of kubernetes-fluent-client. The alias for Pepr has the original under another name.
+import { createRequire } from "node:module";
 import type * as Original from "kubernetes-fluent-client";
 import type { GenericClass, KubernetesObject } from "kubernetes-fluent-client";
 import type { WatchAction } from "kubernetes-fluent-client/dist/fluent/shared-types.js";
 import type { K8sFilteredActions, K8sUnfilteredActions, Paths, WatcherType } from "kubernetes-fluent-client/dist/fluent/types.js";
+import type { KubeConfig } from "../kubeconfig.mjs";
 import type { Filters, WatchCfg } from "./source.mjs";
 import { Watcher } from "./watcher.mjs";
 
@@ -24,11 +26,20 @@ export interface Replaced {
 
 type Actions = Record<string, ((...args: unknown[]) => unknown) | undefined>;
 
-export function replaceWatcher(original: Pick<typeof Original, "K8s" | "modelToGroupVersionKind">): Replaced {
+/** `url` is that of the original's main module. */
+export function replaceWatcher(original: Pick<typeof Original, "K8s" | "modelToGroupVersionKind">, url: string): Replaced {
+  // The original's verbs find their cluster so, which is not always as kubectl does. They never impersonate.
+  function kubeconfig(): KubeConfig {
+    const config = new (createRequire(url)("@kubernetes/client-node").KubeConfig)();
+    config.loadFromDefault();
+    delete config.getCurrentUser()?.impersonateUser;
+    return config;
+  }
+
   class OurWatcher<M extends GenericClass> extends Watcher<M> {
     constructor(model: M, filters: Filters, callback: WatchAction<M>, config?: WatchCfg) {
       // The original's table also has the kinds that the program has registered.
-      super(() => filters.kindOverride || original.modelToGroupVersionKind(model.name), filters, callback, config);
+      super({ kind: () => filters.kindOverride || original.modelToGroupVersionKind(model.name), kubeconfig }, filters, callback, config);
     }
   }
 

@@ -2,8 +2,9 @@ import { EventEmitter } from "node:events";
 import type { GenericClass, GroupVersionKind } from "kubernetes-fluent-client";
 import type { WatchAction, WatchPhase } from "kubernetes-fluent-client/dist/fluent/shared-types.js";
 import { VigilError, callListener, staleError } from "../error.js";
+import { type Origin, connect } from "../kubeconfig.mjs";
 import { type Feed, type Mirror, addon } from "../native.js";
-import { type Collection, Session } from "../session.js";
+import type { Collection, Session } from "../session.js";
 import type { Call, Health, Notice } from "../types.js";
 import { type Filters, type WatchCfg, collectionOf, optionsOf } from "./source.mjs";
 
@@ -36,10 +37,16 @@ const ERROR_EVENTS: Record<string, WatchEvent> = {
 
 type Item<M extends GenericClass> = Call<InstanceType<M>> | { type: "LISTED" | "SYNCED" };
 
+/** What the original library knows. */
+interface Library {
+  kind: () => GroupVersionKind | undefined;
+  kubeconfig: Origin;
+}
+
 /** In place of kubernetes-fluent-client's `Watcher`. */
 export class Watcher<M extends GenericClass> {
   readonly events: EventEmitter = new EventEmitter();
-  readonly #kind: () => GroupVersionKind | undefined;
+  readonly #library: Library;
   readonly #filters: Filters;
   readonly #callback: WatchAction<M>;
   readonly #config: WatchCfg;
@@ -54,8 +61,8 @@ export class Watcher<M extends GenericClass> {
   #auditWindow = "";
 
   /** @internal */
-  constructor(kind: () => GroupVersionKind | undefined, filters: Filters, callback: WatchAction<M>, config: WatchCfg = {}) {
-    this.#kind = kind;
+  constructor(library: Library, filters: Filters, callback: WatchAction<M>, config: WatchCfg = {}) {
+    this.#library = library;
     this.#filters = filters;
     this.#callback = callback;
     this.#config = config;
@@ -79,16 +86,17 @@ export class Watcher<M extends GenericClass> {
     this.#controller.abort();
   }
 
-  /** Undefined before the start. */
+  /** Undefined while it has no watch. */
   health(): Health | undefined {
     return this.#session?.health();
   }
 
   async #run(): Promise<void> {
     try {
-      const [collection, mirror] = [collectionOf(this.#kind()), new addon.Mirror()];
+      const [collection, mirror] = [collectionOf(this.#library.kind()), new addon.Mirror()];
+      this.#session = await this.#open(collection);
       let feed: Feed;
-      for await (const item of this.#open(collection).iterate<Item<M>>(async (native) => (feed = await native.callBack(mirror)))) {
+      for await (const item of this.#session.iterate<Item<M>>(async (native) => (feed = await native.callBack(mirror)))) {
         if (item.type === "CALL") {
           void this.#call(feed!, item);
           // A callback that does not wait is settled before the next is chosen, so such calls keep the server's order.
@@ -109,16 +117,15 @@ export class Watcher<M extends GenericClass> {
     }
   }
 
-  #open(collection: Collection): Session {
+  #open(collection: Collection): Promise<Session> {
     const [{ apiVersion, plural }, { namespace }] = [collection, this.#filters];
     this.#path = `/${apiVersion.includes("/") ? "apis" : "api"}/${apiVersion}${namespace ? `/namespaces/${namespace}` : ""}/${plural}`;
     const options = { ...optionsOf(this.#filters, this.#config), signal: this.#controller.signal };
-    this.#session = new Session("dropIn", collection, options, (event, value) => {
+    return connect(this.#library.kubeconfig, collection, options, (event, value) => {
       if (event === "notice") this.#hear(value);
       else if (event === "stale" && this.events.listenerCount(event) === 0) this.#emit(WatchEvent.WATCH_ERROR, staleError(value));
       else this.#emit(event, value);
     });
-    return this.#session;
   }
 
   async #call(feed: Feed, { call, event }: Call<InstanceType<M>>): Promise<void> {

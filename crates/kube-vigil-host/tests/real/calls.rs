@@ -37,7 +37,7 @@ async fn a_failed_call_holds_up_no_sync_and_comes_again_after_the_delay() {
 }
 
 #[tokio::test]
-async fn a_change_ends_the_rest_and_no_successor_overtakes_a_deletion() {
+async fn a_change_ends_the_rest_and_a_deletion_gets_a_last_try_before_its_successor() {
     let stage = Stage::new().await;
     let session = stage.session("dropIn", json!({"RETRY_DELAY": 3_600_000}));
     let feed = session.call_back(&Mirror::default()).await.unwrap();
@@ -51,12 +51,7 @@ async fn a_change_ends_the_rest_and_no_successor_overtakes_a_deletion() {
     expect("DELETED a second", failure()).await;
     stage.create("a").await;
     expect("DELETED a second", failure()).await;
-    stage.create("b").await;
-    expect("ADDED b first", None).await;
-    stage.set("a", "third").await;
-    expect("DELETED a second", None).await;
     expect("ADDED a first", None).await;
-    expect("MODIFIED a third", None).await;
 }
 
 #[tokio::test]

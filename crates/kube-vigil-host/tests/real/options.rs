@@ -32,7 +32,7 @@ fn a_bad_option_is_refused_by_the_name_that_the_host_has_for_it() {
 async fn the_library_s_refusal_is_respelled_in_the_error_the_notice_and_the_health() {
     let stage = Stage::new().await;
     let session = stage.session("watch", json!({"MAX_STALENESS": 30}));
-    let feed = session.watch().await.unwrap();
+    let feed = session.watch(None).await.unwrap();
     let expected = "MAX_STALENESS must be 5s or more, not 30ms";
     assert_eq!(details(next_item(&feed).await.unwrap().unwrap_err()).1, expected);
     let notice = soon("a notice", session.next_notice()).await.unwrap();
@@ -45,7 +45,7 @@ async fn the_longest_durations_are_no_fault() {
     let (stage, long) = (Stage::new().await, 1e22);
     stage.create("a").await;
     let session = stage.session("dropIn", json!({"TIMEOUT": long}));
-    assert_eq!(crate::next_event(&session.watch().await.unwrap()).await, "ADDED a first");
+    assert_eq!(crate::next_event(&session.watch(None).await.unwrap()).await, "ADDED a first");
     let session = stage.session("wait", json!({"TIMEOUT": long}));
     assert_eq!(session.wait(r#""create""#).await.unwrap().len(), 1);
 }

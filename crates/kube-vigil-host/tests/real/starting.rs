@@ -31,7 +31,7 @@ async fn a_close_ends_a_pending_start_and_the_notices() {
         session.next_notice().await;
         session.close();
     };
-    let (feed, ()) = tokio::join!(session.watch(), close);
+    let (feed, ()) = tokio::join!(session.watch(None), close);
     assert_eq!(details(feed.err().unwrap()).0, "Closed");
     soon("the last notice", async { while session.next_notice().await.is_some() {} }).await;
     assert_eq!(session.health()["state"], "ended");
@@ -76,4 +76,18 @@ async fn a_wait_refuses_a_bad_condition_without_the_server() {
         assert_eq!(details(error).0, "InvalidInput");
     }
     assert_eq!(stage.relay.total_connections(), 0);
+}
+
+#[tokio::test]
+async fn a_connection_whose_kubeconfig_was_renewed_serves_no_session_with_the_old_one() {
+    let stage = Stage::new().await;
+    let text = std::fs::read_to_string(&stage.kubeconfig).unwrap();
+    let sessions = [(); 3].map(|()| stage.session("dropIn", json!({"KUBECONFIG_TEXT": text})));
+    let mut connections = Vec::new();
+    for (session, renewed) in sessions.iter().zip([&text, &format!("{text}\n"), &text]) {
+        assert_eq!(crate::next_event(&session.watch(None).await.unwrap()).await, "SYNCED");
+        connections.push(stage.relay.total_connections());
+        session.renew(renewed.clone());
+    }
+    assert_eq!(connections, [1, 1, 2]);
 }

@@ -51,6 +51,6 @@ fn replacements(module: &str) -> String {
     format!(
         "import * as original from \"{ORIGINAL}\";\n\
          import {{ replaceWatcher }} from \"{REPLACE}\";\n\
-         export const {{ {name} }} = replaceWatcher(original);\n"
+         export const {{ {name} }} = replaceWatcher(original, import.meta.resolve(\"{ORIGINAL}\"));\n"
     )
 }

@@ -1,30 +1,31 @@
-// A session with the cluster and the credentials of a KubeConfig, which the program may renew.
+// A drop-in's session, with the cluster and the credentials that its original would use. The program may renew those.
 import { randomUUID } from "node:crypto";
 import type { RequestOptions } from "node:https";
-import type { KubeConfig } from "@kubernetes/client-node";
-import { invalid } from "../error.js";
-import { type DropInOptions, type Listener, Session } from "../session.js";
-import type { Source } from "./source.mjs";
+import { invalid } from "./error.js";
+import { type Collection, type DropInOptions, type Listener, Session } from "./session.js";
+
+/** What is used of client-node's class, in any of its releases. */
+export interface KubeConfig {
+  getCurrentCluster(): { server: string; skipTLSVerify?: boolean; tlsServerName?: string; proxyUrl?: string } | null;
+  getCurrentUser(): { username?: string; password?: string } | null;
+  applyToHTTPSOptions(options: RequestOptions): Promise<void>;
+}
+
+/** The program's own KubeConfig, or a function that loads one anew. */
+export type Origin = KubeConfig | (() => KubeConfig);
 
 const RENEWAL_INTERVAL = 60_000;
-/** The watch takes care of these by itself, or they change nothing that it gives. */
-const PARAMETERS = "labelSelector fieldSelector resourceVersion timeoutSeconds watch allowWatchBookmarks pretty limit".split(" ");
 
-/** Sessions with the same kubeconfig share its renewals, so each KubeConfig must give another. */
-const identities = new WeakMap<KubeConfig, string>();
+/** Sessions with the same kubeconfig share its renewals, so each origin must give another. */
+const identities = new WeakMap<Origin, string>();
 
-export async function connect(config: KubeConfig, source: Source, options: DropInOptions, listener: Listener): Promise<Session> {
-  const { collection, namespace, name, query } = source;
-  const unknown = query.keys().find((parameter) => !PARAMETERS.includes(parameter));
-  if (unknown) throw invalid(`kube-vigil does not take the parameter ${unknown}`);
-  const [labelSelector, fieldSelector] = [query.get("labelSelector") ?? "", query.get("fieldSelector") ?? ""];
-  const selection = { namespace, allNamespaces: !namespace, name, labelSelector, fieldSelector };
-  const session = new Session("dropIn", collection, { ...options, ...selection, kubeconfigText: await kubeconfigOf(config) }, (...news) => {
+export async function connect(origin: Origin, collection: Collection, options: DropInOptions, listener: Listener): Promise<Session> {
+  const session = new Session("dropIn", collection, { ...options, kubeconfigText: await kubeconfigOf(origin) }, (...news) => {
     if (news[0] === "notice" && news[1].error) renew();
     listener(...news);
   });
   // If this fails, the old credentials stay, and the watch tells when the server refuses them.
-  const renew = (): void => void kubeconfigOf(config).then((text) => session.native.renew(text), () => {});
+  const renew = (): void => void kubeconfigOf(origin).then((text) => session.native.renew(text), () => {});
   if (!session.closed.aborted) {
     const timer = setInterval(renew, RENEWAL_INTERVAL).unref();
     session.closed.addEventListener("abort", () => clearInterval(timer));
@@ -33,7 +34,8 @@ export async function connect(config: KubeConfig, source: Source, options: DropI
 }
 
 /** client-node itself works the credentials out, so its plugins and custom authenticators all count. */
-async function kubeconfigOf(config: KubeConfig): Promise<string> {
+async function kubeconfigOf(origin: Origin): Promise<string> {
+  const config = typeof origin === "function" ? origin() : origin;
   const [cluster, request] = [config.getCurrentCluster(), {} as RequestOptions];
   if (!cluster) throw new Error("No currently active cluster");
   await config.applyToHTTPSOptions(request);
@@ -43,7 +45,7 @@ async function kubeconfigOf(config: KubeConfig): Promise<string> {
   const lost = Object.keys(others)[0] ?? (request.pfx && "a PFX") ?? (authorization && !token ? "a scheme other than Bearer" : undefined);
   if (lost) throw invalid(`the KubeConfig authenticates by ${lost}, which kube-vigil cannot send`);
   const { username, password } = token ? {} : (config.getCurrentUser() ?? {});
-  if (!identities.has(config)) identities.set(config, randomUUID());
+  if (!identities.has(origin)) identities.set(origin, randomUUID());
   const ours = {
     server: cluster.server,
     // client-node lets skipTLSVerify win, where kubectl refuses to have both.
@@ -53,7 +55,7 @@ async function kubeconfigOf(config: KubeConfig): Promise<string> {
     "proxy-url": cluster.proxyUrl,
   };
   const user = { token, username, password, as, "client-certificate-data": base64(request.cert), "client-key-data": base64(request.key) };
-  const context = identities.get(config);
+  const context = identities.get(origin);
   return JSON.stringify({
     clusters: [{ name: "KubeConfig", cluster: ours }],
     users: [{ name: "KubeConfig", user }],
