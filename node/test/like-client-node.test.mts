@@ -126,12 +126,11 @@ describe("the informer and Watch of client-node", { concurrency: true }, () => {
       const elsewhere = (name) => api.createNamespacedConfigMap({ namespace: "default", body: { metadata: { generateName: name, labels } } });
       await elsewhere("old");
       await staged.create("a", labels);
-      const { informer, log } = informerOf(k8s, { ...staged, path: "/api/v1/configmaps" }, undefined, `test=${staged.namespace}`);
+      const { informer, log, finish } = informerOf(k8s, { ...staged, path: "/api/v1/configmaps" }, undefined, `test=${staged.namespace}`);
       await informer.start();
       await elsewhere("new");
       await until(() => log.length > 1);
-      await informer.stop();
-      return log.map((line) => line.slice(0, 7));
+      return (await finish(log[1])).map((line) => line.slice(0, 7));
     },
     ["add a", "add new"],
   );
