@@ -52,6 +52,13 @@ impl Files {
                     profile.cluster.origin
                 ));
             }
+            // The client keeps its headers, and with these credentials they would name a third user.
+            Some(Ok(profile)) if profile.headers != self.profile.headers => {
+                complaints.push(format!(
+                    "{} now impersonates differently; restart to use it",
+                    profile.user.origin
+                ));
+            }
             Some(Ok(profile)) if self.is_cut_short(&profile) => {
                 complaints
                     .push(format!("{} has lost its credentials or its CA", profile.cluster.origin));

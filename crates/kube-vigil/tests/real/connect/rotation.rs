@@ -115,6 +115,23 @@ async fn tokens_in_files_kubeconfigs_and_plugins() {
     }
 }
 
+#[tokio::test]
+async fn a_token_that_comes_with_another_server_or_an_impersonation_is_not_taken() {
+    let setup = Setup::new().await;
+    let proxy = Proxy::start(setup.plane);
+    setup.configure(at(proxy.addr()), json!({"token": revoke_tokens(setup.plane, &proxy)}));
+    let client = setup.client().await;
+    let token = revoke_tokens(setup.plane, &proxy);
+    for (server, user, answer) in [
+        (setup.plane.addr(), json!({"token": token}), "401"),
+        (proxy.addr(), json!({"token": token, "as": "reader"}), "401"),
+        (proxy.addr(), json!({"token": token}), "200"),
+    ] {
+        setup.configure(at(server), user);
+        assert_eq!(whoami(&client).await.unwrap(), answer);
+    }
+}
+
 #[cfg(unix)]
 #[tokio::test]
 async fn a_service_account_token_swapped_as_the_kubelet_does() {
