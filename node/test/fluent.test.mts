@@ -69,6 +69,16 @@ describe("kube-vigil/fluent", () => {
     assert.deepEqual([calls, attempts], [["DELETED gone"], [1, 2]]);
   });
 
+  it("a limit on retries brings the original's delay between them", async (test) => {
+    const { namespace, link } = await stageAsDefault(test);
+    const watcher = K8s(kind.ConfigMap).InNamespace(namespace).Watch(() => {}, { resyncFailureMax: 2 });
+    await watcher.start();
+    const cutAt = performance.now();
+    link.cut();
+    await once(watcher.events, WatchEvent.GIVE_UP);
+    assert.ok(performance.now() - cutAt >= 5000);
+  });
+
   it("a callback that keeps throwing, and one that is stuck, show as lag", async (test) => {
     const { namespace, create, remove } = await stageAsDefault(test);
     await create("a");

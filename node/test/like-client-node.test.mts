@@ -206,6 +206,48 @@ describe("the informer and Watch of client-node", { concurrency: true }, () => {
   );
 
   alike(
+    "so does a program that awaits that list later",
+    async (k8s, staged) => {
+      for (const name of ["a", "b", "c"]) await staged.create(name);
+      let [listed, calls] = [undefined, 0];
+      const { informer, finish } = informerOf(k8s, staged, () => {
+        calls++;
+        return (listed = staged.list());
+      });
+      await informer.start();
+      await finish("add c");
+      return [(await listed).items.length, calls];
+    },
+    [3, 1],
+  );
+
+  alike(
+    "two informers that share one promise of a list",
+    async (k8s, staged) => {
+      for (const name of ["a", "b"]) await staged.create(name, { app: "web" });
+      await staged.create("outside");
+      let listed;
+      const both = [1, 2].map(() => informerOf(k8s, staged, () => (listed ??= staged.list({ labelSelector: "app=web" }))));
+      await Promise.all(both.map(({ informer }) => informer.start()));
+      return Promise.all(both.map(({ finish }) => finish("add b")));
+    },
+    [1, 2].map(() => ["add a", "add b"]),
+  );
+
+  alike(
+    "a plain object in place of the KubeConfig",
+    async (k8s, staged) => {
+      await staged.create("a");
+      const methods = ["getCurrentCluster", "getCurrentUser", "applyToHTTPSOptions", "applyToFetchOptions", "applySecurityAuthentication"];
+      const config = Object.fromEntries(methods.map((name) => [name, (...args) => staged.config[name](...args)]));
+      const { informer, finish } = informerOf(k8s, { ...staged, config });
+      await informer.start();
+      return [await finish("add a"), Object.keys(Object.prototype)];
+    },
+    [["add a"], []],
+  );
+
+  alike(
     "an object has the shape of its type, and survives a write",
     async (k8s, { config, namespace }) => {
       const networking = config.makeApiClient(k8s.NetworkingV1Api);

@@ -58,6 +58,8 @@ struct Call {
     event: Event,
     came_at: Instant,
     is_untried_first: bool,
+    /// No later state stands for a deletion, so that gets one more try before it is given up.
+    is_owed_last_try: bool,
     rests_until: Option<Instant>,
 }
 
@@ -115,18 +117,29 @@ impl Callbacks {
         self.pending += 1;
         self.untried += usize::from(is_untried_first);
         let backlog = self.backlogs.entry(key.clone()).or_default();
-        let came_at = Instant::now();
-        backlog.push_back(Call { number, event, came_at, is_untried_first, rests_until: None });
+        backlog.push_back(Call {
+            number,
+            is_owed_last_try: matches!(event, Event::Deleted { .. }),
+            event,
+            came_at: Instant::now(),
+            is_untried_first,
+            rests_until: None,
+        });
         if backlog.len() == 1 {
             self.due.insert(number, key);
         } else if let Some(until) = backlog[0].rests_until.take() {
             self.resting.remove(&(until, backlog[0].number));
-            // No later state stands for a deletion, so that gets a last try.
-            if matches!(backlog[0].event, Event::Deleted { .. }) {
-                self.due.insert(backlog[0].number, key);
-            } else {
-                self.move_on(key);
-            }
+            self.give_way(key);
+        }
+    }
+
+    /// The first call of this name has failed, and a later event waits behind it.
+    fn give_way(&mut self, key: ObjectKey) {
+        let Some(backlog) = self.backlogs.get_mut(&key) else { return };
+        if std::mem::take(&mut backlog[0].is_owed_last_try) {
+            self.due.insert(backlog[0].number, key);
+        } else {
+            self.move_on(key);
         }
     }
 
@@ -186,8 +199,11 @@ impl Source for Callbacks {
         let Some(key) = self.running.remove(&number) else { return };
         let Some(backlog) = self.backlogs.get_mut(&key) else { return };
         self.untried -= usize::from(std::mem::take(&mut backlog[0].is_untried_first));
-        if failure.is_none() || backlog.len() > 1 {
+        if failure.is_none() {
             return self.move_on(key);
+        }
+        if backlog.len() > 1 {
+            return self.give_way(key);
         }
         let until = *backlog[0].rests_until.insert(Instant::now() + self.retry_delay);
         self.resting.insert((until, number), key);

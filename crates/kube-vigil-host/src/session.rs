@@ -62,6 +62,10 @@ impl Session {
         let mut options = Options::parse(options, purpose, host.spelling)?;
         if let (Purpose::Logs, Subject::Kind(Kind::Named(target))) = (purpose, &mut subject) {
             options.take_name_from(target)?;
+            if options.name.is_some() && options.all_namespaces {
+                let all = (host.spelling)("all_namespaces");
+                return Err(invalid(format!("a name needs its namespace, so drop {all}")));
+            }
         }
         let (started, connection, feeds, handler, closed) = Default::default();
         let status = Status::new(host.spelling).into();

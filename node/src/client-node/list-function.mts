@@ -3,6 +3,8 @@ import { type KubeConfig, type KubernetesObject, type ListPromise, Observable, t
 import { type Source, parsePath } from "./source.mjs";
 
 type List = Awaited<ReturnType<ListPromise<KubernetesObject>>>;
+/** A call of client-node's is a chain of these, from the request to the decoded answer. */
+type Step = (value: unknown) => unknown;
 
 export interface Listing {
   /** The informer's source, with the selectors that the function sent to the server. None if that was not seen. */
@@ -14,14 +16,23 @@ export interface Listing {
   }>;
 }
 
-/** The answer to a call of client-node's, which shows whether anyone waits for it. */
+/** The answer to a call of client-node's. It shows whether anyone waits for it, and `await` goes through `then` too. */
 class Answer<T> extends Promise<T> {
   isAwaited = false;
+  #askAgain: (() => Promise<T>) | undefined;
+  #whole: Promise<T> | undefined;
 
   // oxlint-disable-next-line no-thenable
   override then<A, B>(...handlers: Parameters<typeof Promise.prototype.then<A, B>>): Promise<A | B> {
     this.isAwaited = true;
-    return super.then(...handlers);
+    return this.#askAgain ? (this.#whole ??= this.#askAgain()).then(...handlers) : super.then(...handlers);
+  }
+
+  /** Takes this answer for the caller alone. Whoever waits for it after all gets the one that `ask` gives. */
+  takeOver(ask: () => Promise<T>): Promise<T> {
+    const taken = super.then();
+    this.#askAgain = () => taken.then(ask);
+    return taken;
   }
 
   static override get [Symbol.species](): PromiseConstructor {
@@ -35,9 +46,14 @@ class Answer<T> extends Promise<T> {
  */
 export function callListFunction(config: KubeConfig, source: Source, listFn: ListPromise<KubernetesObject>): Listing {
   const requests: RequestContext[] = [];
+  const steps: Step[] = [];
   const restorers = [
     intercept(Object.getPrototypeOf(config), "applySecurityAuthentication", (result, request) => {
       requests.push(request as RequestContext);
+      return result;
+    }),
+    intercept(Observable.prototype, "pipe", (result, step) => {
+      steps.push(step as Step);
       return result;
     }),
     intercept(Observable.prototype, "toPromise", (result) => Answer.resolve(result)),
@@ -54,9 +70,14 @@ export function callListFunction(config: KubeConfig, source: Source, listFn: Lis
   const asked = request && parsePath(request.getUrl().slice(config.getCurrentCluster()?.server.replace(/\/$/, "").length));
   const narrowed = asked && narrow(source, asked);
   if (!narrowed || !(list instanceof Answer) || list.isAwaited) return { narrowed, outcome: Promise.resolve(list).then(outcomeOfWhole) };
+  const wholeUrl = request.getUrl();
   request.setQueryParam("limit", "1");
+  const repeatWhole = (): Promise<List> => {
+    request.setUrl(wholeUrl);
+    return steps.reduce<Promise<unknown>>((value, step) => value.then(step), Promise.resolve(request)) as Promise<List>;
+  };
   const isElsewhere = ({ metadata }: KubernetesObject): boolean => !!asked.namespace && asked.namespace !== metadata?.namespace;
-  const outcome = (list as Promise<List>).then((first) => ({
+  const outcome = (list as Answer<List>).takeOver(repeatWhole).then((first) => ({
     isLeftOut: (object: KubernetesObject) => isElsewhere(object) && existedAt(object, first.metadata?.resourceVersion),
     isRaw: first.constructor === Object,
   }));
@@ -89,7 +110,9 @@ function narrow(source: Source, asked: Source): Source | undefined {
 
 /** Passes each call's result, with its first argument, through `pass`, until the function that this gives is called. */
 function intercept(owner: any, method: string, pass: (result: unknown, argument: unknown) => unknown): () => void {
-  const original = owner[method];
+  const original = owner?.[method];
+  // A stand-in for a KubeConfig may be a plain object, whose prototype is that of every object.
+  if (!original) return () => {};
   owner[method] = function (this: unknown, ...args: unknown[]): unknown {
     return pass(original.apply(this, args), args[0]);
   };

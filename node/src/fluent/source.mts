@@ -6,7 +6,7 @@ import type { Collection, DropInOptions } from "../session.js";
 export interface WatchCfg {
   /** Gives up when this many retries in a row have failed. */
   resyncFailureMax?: number;
-  /** The least wait before a retry, of the watch or of a callback that threw. */
+  /** The least wait before a retry, of the watch or of a callback that threw. It is 5 for a callback, and for a watch with `resyncFailureMax`. */
   resyncDelaySec?: number;
   /** How often to compare the view with the server. */
   relistIntervalSec?: number;
@@ -30,6 +30,9 @@ export interface Filters {
   namespace?: string;
 }
 
+/** Our retries come sooner, so a limit on their number would end the watch in an outage that the original outlasts. */
+const ORIGINAL_DELAY_SECONDS = 5;
+
 export function collectionOf(found: GroupVersionKind | undefined): Collection {
   if (!found) throw invalid("the model's kind is not known; call RegisterKind, or give kindOverride");
   if (found.group && !found.version) throw invalid(`the kind ${found.kind} has no version`);
@@ -42,6 +45,7 @@ export function collectionOf(found: GroupVersionKind | undefined): Collection {
 
 export function optionsOf({ namespace, name, labels, fields }: Filters, config: WatchCfg): DropInOptions {
   const retryLimit = config.resyncFailureMax ?? config.retryMax ?? Infinity;
+  const hasLimit = retryLimit < 2 ** 32;
   return {
     namespace: namespace || undefined,
     allNamespaces: !namespace,
@@ -49,8 +53,8 @@ export function optionsOf({ namespace, name, labels, fields }: Filters, config: 
     labelSelector: Object.entries(labels ?? {}).map(labelTerm).join(","),
     fieldSelector: Object.entries(fields ?? {}).map(fieldTerm).join(","),
     fromVersion: config.resourceVersion || undefined,
-    retryLimit: retryLimit >= 2 ** 32 ? undefined : Math.max(Math.ceil(retryLimit), 0),
-    retryDelay: milliseconds(config.resyncDelaySec ?? config.retryDelaySec, 0),
+    retryLimit: hasLimit ? Math.max(Math.ceil(retryLimit), 0) : undefined,
+    retryDelay: milliseconds(config.resyncDelaySec ?? config.retryDelaySec ?? (hasLimit ? ORIGINAL_DELAY_SECONDS : undefined), 0),
     auditInterval: milliseconds(config.relistIntervalSec, 1),
     maxStaleness: milliseconds(config.lastSeenLimitSeconds, 5),
   };

@@ -55,6 +55,24 @@ async fn a_change_ends_the_rest_and_a_deletion_gets_a_last_try_before_its_succes
 }
 
 #[tokio::test]
+async fn a_deletion_that_fails_with_its_successor_already_waiting_gets_a_last_try() {
+    let stage = Stage::new().await;
+    let session = stage.session("dropIn", json!({"RETRY_DELAY": 3_600_000}));
+    let feed = session.call_back(&Mirror::default()).await.unwrap();
+    assert_eq!([next_event(&feed).await, next_event(&feed).await], ["LISTED", "SYNCED"]);
+    stage.create("a").await;
+    feed.settle(expect_call(&feed, "ADDED a first").await, None);
+    stage.delete("a").await;
+    let deletion = expect_call(&feed, "DELETED a first").await;
+    stage.create("a").await;
+    stage.create("later").await;
+    expect_call(&feed, "ADDED later first").await;
+    feed.settle(deletion, failure());
+    feed.settle(expect_call(&feed, "DELETED a first").await, failure());
+    expect_call(&feed, "ADDED a first").await;
+}
+
+#[tokio::test]
 async fn calls_that_do_not_return_hold_the_watch_up_and_lose_nothing() {
     const WRITES: usize = 4200;
     let (stage, mirror) = (Stage::new().await, Mirror::default());

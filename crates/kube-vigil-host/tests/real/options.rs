@@ -20,6 +20,7 @@ fn a_bad_option_is_refused_by_the_name_that_the_host_has_for_it() {
         ("wait", json!({"GIVE_UP_AFTER": 1e300}), "GIVE_UP_AFTER: expected a number"),
         ("wait", json!({"LABEL_SELECTOR": 7}), "LABEL_SELECTOR: invalid type"),
         ("wait", json!({"NAMESPACE": "a", "ALL_NAMESPACES": true}), "or ALL_NAMESPACES, not both"),
+        ("logs", json!({"ALL_NAMESPACES": true}), "needs its namespace, so drop ALL_NAMESPACES"),
         ("wait", json!(null), "expected a map"),
     ] {
         let session = Session::new(purpose, r#""cm""#, &options.to_string(), host([].into()));
