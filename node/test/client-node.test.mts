@@ -118,14 +118,14 @@ describe("kube-vigil/client-node", { concurrency: true }, () => {
     };
     const resumed = await start({ resourceVersion: (await create("before")).metadata.resourceVersion });
     await create("a");
-    await until(() => resumed.log.length === 1);
+    await until(() => resumed.log.length >= 1);
     link.cut();
     await create("b");
     link.heal();
-    await until(() => resumed.log.length === 2);
+    await until(() => resumed.log.length >= 2);
     resumed.controller.abort();
     const future = await start({ resourceVersion: "99999999" });
-    await until(() => future.log.length === 2);
+    await until(() => future.log.some((entry) => entry !== 410));
     assert.deepEqual([resumed.log, future.log], [["ADDED a", "ADDED b", "AbortError"], [410, null]]);
   });
 });

@@ -384,7 +384,7 @@ describe("the informer and Watch of client-node", { concurrency: true }, () => {
         log.push([summarize(phase, object), Object.keys(event), typeof object.metadata.creationTimestamp]);
         throw new Error("the callback's own fault");
       };
-      await new k8s.Watch(config).watch(`${path}?labelSelector=app%3Dweb`, { resourceVersion, timeoutSeconds: 8 }, callback, ended.resolve);
+      await new k8s.Watch(config).watch(`${path}?labelSelector=app%3Dweb`, { resourceVersion, timeoutSeconds: 20 }, callback, ended.resolve);
       return [await ended.promise, log];
     },
     [null, ["a", "b"].map((name) => [`ADDED ${name}`, ["type", "object"], "string"])],

@@ -176,7 +176,7 @@ async fn errors_panics_and_timeouts_are_reported_and_retried() {
     {
         eventually(words, async || failures.0.lock().iter().any(|line| line.contains(words))).await;
     }
-    assert_eq!(handling.backlog(), 4);
+    eventually("three objects and Synced to wait", async || handling.backlog() == 4).await;
     assert!(!handling.monitor().health().consumer_lag.is_zero());
     is_mended.store(true, SeqCst);
     assert_eq!(

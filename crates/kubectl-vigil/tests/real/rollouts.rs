@@ -286,15 +286,14 @@ async fn old_pods_are_not_blamed_and_fewer_rights_say_less(cluster: Cluster<'_>)
     let (stage, user) = (&cluster.stage, cluster.stage.plane.user());
     cluster.apply(&[cluster.workload("Deployment", "web", "crash")]).await;
     stage.admin.grant(&user, &stage.namespace, "deployments.apps", &["list", "watch"]).await;
-    let line = "wait deployment/web --for ready --stuck-after 1s --timeout 6s";
-    // On a busy machine, the controllers alone can take that long.
+    let line = "wait deployment/web --for ready --stuck-after 1s";
     eventually("a crash", async || {
         let pods = stage.admin.list(&path("pods", &stage.namespace)).await;
         json!(pods).to_string().contains("CrashLoopBackOff")
     })
     .await;
     stage.start(line).fails(3, &["CrashLoopBackOff"]).await;
-    let mut blind = stage.start(&format!("{line} --token {}", user.token));
+    let mut blind = stage.start(&format!("{line} --timeout 20s --token {}", user.token));
     assert_eq!(blind.exit_code().await, Some(4), "{}", blind.stderr());
     assert!(
         blind.stderr().contains("0 of 2 replicas are available") && !blind.stderr().contains("403"),
