@@ -2,16 +2,18 @@
 
 use std::{
     sync::{Arc, LazyLock, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use cel::{Context, Deadline, Env, ExecutionError, Program, RuntimeOptions, extensions};
+use cel::{Context, Env, ExecutionError, Program, RuntimeOptions, extensions};
+use cpu_time::ThreadTime;
 use serde::Deserialize;
 use serde_json::Value;
 
 const MOST_BYTES: usize = 4096;
 const MOST_ITERATIONS: u64 = 100_000;
-/// A few iterations can cost much, if each doubles a text.
+/// A few iterations can cost much, if each doubles a text. It is CPU time, so that a busy machine or
+/// a throttled container changes no verdict.
 const MOST_TIME: Duration = Duration::from_millis(500);
 /// The parser and the evaluation recurse for each operator of an expression.
 const STACK: usize = 64 << 20;
@@ -107,7 +109,10 @@ pub(super) fn first_true<'a>(
 ) -> Result<Option<&'a str>, String> {
     stacker::maybe_grow(STACK, STACK, || {
         tests.iter().try_for_each(|(_, test)| test.program().map(drop))?;
-        let deadline = Deadline::after(MOST_TIME);
+        let (started, cpu_time) = (Instant::now(), || ThreadTime::now().as_duration());
+        let cpu_limit = cpu_time() + MOST_TIME;
+        // The wall clock is the cheaper to read.
+        let deadline = move || started.elapsed() > MOST_TIME && cpu_time() > cpu_limit;
         let mut context = Context::with_env(ENVIRONMENT.clone());
         context.set_interrupt(&deadline);
         for (name, value) in object.as_object().into_iter().flatten() {
