@@ -38,7 +38,8 @@ const JSON: &str = "application/json";
 
 /// The watches that the probes and the metrics speak for. Clones share them.
 ///
-/// `/readyz` fails while a view is not current, and says which. `/livez` fails only if a watch's
+/// `/readyz` fails while a view is not current, and says which. Of several namespaces, one that is
+/// current is enough. `/livez` fails only if a watch's
 /// own task is wedged, since a restart does not mend an outage.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Admin {{ .. }}")]
@@ -152,7 +153,7 @@ impl Admin {
         let tracked: Vec<_> = self.0.lock().monitors.values().cloned().collect();
         let tracked = tracked.into_iter().map(|(monitor, until)| (monitor, Instant::now() < until));
         for (monitor, is_new) in tracked.chain(added.monitors.into_iter().map(|it| (it, false))) {
-            let health = monitor.health();
+            let health = monitor.at_best().health();
             let is_spared = is_new && health.state == State::Syncing;
             if !is_spared && !matches!(health.state, State::Live | State::Reconnecting) {
                 reasons.push(format!("{}: {health}", label(&monitor)));

@@ -38,8 +38,10 @@ pub(crate) type Labels = HashMap<String, String>;
 
 tokio::task_local! {
     /// Set during a reconciler's call: its writes that do not show yet, each with the address of the
-    /// cache that lacks it and the time of its answer.
+    /// watch that lacks it and the time of its answer.
     pub(crate) static LATE_WRITES: RefCell<Vec<(usize, Effect, Instant)>>;
+    /// Set during such a call too. There is no time without an election.
+    pub(crate) static TERM_BEGAN_AT: Option<Instant>;
 }
 
 /// A cache of any kind, as far as its client's writes go.
@@ -67,6 +69,13 @@ pub(crate) trait OwnWrites: Send + Sync {
 
     /// Waits until the cache shows its writes up to `oldest`, and hastens those up to `latest`.
     fn until_past(&self, oldest: Instant, latest: Instant) -> BoxFuture<'_, ()>;
+
+    /// If this is one of the cache's several namespaces, and its calls must wait: the end of that.
+    fn holds_back(
+        &self,
+        namespace: &str,
+        term_began_at: Option<Instant>,
+    ) -> Option<BoxFuture<'static, ()>>;
 
     /// The latest state of this very object, unless one of our writes may have changed it since.
     fn latest(&self, id: &ObjectId) -> Option<Object<()>>;

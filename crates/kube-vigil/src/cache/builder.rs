@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, pin::Pin, sync::Arc, time::Duration};
 
-use futures_util::future::try_join_all;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::timeout;
 
@@ -11,10 +10,11 @@ use super::{
     ingest::{Ingest, Pipeline},
 };
 use crate::{
-    Error, ErrorKind, Monitor, Object, Result, State,
-    engine::WatchSpec,
+    Error, ErrorKind, Health, Monitor, Object, Result, State,
+    engine::{Sink, WatchSpec},
     error::invalid,
     object::{Partial, decode_json, note_partial_reads, to_json},
+    selection::namespaces::Namespaces,
     writes,
 };
 
@@ -30,7 +30,6 @@ const FIRST_PROOF: Duration = Duration::from_secs(5);
 #[debug("CacheBuilder({spec:?}, ..)")]
 pub struct CacheBuilder<K> {
     spec: WatchSpec,
-    namespaces: Option<BTreeSet<String>>,
     index_names: Vec<String>,
     pipeline: Pipeline<K>,
     sync_timeout: Duration,
@@ -43,7 +42,6 @@ impl<K> CacheBuilder<K> {
         spec.options.settings.awaits_kind = spec.selection.kind.group().contains('.');
         Self {
             spec,
-            namespaces: None,
             index_names: Vec::new(),
             pipeline: Pipeline::default(),
             sync_timeout: SYNC_TIMEOUT,
@@ -52,12 +50,14 @@ impl<K> CacheBuilder<K> {
 }
 
 impl<K: 'static> CacheBuilder<K> {
-    /// Spans these namespaces with one watch each, which needs no cluster-wide rights.
+    /// See [`Query::across_namespaces`](crate::Query::across_namespaces).
     pub fn across_namespaces(
         mut self,
         namespaces: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        self.namespaces.get_or_insert_default().extend(namespaces.into_iter().map(Into::into));
+        self.spec
+            .selection
+            .narrow(|selection| selection.set_namespaces(Namespaces::fixed(namespaces)?));
         self
     }
 
@@ -112,7 +112,7 @@ impl<K: 'static> CacheBuilder<K> {
 
     /// How long the first sync may fail without progress before awaiting it fails with the cause.
     /// The default is 30 s. An error that retrying cannot mend fails it at once, but a kind whose
-    /// CRD is not installed yet is waited for.
+    /// CRD is not installed yet is waited for. Of several namespaces, those that fail are left behind.
     pub fn sync_timeout(mut self, patience: Duration) -> Self {
         self.sync_timeout = patience;
         self
@@ -124,33 +124,24 @@ impl<K: 'static> CacheBuilder<K> {
         if self.index_names.iter().collect::<BTreeSet<_>>().len() < self.index_names.len() {
             return Err(invalid(format!("two indexes have the same name: {:?}", self.index_names)));
         }
-        let engines = match &self.namespaces {
-            None => vec![self.spec.engine()?],
-            Some(namespaces) if namespaces.is_empty() => {
-                return Err(invalid("no namespace was given"));
-            }
-            Some(namespaces) => {
-                let each =
-                    namespaces.iter().map(|namespace| self.spec.in_namespace(namespace).engine());
-                each.collect::<Result<_>>()?
-            }
-        };
         if self.spec.options.from_version.is_some() {
             return Err(invalid(
                 "a cache needs the whole state, so it cannot start from a version",
             ));
         }
-        let monitors = engines.iter().map(|engine| engine.monitor().clone()).collect();
+        let engine = self.spec.engine()?;
+        let monitor = engine.monitor().clone();
         let WatchSpec { client, selection, options } = self.spec;
         let is_verbatim = !options.metadata_only && self.pipeline.transforms.is_empty();
         let origin = Origin { client: client.clone(), kind: selection.kind.clone(), is_verbatim };
-        let store = Arc::new(Store::new(origin, selection, monitors, self.index_names));
+        let store = Arc::new(Store::new(origin, selection, monitor.clone(), self.index_names));
         writes::listen(&client, store.origin.kind.clone(), Arc::<Store<K>>::downgrade(&store));
         let cache = Cache { running: Arc::new(Running(store.clone())), is_checked: true };
-        let ingest = Ingest::new(store, self.pipeline);
-        for (feed, engine) in engines.into_iter().enumerate() {
-            engine.start(ingest.feed(feed));
+        let mut ingest = Ingest::new(store, self.pipeline);
+        if !monitor.has_members() {
+            ingest.join(monitor.namespace().unwrap_or_default(), &monitor);
         }
+        engine.start(ingest);
         Ok(cache)
     }
 }
@@ -159,29 +150,34 @@ impl<K> Cache<K> {
     /// Waits for the first sync of a cache that was [started](CacheBuilder::start), with this
     /// [`sync_timeout`](CacheBuilder::sync_timeout).
     pub async fn synced(&self, patience: Duration) -> Result<()> {
-        let each = self.monitors().iter().map(|monitor| first_sync(monitor, patience));
-        try_join_all(each).await.map(drop).map_err(|error| self.root_cause(error))
+        first_sync(self.monitor(), patience).await
     }
 }
 
 async fn first_sync(monitor: &Monitor, patience: Duration) -> Result<()> {
-    let mut objects = 0;
+    // Many namespaces can be slow to list though they are empty.
+    let (size, mut so_far) = (|health: &Health| health.objects as u64 + health.counters.lists, 0);
     loop {
         let progress =
-            monitor.until(|health| health.synced || health.objects > objects + objects / 8);
+            monitor.until(|health| monitor.is_underway() || size(health) > so_far + so_far / 8);
         let health = match timeout(patience, progress).await {
             Ok(health) => health?,
             Err(_) => monitor.health(),
         };
-        if health.synced {
+        if monitor.is_underway() {
             // A list that took longer than the limit is stale at once, and a probe soon mends that.
             // An event may also have come before the answer to the list's check against etcd.
-            let current =
-                monitor.until(|health| !matches!(health.state, State::Stale | State::Syncing));
+            let is_settled = |watch: &Monitor| {
+                !matches!(watch.state(), State::Stale | State::Syncing)
+                    || watch.cannot_sync().is_some()
+            };
+            let current = monitor.until(|_| {
+                monitor.state() != State::Ended && monitor.watches().iter().all(is_settled)
+            });
             let outcome = timeout(FIRST_PROOF.min(patience), current).await;
             return outcome.unwrap_or(Ok(health)).map(drop);
         }
-        if health.objects <= objects {
+        if size(&health) <= so_far {
             let what = format!("the cache of {} did not sync in {patience:?}", monitor.subject().0);
             return Err(match health.last_error {
                 Some(cause) => cause.context(what),
@@ -190,7 +186,7 @@ async fn first_sync(monitor: &Monitor, patience: Duration) -> Result<()> {
                 }
             });
         }
-        objects = health.objects;
+        so_far = size(&health);
     }
 }
 

@@ -1,10 +1,15 @@
-//! The objects, their indexes, and how far each watch has come.
+//! The objects, their indexes, and the watches that they come from.
 
-use std::{collections::VecDeque, hash::BuildHasher};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    hash::BuildHasher,
+    sync::Arc,
+};
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
-use kube_vigil_proto::{Identity, version::has_reached};
+use kube_vigil_proto::Identity;
 
+use super::part::Part;
 use crate::{Object, ObjectId};
 
 const RECENT_CHANGES: usize = 128;
@@ -17,7 +22,8 @@ pub(super) struct Contents<K> {
     pub(super) bytes: usize,
     indexes: Vec<HashMap<String, HashTable<Object<K>>>>,
     hasher: DefaultHashBuilder,
-    pub(super) positions: Vec<Position>,
+    /// By namespace, which is empty for a watch of all. A namespace leaves together with its objects.
+    pub(super) parts: BTreeMap<String, Arc<Part>>,
     recent: VecDeque<ObjectId>,
     /// How many changes have gone through `recent`.
     pub(super) changes: u64,
@@ -29,34 +35,32 @@ pub(super) struct Entry<K> {
     pub(super) filed_under: Box<[(usize, String)]>,
 }
 
-#[derive(Clone, Default)]
-pub(super) struct Position {
-    pub(super) streamed: String,
-    /// The server's version at the last proof, which the stream need not have reached.
-    pub(super) proven: String,
-}
-
 pub(super) fn key<K>(object: &Object<K>) -> NamespacedName<'_> {
     object.id().0.key()
 }
 
 impl<K> Contents<K> {
-    pub(super) fn new(feeds: usize, indexes: usize) -> Self {
+    pub(super) fn new(indexes: usize) -> Self {
         Self {
             entries: HashTable::new(),
             bytes: 0,
             indexes: (0..indexes).map(|_| HashMap::new()).collect(),
             hasher: DefaultHashBuilder::default(),
-            positions: vec![Position::default(); feeds],
+            parts: BTreeMap::new(),
             recent: VecDeque::new(),
             changes: 0,
         }
     }
 
     /// After a rollback, the versions that were reached will be given out again.
-    pub(super) fn forget_versions(&mut self, feed: usize) {
-        self.positions[feed] = Position::default();
+    pub(super) fn forget_versions(&mut self, part: &Part) {
+        *part.position.lock() = Default::default();
         self.recent.clear();
+    }
+
+    /// The watch that has this namespace, which is empty for a cluster-scoped kind.
+    pub(super) fn part(&self, namespace: &str) -> Option<&Arc<Part>> {
+        self.parts.get("").or_else(|| self.parts.get(namespace))
     }
 
     pub(super) fn len(&self) -> usize {
@@ -136,10 +140,5 @@ impl<K> Contents<K> {
     /// Whether a change of just this version was stored lately.
     pub(super) fn has_seen(&self, version: &str) -> bool {
         self.recent.iter().any(|id| id.resource_version() == version)
-    }
-
-    pub(super) fn has_reached(&self, feed: usize, version: &str) -> bool {
-        let Position { streamed, proven } = &self.positions[feed];
-        has_reached(streamed, version) || has_reached(proven, version)
     }
 }

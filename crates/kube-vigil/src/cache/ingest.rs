@@ -1,20 +1,21 @@
 //! Takes a watch's deliveries into the store: transformed, compressed and indexed.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     task::{Context, Poll},
 };
 
 use kube_vigil_proto::{Encoding, Scanned};
-use parking_lot::Mutex;
 
 use super::{
     Store,
     contents::{Entry, key},
+    part::Part,
     reclaim::Reclaimer,
 };
 use crate::{
-    Error, Object, ObjectId, Result,
+    Error, Monitor, Object, ObjectId, Result,
     engine::{Change, Delivery, Sink, Verb},
     object::{Incoming, Packer},
     queue::MergingQueue,
@@ -42,33 +43,24 @@ impl<K> Default for Pipeline<K> {
     }
 }
 
-/// Shared by the watches of all namespaces, which then share a dictionary too.
+/// A cache's sink.
 pub(super) struct Ingest<K> {
     store: Arc<Store<K>>,
     pipeline: Pipeline<K>,
-    packer: Mutex<Packer>,
-    reclaimer: Mutex<Reclaimer>,
-}
-
-/// The sink of one watch.
-pub(super) struct Feed<K> {
-    ingest: Arc<Ingest<K>>,
-    number: usize,
-    /// The differences that a list has found so far.
-    staged: Option<Vec<Change<Entry<K>>>>,
+    packer: Packer,
+    reclaimer: Reclaimer,
+    /// By namespace, the differences that a list has found so far.
+    staged: BTreeMap<String, Vec<Change<Entry<K>>>>,
 }
 
 impl<K> Ingest<K> {
-    pub(super) fn new(store: Arc<Store<K>>, pipeline: Pipeline<K>) -> Arc<Self> {
-        let packer = Mutex::new(Packer::new(pipeline.keep_decoded));
-        Arc::new(Self { store, pipeline, packer, reclaimer: Mutex::default() })
+    pub(super) fn new(store: Arc<Store<K>>, pipeline: Pipeline<K>) -> Self {
+        let (packer, (reclaimer, staged)) =
+            (Packer::new(pipeline.keep_decoded), Default::default());
+        Self { store, pipeline, packer, reclaimer, staged }
     }
 
-    pub(super) fn feed(self: &Arc<Self>, number: usize) -> Feed<K> {
-        Feed { ingest: self.clone(), number, staged: None }
-    }
-
-    fn object(&self, incoming: Incoming<'_>) -> Object<K> {
+    fn object(&mut self, incoming: Incoming<'_>) -> Object<K> {
         let mut edited = None;
         if self.pipeline.drop_managed_fields {
             let encoding = incoming.scanned.encoding;
@@ -88,11 +80,10 @@ impl<K> Ingest<K> {
         }
         let edited = rescan(&edited);
         self.packer
-            .lock()
             .pack(Incoming { scanned: edited.as_ref().unwrap_or(incoming.scanned), ..incoming })
     }
 
-    fn entry(&self, incoming: Incoming<'_>) -> Entry<K> {
+    fn entry(&mut self, incoming: Incoming<'_>) -> Entry<K> {
         let object = self.object(incoming);
         let mut filed_under = Vec::new();
         for (index, keys_of) in self.pipeline.indexers.iter().enumerate() {
@@ -103,73 +94,97 @@ impl<K> Ingest<K> {
         Entry { object, filed_under: filed_under.into() }
     }
 
-    fn release_a_dictionary(&self) {
+    fn release_a_dictionary(&mut self) {
         let objects = self.store.contents.read().len();
-        let mut packer = self.packer.lock();
-        let Some(retired) = packer.retire_dictionary(objects) else { return };
+        let Some(retired) = self.packer.retire_dictionary(objects) else { return };
         let all: Vec<_> = self.store.contents.read().objects().cloned().collect();
-        for object in all.iter().filter_map(|object| packer.repack(object, &retired)) {
+        for object in all.iter().filter_map(|object| self.packer.repack(object, &retired)) {
             let mut contents = self.store.contents.write();
-            // Another namespace's watch may have moved on meanwhile.
-            if contents.get(key(&object)).is_some_and(|current| current.id() == object.id())
-                && let Some(entry) = contents.remove(key(&object))
-            {
+            if let Some(entry) = contents.remove(key(&object)) {
                 contents.put(Entry { object, ..entry });
             }
         }
     }
+
+    fn take(&mut self, namespace: &str, change: Change<Incoming<'_>>) -> Option<Change<Entry<K>>> {
+        let change = match change.verb {
+            Verb::Deleted { .. } => {
+                change.map(|last| Entry { object: self.object(last), filed_under: Box::default() })
+            }
+            _ => change.map(|incoming| self.entry(incoming)),
+        };
+        let Some(staged) = self.staged.get_mut(namespace) else { return Some(change) };
+        staged.push(change);
+        None
+    }
 }
 
-impl<K: 'static> Sink for Feed<K> {
+impl<K: 'static> Sink for Ingest<K> {
     fn deliver(&mut self, delivery: Delivery<'_>) {
-        let Self { ingest, number, staged } = self;
-        let contents = &ingest.store.contents;
-        let change = match delivery {
-            Delivery::Change(change @ Change { verb: Verb::Deleted { .. }, .. }) => change
-                .map(|last| Entry { object: ingest.object(last), filed_under: Box::default() }),
-            Delivery::Change(change) => change.map(|incoming| ingest.entry(incoming)),
+        let monitor = self.store.monitor.clone();
+        self.deliver_from(monitor.namespace().unwrap_or_default(), delivery);
+    }
+
+    fn deliver_from(&mut self, namespace: &str, delivery: Delivery<'_>) {
+        let Some(part) = self.store.contents.read().part(namespace).cloned() else { return };
+        match delivery {
+            Delivery::Change(change) => {
+                if let Some(change) = self.take(namespace, change) {
+                    self.store.apply(&mut self.store.contents.write(), &part, [change]);
+                }
+            }
             Delivery::ListStarted => {
-                contents.write().forget_versions(*number);
-                *staged = Some(staged.take().map(merged).unwrap_or_default());
-                return;
+                self.store.contents.write().forget_versions(&part);
+                let staged = self.staged.entry(namespace.into()).or_default();
+                *staged = merged(std::mem::take(staged));
             }
             Delivery::ListEnded => {
-                ingest.store.apply(staged.take().unwrap_or_default());
-                return ingest.store.note_gap();
+                let staged = self.staged.remove(namespace).unwrap_or_default();
+                self.store.apply(&mut self.store.contents.write(), &part, staged);
+                // Nobody can have read a namespace that has just joined.
+                if !part.monitor.is_member() || part.monitor.is_underway() {
+                    self.store.note_gap();
+                }
             }
-            Delivery::Reached(version) => {
-                return version.clone_into(&mut contents.write().positions[*number].streamed);
-            }
+            Delivery::Reached(version) => version.clone_into(&mut part.position.lock().streamed),
             Delivery::Claimed { version, .. } => {
-                return version.clone_into(&mut contents.write().positions[*number].proven);
+                version.clone_into(&mut part.position.lock().proven)
             }
             Delivery::Synced
             | Delivery::Verified
             | Delivery::Bookmark(_)
             | Delivery::RolledBack
-            | Delivery::Warnings(_) => return,
-        };
-        match staged {
-            Some(staged) => staged.push(change),
-            None => ingest.store.apply([change]),
+            | Delivery::Warnings(_) => {}
+        }
+    }
+
+    fn join(&mut self, namespace: &str, watch: &Monitor) {
+        self.store.contents.write().parts.insert(namespace.into(), Part::new(watch.clone()).into());
+    }
+
+    fn leave(&mut self, namespace: &str) {
+        let deletions = merged(self.staged.remove(namespace).unwrap_or_default());
+        let mut contents = self.store.contents.write();
+        if let Some(part) = contents.parts.remove(namespace) {
+            self.store.apply(&mut contents, &part, deletions);
         }
     }
 
     fn flush(&mut self) {
-        self.ingest.store.wake_subscribers();
-        if self.staged.is_none() {
-            self.ingest.release_a_dictionary();
+        self.store.wake_subscribers();
+        if self.staged.values().all(Vec::is_empty) {
+            self.release_a_dictionary();
         }
     }
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let bytes = self.ingest.store.contents.read().bytes;
-        self.ingest.reclaimer.lock().poll(bytes, cx);
+        let bytes = self.store.contents.read().bytes;
+        self.reclaimer.poll(bytes, cx);
         Poll::Ready(())
     }
 
     fn end(&mut self, error: Option<Error>) {
-        self.ingest.store.finish(error);
+        self.store.finish(error);
     }
 }
 

@@ -5,6 +5,7 @@ mod builder;
 mod contents;
 mod ingest;
 mod mirror;
+mod part;
 mod read;
 mod reclaim;
 mod store;
@@ -15,14 +16,14 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{TryFutureExt, future::try_join_all};
 use kube_vigil_proto::version;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 #[cfg(feature = "reconcile")]
 pub(crate) use self::read::noting_refusals;
 pub(crate) use self::store::Origin;
-use self::store::Store;
 pub use self::{builder::CacheBuilder, mirror::Mirror, subscription::Subscription};
-use crate::{Error, ErrorKind, Health, Monitor, Result, State, clock::Instant, error::invalid};
+use self::{part::Part, store::Store};
+use crate::{Error, ErrorKind, Health, Monitor, Result, error::invalid};
 
 /// How long a write's own event gets before we spend a probe.
 const EVENT_GRACE: Duration = Duration::from_millis(100);
@@ -44,7 +45,7 @@ const EVENT_GRACE: Duration = Duration::from_millis(100);
 /// # Ok(()) }
 /// ```
 #[derive(derive_more::Debug)]
-#[debug("Cache(len: {}, {:?})", self.store().contents.read().len(), self.monitors())]
+#[debug("Cache(len: {}, {:?})", self.store().contents.read().len(), self.monitor())]
 pub struct Cache<K> {
     running: Arc<Running<K>>,
     /// Whether reads need a current view.
@@ -58,14 +59,7 @@ impl<K> Cache<K> {
     /// A barrier: once it returns, the cache shows every write that was committed before the call,
     /// by any client, deletions included. See [`Monitor::catch_up`] for its cost and its errors.
     pub async fn catch_up(&self, deadline: Duration) -> Result<()> {
-        let now = Instant::now();
-        let all = try_join_all(self.monitors().iter().map(|it| it.catch_up_to(now, deadline)));
-        all.await.map(drop).map_err(|error| self.root_cause(error))
-    }
-
-    /// One namespace's failure closes the others, and theirs is not the cause.
-    fn root_cause(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::Closed { self.store().why_ended() } else { error }
+        self.monitor().catch_up(deadline).await
     }
 
     /// Waits until the cache reflects the write that returned this resourceVersion. A deletion
@@ -80,12 +74,11 @@ impl<K> Cache<K> {
         if resource_version.is_empty() {
             return Err(invalid("the resourceVersion to reach is empty"));
         }
-        let feeds = self.monitors().iter().enumerate().map(|(feed, monitor)| async move {
+        let reach_in = async |part: Arc<Part>| {
+            let monitor = &part.monitor;
             // A view with no age is known to be wrong, and its version may be of a lost history.
-            let has_reached = |health: &Health| {
-                health.age().is_some()
-                    && self.store().contents.read().has_reached(feed, resource_version)
-            };
+            let has_reached =
+                |health: &Health| health.age().is_some() && part.has_reached(resource_version);
             let mut reached = pin!(monitor.until(has_reached).map_ok(drop));
             if let Ok(outcome) = timeout(EVENT_GRACE.min(deadline / 2), &mut reached).await {
                 return outcome;
@@ -100,15 +93,27 @@ impl<K> Cache<K> {
             } else {
                 reached.await
             }
-        });
+        };
+        let reach_in_all = async {
+            // The write may be in a namespace that has only just come to match.
+            if let Some(roster) = self.monitor().roster() {
+                sleep(EVENT_GRACE).await;
+                roster.catch_up(deadline).await?;
+            }
+            let each = self.store().parts().into_iter().map(async |part| {
+                let has_left = || !self.store().parts().iter().any(|it| Arc::ptr_eq(it, &part));
+                reach_in(part.clone()).await.or_else(|it| if has_left() { Ok(()) } else { Err(it) })
+            });
+            try_join_all(each).await.map(drop)
+        };
         // The write's own event, in one namespace, ends the wait in all.
-        let seen = self.monitors().iter().map(|monitor| {
-            Box::pin(monitor.until(|_| self.store().contents.read().has_seen(resource_version)))
-        });
+        let seen =
+            self.monitor().until(|_| self.store().contents.read().has_seen(resource_version));
         let either = async {
             tokio::select! {
-                all = try_join_all(feeds) => all.map(drop),
-                (one, ..) = futures_util::future::select_all(seen) => one.map(drop),
+                biased;
+                seen = seen => seen.map(drop),
+                all = reach_in_all => all,
             }
         };
         timeout(deadline, either).await.unwrap_or_else(|_| {
@@ -129,31 +134,16 @@ impl<K> Cache<K> {
     /// The health of the watch. Across several namespaces, that of the one in the worst state,
     /// with the age of the oldest.
     pub fn health(&self) -> Health {
-        let severity = |health: &Health| match health.state {
-            State::Live => 0,
-            State::Reconnecting => 1,
-            State::Syncing => 2,
-            State::Stale => 3,
-            State::Ended => 4,
-        };
-        let all: Vec<_> = self.monitors().iter().map(Monitor::health).collect();
-        // The builder refuses an empty set of namespaces.
-        let oldest = all
-            .iter()
-            .max_by_key(|it| it.age().unwrap_or(Duration::MAX))
-            .expect("a cache has a watch");
-        let worst = all.iter().max_by_key(|it| (severity(it), it.age())).unwrap_or(oldest);
-        Health {
-            age: oldest.age,
-            confirmed_by: oldest.confirmed_by,
-            unproven: all.iter().find_map(|health| health.unproven),
-            ..worst.clone()
-        }
+        self.monitor().health()
     }
 
-    /// The watch, or one for each namespace.
+    /// The monitor of its watch, which speaks for all its namespaces.
     pub fn monitors(&self) -> &[Monitor] {
-        &self.store().monitors
+        std::slice::from_ref(self.monitor())
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.store().monitor
     }
 
     /// Stops watching, for all clones. Reads then fail, but for those of
@@ -175,11 +165,13 @@ impl<K> Cache<K> {
         self.running.0.clone()
     }
 
-    /// Whether an object can leave the cache and still exist.
+    /// Whether an object can still exist after such a deletion.
     #[cfg(feature = "reconcile")]
-    pub(crate) fn has_selector(&self) -> bool {
+    pub(crate) fn may_outlive_deletion(&self, is_inferred: bool) -> bool {
         let selection = &self.store().selection;
-        !selection.labels.is_empty() || !selection.fields.is_empty()
+        !selection.labels.is_empty()
+            || !selection.fields.is_empty()
+            || is_inferred && selection.namespaces.is_some()
     }
 
     fn store(&self) -> &Store<K> {

@@ -30,7 +30,7 @@ impl<K> Cache<K> {
     /// [`find`](Self::find).
     pub fn get(&self, namespace: &str, name: &str) -> Result<Option<Object<K>>> {
         self.store().check_key(namespace, name)?;
-        Ok(self.contents()?.get((namespace, name)).cloned())
+        Ok(self.contents_of(namespace)?.get((namespace, name)).cloned())
     }
 
     /// The object with this key, as [`get`](Self::get) gives it.
@@ -46,23 +46,21 @@ impl<K> Cache<K> {
     /// The cache's objects that match a label selector, such as `app=web,tier in (a,b)`. It fails
     /// for a selector that asks for a value that the cache's own rules out.
     pub fn select(&self, label_selector: &str) -> Result<Vec<Object<K>>> {
-        let (selector, ours) =
-            (LabelSelector::parse(label_selector)?, &self.store().selection.labels);
-        if selector.reaches_outside(ours) {
-            return Err(invalid(format!(
-                "the cache has only objects with {ours}, and so cannot give all with {selector}"
-            )));
-        }
+        let selector = self.store().check_selector(label_selector)?;
         let mut objects = self.list()?;
         objects.retain(|object| selector.matches(|key| object.label(key)));
         Ok(objects)
     }
 
     /// Like [`select`](Self::select), in one namespace. It fails for one that the cache leaves out.
+    /// Like [`get`](Self::get), it needs no other namespace to be current.
     pub fn select_in(&self, namespace: &str, label_selector: &str) -> Result<Vec<Object<K>>> {
-        let mut objects = self.select(label_selector)?;
+        let selector = self.store().check_selector(label_selector)?;
         self.store().check_namespace(namespace)?;
-        objects.retain(|object| object.namespace().unwrap_or_default() == namespace);
+        let is_inside = |object: &&Object<K>| object.namespace().unwrap_or_default() == namespace;
+        let mut objects: Vec<_> =
+            self.contents_of(namespace)?.objects().filter(is_inside).cloned().collect();
+        objects.retain(|object| selector.matches(|key| object.label(key)));
         Ok(objects)
     }
 
@@ -95,12 +93,16 @@ impl<K> Cache<K> {
     /// and is not known to be wrong. Otherwise the error is [`ErrorKind::Stale`], or the one that
     /// ended the watch.
     pub fn fresh(&self) -> Result<&Self> {
-        let Some(monitor) = self.monitors().iter().find(|monitor| !monitor.is_current()) else {
-            return Ok(self);
-        };
+        self.check_current(self.monitor()).map(|()| self)
+    }
+
+    fn check_current(&self, monitor: &Monitor) -> Result<()> {
+        if monitor.is_current() {
+            return Ok(());
+        }
         WAS_REFUSED.set(true);
         monitor.wake();
-        let (resource, health) = (monitor.subject().0, monitor.health());
+        let (resource, health) = (monitor.describe(), monitor.health());
         let stale = format!("the cache of {resource} is {health}");
         Err(match health.state {
             _ if monitor.is_closing() => self.store().why_ended(),
@@ -128,35 +130,59 @@ impl<K> Cache<K> {
     /// # Ok(()) }
     /// ```
     pub fn fresh_within(&self, limit: Duration) -> Result<&Self> {
-        let is_within = |it: &Monitor| it.current_as_of().is_some_and(|at| at.elapsed() <= limit);
-        if self.fresh()?.monitors().iter().all(is_within) {
+        if self.fresh()?.monitor().current_as_of().is_some_and(|at| at.elapsed() <= limit) {
             return Ok(self);
         }
         WAS_REFUSED.set(true);
-        let (resource, health) = (self.monitors()[0].subject().0, self.health());
+        let (resource, health) = (self.monitor().describe(), self.health());
         let message =
             format!("the cache of {resource} may be older than {limit:?}: it is {health}");
         Err(Error::new(ErrorKind::Stale, message))
     }
 
-    /// The check comes first: a proof is published only after the changes that it covers are stored.
+    /// A proof is published only after the changes that it covers are stored, so what is locked
+    /// here has them. The lock also keeps namespaces from joining or leaving during the check.
     fn contents(&self) -> Result<RwLockReadGuard<'_, Contents<K>>> {
+        let contents = self.store().contents.read();
         if self.is_checked {
-            self.fresh()?;
-            self.store().check_writes_of_this_call()?;
+            self.check_current(self.monitor())?;
+            contents.parts.values().try_for_each(|part| part.check_for_this_call())?;
         }
-        Ok(self.store().contents.read())
+        Ok(contents)
+    }
+
+    /// For a read of one namespace, which no other holds back.
+    fn contents_of(&self, namespace: &str) -> Result<RwLockReadGuard<'_, Contents<K>>> {
+        let contents = self.store().contents.read();
+        if let Some(roster) = self.monitor().roster().filter(|_| self.is_checked) {
+            self.check_current(&roster)?;
+        }
+        let Some(part) = contents.part(namespace) else {
+            let ours: Vec<_> = contents.parts.keys().map(String::as_str).collect();
+            let ours = if ours.is_empty() {
+                "no namespace".into()
+            } else {
+                format!("the namespace {}", ours.join(" and "))
+            };
+            return Err(invalid(format!("this cache has {ours:.200}, and not {namespace:?}")));
+        };
+        if self.is_checked {
+            self.check_current(&part.monitor)?;
+            part.check_for_this_call()?;
+        }
+        Ok(contents)
     }
 }
 
 impl<K> Store<K> {
-    /// The watch that has this namespace, which is empty for a cluster-scoped kind.
-    pub(super) fn monitor_of(&self, namespace: &str) -> Option<&Monitor> {
-        match &self.monitors[..] {
-            [only] if only.subject().1.is_none() => Some(only),
-            // The builder has sorted them.
-            all => all.get(all.binary_search_by_key(&Some(namespace), |it| it.subject().1).ok()?),
+    fn check_selector(&self, label_selector: &str) -> Result<LabelSelector> {
+        let (selector, ours) = (LabelSelector::parse(label_selector)?, &self.selection.labels);
+        if selector.reaches_outside(ours) {
+            return Err(invalid(format!(
+                "the cache has only objects with {ours}, and so cannot give all with {selector}"
+            )));
         }
+        Ok(selector)
     }
 
     /// An empty answer for such a key would look like proof that there is no such object.
@@ -165,8 +191,10 @@ impl<K> Store<K> {
         if self.selection.admits(namespace, name) {
             return Ok(());
         }
-        let (key, selector) =
-            (ObjectKey::new(namespace, name), self.selection.collection()?.field_selector);
+        let (key, selector) = (
+            ObjectKey::new(namespace, name),
+            self.selection.widened().collection()?.field_selector,
+        );
         Err(invalid(format!(
             "the cache has only objects with {selector}, and so knows nothing of {key}"
         )))
@@ -180,12 +208,6 @@ impl<K> Store<K> {
             format!("a {} has a namespace, so give it", kind.kind())
         } else if !fields.may_match(|it| (it == "metadata.namespace").then_some(namespace)) {
             format!("the cache's field selector leaves out the namespace {namespace:?}")
-        } else if self.monitor_of(namespace).is_none() {
-            let ours: Vec<_> = self.monitors.iter().filter_map(|it| it.subject().1).collect();
-            format!(
-                "this cache has the namespace {:.200}, and not {namespace:?}",
-                ours.join(" and ")
-            )
         } else {
             return Ok(());
         };

@@ -7,7 +7,7 @@ use parking_lot::{Mutex, RwLock};
 use super::{
     backlog::Backlog,
     contents::{Contents, Entry},
-    unseen::UnseenWrites,
+    part::Part,
 };
 use crate::{
     ApiKind, Client, Error, ErrorKind, Event, Monitor, Object, ObjectId, State,
@@ -24,17 +24,15 @@ pub(crate) struct Origin {
     pub(crate) is_verbatim: bool,
 }
 
-/// `contents` is locked before `unseen` or `subscribers`, and that before a backlog.
+/// `contents` is locked before a part or `subscribers`, and that before a backlog.
 pub(super) struct Store<K> {
     pub(super) origin: Arc<Origin>,
-    /// Its namespaces are those of the monitors.
     pub(super) selection: Selection,
     pub(super) contents: RwLock<Contents<K>>,
     pub(super) index_names: Vec<String>,
-    pub(super) monitors: Vec<Monitor>,
-    pub(super) unseen: Mutex<UnseenWrites>,
+    pub(super) monitor: Monitor,
     subscribers: Mutex<Vec<Weak<Mutex<Backlog<K>>>>>,
-    /// How the first watch to end did so. A close has no error.
+    /// How the watch ended. A close has no error.
     pub(super) end: OnceLock<Option<Error>>,
 }
 
@@ -42,17 +40,16 @@ impl<K> Store<K> {
     pub(super) fn new(
         origin: Origin,
         selection: Selection,
-        monitors: Vec<Monitor>,
+        monitor: Monitor,
         index_names: Vec<String>,
     ) -> Self {
-        let contents = RwLock::new(Contents::new(monitors.len(), index_names.len()));
+        let contents = RwLock::new(Contents::new(index_names.len()));
         Self {
             origin: origin.into(),
             contents,
-            unseen: Mutex::default(),
             selection,
             index_names,
-            monitors,
+            monitor,
             subscribers: Mutex::default(),
             end: OnceLock::new(),
         }
@@ -60,11 +57,15 @@ impl<K> Store<K> {
 
     /// Readers see all of the changes or none. Subscribers get them under the same lock, so that
     /// a new one's first state and its first change meet with no gap.
-    pub(super) fn apply(&self, changes: impl IntoIterator<Item = Change<Entry<K>>>) {
-        let mut contents = self.contents.write();
+    pub(super) fn apply(
+        &self,
+        contents: &mut Contents<K>,
+        part: &Part,
+        changes: impl IntoIterator<Item = Change<Entry<K>>>,
+    ) {
         let subscribers = self.subscribers.lock();
         for Change { verb, id, body } in changes {
-            self.unseen.lock().saw(&id, matches!(verb, Verb::Deleted { .. }));
+            part.unseen.lock().saw(&id, matches!(verb, Verb::Deleted { .. }));
             let event = match (verb, body) {
                 (Verb::Added | Verb::Modified, Some(entry)) => {
                     let object = entry.object.clone();
@@ -91,6 +92,10 @@ impl<K> Store<K> {
         }
     }
 
+    pub(super) fn parts(&self) -> Vec<Arc<Part>> {
+        self.contents.read().parts.values().cloned().collect()
+    }
+
     /// The objects as they are, and a backlog that gets every change to them.
     pub(super) fn subscribe(&self) -> (Vec<Object<K>>, Arc<Mutex<Backlog<K>>>) {
         let contents = self.contents.read();
@@ -114,11 +119,12 @@ impl<K> Store<K> {
             .retain(|backlog| backlog.upgrade().map(|backlog| backlog.lock().wake()).is_some());
     }
 
-    /// A cache that lacks one of its namespaces is of no use, so one end ends all. A close has no error.
+    /// A close has no error.
     pub(super) fn finish(&self, error: Option<Error>) {
         if self.end.set(error).is_ok() {
-            let running = self.monitors.iter().filter(|monitor| monitor.state() != State::Ended);
-            running.for_each(Monitor::close);
+            if self.monitor.state() != State::Ended {
+                self.monitor.close();
+            }
             self.wake_subscribers();
         }
     }
@@ -126,9 +132,9 @@ impl<K> Store<K> {
     pub(super) fn why_ended(&self) -> Error {
         let first = self.end.get().cloned().flatten();
         // A watch shows its end a moment before its sink hears of it.
-        let ended = || self.monitors.iter().find(|monitor| monitor.state() == State::Ended);
+        let health = self.monitor.health();
         first
-            .or_else(|| ended()?.health().last_error)
+            .or(health.last_error.filter(|_| health.state == State::Ended))
             .unwrap_or_else(|| Error::new(ErrorKind::Closed, "the cache was closed"))
     }
 }

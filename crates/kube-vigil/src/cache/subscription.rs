@@ -27,6 +27,8 @@ pub struct Subscription<K> {
     /// The first state, or a resync. It goes before the backlog.
     snapshot: std::vec::IntoIter<Object<K>>,
     synced: bool,
+    /// `Synced` waits until each of several namespaces has synced.
+    awaits_namespaces: bool,
     backlog: Arc<Mutex<Backlog<K>>>,
     resync_period: Option<Duration>,
     next_resync: Option<Pin<Box<Sleep>>>,
@@ -38,6 +40,7 @@ impl<K> Subscription<K> {
         let (objects, backlog) = cache.store().subscribe();
         let snapshot = objects.into_iter();
         Self {
+            awaits_namespaces: cache.monitor().has_members(),
             cache,
             snapshot,
             synced: false,
@@ -62,6 +65,13 @@ impl<K> Subscription<K> {
     /// How long the oldest change that this subscriber has not taken has waited.
     pub fn lag(&self) -> Duration {
         self.backlog.lock().lag()
+    }
+
+    /// Has `Synced` follow the objects that the cache has now, though it may lack namespaces.
+    #[cfg(feature = "reconcile")]
+    pub(crate) fn synced_as_it_is(mut self) -> Self {
+        self.awaits_namespaces = false;
+        self
     }
 
     /// Whether states were skipped since the last call. A reader of the cache may have seen them.
@@ -108,12 +118,17 @@ impl<K> Stream for Subscription<K> {
             return Poll::Ready(Some(Ok(event)));
         }
         this.snapshot = Default::default();
-        if !std::mem::replace(&mut this.synced, true) {
+        if !std::mem::replace(&mut this.synced, true) && !this.awaits_namespaces {
             return Poll::Ready(Some(Ok(Event::Synced)));
         }
         let mut backlog = this.backlog.lock();
         if let Some(event) = backlog.pop() {
             return Poll::Ready(Some(Ok(event)));
+        }
+        // While the backlog is locked and empty, a namespace that has synced has given all.
+        if this.awaits_namespaces && this.cache.health().synced {
+            this.awaits_namespaces = false;
+            return Poll::Ready(Some(Ok(Event::Synced)));
         }
         let Some(end) = this.cache.store().end.get() else {
             backlog.reader = Some(cx.waker().clone());

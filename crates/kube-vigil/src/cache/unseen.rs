@@ -2,21 +2,26 @@
 //!
 //! A write shows once its very event has come, or once the view is proven current as of a later
 //! time. Versions are never compared by size, because a restore of etcd gives them out again.
+//!
+//! A call waits until all caches show the writes of the call before it. But one of several
+//! namespaces that fails to show a write is *set aside*: only its own calls wait for it, and those
+//! of the others cannot read it.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, select_all},
+    future::{BoxFuture, join_all},
 };
 use kube_vigil_proto::Identity;
+use parking_lot::MutexGuard;
 use tokio::time::timeout;
 
-use super::{Store, contents::Contents};
+use super::{Store, contents::Contents, part::Part};
 use crate::{
-    Error, ErrorKind, Health, Monitor, Object, ObjectId, Result, State,
+    Error, ErrorKind, Health, Object, ObjectId, Result, State,
     clock::Instant,
-    writes::{EVENT_GRACE, Effect, LATE_WRITES, Labels, OwnWrites},
+    writes::{EVENT_GRACE, Effect, LATE_WRITES, Labels, OwnWrites, TERM_BEGAN_AT},
 };
 
 /// Past this many, the writes are no longer told apart, and only a proof settles them.
@@ -33,6 +38,7 @@ pub(super) struct UnseenWrites {
     /// A call has read the cache while it lacked that call's write. Until then no write waits for a
     /// proof, since that takes seconds and most calls never read what they wrote.
     is_read_after_writes: bool,
+    is_set_aside: bool,
 }
 
 struct Write {
@@ -40,6 +46,8 @@ struct Write {
     /// When it was answered. For several that are not told apart, the first and the last time.
     since: Instant,
     until: Instant,
+    /// When a proof of it was first asked for.
+    awaited_since: Option<Instant>,
 }
 
 impl UnseenWrites {
@@ -54,9 +62,10 @@ impl UnseenWrites {
 
     fn push(&mut self, effect: Effect) {
         let now = Instant::now();
-        let mut write = Write { effect, since: now, until: now };
+        let mut write = Write { effect, since: now, until: now, awaited_since: None };
         if self.writes.len() >= MOST_WRITES {
-            write = Write { effect: Effect::Unknown, since: self.writes[0].since, until: now };
+            (write.effect, write.since) = (Effect::Unknown, self.writes[0].since);
+            write.awaited_since = self.writes[0].awaited_since;
             self.writes.clear();
         }
         self.writes.push_back(write);
@@ -79,32 +88,108 @@ impl<K> Contents<K> {
     }
 }
 
-impl<K> Store<K> {
-    pub(super) fn check_writes_of_this_call(&self) -> Result<()> {
-        let is_behind = LATE_WRITES.try_with(|late| {
-            late.borrow()
-                .iter()
-                .any(|(cache, effect, at)| *cache == self.address() && self.lacks(effect, *at))
+impl Part {
+    /// Inside a reconciler's call, a read must show what the call is promised to see.
+    pub(super) fn check_for_this_call(&self) -> Result<()> {
+        let lacks_a_write = LATE_WRITES.try_with(|late| {
+            let late = late.borrow();
+            late.iter().any(|(watch, effect, at)| {
+                *watch == self.monitor.address() && self.lacks(effect, *at)
+            })
         });
-        if !is_behind.unwrap_or(false) {
+        let missing = if lacks_a_write.unwrap_or(false) {
+            self.unseen.lock().is_read_after_writes = true;
+            self.hasten(Instant::now());
+            "this call's write"
+        } else if TERM_BEGAN_AT.try_with(|began_at| self.is_behind(*began_at)).unwrap_or(false) {
+            "the writes of earlier calls"
+        } else {
             return Ok(());
-        }
-        self.unseen.lock().is_read_after_writes = true;
-        self.hasten(Instant::now());
-        let resource = self.monitors[0].subject().0;
-        let message = format!("the cache of {resource} does not show this call's write yet");
+        };
+        let message =
+            format!("the cache of {} does not show {missing} yet", self.monitor.describe());
         Err(Error::new(ErrorKind::Stale, message))
+    }
+
+    /// Whether it is one of several namespaces, and may lack the writes of an earlier call or
+    /// leader. It then asks for the proof that will mend that.
+    fn is_behind(&self, term_began_at: Option<Instant>) -> bool {
+        if !self.monitor.is_member() {
+            return false;
+        }
+        let lacks_the_term =
+            term_began_at.is_some() && self.monitor.current_as_of() < term_began_at;
+        if lacks_the_term {
+            let asked_at = &mut self.unseen.lock().proof_asked_at;
+            if *asked_at < term_began_at || asked_at.is_none_or(|at| at.elapsed() >= PROOF_DEADLINE)
+            {
+                self.monitor.ask_for_proof(*asked_at.insert(Instant::now()), PROOF_DEADLINE);
+            }
+        }
+        let is_set_aside = self.settled().is_set_aside;
+        if is_set_aside {
+            self.hasten(Instant::now());
+        }
+        lacks_the_term || is_set_aside
     }
 
     fn lacks(&self, effect: &Effect, answered_at: Instant) -> bool {
         let may_be_it = |write: &Write| {
             write.since <= answered_at && (write.effect == *effect || write.since != write.until)
         };
-        self.oldest_unseen().is_some() && self.unseen.lock().writes.iter().any(may_be_it)
+        self.settled().writes.iter().any(may_be_it)
     }
 
-    fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
+    /// The writes, without those that a proof has covered.
+    fn settled(&self) -> MutexGuard<'_, UnseenWrites> {
+        let mut unseen = self.unseen.lock();
+        let as_of = unseen.writes.front().and_then(|_| self.monitor.current_as_of());
+        while unseen.writes.front().is_some_and(|write| Some(write.until) < as_of) {
+            unseen.writes.pop_front();
+        }
+        let is_failing = |oldest: &Write| {
+            self.monitor.state() != State::Live
+                || oldest.awaited_since.is_some_and(|at| at.elapsed() > WRITES_PATIENCE)
+        };
+        unseen.is_set_aside = self.monitor.is_member()
+            && unseen.writes.front().is_some_and(|it| unseen.is_set_aside || is_failing(it));
+        unseen
+    }
+
+    fn oldest_unseen(&self) -> Option<Instant> {
+        let unseen = self.settled();
+        unseen.writes.front().filter(|_| !unseen.is_set_aside).map(|write| write.since)
+    }
+
+    fn hasten(&self, up_to: Instant) {
+        let unseen = &mut *self.unseen.lock();
+        let asked_at = unseen.proof_asked_at.filter(|at| at.elapsed() < PROOF_DEADLINE);
+        let is_overdue = |write: &&mut Write| {
+            write.since <= up_to
+                && (write.effect == Effect::Unknown || write.since.elapsed() >= EVENT_GRACE)
+        };
+        let mut needs_proof = false;
+        for write in unseen.writes.iter_mut().filter(is_overdue) {
+            write.awaited_since.get_or_insert_with(Instant::now);
+            needs_proof |= asked_at.is_none_or(|at| at < write.until);
+        }
+        if needs_proof {
+            let oldest = unseen.writes.front().map(|write| write.until);
+            if asked_at.is_none() && oldest < unseen.proof_asked_at {
+                let (resource, health) = (self.monitor.describe(), self.monitor.health());
+                tracing::warn!(
+                    "calls wait for the view of {resource} to show their writes; it is {health}"
+                );
+            }
+            let now = *unseen.proof_asked_at.insert(Instant::now());
+            self.monitor.ask_for_proof(now, PROOF_DEADLINE);
+        }
+    }
+}
+
+impl<K> Store<K> {
+    fn part(&self, namespace: &str) -> Option<Arc<Part>> {
+        self.contents.read().part(namespace).cloned()
     }
 }
 
@@ -114,20 +199,20 @@ impl<K> OwnWrites for Store<K> {
     }
 
     fn wrote(&self, namespace: &str, effect: Effect, changes: u64) {
-        let Some(monitor) = self.monitor_of(namespace) else { return };
+        let Some(part) = self.part(namespace) else { return };
         if let Effect::Stored(id) | Effect::Removed(id) = &effect
             && !self.selection.admits(namespace, id.name())
         {
             return;
         }
-        let is_unbroken = monitor.state() == State::Live;
+        let is_unbroken = part.monitor.state() == State::Live;
         // The lock keeps the write's event from coming between the look and the push.
         let contents = self.contents.read();
         // A write that changes nothing has no event, and gives the version that we have.
         let is_held = |id: &Identity| contents.get(id.key()).is_some_and(|held| held.id().0 == *id);
         let changed_nothing = matches!(&effect, Effect::Stored(id) if is_unbroken && is_held(id));
         if !changed_nothing && !contents.has_event_of(&effect, changes) {
-            self.unseen.lock().push(effect);
+            part.unseen.lock().push(effect);
         }
     }
 
@@ -138,8 +223,8 @@ impl<K> OwnWrites for Store<K> {
         labels: Option<&'a Labels>,
     ) -> BoxFuture<'a, ()> {
         Box::pin(async move {
-            let (Some(monitor), now) = (self.monitor_of(namespace), Instant::now()) else { return };
-            let shown = |limit| timeout(limit, monitor.until(move |_| !self.lacks(effect, now)));
+            let (Some(part), now) = (self.part(namespace), Instant::now()) else { return };
+            let shown = |limit| timeout(limit, part.monitor.until(|_| !part.lacks(effect, now)));
             if let Effect::Stored(id) | Effect::Removed(id) = effect {
                 let is_selected = |labels: &Labels| {
                     self.selection.labels.matches(|key| labels.get(key).map(String::as_str))
@@ -150,11 +235,12 @@ impl<K> OwnWrites for Store<K> {
                     return;
                 }
             }
-            if self.unseen.lock().is_read_after_writes {
-                self.hasten(now);
+            if part.unseen.lock().is_read_after_writes {
+                part.hasten(now);
                 let _ = shown(WRITES_PATIENCE).await;
             }
-            LATE_WRITES.with(|late| late.borrow_mut().push((self.address(), effect.clone(), now)));
+            LATE_WRITES
+                .with(|late| late.borrow_mut().push((part.monitor.address(), effect.clone(), now)));
         })
     }
 
@@ -163,43 +249,36 @@ impl<K> OwnWrites for Store<K> {
         if self.end.get().is_some() {
             return None;
         }
-        let writes = &mut self.unseen.lock().writes;
-        writes.front()?;
-        let as_of = self.monitors.iter().map(Monitor::current_as_of).min().flatten();
-        while writes.front().is_some_and(|write| Some(write.until) < as_of) {
-            writes.pop_front();
-        }
-        writes.front().map(|write| write.since)
+        self.contents.read().parts.values().filter_map(|part| part.oldest_unseen()).min()
     }
 
     fn hasten(&self, up_to: Instant) {
-        let mut unseen = self.unseen.lock();
-        let asked_at = unseen.proof_asked_at.filter(|at| at.elapsed() < PROOF_DEADLINE);
-        let needs_proof = |write: &Write| {
-            let is_overdue =
-                write.effect == Effect::Unknown || write.since.elapsed() >= EVENT_GRACE;
-            write.since <= up_to && is_overdue && asked_at.is_none_or(|at| at < write.until)
-        };
-        if unseen.writes.iter().any(needs_proof) {
-            let oldest = unseen.writes.front().map(|write| write.until);
-            if asked_at.is_none() && oldest < unseen.proof_asked_at {
-                let (resource, health) = (self.monitors[0].subject().0, self.monitors[0].health());
-                tracing::warn!(
-                    "calls wait for the view of {resource} to show their writes; it is {health}"
-                );
-            }
-            let now = *unseen.proof_asked_at.insert(Instant::now());
-            self.monitors.iter().for_each(|monitor| monitor.ask_for_proof(now, PROOF_DEADLINE));
-        }
+        self.contents.read().parts.values().for_each(|part| part.hasten(up_to));
     }
 
     fn until_past(&self, oldest: Instant, latest: Instant) -> BoxFuture<'_, ()> {
-        let is_past = move |_: &Health| {
-            self.hasten(latest);
-            self.oldest_unseen().is_none_or(|at| at > oldest)
-        };
-        let each = self.monitors.iter().map(|monitor| monitor.until(is_past).boxed());
-        select_all(each).map(drop).boxed()
+        let behind = self
+            .parts()
+            .into_iter()
+            .filter(|part| part.oldest_unseen().is_some_and(|at| at <= oldest));
+        let each = behind.map(move |part| async move {
+            let is_done = |_: &Health| {
+                self.hasten(latest);
+                part.oldest_unseen().is_none_or(|at| at > oldest)
+            };
+            part.monitor.until(is_done).await
+        });
+        join_all(each).map(drop).boxed()
+    }
+
+    fn holds_back(
+        &self,
+        namespace: &str,
+        term_began_at: Option<Instant>,
+    ) -> Option<BoxFuture<'static, ()>> {
+        let is_fit = move |part: &Part| part.monitor.is_current() && !part.is_behind(term_began_at);
+        let part = self.part(namespace).filter(|part| part.monitor.is_member() && !is_fit(part))?;
+        Some(async move { drop(part.monitor.until(|_| is_fit(&part)).await) }.boxed())
     }
 
     fn latest(&self, id: &ObjectId) -> Option<Object<()>> {
@@ -208,12 +287,13 @@ impl<K> OwnWrites for Store<K> {
             Effect::Stored(written) | Effect::Removed(written) => written.uid() != id.uid(),
             Effect::Unknown => false,
         };
-        let is_settled = self.unseen.lock().writes.iter().all(is_about_another);
+        let is_settled =
+            contents.part(id.0.namespace())?.unseen.lock().writes.iter().all(is_about_another);
         let held = contents.get(id.0.key())?;
         (is_settled && held.uid() == id.uid()).then(|| held.untyped())
     }
 
     fn expect_anything(&self) {
-        self.unseen.lock().push(Effect::Unknown);
+        self.contents.read().parts.values().for_each(|it| it.unseen.lock().push(Effect::Unknown));
     }
 }

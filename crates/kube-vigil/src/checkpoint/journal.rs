@@ -75,7 +75,11 @@ impl Journal {
 
 /// The path and selectors, for people. Checkpoints hold this text, so it must never change.
 pub(crate) fn describe(spec: &WatchSpec) -> Result<String> {
-    let Collection { path, label_selector, field_selector, .. } = spec.selection.collection()?;
+    let Collection { mut path, label_selector, field_selector, .. } =
+        spec.selection.widened().collection()?;
+    if spec.selection.namespaces.is_some() {
+        path += " in chosen namespaces";
+    }
     let part = |word: &str, selector: String| {
         if selector.is_empty() { selector } else { format!(" with {word} {selector}") }
     };

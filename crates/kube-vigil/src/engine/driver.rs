@@ -15,7 +15,7 @@ use kube_vigil_proto::{
 use tokio::time::Sleep;
 
 use super::{
-    Change, Delivery, Engine, Sink, Verb,
+    Change, Delivery, Engine, Monitor, Sink, Verb,
     exchange::Listener,
     memory::Memory,
     options::Cancellation,
@@ -36,7 +36,7 @@ use crate::{
 const CHUNKS_PER_TURN: usize = 32;
 
 pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
-    let Engine { client, mut source, mut settings, cancellation, monitor } = engine;
+    let Engine { client, mut source, mut settings, cancellation, monitor, .. } = engine;
     let memory = client.extension::<Memory>();
     if settings.streaming_lists == StreamingLists::Try
         && memory.has_streaming_failed_lately(&source.resource)
@@ -63,9 +63,24 @@ pub(super) fn spawn(engine: Engine, sink: Box<dyn Sink>) {
     let mut driver = Driver { core, requests: Requests::default(), renewal: None, link: None };
     match tokio::runtime::Handle::try_current() {
         Ok(runtime) => drop(runtime.spawn(driver.run(cancellation))),
-        Err(_) => {
-            driver.core.end = Some(Err(invalid("a watch must be started inside a tokio runtime")))
-        }
+        Err(_) => driver.core.end = Some(Err(no_runtime())),
+    }
+}
+
+pub(super) fn no_runtime() -> Error {
+    invalid("a watch must be started inside a tokio runtime")
+}
+
+/// The end of a watch whose task is dropped before it has finished.
+pub(super) fn why_dropped(monitor: &Monitor) -> Option<Error> {
+    let aborted = |why| Error::new(ErrorKind::Aborted, why);
+    if std::thread::panicking() {
+        Some(aborted("the watch's task panicked"))
+    } else if monitor.is_closing() {
+        // `main` returned before the task had its turn to notice.
+        None
+    } else {
+        Some(aborted("the watch's runtime shut down").because(Reason::RuntimeShutDown))
     }
 }
 
@@ -220,14 +235,9 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         (self.requests, self.renewal, self.link, self.core.rediscovery) = Default::default();
-        let aborted = |why| Some(Error::new(ErrorKind::Aborted, why));
         let error = match self.core.end.take() {
             Some(end) => end.err(),
-            None if std::thread::panicking() => aborted("the watch's task panicked"),
-            // `main` returned before the task had its turn to notice.
-            None if self.core.reporter.monitor.is_closing() => None,
-            None => aborted("the watch's runtime shut down")
-                .map(|it| it.because(Reason::RuntimeShutDown)),
+            None => why_dropped(&self.core.reporter.monitor),
         };
         self.core.reporter.end(error.as_ref());
         self.core.sink.end(error);

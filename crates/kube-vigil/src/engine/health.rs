@@ -42,6 +42,10 @@ pub struct Health {
     pub audit_interval: Option<Duration>,
     /// Totals since the start.
     pub counters: Counters,
+    /// Of a query's [several namespaces](crate::Query::across_namespaces), those that are refused
+    /// or stale. The state and the age are then those of the worst, and the counts are sums.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub held_back: Vec<String>,
 }
 
 /// The summary of a watch's [`Health`].
@@ -150,6 +154,20 @@ pub struct Counters {
     pub rollbacks: u64,
 }
 
+impl Counters {
+    pub(super) fn add(&mut self, other: Self) {
+        self.events += other.events;
+        self.requests += other.requests;
+        self.lists += other.lists;
+        self.bookmarks += other.bookmarks;
+        self.errors += other.errors;
+        self.reconnects += other.reconnects;
+        self.audits += other.audits;
+        self.cache_misses += other.cache_misses;
+        self.rollbacks += other.rollbacks;
+    }
+}
+
 /// What the watch's task last published.
 #[derive(Default)]
 pub(super) struct Published {
@@ -216,6 +234,7 @@ impl Published {
             consumer_lag: now.saturating_sub(waiting_since.unwrap_or(now)),
             audit_interval: snapshot.audit_interval,
             counters: self.counters,
+            held_back: Vec::new(),
         }
     }
 }
@@ -223,6 +242,13 @@ impl Published {
 impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.state)?;
+        match &self.held_back[..] {
+            [] => {}
+            [a, b, rest @ ..] if rest.len() > 1 => {
+                write!(f, " in {a}, {b} and {} other namespaces", rest.len())?;
+            }
+            few => write!(f, " in {}", few.join(" and "))?,
+        }
         match (self.state, self.age.zip(self.confirmed_by)) {
             (State::Syncing, _) if self.synced => write!(f, ": catching up")?,
             (State::Syncing, _) => write!(f, ": {} objects so far", self.objects)?,

@@ -8,6 +8,7 @@ mod health;
 mod lookup;
 mod memory;
 mod monitor;
+mod namespaces;
 mod notice;
 mod options;
 mod probe;

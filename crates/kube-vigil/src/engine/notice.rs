@@ -127,9 +127,33 @@ pub enum Notice {
     #[non_exhaustive]
     #[display("a list moves the watch on, merging the changes since its last event")]
     HistoryMerged,
+    /// One of a query's several namespaces is refused or stale, and the others go on.
+    /// [`Stale`](Self::Stale) comes with the first of these, and [`Live`](Self::Live) once none is left.
+    #[non_exhaustive]
+    #[display("the namespace {namespace} is held back: it is {health}")]
+    HeldBack { namespace: String, health: String },
 }
 
 impl Notice {
+    /// What a query of several namespaces passes on of this notice from one of their watches.
+    pub(super) fn passed_on(mut self, namespace: Option<&str>) -> Option<Self> {
+        match (&mut self, namespace) {
+            // The whole has no version to resume from, and its own staleness and end.
+            (Self::Bookmark { .. } | Self::VersionAdvanced { .. }, _)
+            | (Self::Stale | Self::Live | Self::GaveUp { .. } | Self::Closed, _) => return None,
+            (
+                Self::ListFailed { error }
+                | Self::NetworkError { error }
+                | Self::WatchRefused { error }
+                | Self::BadData { error }
+                | Self::VersionTooOld { error },
+                Some(namespace),
+            ) => *error = error.clone().context(format_args!("in the namespace {namespace}")),
+            _ => {}
+        }
+        Some(self)
+    }
+
     pub(super) fn trace(&self, watch: &str, resource: &str) {
         match self {
             // A program that ends with a watch open has done nothing wrong.
@@ -143,6 +167,7 @@ impl Notice {
             | Self::BadData { .. }
             | Self::RolledBack { .. }
             | Self::CacheMiss { .. }
+            | Self::HeldBack { .. }
             | Self::Stale => tracing::warn!(target: LOG_TARGET, watch, resource, "{self}"),
             Self::Connected | Self::Listed { .. } | Self::VersionTooOld { .. } | Self::Live => {
                 tracing::info!(target: LOG_TARGET, watch, resource, "{self}");

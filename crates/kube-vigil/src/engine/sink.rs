@@ -4,7 +4,7 @@ use std::task::{Context, Poll};
 
 use kube_vigil_proto::{Scanned, Time};
 
-use super::Change;
+use super::{Change, Monitor};
 use crate::{Error, object::Incoming};
 
 /// What the engine hands to a sink, in order.
@@ -38,6 +38,23 @@ pub(crate) enum Delivery<'a> {
 /// Its methods run on the engine's task, and must not block.
 pub(crate) trait Sink: Send + 'static {
     fn deliver(&mut self, delivery: Delivery<'_>);
+
+    /// Takes the place of `deliver` where a query has several namespaces. Their lists, versions and
+    /// proofs each speak of one namespace, and so are dropped unless the sink keeps them apart.
+    fn deliver_from(&mut self, _namespace: &str, delivery: Delivery<'_>) {
+        if let Delivery::Change(_) | Delivery::Warnings(_) = delivery {
+            self.deliver(delivery);
+        }
+    }
+
+    /// One of several namespaces has joined, and this is its watch.
+    fn join(&mut self, _namespace: &str, _watch: &Monitor) {}
+
+    /// Such a namespace has left. This ends a list that has deleted all its objects.
+    fn leave(&mut self, _namespace: &str) {}
+
+    /// Each of several namespaces has synced, or has shown that it cannot. `Synced` waits for all.
+    fn get_underway(&mut self) {}
 
     /// Nothing more is waiting to be delivered right now.
     fn flush(&mut self) {}

@@ -87,9 +87,7 @@ impl Source {
 
     /// FNV-1a of path and selectors. Checkpoints are filed under it, so it must never change.
     pub(super) fn id(&self) -> String {
-        let text = [&*self.path, &self.label_selector, &self.field_selector].join("\n");
-        let hash = fnv1a(&text);
-        format!("{:012x}", (hash ^ (hash >> 48)) & 0xffff_ffff_ffff)
+        id_of(&[&*self.path, &self.label_selector, &self.field_selector].join("\n"))
     }
 
     pub(super) fn describe(&self) -> String {
@@ -295,6 +293,11 @@ impl Source {
         }
         Ok(request)
     }
+}
+
+pub(super) fn id_of(text: &str) -> String {
+    let hash = fnv1a(text);
+    format!("{:012x}", (hash ^ (hash >> 48)) & 0xffff_ffff_ffff)
 }
 
 /// A hash that is the same in every run and release.

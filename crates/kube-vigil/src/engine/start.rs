@@ -8,7 +8,7 @@ use futures_util::{
 };
 use kube_vigil_proto::{Identity, Settings, Start};
 
-use super::{Monitor, Options, Sink, Source, driver, options::Cancellation};
+use super::{Monitor, Options, Sink, Source, driver, namespaces, options::Cancellation};
 use crate::{Client, Result, selection::Selection};
 
 /// What to watch and how, not yet checked.
@@ -21,18 +21,11 @@ pub(crate) struct WatchSpec {
 }
 
 impl WatchSpec {
-    #[cfg(feature = "cache")]
-    pub(crate) fn in_namespace(&self, namespace: &str) -> Self {
-        let mut spec = self.clone();
-        spec.selection.narrow(|selection| selection.set_namespace(namespace));
-        spec
-    }
-
     pub(crate) fn engine(&self) -> Result<Engine> {
         let Self { client, selection, options } = self;
-        let mut source = Source::of(selection.collection()?, options.metadata_only);
+        let mut source = Source::of(selection.widened().collection()?, options.metadata_only);
         source.as_table = options.as_table;
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             client.clone(),
             source,
             options.to_settings()?,
@@ -40,6 +33,10 @@ impl WatchSpec {
         );
         if options.accepts_unproven {
             engine.monitor.accept_unproven();
+        }
+        if let Some(chosen) = &selection.namespaces {
+            let spec = Self { selection: selection.widened(), ..self.clone() };
+            namespaces::Plan::attach(spec, chosen.clone(), &mut engine)?;
         }
         Ok(engine)
     }
@@ -52,6 +49,8 @@ pub(crate) struct Engine {
     pub(super) settings: Settings,
     pub(super) cancellation: Option<Cancellation>,
     pub(super) monitor: Monitor,
+    /// With these, it starts a watch in each namespace, and none of its own.
+    pub(super) namespaces: Option<Box<namespaces::Plan>>,
 }
 
 impl Engine {
@@ -62,7 +61,7 @@ impl Engine {
         cancellation: Option<Cancellation>,
     ) -> Self {
         let monitor = Monitor::new(source.id(), source.resource.clone(), source.namespace.clone());
-        Self { client, source, settings, cancellation, monitor }
+        Self { client, source, settings, cancellation, monitor, namespaces: None }
     }
 
     pub(crate) fn monitor(&self) -> &Monitor {
@@ -96,7 +95,10 @@ impl Engine {
     }
 
     /// Runs until it fails, [`Monitor::close`] is called, or the query's cancellation fires.
-    pub(crate) fn start(self, sink: impl Sink) {
+    pub(crate) fn start(mut self, sink: impl Sink) {
+        if let Some(namespaces) = self.namespaces.take() {
+            return namespaces.start(self, Box::new(sink));
+        }
         #[cfg(feature = "testing")]
         if self.client.is_in_memory() {
             self.client.extension::<Started>().0.lock().push(self.monitor.clone());

@@ -26,12 +26,13 @@ pub use self::{
     update::EditOutcome,
 };
 use crate::{
-    ApiKind, Client, Kind, Result,
+    ApiKind, Client, Kind, NamespaceSet, Result,
     engine::Options,
     error::invalid,
     selection::{
         Collection, Selection,
         labels::{self, LabelSelector, Test},
+        namespaces::Namespaces,
     },
 };
 
@@ -91,6 +92,33 @@ impl<K> Query<K> {
     /// Keeps to one namespace. Without it, lists and watches span all namespaces.
     pub fn in_namespace(self, namespace: impl AsRef<str>) -> Self {
         self.filter(|selection| selection.set_namespace(namespace.as_ref()))
+    }
+
+    /// Spans these namespaces with one watch each, which needs no cluster-wide rights. Only a watch,
+    /// a cache or a handler can start from such a query.
+    ///
+    /// A namespace that is refused or stale holds back only itself, and comes back by itself.
+    /// [`Health::held_back`](crate::Health::held_back) names it. The start fails only if all are refused.
+    pub fn across_namespaces(
+        self,
+        namespaces: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.filter(|selection| selection.set_namespaces(Namespaces::fixed(namespaces)?))
+    }
+
+    /// Like [`across_namespaces`](Self::across_namespaces), for a set that the program changes.
+    ///
+    /// The objects of a namespace that joins are added. Those of one that leaves get an inferred
+    /// deletion, though they still exist. No lack of rights fails the start.
+    pub fn across_namespace_set(self, set: &NamespaceSet) -> Self {
+        self.filter(|selection| selection.set_namespaces(Namespaces::Changing(set.clone())))
+    }
+
+    /// Like [`across_namespace_set`](Self::across_namespace_set), for the namespaces whose labels
+    /// match a selector such as `tenant=true`. It needs the rights to list and watch namespaces.
+    pub fn with_namespace_selector(self, selector: impl AsRef<str>) -> Self {
+        let selector = LabelSelector::parse(selector.as_ref());
+        self.filter(|selection| selection.set_namespaces(Namespaces::Matching(selector?)))
     }
 
     /// Keeps to the object of this name.

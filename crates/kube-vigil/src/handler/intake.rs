@@ -94,6 +94,11 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
         self.wakeup.notify_one();
     }
 
+    fn get_underway(&mut self) {
+        self.ledger().get_underway(self.monitor.now());
+        self.wakeup.notify_one();
+    }
+
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let ledger = self.ledger();
         if !ledger.is_full() {

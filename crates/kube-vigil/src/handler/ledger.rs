@@ -97,6 +97,14 @@ impl<B: Body> Ledger<B> {
         self.enqueue(key, Waiting { job, first, last, turn, priority, exposed, is_wanted }, now);
     }
 
+    /// The initial state lacks namespaces that cannot sync. All but `Synced` goes on without them.
+    pub(super) fn get_underway(&mut self, now: Time) {
+        (self.is_synced, self.tracker.is_skipping) = (true, false);
+        if self.pacing.is_batched && !self.backlogs.is_empty() {
+            self.queue.add(NO_OBJECT.into(), Priority::Change, now);
+        }
+    }
+
     /// A deletion that the last leader may have left undone. These come before the watch's events.
     pub(super) fn inherit_deletion(&mut self, id: Identity, now: Time) {
         let (key, number, turn) = (key(&id), self.tracker.open(now), self.queue.draw_turn());

@@ -29,6 +29,7 @@ use crate::{
 pub struct Term(Arc<Shared>);
 
 struct Shared {
+    began_at: Instant,
     ends_at: watch::Sender<Instant>,
     timing: Timing,
     /// Why it ended early, if it did.
@@ -80,6 +81,11 @@ impl Term {
         self.0.finished.cancelled().await;
     }
 
+    /// A view that is current as of this time has the writes of earlier leaders.
+    pub(crate) fn began_at(&self) -> Instant {
+        self.0.began_at
+    }
+
     pub(crate) async fn end_when_stale(&self, views: &Views) {
         let stale = views.stay_stale(self.0.timing.staleness()).await;
         // The owner of a watch that has ended may need the term to finish its work.
@@ -107,7 +113,15 @@ impl Shared {
     fn new(timing: Timing, sent_at: Instant) -> Arc<Self> {
         let (cause, no_renewal, let_go, finished) = Default::default();
         let ends_at = watch::Sender::new(sent_at + timing.term());
-        Arc::new(Self { ends_at, timing, cause, no_renewal, let_go, finished })
+        Arc::new(Self {
+            began_at: Instant::now(),
+            ends_at,
+            timing,
+            cause,
+            no_renewal,
+            let_go,
+            finished,
+        })
     }
 
     fn is_held(&self) -> bool {

@@ -112,6 +112,9 @@ impl Collector for Metrics {
         let mut page = Page(encoder);
         let Subjects { monitors, reconcilers, held_leases, watch_names, reconciler_names } =
             self.current().clone();
+        let spread = monitors.iter().filter(|it| watches::is_told_by_namespace(it));
+        let monitors: Vec<_> =
+            monitors.iter().cloned().chain(spread.flat_map(Monitor::watches)).collect();
         let ids =
             watch_names.lock().assign(&monitors, Monitor::is, |monitor| monitor.id().to_owned());
         watches::encode(ids, &monitors, &mut page)?;

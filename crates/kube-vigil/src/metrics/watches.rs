@@ -56,17 +56,24 @@ const HANDLER_METRICS: [HandlerMetric; 4] = [
     ("backlog", "Events that are not done yet.", |c| Reading::Gauge(c.backlog as f64)),
 ];
 
+/// Each of a query's several namespaces has its own series. The whole has only its handler's.
+pub(super) fn is_told_by_namespace(monitor: &Monitor) -> bool {
+    monitor.has_members() && monitor.state() != State::Ended
+}
+
 pub(super) fn encode(ids: Vec<String>, monitors: &[Monitor], page: &mut Page<'_>) -> fmt::Result {
     let row = |(id, monitor): (String, &Monitor)| {
         let (resource, namespace) = monitor.subject();
         let namespace = plain(namespace.unwrap_or_default());
         let labels =
             vec![("watch", id), ("resource", plain(resource)), ("watched_namespace", namespace)];
-        (labels, monitor.health(), monitor.handler_counts())
+        (labels, monitor.clone())
     };
-    let rows: Vec<_> = ids.into_iter().zip(monitors).map(row).collect();
+    let labelled: Vec<_> = ids.into_iter().zip(monitors).map(row).collect();
+    let single = labelled.iter().filter(|(_, monitor)| !is_told_by_namespace(monitor));
+    let rows: Vec<_> = single.map(|(labels, monitor)| (labels.clone(), monitor.health())).collect();
 
-    let states = rows.iter().flat_map(|(labels, health, _)| {
+    let states = rows.iter().flat_map(|(labels, health)| {
         STATES.map(|state| {
             let labels = [&labels[..], &[("state", state.to_string())]].concat();
             (labels, Reading::Gauge((health.state == state).into()))
@@ -74,21 +81,21 @@ pub(super) fn encode(ids: Vec<String>, monitors: &[Monitor], page: &mut Page<'_>
     });
     page.add("kube_vigil_state", "1 for the state that the watch is in.", states)?;
     for (name, help, read) in GAUGES {
-        let series = rows.iter().filter_map(|(labels, health, _)| {
-            Some((labels.clone(), Reading::Gauge(read(health)?)))
-        });
+        let series = rows
+            .iter()
+            .filter_map(|(labels, health)| Some((labels.clone(), Reading::Gauge(read(health)?))));
         page.add(&format!("kube_vigil_{name}"), help, series)?;
     }
     for (name, help, read) in COUNTERS {
         let series = rows
             .iter()
-            .map(|(labels, health, _)| (labels.clone(), Reading::Counter(read(&health.counters))));
+            .map(|(labels, health)| (labels.clone(), Reading::Counter(read(&health.counters))));
         page.add(&format!("kube_vigil_{name}"), help, series)?;
     }
     for (name, help, read) in HANDLER_METRICS {
-        let series = rows
+        let series = labelled
             .iter()
-            .filter_map(|(labels, _, counts)| Some((labels.clone(), read(counts.as_ref()?))));
+            .filter_map(|(labels, it)| Some((labels.clone(), read(&it.handler_counts()?))));
         page.add(&format!("kube_vigil_handler_{name}"), help, series)?;
     }
     Ok(())

@@ -9,7 +9,7 @@ use crate::{
     Object,
     lease::Term,
     queue::{Aborted, attempt},
-    writes::LATE_WRITES,
+    writes::{LATE_WRITES, TERM_BEGAN_AT},
 };
 
 type Function<K> =
@@ -50,6 +50,7 @@ impl<K> Calls<K> {
     ) -> Outcome {
         let call = attempt(Some(self.timeout), || self.steps(object, cx));
         let call = LATE_WRITES.scope(Default::default(), call);
+        let call = TERM_BEGAN_AT.scope(term.as_deref().map(Term::began_at), call);
         let outcome = match &term {
             Some(term) => term.run(call).await,
             None => Some(call.await),

@@ -12,7 +12,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use super::Context;
+use super::{Context, call::has_finalizer};
 use crate::{
     Object, ObjectKey, Result,
     amend::{Metadata, Stored},
@@ -78,6 +78,12 @@ pub(super) async fn tell(cx: &Context, finalizer: &str) -> Result<bool> {
         {
             tracing::warn!("cannot put {ANNOTATION} on {}: {error}", cx.object().key());
             Ok(true)
+        }
+        // The rights in a namespace often go with it.
+        Err(error) if error.is_forbidden() => {
+            let was_told =
+                !has_finalizer(cx.object(), finalizer) || is_told(cx.object(), finalizer);
+            Ok(!was_told)
         }
         outcome => Ok(outcome?.is_some() && is_news.load(Ordering::Relaxed)),
     }

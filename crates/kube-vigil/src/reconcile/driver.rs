@@ -22,6 +22,7 @@ use super::{
     Context, Failure,
     call::{Calls, Outcome, has_finalizer},
     departure::{self, Departures},
+    held::{HeldCalls, Waiting},
     run::{AnyReconciler, Handles},
     triggers::{Predicate, Trigger, TriggerSource, Triggers},
 };
@@ -75,7 +76,8 @@ struct Driver<K> {
     oldest_unseen: Option<Instant>,
     /// Keys whose turn has come and that wait for such a write, with the time since which they do.
     /// They take up no worker.
-    parked: BTreeMap<(Instant, ObjectKey), (Time, Started<ObjectKey>)>,
+    parked: BTreeMap<(Instant, ObjectKey), Waiting>,
+    held: HeldCalls,
     /// There are none unless an object can leave the cache with our finalizer on it.
     departures: Departures,
     is_held_up: bool,
@@ -88,13 +90,13 @@ impl<K: 'static> AnyReconciler for Plan<K> {
         &self.name
     }
 
-    fn monitors(&self) -> Vec<&Monitor> {
-        let others = self.sources.iter().flat_map(|it| &it.monitors);
-        self.objects.monitors().iter().chain(others).collect()
+    fn monitors(&self) -> Vec<Monitor> {
+        let others = self.sources.iter().filter_map(|it| it.monitor.clone());
+        [self.objects.monitor().at_best()].into_iter().chain(others).collect()
     }
 
     fn start(self: Box<Self>, handles: Handles) -> Result<BoxFuture<'static, Result<()>>> {
-        let views = Views::new(self.monitors());
+        let views = Views::new(&self.monitors());
         let Self { name, objects, calls, predicates, mut sources, concurrency, debounce, resync } =
             *self;
         if concurrency == 0 {
@@ -117,6 +119,7 @@ impl<K: 'static> AnyReconciler for Plan<K> {
         sources.push(TriggerSource::primary(&objects, resync, matters));
         let mut caches: Vec<_> = sources.iter().filter_map(|it| it.caches.clone()).collect();
         caches.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        let held = HeldCalls::new(sources.iter().filter_map(|it| it.cache.clone()).collect());
         let triggers = stream::select_all(sources.into_iter().map(|source| (source.open)()));
         let mut stats = handles.stats.lock();
         (stats.name, stats.concurrency) = (name.clone(), concurrency);
@@ -138,6 +141,7 @@ impl<K: 'static> AnyReconciler for Plan<K> {
             ended_at: HashMap::new(),
             oldest_unseen: None,
             parked: BTreeMap::new(),
+            held,
             departures: Departures::default(),
             is_held_up: false,
             owes_everything: false,
@@ -167,7 +171,7 @@ impl<K: 'static> Driver<K> {
     /// The next replica's cache will not have these objects, so it could not tell of them.
     async fn tell_departures(&mut self, mut triggers: Triggers) {
         while let Some(Some(trigger)) = triggers.next().now_or_never() {
-            if matches!(trigger, Trigger::Deleted(_)) {
+            if matches!(trigger, Trigger::Deleted { .. }) {
                 let _ = self.take(trigger);
             }
             coop::consume_budget().await;
@@ -198,6 +202,10 @@ impl<K: 'static> Driver<K> {
                 () = sleep(due_in.unwrap_or_default()), if due_in.is_some() => {}
                 () = writes_shown => {}
                 Ok(()) = self.views.current(), if self.is_held_up => {}
+                Some(calls) = self.held.released() => {
+                    let in_line = |call: Waiting| ((self.origin, call.1.key.clone()), call);
+                    self.parked.extend(calls.into_iter().map(in_line));
+                }
                 Ok(()) = new_terms => self.adopt_shards(),
                 Some(triggers) = triggers.next() => triggers.into_iter().try_for_each(|it| self.take(it))?,
                 Some(joined) = self.running.join_next() => {
@@ -238,14 +246,15 @@ impl<K: 'static> Driver<K> {
                 }
             }
             Trigger::Listed(key) => self.add(key, Priority::Routine),
-            Trigger::Deleted(last)
-                if self.calls.finalizer.is_some() && self.objects.has_selector() =>
+            Trigger::Deleted { last, inferred }
+                if self.calls.finalizer.is_some()
+                    && self.objects.may_outlive_deletion(inferred) =>
             {
                 let key = last.key();
                 self.departures.insert(last);
                 self.add(key, Priority::Change);
             }
-            Trigger::Deleted(last) => {
+            Trigger::Deleted { last, .. } => {
                 let key = last.key();
                 if !self.queue.is_running(&key) && self.find(&key).is_none() {
                     self.queue.remove(&key);
@@ -361,11 +370,16 @@ impl<K: 'static> Driver<K> {
         }
     }
 
-    fn launch(&mut self, Started { key, waited, failures }: Started<ObjectKey>) {
-        let term = self.term_for(&key);
+    fn launch(&mut self, call: Started<ObjectKey>) {
+        let term = self.term_for(&call.key);
         if self.handles.terms.is_some() && term.is_none() {
-            return self.queue.remove(&key);
+            return self.queue.remove(&call.key);
         }
+        let Some(Started { key, waited, failures }) =
+            self.held.pass(call, term.as_deref().map(Term::began_at), self.now())
+        else {
+            return;
+        };
         let object = self.find(&key).map(Object::unpacked);
         let subject =
             object.as_ref().map(Object::untyped).or_else(|| self.departures.get(&key).cloned());
@@ -431,7 +445,7 @@ impl<K: 'static> Driver<K> {
 
     fn publish_depth(&self) {
         let mut stats = self.handles.stats.lock();
-        stats.depth = self.queue.ready() + self.parked.len();
+        stats.depth = self.queue.ready() + self.parked.len() + self.held.len();
         stats.failing = self.queue.failing();
     }
 

@@ -29,6 +29,7 @@ mod call;
 mod context;
 mod departure;
 mod driver;
+mod held;
 mod owner;
 mod run;
 mod stats;

@@ -18,7 +18,7 @@ use crate::{
 pub(super) trait AnyReconciler: Send {
     fn name(&self) -> &str;
 
-    fn monitors(&self) -> Vec<&Monitor>;
+    fn monitors(&self) -> Vec<Monitor>;
 
     /// The future ends after `stop`, once the running calls have.
     fn start(self: Box<Self>, handles: Handles) -> Result<BoxFuture<'static, Result<()>>>;
@@ -75,7 +75,8 @@ impl Group {
         let Self { others: mut members, lease, observers, misuse } = self;
         misuse.map_or(Ok(()), Err)?;
         members.insert(0, first);
-        let views = Views::new(members.iter().flat_map(|member| member.monitors()));
+        let views =
+            Views::new(&Vec::from_iter(members.iter().flat_map(|member| member.monitors())));
         let names = members.iter().map(|member| member.name()).collect::<Vec<_>>().join(" and ");
         let leadership = lease
             .map(|(lease, shards)| Leadership::new(client, &lease, shards, views.clone(), &names));

@@ -14,7 +14,10 @@ use futures_util::{
 
 use crate::{
     ApiKind, Cache, Error, ErrorKind, Event, Monitor, Object, ObjectKey, Subscription,
-    cache::noting_refusals, kind::group_of, queue::Aborted, writes::Caches,
+    cache::noting_refusals,
+    kind::group_of,
+    queue::Aborted,
+    writes::{Caches, OwnWrites},
 };
 
 pub(super) type Predicate<T> = Box<dyn Fn(&Object<T>, &Object<T>) -> bool + Send + Sync>;
@@ -25,7 +28,10 @@ pub(super) enum Trigger {
     /// An object of the reconciled kind, from the first list or a resync.
     Listed(ObjectKey),
     /// Such an object has gone from the cache, in this state.
-    Deleted(Object<()>),
+    Deleted {
+        last: Object<()>,
+        inferred: bool,
+    },
     /// States were skipped, so any object may have been affected.
     Everything,
     Ended(Error),
@@ -33,7 +39,9 @@ pub(super) enum Trigger {
 
 /// A cache that calls read, or a stream from outside.
 pub(super) struct TriggerSource {
-    pub(super) monitors: Vec<Monitor>,
+    /// Namespaces hold back only their own calls, so it goes by the best of several.
+    pub(super) monitor: Option<Monitor>,
+    pub(super) cache: Option<Arc<dyn OwnWrites>>,
     /// All caches of the client that this one came from.
     pub(super) caches: Option<Arc<Caches>>,
     /// A subscription would collect events from its start, so it is made when the reconciler runs.
@@ -55,7 +63,9 @@ impl TriggerSource {
             Event::Modified { object, old } => old
                 .is_none_or(|old| matters(&old, &object))
                 .then(|| Trigger::Changed(vec![object.key()])),
-            Event::Deleted { last, .. } => last.map(|last| Trigger::Deleted(last.untyped())),
+            Event::Deleted { last, inferred, .. } => {
+                last.map(|last| Trigger::Deleted { last: last.untyped(), inferred })
+            }
             Event::Synced => None,
         };
         Self::of(objects, move |cache| {
@@ -94,17 +104,20 @@ impl TriggerSource {
     }
 
     pub(super) fn outside(triggers: Triggers) -> Self {
-        Self { monitors: Vec::new(), caches: None, open: Box::new(|| triggers) }
+        Self { monitor: None, cache: None, caches: None, open: Box::new(|| triggers) }
     }
 
     fn of<T: 'static>(
         cache: &Cache<T>,
         open: impl FnOnce(Cache<T>) -> Triggers + Send + 'static,
     ) -> Self {
-        let (monitors, caches) =
-            (cache.monitors().into(), Caches::tracking(&cache.origin().client));
         let cache = cache.clone();
-        Self { monitors, caches: Some(caches), open: Box::new(move || open(cache)) }
+        Self {
+            monitor: Some(cache.monitor().at_best()),
+            cache: Some(cache.own_writes()),
+            caches: Some(Caches::tracking(&cache.origin().client)),
+            open: Box::new(move || open(cache)),
+        }
     }
 }
 
@@ -120,10 +133,10 @@ pub(super) fn owners_of<T>(child: &Object<T>, kind: &ApiKind) -> Vec<ObjectKey> 
 
 /// `trigger_of` is also told whether the first state is complete. It runs the user's closures.
 fn translate<T: 'static>(
-    mut events: Subscription<T>,
+    events: Subscription<T>,
     trigger_of: impl Fn(Event<T>, bool) -> Option<Trigger> + Send + 'static,
 ) -> Triggers {
-    let (mut is_synced, mut has_ended) = (false, false);
+    let (mut events, mut is_synced, mut has_ended) = (events.synced_as_it_is(), false, false);
     let triggers = stream::poll_fn(move |cx| {
         while !has_ended {
             if events.take_gap() {

@@ -2,16 +2,19 @@
 
 pub(crate) mod fields;
 pub(crate) mod labels;
+pub(crate) mod namespaces;
 pub(crate) mod path;
 pub(crate) mod workload;
 
-use self::{fields::FieldSelector, labels::LabelSelector};
+use self::{fields::FieldSelector, labels::LabelSelector, namespaces::Namespaces};
 use crate::{ApiKind, Error, Result, error::invalid};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Selection {
     pub(crate) kind: ApiKind,
     namespace: Option<String>,
+    /// In place of `namespace`. Each of them is a collection of its own.
+    pub(crate) namespaces: Option<Namespaces>,
     pub(crate) name: Option<String>,
     pub(crate) labels: LabelSelector,
     pub(crate) fields: FieldSelector,
@@ -51,6 +54,7 @@ impl Selection {
         Self {
             kind,
             namespace: None,
+            namespaces: None,
             name: None,
             labels,
             fields,
@@ -67,12 +71,31 @@ impl Selection {
     }
 
     pub(crate) fn set_namespace(&mut self, namespace: &str) -> Result<()> {
+        self.check_scope(self.namespaces.is_some())?;
+        path::check_namespace(namespace)?;
+        set_once(&mut self.namespace, "namespaces", namespace)
+    }
+
+    pub(crate) fn set_namespaces(&mut self, namespaces: Namespaces) -> Result<()> {
+        self.check_scope(self.namespace.is_some() || self.namespaces.is_some())?;
+        self.namespaces = Some(namespaces);
+        Ok(())
+    }
+
+    fn check_scope(&self, is_chosen_otherwise: bool) -> Result<()> {
         if !self.kind.is_namespaced() {
             let kind = self.kind.kind();
             return Err(invalid(format!("{kind} is cluster-scoped and has no namespace")));
         }
-        path::check_namespace(namespace)?;
-        set_once(&mut self.namespace, "namespaces", namespace)
+        if is_chosen_otherwise {
+            return Err(invalid("the query chooses its namespaces twice"));
+        }
+        Ok(())
+    }
+
+    /// The same selection, in all namespaces if it has several.
+    pub(crate) fn widened(&self) -> Self {
+        Self { namespaces: None, ..self.clone() }
     }
 
     pub(crate) fn set_name(&mut self, name: &str) -> Result<()> {
@@ -96,6 +119,11 @@ impl Selection {
         let Self { kind, namespace, name, labels, fields, misuse, .. } = self;
         if let Some(misuse) = misuse {
             return Err(misuse.clone());
+        }
+        if self.namespaces.is_some() {
+            return Err(invalid(
+                "only a watch, a cache or a handler takes several namespaces; ask each on its own",
+            ));
         }
         let mut fields = fields.clone();
         if let Some(name) = name {

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Monitor, Result,
     engine::{Delivery, Engine, Sink, WatchSpec},
+    error::invalid,
     lease::Views,
 };
 
@@ -29,6 +30,13 @@ struct Feed {
 
 impl Standby {
     pub(super) fn start(spec: &WatchSpec) -> Result<Self> {
+        // A leader's mark is one version for each query, and each namespace would have its own.
+        if spec.selection.namespaces.is_some() {
+            return Err(invalid("a handler with ").then_option(
+                "leader_elect",
+                " takes one namespace or all, since a takeover could miss deletions in several",
+            ));
+        }
         let mut spec = spec.clone();
         (spec.options.metadata_only, spec.options.as_table) = (true, false);
         // A handler is given what comes, and promises no age.

@@ -1,20 +1,24 @@
 //! A handle on a running watch, for any task that wants to know how it is.
 
+mod members;
+mod several;
+
 use std::{
     pin::pin,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     task::Context,
     time::Duration,
 };
 
-use futures_util::task::AtomicWaker;
+use futures_util::{future::join_all, task::AtomicWaker};
 use kube_vigil_proto::{Barrier, Snapshot, Time};
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::Notify, time::timeout};
 
+use self::members::{Members, Quorum};
 use super::{Counters, Health, Notice, Notices, State, health::Published, notice::Broadcast};
 use crate::clock::Instant;
 use crate::{Error, ErrorKind, Result, duration::LONGEST_TIMEOUT};
@@ -22,9 +26,11 @@ use crate::{Error, ErrorKind, Result, duration::LONGEST_TIMEOUT};
 const RESPONSE_DEADLINE: Duration = Duration::from_secs(3);
 
 /// Reads a watch's health and notices, and can close it. Holding one does not keep the watch alive.
+///
+/// One monitor speaks for all the watches of a query with [several namespaces](crate::Query::across_namespaces).
 #[derive(Clone, derive_more::Debug)]
 #[debug("Monitor({}, {}, {})", _0.id, _0.resource, self.state())]
-pub struct Monitor(Arc<Shared>);
+pub struct Monitor(Arc<Shared>, Quorum);
 
 #[derive(Default)]
 struct Shared {
@@ -36,13 +42,17 @@ struct Shared {
     accepts_unproven: AtomicBool,
     published: RwLock<Published>,
     on_publish: Notify,
-    backlog_since: Mutex<Option<Time>>,
+    backlog_since: Arc<Mutex<Option<Time>>>,
     handler: Mutex<Option<HandlerCounts>>,
     broadcast: Mutex<Broadcast>,
     close: AtomicBool,
     on_close: Notify,
     demands: Mutex<Demands>,
     task: AtomicWaker,
+    /// For a query with several namespaces, which has no task that publishes.
+    members: Option<RwLock<Members>>,
+    /// For each of such a query's watches.
+    parent: Option<Weak<Shared>>,
 }
 
 /// How a watch's handler is doing. Only the metrics read it.
@@ -74,7 +84,11 @@ impl Monitor {
     /// The health right now.
     pub fn health(&self) -> Health {
         let backlog_since = *self.0.backlog_since.lock();
-        self.0.published.read().health(self.now(), backlog_since)
+        let own = self.0.published.read().health(self.now(), backlog_since);
+        match self.members() {
+            Some(members) => members.health(self.1, own),
+            None => own,
+        }
     }
 
     /// Waits until `is_met` holds, and gives the health that met it. It fails if the watch ends first.
@@ -121,6 +135,14 @@ impl Monitor {
 
     /// Watches that catch up to one instant can share a probe.
     pub(crate) async fn catch_up_to(&self, instant: Instant, deadline: Duration) -> Result<()> {
+        if self.has_members() {
+            self.catch_up_members(instant, deadline).await
+        } else {
+            self.catch_up_alone(instant, deadline).await
+        }
+    }
+
+    async fn catch_up_alone(&self, instant: Instant, deadline: Duration) -> Result<()> {
         self.ask_for_proof(instant, deadline);
         let asked_at = self.time(instant);
         let mut verdict = None;
@@ -128,7 +150,7 @@ impl Monitor {
             verdict = self.0.published.read().verdict_as_of(asked_at);
             verdict.is_some() && health.state != State::Ended
         });
-        let (resource, outcome) = (&self.0.resource, timeout(deadline, decided).await);
+        let (resource, outcome) = (self.describe(), timeout(deadline, decided).await);
         match (outcome, verdict) {
             (Ok(Ok(_)), Some(Err(why))) => {
                 let message = format!("the view of {resource} cannot be proven current: {why}");
@@ -152,9 +174,11 @@ impl Monitor {
         self.demand(|it| it.catch_up = Some(Barrier { asked_at, until }.merged_with(it.catch_up)));
     }
 
-    fn demand(&self, change: impl FnOnce(&mut Demands)) {
-        change(&mut self.0.demands.lock());
-        self.wake();
+    fn demand(&self, change: impl Fn(&mut Demands)) {
+        for watch in self.watches() {
+            change(&mut watch.0.demands.lock());
+            watch.wake();
+        }
     }
 
     /// Starts an audit as soon as the watch is connected. [`Notice::Audited`] gives the result.
@@ -165,6 +189,13 @@ impl Monitor {
     /// Whether the watch's own task still runs when asked, whatever the server or the consumer
     /// does. This is what a liveness probe should look at. A watch that has ended is not wedged.
     pub async fn is_responsive(&self) -> bool {
+        // Among several namespaces, one that waits for its turn has no task yet.
+        let is_waiting = |it: &Self| it.0.parent.is_some() && it.0.published.read().turns == 0;
+        let running: Vec<_> = self.watches().into_iter().filter(|it| !is_waiting(it)).collect();
+        join_all(running.iter().map(Self::task_answers)).await.into_iter().all(|it| it)
+    }
+
+    async fn task_answers(&self) -> bool {
         let turns = self.0.published.read().turns;
         self.0.task.wake();
         let answered = self
@@ -177,10 +208,13 @@ impl Monitor {
         self.0.close.store(true, Ordering::Relaxed);
         self.0.on_close.notify_waiters();
         self.0.task.wake();
+        if let Some(members) = self.members() {
+            members.all().for_each(Self::close);
+        }
     }
 
     pub(super) fn new(id: String, resource: String, namespace: Option<String>) -> Self {
-        Self(Arc::new(Shared { id, resource, namespace, ..Shared::default() }))
+        Self(Arc::new(Shared { id, resource, namespace, ..Shared::default() }), Quorum::All)
     }
 
     /// The monitor of a watch that could not start.
@@ -195,14 +229,26 @@ impl Monitor {
         (&self.0.resource, self.0.namespace.as_deref())
     }
 
+    /// The resource, and for one of several namespaces its name too.
+    pub(crate) fn describe(&self) -> String {
+        match self.namespace().filter(|_| self.is_member()) {
+            Some(namespace) => format!("{} in the namespace {namespace}", self.0.resource),
+            None => self.0.resource.clone(),
+        }
+    }
+
     /// Cheaper than the whole health.
     pub(crate) fn state(&self) -> State {
-        self.0.published.read().state(self.now())
+        let own = self.0.published.read().state(self.now());
+        self.members().filter(|_| own != State::Ended).map_or(own, |it| it.state(self.1))
     }
 
     /// Whether the view may be read and acted on.
     #[cfg(feature = "cache")]
     pub(crate) fn is_current(&self) -> bool {
+        if self.has_members() {
+            return self.is_running() && self.members().is_some_and(|it| it.is_current(self.1));
+        }
         let (now, published) = (self.now(), self.0.published.read());
         matches!(published.state(now), State::Live | State::Reconnecting)
             && (published.snapshot.is_proven(now) || self.accepts_unproven())
@@ -212,6 +258,9 @@ impl Monitor {
     /// The time from which the age counts.
     #[cfg(feature = "cache")]
     pub(crate) fn current_as_of(&self) -> Option<Instant> {
+        if let Some(members) = self.members() {
+            return members.current_as_of(self.1);
+        }
         let snapshot = &self.0.published.read().snapshot;
         let as_of = if self.accepts_unproven() {
             snapshot.claim.map(|claim| claim.at)
@@ -221,7 +270,6 @@ impl Monitor {
         as_of.map(|time| self.instant(time))
     }
 
-    #[cfg(feature = "cache")]
     pub(crate) fn accepts_unproven(&self) -> bool {
         self.0.accepts_unproven.load(Ordering::Relaxed)
     }
@@ -233,18 +281,28 @@ impl Monitor {
     /// Has the task look at its deadlines, whose timer stood still if the machine was suspended.
     pub(crate) fn wake(&self) {
         self.0.task.wake();
+        if let Some(members) = self.members() {
+            members.all().for_each(Self::wake);
+        }
     }
 
     /// Whether the first list has failed, and not worked since.
     pub(crate) fn has_failed_to_sync(&self) -> bool {
+        if let Some(members) = self.members() {
+            return !members.is_underway && members.all().any(Self::has_failed_to_sync);
+        }
         let snapshot = &self.0.published.read().snapshot;
         !snapshot.synced && snapshot.failures > 0
     }
 
     /// Whether both are handles on one watch. Equal ids only mean equal queries.
-    #[cfg(feature = "reconcile")]
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// No other watch has it while this one lives.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     /// A sink with a queue says when its oldest entry came, by [`Self::now`].
@@ -307,7 +365,10 @@ impl Monitor {
     }
 
     pub(super) fn announce(&self, notice: Notice) {
-        notice.trace(&self.0.id, &self.0.resource);
+        notice.trace(&self.0.id, &self.describe());
+        if let Some(parent) = self.parent() {
+            parent.hear(self, notice.clone());
+        }
         self.0.broadcast.lock().tell(notice);
     }
 
@@ -323,6 +384,9 @@ impl Monitor {
             Published { snapshot, counters, last_error: last_error.cloned(), ended: false, turns };
         drop(published);
         self.0.on_publish.notify_waiters();
+        if let Some(parent) = self.parent() {
+            parent.0.on_publish.notify_waiters();
+        }
     }
 
     pub(super) fn finish(&self, counters: Counters, error: Option<Error>) {
