@@ -4,9 +4,9 @@ import type { Store } from "./native.js";
 import { milliseconds } from "./options.js";
 import { type Reader, readersOf } from "./reader.js";
 import { Session, itemsOf } from "./session.js";
-import type { Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
+import type { Health, HealthEvents, KubernetesObject, QueryOptions, SeveralNamespaces } from "./types.js";
 
-export interface CacheOptions extends QueryOptions {
+export interface CacheOptions extends QueryOptions, SeveralNamespaces {
   /** Asks the server for each object's `metadata` alone. */
   metadataOnly?: boolean;
   /** Lets reads go by an age that is only presumed, on a server that allows no proof. */
@@ -109,6 +109,11 @@ export class Cache<T = KubernetesObject> extends Emitter<CacheEvents<T>> impleme
       this.#session.closed.throwIfAborted();
       throw error;
     }
+  }
+
+  /** Replaces the option `namespaces`. The objects of one that leaves come as deletions. */
+  setNamespaces(names: readonly string[]): void {
+    this.#session.setNamespaces(names);
   }
 
   health(): Health {

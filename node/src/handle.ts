@@ -4,9 +4,9 @@ import { VigilError, callListener, invalid, warn } from "./error.js";
 import type { Feed } from "./native.js";
 import { refuseHidden } from "./options.js";
 import { Session, itemsOf } from "./session.js";
-import type { Call, Change, Health, HealthEvents, KubernetesObject, QueryOptions } from "./types.js";
+import type { Call, Change, Health, HealthEvents, KubernetesObject, QueryOptions, SeveralNamespaces } from "./types.js";
 
-export interface HandleOptions extends QueryOptions {
+export interface HandleOptions extends QueryOptions, SeveralNamespaces {
   /** How many objects are handled at once. The default is 1. */
   concurrency?: number;
   /** A file in which progress is saved. After a restart, the handler gets just what it has missed. */
@@ -75,6 +75,11 @@ export class Handling<T = KubernetesObject> extends Emitter<HandlingEvents<T>> {
   /** Whether calls may be made right now. Without `leaderElect`, that is so until the end. */
   get isLeader(): boolean {
     return this.#session.native.isLeader();
+  }
+
+  /** Replaces the option `namespaces`. The objects of one that leaves come as deletions. */
+  setNamespaces(names: readonly string[]): void {
+    this.#session.setNamespaces(names);
   }
 
   health(): Health {

@@ -58,6 +58,10 @@ export class Session {
     return JSON.parse(this.native.health());
   }
 
+  setNamespaces(names: readonly string[]): void {
+    this.native.setNamespaces(toJson(names));
+  }
+
   async start<T>(begin: (native: NativeSession) => Promise<T>): Promise<T> {
     void this.#passNotices();
     try {

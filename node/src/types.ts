@@ -71,6 +71,14 @@ export interface QueryOptions {
   signal?: AbortSignal;
 }
 
+/** In place of `namespace`. Each namespace has its own watch, and one that is refused holds back only itself. */
+export interface SeveralNamespaces {
+  /** It needs no cluster-wide rights, and `setNamespaces` changes it. */
+  namespaces?: readonly string[];
+  /** The namespaces whose labels match, as they come and go. */
+  namespaceSelector?: string;
+}
+
 export type ErrorKind =
   | "Config"
   | "Credentials"
@@ -127,6 +135,8 @@ export interface Health {
   failuresInARow: number;
   /** How long events have waited for the program to take them or to finish with them. */
   consumerLagSeconds: number;
+  /** Of several namespaces, those that are refused or stale, if there are any. */
+  heldBack?: string[];
 }
 
 /** News of the connection, such as `Connected`, `NetworkError` or `RolledBack`. */
@@ -136,6 +146,7 @@ export interface Notice {
   version?: string;
   attempt?: number;
   count?: number;
+  namespace?: string;
 }
 
 export interface HealthEvents {

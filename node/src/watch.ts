@@ -1,8 +1,8 @@
 import { Emitter, HEALTH_EVENTS } from "./emitter.js";
 import { Session } from "./session.js";
-import type { Health, HealthEvents, KubernetesObject, QueryOptions, WatchEvent } from "./types.js";
+import type { Health, HealthEvents, KubernetesObject, QueryOptions, SeveralNamespaces, WatchEvent } from "./types.js";
 
-export interface WatchOptions extends QueryOptions {
+export interface WatchOptions extends QueryOptions, SeveralNamespaces {
   /** Asks the server for each object's `metadata` alone. */
   metadataOnly?: boolean;
   /** Delivers only what changed after this resourceVersion, and fails if the server no longer has it. */
@@ -29,6 +29,11 @@ export class Watch<T = KubernetesObject> extends Emitter<HealthEvents> implement
 
   [Symbol.asyncIterator](): AsyncGenerator<WatchEvent<T>, void> {
     return this.#session.lend(this.#session.iterate((native) => native.watch()));
+  }
+
+  /** Replaces the option `namespaces`. The objects of one that leaves come as deletions. */
+  setNamespaces(names: readonly string[]): void {
+    this.#session.setNamespaces(names);
   }
 
   health(): Health {

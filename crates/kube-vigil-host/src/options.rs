@@ -3,8 +3,8 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use kube_vigil::{ApiKind, Client, Query};
-use serde::{Deserialize, de::DeserializeOwned};
+use kube_vigil::{ApiKind, Client, NamespaceSet, Query};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use crate::{Result, Spelling, error::invalid};
@@ -29,16 +29,21 @@ impl Purpose {
     fn option_names(self) -> impl Iterator<Item = &'static str> {
         const ANY: &str = "namespace kubeconfig context max_staleness give_up_after";
         const QUERY: &str = "all_namespaces name label_selector field_selector audit_interval";
+        const SEVERAL: &str = "namespaces namespace_selector";
         const WAIT: &str = "fail_on timeout stuck_after rules";
         let groups: &[&str] = match self {
-            Self::Watch => &[ANY, QUERY, "metadata_only from_version"],
-            Self::Cache => &[ANY, QUERY, "metadata_only accept_unproven_age sync_timeout indexes"],
+            Self::Watch => &[ANY, QUERY, SEVERAL, "metadata_only from_version"],
+            Self::Cache => {
+                &[ANY, QUERY, SEVERAL, "metadata_only accept_unproven_age sync_timeout indexes"]
+            }
             Self::Wait => &[ANY, QUERY, WAIT, "at_least"],
             Self::WaitForRelease => &[ANY, WAIT, "skip any_revision"],
             Self::Logs => {
                 &[ANY, QUERY, "follow container all_containers tail since previous timestamps"]
             }
-            Self::Handle => &[ANY, QUERY, "metadata_only concurrency checkpoint leader_elect"],
+            Self::Handle => {
+                &[ANY, QUERY, SEVERAL, "metadata_only concurrency checkpoint leader_elect"]
+            }
             Self::DropIn => {
                 &[ANY, QUERY, "kubeconfig_text from_version retry_delay retry_limit timeout"]
             }
@@ -55,6 +60,9 @@ pub(crate) struct Options {
     pub(crate) context: String,
     pub(crate) namespace: Option<String>,
     pub(crate) all_namespaces: bool,
+    #[serde(deserialize_with = "namespace_set")]
+    pub(crate) namespaces: Option<NamespaceSet>,
+    namespace_selector: Option<String>,
     pub(crate) name: Option<String>,
     label_selector: String,
     field_selector: String,
@@ -106,9 +114,15 @@ impl Options {
         let options: Self = serde_path_to_error::deserialize(renamed).map_err(|error| {
             invalid(format!("{}: {}", spelling(&error.path().to_string()), error.inner()))
         })?;
-        if options.namespace.is_some() && options.all_namespaces {
-            let all = spelling("all_namespaces");
-            return Err(invalid(format!("give namespace or {all}, not both")));
+        let scopes = [
+            ("namespace", options.namespace.is_some()),
+            ("all_namespaces", options.all_namespaces),
+            ("namespaces", options.namespaces.is_some()),
+            ("namespace_selector", options.namespace_selector.is_some()),
+        ];
+        let mut given = scopes.iter().filter(|(_, is_given)| *is_given).map(|it| spelling(it.0));
+        if let (Some(one), Some(other)) = (given.next(), given.next()) {
+            return Err(invalid(format!("give {one} or {other}, not both")));
         }
         let is_outside =
             |path: &&String| !path.trim_start_matches(['{', '$', '.']).starts_with("metadata");
@@ -149,6 +163,10 @@ impl Options {
         let mut query = client.dynamic(kind);
         if let Some(namespace) = &self.namespace {
             query = query.in_namespace(namespace);
+        } else if let Some(set) = &self.namespaces {
+            query = query.across_namespace_set(set);
+        } else if let Some(selector) = &self.namespace_selector {
+            query = query.with_namespace_selector(selector);
         } else if query.api_kind().is_namespaced() && !self.all_namespaces {
             query = query.in_namespace(client.default_namespace());
         }
@@ -185,6 +203,12 @@ impl Options {
         }
         query
     }
+}
+
+fn namespace_set<'de, D: Deserializer<'de>>(list: D) -> Result<Option<NamespaceSet>, D::Error> {
+    let set = NamespaceSet::new();
+    set.replace(Vec::<String>::deserialize(list)?).map_err(serde::de::Error::custom)?;
+    Ok(Some(set))
 }
 
 #[derive(Clone, Copy, Deserialize)]

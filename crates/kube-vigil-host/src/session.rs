@@ -129,6 +129,16 @@ impl Session {
         }
     }
 
+    /// Replaces the option `namespaces` with a list in JSON, also while the watch runs.
+    pub fn set_namespaces(&self, names: &str) -> Result<()> {
+        self.check_open()?;
+        let Some(set) = &self.options.namespaces else {
+            let option = (self.host.spelling)("namespaces");
+            return Err(invalid(format!("only a watch that was given {option} can change them")));
+        };
+        Ok(set.replace(parse::<Vec<String>>(names)?)?)
+    }
+
     /// Ends all that was started, and each call that is pending.
     pub fn close(&self) {
         self.closed.cancel();

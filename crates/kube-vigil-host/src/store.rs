@@ -50,7 +50,6 @@ impl Session {
                 builder = builder.index(name, move |object| keys_at(&path, object));
             }
             let cache = builder.start()?;
-            // A cache has several watches only across chosen namespaces, which no option asks for.
             self.status.follow(cache.monitors()[0].clone());
             cache.synced(patience).await?;
             Ok(Store { cache, kind: query.api_kind().clone() })

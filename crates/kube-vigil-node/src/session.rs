@@ -91,6 +91,11 @@ impl Session {
     }
 
     #[napi(catch_unwind)]
+    pub fn set_namespaces(&self, env: &Env, names: String) -> Result<()> {
+        or_throw(env, self.0.set_namespaces(&names))
+    }
+
+    #[napi(catch_unwind)]
     pub fn wait<'env>(
         &self,
         env: &'env Env,

@@ -139,6 +139,9 @@ fn run(Cli { command, verbosity, connection }: Cli) -> Outcome {
         return init::supervise(signals)
             .map_err(|error| Failure::error(format!("cannot start: {error}")));
     }
+    if connection.namespaces().len() > 1 && !matches!(command, Command::Watch(_)) {
+        return Err(Failure::usage("only watch takes several namespaces").remedy("give -n once"));
+    }
     logging::start(verbosity.unwrap_or(0));
     on_runtime(async {
         let mut signals = Signals::listen()?;

@@ -1,6 +1,6 @@
 //! kubectl's connection flags. They may stand before or after the subcommand.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use kube_vigil::{Client, ClientBuilder};
@@ -12,9 +12,9 @@ use crate::exit::Failure;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct ConnectionArgs {
-    /// The namespace, instead of the context's
+    /// The namespace, instead of the context's; watch takes several
     #[arg(short, long, global = true, value_name = "NAME")]
-    namespace: Option<String>,
+    namespace: Vec<String>,
 
     /// The kubeconfig, instead of KUBECONFIG or ~/.kube/config
     // Empty means unset, as for kubectl.
@@ -109,13 +109,18 @@ impl ConnectionArgs {
         Ok(self.builder().build().await?)
     }
 
+    /// Those that `-n` names. An empty one means none, as for kubectl.
+    pub fn namespaces(&self) -> BTreeSet<&str> {
+        self.namespace.iter().map(String::as_str).filter(|name| !name.is_empty()).collect()
+    }
+
     fn builder(&self) -> ClientBuilder {
         // The builder takes empty for unset.
         let text = |value: &Option<String>| value.clone().unwrap_or_default();
         let file = |value: &Option<PathBuf>| value.clone().unwrap_or_default();
         let builder = Client::builder()
             .obey_kuberc()
-            .namespace(text(&self.namespace))
+            .namespace(self.namespace.iter().find(|it| !it.is_empty()).cloned().unwrap_or_default())
             .kubeconfig(file(&self.kubeconfig))
             .context(text(&self.context))
             .cluster(text(&self.cluster))

@@ -9,7 +9,7 @@ mod target;
 pub use connection::ConnectionArgs;
 use kube_vigil::{ApiKind, Client, Query};
 pub use lookup::tell_of_retries;
-pub use target::{KindsLookup, Target, TargetArgs, none_of};
+pub use target::{KindsLookup, SeveralNamespaces, Target, TargetArgs, none_of};
 
 /// The type of objects whose kind is named at run time.
 pub type Untyped = serde_json::Value;

@@ -22,6 +22,16 @@ pub struct TargetArgs {
     /// A field selector, such as status.phase=Running
     #[arg(long, value_name = "SELECTOR")]
     field_selector: Vec<String>,
+
+    /// In place of the current namespace. Only `watch` has the flags for it.
+    #[arg(skip)]
+    pub several_namespaces: Option<SeveralNamespaces>,
+}
+
+#[derive(Debug)]
+pub enum SeveralNamespaces {
+    Named(Vec<String>),
+    Matching(String),
 }
 
 pub type KindsLookup = Lookup<Vec<ApiKind>>;
@@ -30,7 +40,7 @@ pub type KindsLookup = Lookup<Vec<ApiKind>>;
 pub struct Target {
     pub query: Query<Untyped>,
     pub name: Option<String>,
-    /// None for all, and for a cluster-scoped kind.
+    /// None for all or several, and for a cluster-scoped kind.
     pub namespace: Option<String>,
 }
 
@@ -90,10 +100,13 @@ impl TargetArgs {
 
     fn target(&self, client: &Client, kind: ApiKind, name: Option<&str>) -> Target {
         let scoped = kind.is_namespaced() && !self.all_namespaces;
-        let namespace = scoped.then(|| client.default_namespace().to_owned());
-        let mut query = client.dynamic(kind);
-        if let Some(namespace) = &namespace {
-            query = query.in_namespace(namespace);
+        let (mut query, mut namespace) = (client.dynamic(kind), None);
+        if scoped {
+            query = match &self.several_namespaces {
+                Some(SeveralNamespaces::Named(names)) => query.across_namespaces(names),
+                Some(SeveralNamespaces::Matching(labels)) => query.with_namespace_selector(labels),
+                None => query.in_namespace(namespace.insert(client.default_namespace().to_owned())),
+            };
         }
         if let Some(name) = name {
             query = query.named(name);

@@ -47,6 +47,11 @@ pub struct WatchArgs {
     #[command(flatten)]
     pub targets: TargetArgs,
 
+    /// The namespaces whose labels match, as they come and go
+    #[arg(long, value_name = "SELECTOR", conflicts_with = "all_namespaces")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub namespace_selector: Option<String>,
+
     /// How to print events
     #[arg(short, long, value_name = "FORMAT", default_value = "table", conflicts_with = "handler")]
     #[arg(value_parser = FORMATS)]

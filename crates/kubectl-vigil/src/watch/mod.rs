@@ -22,7 +22,7 @@ use tokio::{
 use self::fields::Fields;
 use crate::{
     admin::Admin,
-    args::{ConnectionArgs, Target},
+    args::{ConnectionArgs, SeveralNamespaces, Target},
     exit::{self, Failure, Outcome},
     output::{Columns, Format, Formatter},
     signals::Signals,
@@ -44,8 +44,13 @@ pub struct Invocation {
     monitors: watch::Sender<Vec<Monitor>>,
 }
 
-pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Signals) -> Outcome {
+pub async fn run(
+    mut args: WatchArgs,
+    connection: &ConnectionArgs,
+    signals: &mut Signals,
+) -> Outcome {
     args.targets.check()?;
+    args.targets.several_namespaces = several_namespaces(&args, connection)?;
     let fields = Arc::new(Fields::parse(&args.when_changed)?);
     let fields = if args.when_changed.is_empty() { None } else { Some(fields) };
     if !args.handler.is_empty() {
@@ -58,6 +63,8 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     let is_handled = args.state.is_some()
         || args.debounce.is_some()
         || args.leader_elect.is_some()
+        // A plain watch tells of no end of the initial state while one namespace is refused.
+        || args.watch_only && args.targets.several_namespaces.is_some()
         || !args.handler.is_empty();
     let (monitors, running) = watch::channel(Vec::new());
     if let Some(limit) = args.timeout {
@@ -78,13 +85,27 @@ pub async fn run(args: WatchArgs, connection: &ConnectionArgs, signals: &mut Sig
     }
 }
 
+fn several_namespaces(
+    args: &WatchArgs,
+    connection: &ConnectionArgs,
+) -> Result<Option<SeveralNamespaces>, Failure> {
+    let names: Vec<_> = connection.namespaces().into_iter().map(str::to_owned).collect();
+    match (&args.namespace_selector, names.len()) {
+        (Some(labels), 0) => Ok(Some(SeveralNamespaces::Matching(labels.clone()))),
+        (Some(_), _) => Err(Failure::usage("give -n or --namespace-selector, not both")),
+        (None, 2..) if !args.targets.all_namespaces => Ok(Some(SeveralNamespaces::Named(names))),
+        (None, _) => Ok(None),
+    }
+}
+
 impl Invocation {
     fn formatter(&self) -> Formatter {
         let Self { args, targets, .. } = self;
         let kinds = || targets.iter().map(|target| target.query.api_kind());
         let several_kinds = kinds().any(|kind| Some(kind) != kinds().next());
-        let several_namespaces =
-            args.targets.all_namespaces && kinds().any(|kind| kind.is_namespaced());
+        let several_namespaces = (args.targets.all_namespaces
+            || args.targets.several_namespaces.is_some())
+            && kinds().any(|kind| kind.is_namespaced());
         let columns = Columns {
             shows_kind: several_kinds,
             shows_namespace: several_namespaces,

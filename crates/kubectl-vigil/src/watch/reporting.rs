@@ -215,9 +215,10 @@ impl Faults {
                 self.by_watch.remove(&watch);
                 Some(format!("{label}: {notice}"))
             }
-            Notice::VersionTooOld { .. } | Notice::RolledBack { .. } | Notice::Stale { .. } => {
-                Some(format!("{label}: {notice}"))
-            }
+            Notice::VersionTooOld { .. }
+            | Notice::RolledBack { .. }
+            | Notice::Stale { .. }
+            | Notice::HeldBack { .. } => Some(format!("{label}: {notice}")),
             _ => None,
         }
     }
