@@ -36,7 +36,7 @@ impl Backoff {
     }
 
     fn most(self, earlier: u32) -> Duration {
-        self.first.saturating_mul(1 << earlier.min(16)).min(self.longest)
+        self.first.saturating_mul(1 << earlier.min(31)).min(self.longest)
     }
 }
 

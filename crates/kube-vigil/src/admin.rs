@@ -181,11 +181,18 @@ impl Admin {
         subjects.monitors = self.monitors();
         let mut ours = Registry::default();
         ours.register_collector(Box::new(Metrics(Arc::new(subjects.into()))));
-        let theirs = self.0.lock().registries.clone();
+        let (registries, mut theirs) = (self.0.lock().registries.clone(), String::new());
         // Writing to a string cannot fail.
-        for registry in [&ours].into_iter().chain(theirs.iter().map(Arc::as_ref)) {
-            let _ = text::encode_registry(&mut page, registry);
+        let _ = text::encode_registry(&mut page, &ours);
+        for registry in registries {
+            let _ = text::encode_registry(&mut theirs, &registry);
         }
+        // A metric that came twice would spoil the page.
+        #[cfg(target_os = "linux")]
+        if !theirs.contains("# TYPE process_") {
+            let _ = text::encode_registry(&mut page, &crate::metrics::process::registry());
+        }
+        page += &theirs;
         let _ = text::encode_eof(&mut page);
         page
     }

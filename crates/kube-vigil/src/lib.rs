@@ -107,7 +107,7 @@ pub use logs::LogLine;
 #[cfg(feature = "manifests")]
 pub use manifest::{ApplyManifests, Manifest, WaitFiles};
 pub use object::{Object, ObjectId, ObjectKey, OwnerReference};
-pub use selection::namespaces::NamespaceSet;
+pub use selection::{namespaces::NamespaceSet, spec::label_selector};
 pub use wait::jsonpath::JsonPath;
 pub use watch::{Event, Watch};
 pub use wire::table::TABLE_MEMBER;

@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 
 const LIBRARY: &str = "clock duration error yaml kind failure selection connect wire object writes call listing amend discovery \
     engine queue watch tracker cache checkpoint lease handler wait logs relay reconcile metrics admin fluent manifest interop testing";
-const CONNECT: &str = "io single_flight batching basic_auth body endpoint tls config tunnel dial pool \
+const CONNECT: &str = "io tally single_flight batching basic_auth body endpoint tls config tunnel dial pool \
     gzip credentials client websocket builder transport";
 const PROXY: &str = "files identity state kubeconfig account child descriptors counters answer status \
     status_page parking upstream forward logs watch server";

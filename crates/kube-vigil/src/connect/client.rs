@@ -148,12 +148,12 @@ impl Client {
             tokio::task::yield_now().await;
             return respond(request);
         }
-        let Shared { credential_store, pool, .. } = &*self.0;
+        let credential_store = &self.0.credential_store;
         let (head, body) = request.into_parts();
         let spare = body.try_clone();
 
         let used = credential_store.current().await;
-        let outcome = pool.send(self.address(&head, &used)?, body, &used.tls).await;
+        let outcome = self.send_as(&used, &head, body).await;
         let renewed = match &outcome {
             Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
                 credential_store.after_refusal(&used).await?
@@ -165,7 +165,22 @@ impl Client {
         };
         let (Some(renewed), Some(body)) = (renewed, spare) else { return outcome };
         drop(outcome);
-        pool.send(self.address(&head, &renewed)?, body, &renewed.tls).await
+        self.send_as(&renewed, &head, body).await
+    }
+
+    async fn send_as(
+        &self,
+        credentials: &Credentials,
+        head: &Parts,
+        body: RequestBody,
+    ) -> Result<Response<ResponseBody>> {
+        let head = self.address(head, credentials)?;
+        #[cfg(feature = "metrics")]
+        let (uri, method) = (head.uri.clone(), head.method.clone());
+        let outcome = self.0.pool.send(head, body, &credentials.tls).await;
+        #[cfg(feature = "metrics")]
+        super::tally::count(&uri, &method, outcome.as_ref().ok().map(Response::status));
+        outcome
     }
 
     /// Adds the server's address and our identity.

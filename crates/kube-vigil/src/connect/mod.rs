@@ -16,6 +16,8 @@ mod gzip;
 mod io;
 mod pool;
 mod single_flight;
+#[cfg(feature = "metrics")]
+pub(crate) mod tally;
 mod tls;
 mod transport;
 mod tunnel;

@@ -37,6 +37,7 @@ pub(crate) use self::{
     api::{Handover, HeldLeases},
     leadership::{Leadership, Terms},
     shards::shard_of,
+    term::TermClock,
     views::Views,
 };
 pub use self::{election::Election, term::Term};

@@ -5,6 +5,7 @@ use std::{
     pin::pin,
     sync::{Arc, OnceLock},
     task::Poll,
+    time::Duration,
 };
 
 use tokio::{
@@ -27,6 +28,9 @@ use crate::{
 #[must_use = "dropping a term releases its Lease"]
 #[debug("Term {{ is_held: {} }}", self.is_held())]
 pub struct Term(Arc<Shared>);
+
+/// Tells when a term is about to end, and does not keep it alive.
+pub(crate) struct TermClock(Arc<Shared>);
 
 struct Shared {
     began_at: Instant,
@@ -81,6 +85,10 @@ impl Term {
         self.0.finished.cancelled().await;
     }
 
+    pub(crate) fn clock(&self) -> TermClock {
+        TermClock(self.0.clone())
+    }
+
     /// A view that is current as of this time has the writes of earlier leaders.
     pub(crate) fn began_at(&self) -> Instant {
         self.0.began_at
@@ -98,6 +106,21 @@ impl Term {
     /// The work that is running may go on for the rest of the term.
     pub(super) fn stop_renewing(&self) {
         self.0.no_renewal.cancel();
+    }
+}
+
+impl TermClock {
+    /// Whether it is given up, or has so little time left that renewals must have failed.
+    pub(crate) fn is_ending(&self) -> bool {
+        self.0.no_renewal.is_cancelled() || !self.0.lasts_beyond(self.notice())
+    }
+
+    pub(crate) async fn ending(&self) {
+        self.0.no_renewal.run_until_cancelled(self.0.until_left(self.notice())).await;
+    }
+
+    fn notice(&self) -> Duration {
+        self.0.timing.term() / 3
     }
 }
 
@@ -125,8 +148,12 @@ impl Shared {
     }
 
     fn is_held(&self) -> bool {
+        self.lasts_beyond(Duration::ZERO)
+    }
+
+    fn lasts_beyond(&self, span: Duration) -> bool {
         let ends_at = self.ends_at.borrow();
-        Instant::now() < *ends_at
+        Instant::now() + span < *ends_at
     }
 
     fn extend(&self, until: Instant) {
@@ -155,12 +182,18 @@ impl Shared {
     }
 
     async fn ended(&self) {
+        self.until_left(Duration::ZERO).await;
+    }
+
+    /// Waits until no more than `span` of the term is left.
+    async fn until_left(&self, span: Duration) {
         let mut changes = self.ends_at.subscribe();
-        while self.is_held() {
-            let ends_at = *changes.borrow_and_update();
+        while self.lasts_beyond(span) {
+            let (now, ends_at) = (Instant::now(), *changes.borrow_and_update());
+            let nap = (ends_at - now).saturating_sub(span).min(self.timing.renewal());
             tokio::select! {
                 // A timer stands still while the machine is suspended, so no nap is long.
-                () = sleep_until(ends_at.min(Instant::now() + self.timing.renewal())) => {}
+                () = sleep_until(now + nap) => {}
                 _ = changes.changed() => {}
             }
         }
@@ -219,7 +252,7 @@ async fn renew_until_lost(lock: &mut Lock, term: &Shared, mut sent_at: Instant) 
 
 #[cfg(test)]
 mod tests {
-    use std::{cell::Cell, time::Duration};
+    use std::cell::Cell;
 
     use super::*;
 
@@ -244,6 +277,20 @@ mod tests {
         term.0.extend(at(30));
         assert!(!term.is_held());
         assert_eq!(term.run(async {}).await, None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn notice_is_given_four_seconds_before_the_end_or_when_renewals_stop() {
+        let start = Instant::now();
+        let [late, recalled] =
+            [(); 2].map(|()| Term(Shared::new(Timing(Duration::from_secs(15)), start)));
+        assert!(!recalled.clock().is_ending());
+        recalled.stop_renewing();
+        recalled.clock().ending().await;
+        assert!(recalled.clock().is_ending() && Instant::now() == start);
+        late.clock().ending().await;
+        assert!(late.clock().is_ending() && late.is_held());
+        assert_eq!(Instant::now(), start + Duration::from_secs(8));
     }
 
     #[tokio::test(start_paused = true)]

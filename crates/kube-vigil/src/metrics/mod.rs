@@ -1,6 +1,8 @@
 //! Prometheus metrics for watches, reconcilers and elections.
 
 mod names;
+#[cfg(all(feature = "admin", target_os = "linux"))]
+pub(crate) mod process;
 mod reconcilers;
 mod watches;
 
@@ -17,6 +19,7 @@ use prometheus_client::{
 use self::names::SeriesNames;
 use crate::{
     Handling, Monitor, State,
+    connect::tally::requests_so_far,
     lease::{Election, HeldLeases},
     reconcile::{Reconciler, Report, Stats},
 };
@@ -128,7 +131,15 @@ impl Collector for Metrics {
         {
             *held.entry(name).or_default() |= is_held;
         }
-        reconcilers::encode_seats(&held, &mut page)
+        reconcilers::encode_seats(&held, &mut page)?;
+        let requests = requests_so_far().into_iter().map(|((host, method, status), count)| {
+            let code = status.map_or("<error>".into(), |status| status.as_str().to_owned());
+            (
+                vec![("code", code), ("host", host), ("method", method.into())],
+                Reading::Counter(count),
+            )
+        });
+        page.add("rest_client_requests", "API requests of the whole process.", requests)
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_core::Stream;
 use futures_util::{FutureExt, StreamExt};
+use kube_vigil_proto::Backoff;
 
 use super::{
     Context, Failure, Next,
@@ -16,6 +17,11 @@ use crate::{Cache, Object, ObjectKey, duration::LONGEST_TIMEOUT, lease::LeaseSet
 
 const CONCURRENCY: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(50),
+    longest: Duration::from_secs(5 * 60),
+    jitter: 0.25,
+};
 const RESYNC: Duration = Duration::from_secs(10 * 3600);
 
 /// A reconcile function and all that sets it off, from [`Cache::reconcile`].
@@ -59,6 +65,7 @@ impl<K: 'static> Cache<K> {
             concurrency: CONCURRENCY,
             debounce: Duration::ZERO,
             resync: RESYNC,
+            backoff: BACKOFF,
         };
         Reconciler { plan, group: Group::default() }
     }
@@ -173,6 +180,25 @@ impl<K: 'static> Reconciler<K> {
         self
     }
 
+    /// Retries a failed call after `first`, and doubles that with each failure up to `longest`. Up
+    /// to a quarter of each delay is left to chance. The defaults are 50 ms and 5 minutes.
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        if first < Duration::from_millis(1) || first > longest {
+            self.group.refuse("a backoff's first delay must be from 1 ms to its longest");
+        }
+        let [first, longest] = [first, longest].map(|delay| delay.min(LONGEST_TIMEOUT));
+        self.plan.backoff = Backoff { first, longest, ..BACKOFF };
+        self
+    }
+
+    /// How long running calls may take after the stop. Then they are cancelled, the Leases are
+    /// released, and [`run_until`](Self::run_until) fails. The default is 25 s, which fits in a
+    /// pod's grace period. Reconcilers that run together go by the longest that was set.
+    pub fn shutdown_timeout(mut self, limit: Duration) -> Self {
+        self.group.shutdown_timeout = self.group.shutdown_timeout.max(Some(limit));
+        self
+    }
+
     /// Waits until nothing has set an object off for this long, and ten times this long at most.
     pub fn debounce(mut self, quiet: Duration) -> Self {
         self.plan.debounce = quiet;
@@ -214,7 +240,7 @@ impl<K: 'static> Reconciler<K> {
     }
 
     /// Runs until `stop` completes, such as [`stop_signal`](super::stop_signal). Then it lets the
-    /// running calls finish and releases its Leases. Dropping the future cancels the calls.
+    /// running calls [finish](Self::shutdown_timeout) and releases its Leases. Dropping the future cancels the calls.
     ///
     /// It outlasts any outage. It fails if a cache is closed or gives up, or if the server has
     /// never let it use its Lease.

@@ -1,21 +1,26 @@
 //! What a call is given beside its object.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    future::pending,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
-use super::owner::with_owner;
+use super::{events::Recorder, owner::with_owner};
 use crate::{
-    Client, Error, Object, OwnerReference, Result,
+    ApiKind, Client, Object, OwnerReference, Result,
     amend::{Stored, amend},
     cache::Origin,
-    call::{Call, names_unknown_fields, unless_missing},
+    call::{Call, unless_missing},
     error::invalid,
+    lease::TermClock,
     object::{decode_json, to_json},
     selection::path,
     writes::OwnWrites,
@@ -26,28 +31,37 @@ use crate::{
 #[debug("Context({:?}, ..)", _0.object.id())]
 pub struct Context(Arc<Shared>);
 
+/// What all calls of one reconciler share.
+pub(super) struct Surroundings {
+    pub(super) origin: Arc<Origin>,
+    pub(super) cache: Arc<dyn OwnWrites>,
+    pub(super) recorder: Recorder,
+    pub(super) stop: CancellationToken,
+}
+
 struct Shared {
-    origin: Arc<Origin>,
-    cache: Arc<dyn OwnWrites>,
+    reconciler: Arc<Surroundings>,
     object: Object<()>,
     failures: u32,
+    /// A context may outlive its call, so it must not keep the term itself.
+    term: Option<TermClock>,
     wrote_elsewhere: AtomicBool,
 }
 
 impl Context {
     pub(super) fn new(
-        origin: Arc<Origin>,
-        cache: Arc<dyn OwnWrites>,
+        reconciler: Arc<Surroundings>,
         object: Object<()>,
         failures: u32,
+        term: Option<TermClock>,
     ) -> Self {
         let wrote_elsewhere = AtomicBool::new(false);
-        Self(Arc::new(Shared { origin, cache, object, failures, wrote_elsewhere }))
+        Self(Arc::new(Shared { reconciler, object, failures, term, wrote_elsewhere }))
     }
 
     /// The client that the object's cache came from.
     pub fn client(&self) -> &Client {
-        &self.0.origin.client
+        &self.0.reconciler.origin.client
     }
 
     /// How many calls for this object have just failed in a row.
@@ -77,7 +91,7 @@ impl Context {
     /// or names another controller. A cluster-scoped child cannot have an owner in a namespace: that
     /// fails here for a built-in kind, and otherwise at the write. What is stored under the child's name is not looked at.
     pub fn set_owner<T: Serialize + DeserializeOwned>(&self, child: &mut T) -> Result<()> {
-        let Shared { origin, object, .. } = &*self.0;
+        let (origin, object) = (&self.0.reconciler.origin, &self.0.object);
         let ours = OwnerReference {
             api_version: origin.kind.api_version().into(),
             kind: origin.kind.kind().into(),
@@ -98,63 +112,51 @@ impl Context {
         Ok(())
     }
 
-    /// Sets one of the object's `status.conditions`, with the generation that this call was given.
-    /// A `status` of `None` is `Unknown`. Other conditions are kept, `lastTransitionTime` moves
-    /// only with the status, and nothing is written if the cache shows it so already.
+    /// Records an Event of the type `Normal` for the object, which `kubectl describe` shows. The
+    /// reason is one word, such as `Published`. It needs the rights to create and patch `events`.
     ///
-    /// It needs the rights to get the object, and to patch its `status` subresource.
-    pub async fn set_condition(
-        &self,
-        condition_type: &str,
-        status: impl Into<Option<bool>>,
-        reason: &str,
-        message: &str,
-    ) -> Result<()> {
-        let status = status.into().map_or("Unknown", |holds| if holds { "True" } else { "False" });
-        let mut wanted =
-            json!({"type": condition_type, "status": status, "reason": reason, "message": message});
-        if let Some(generation) = self.0.object.generation() {
-            wanted["observedGeneration"] = generation.into();
-        }
-        let is_written = match self.write_condition(wanted).await {
-            Err(error) if error.is_not_found() => false,
-            outcome => outcome?,
-        };
-        // For a custom kind, the server says the same of a missing object and a missing subresource.
-        if !is_written && unless_missing(self.request(Method::GET, "")?.bytes().await)?.is_some() {
-            let kind = self.0.origin.kind.kind();
-            return Err(invalid(format!(
-                "cannot set a condition: {kind} has no status subresource"
-            )));
-        }
-        Ok(())
+    /// It never waits or fails: an Event that cannot be written is dropped, which the log tells. A
+    /// repeat raises the count of the first, and from the tenth message on, those of one reason are
+    /// combined. An object gets 25 writes of each type at once, and then one every 5 minutes.
+    pub fn normal_event(&self, reason: &str, message: &str) {
+        self.0.reconciler.recorder.record(self.0.object.id(), "Normal", reason, message);
     }
 
-    /// Tells whether the server has found the object's status.
-    async fn write_condition(&self, mut wanted: Value) -> Result<bool> {
-        let now = jiff::Timestamp::now();
-        let mut has_times = true;
-        loop {
-            let patch_for = |stored: &Stored| {
-                condition_patch(&stored.status, &wanted, has_times.then_some(now))
-            };
-            let error = match self.amend("/status", patch_for).await {
-                Err(error) if names_unknown_fields(&error) => error,
-                outcome => return Ok(outcome?.is_some()),
-            };
-            // A schema may do without the fields that we add, and those that the caller left empty.
-            let is_unknown = |field: &str| names_unknown_member(&error, field);
-            let before = (wanted.clone(), has_times);
-            has_times &= !is_unknown("lastTransitionTime");
-            if let Value::Object(fields) = &mut wanted {
-                fields.retain(|field, value| {
-                    !is_unknown(field) || field != "observedGeneration" && *value != ""
-                });
-            }
-            if before == (wanted.clone(), has_times) {
-                return Err(error);
-            }
-        }
+    /// Like [`normal_event`](Self::normal_event), for the type `Warning`.
+    pub fn warning_event(&self, reason: &str, message: &str) {
+        self.0.reconciler.recorder.record(self.0.object.id(), "Warning", reason, message);
+    }
+
+    /// Completes when the call should come to an end: the reconciler is stopping, its shard is to
+    /// move, or its term will end within a few seconds unless the Lease can be renewed. A term that
+    /// is lost at once, as to a stale cache, cancels the call with no such notice.
+    ///
+    /// ```
+    /// # use kube_vigil::{DurationExt, reconcile::{Context, Next}};
+    /// # async fn migrate() {}
+    /// # async fn example(cx: Context) -> Next {
+    /// tokio::select! {
+    ///     () = migrate() => Next::done(),
+    ///     () = cx.ending() => Next::after(1.seconds()),
+    /// }
+    /// # }
+    /// ```
+    pub async fn ending(&self) {
+        let term_ending = async {
+            let Some(term) = &self.0.term else { return pending().await };
+            term.ending().await;
+        };
+        self.0.reconciler.stop.run_until_cancelled(term_ending).await;
+    }
+
+    /// Whether [`ending`](Self::ending) would complete now.
+    pub fn is_ending(&self) -> bool {
+        self.0.reconciler.stop.is_cancelled()
+            || self.0.term.as_ref().is_some_and(TermClock::is_ending)
+    }
+
+    pub(super) fn kind(&self) -> &ApiKind {
+        &self.0.reconciler.origin.kind
     }
 
     /// The cache then gets an event, be it of this write or of one that made it needless.
@@ -183,7 +185,7 @@ impl Context {
         subresource: &str,
         patch_for: impl Fn(&Stored) -> Option<Value>,
     ) -> Result<Option<Stored>> {
-        let Shared { origin, cache, object, .. } = &*self.0;
+        let (Surroundings { origin, cache, .. }, object) = (&*self.0.reconciler, &self.0.object);
         // The call may have written to its object since it was given it.
         let is_cache_exact = origin.is_verbatim && !self.wrote_elsewhere();
         let latest = if is_cache_exact { cache.latest(object.id()) } else { None };
@@ -200,61 +202,10 @@ impl Context {
         unless_missing(amend(self.request(Method::GET, "")?, write, known, patch_for).await)
     }
 
-    fn request(&self, method: Method, subresource: &str) -> Result<Call> {
-        let Shared { origin, object, .. } = &*self.0;
+    pub(super) fn request(&self, method: Method, subresource: &str) -> Result<Call> {
+        let (origin, object) = (&self.0.reconciler.origin, &self.0.object);
         let path =
             path::object(&path::collection(&origin.kind, object.namespace())?, object.name())?;
         Ok(Call::new(&origin.client, method, path + subresource))
-    }
-}
-
-/// The server names such a field by its path, as in `"status.conditions[0].reason"`.
-fn names_unknown_member(error: &Error, field: &str) -> bool {
-    error.status().is_some_and(|status| status.message.contains(&format!("].{field}\"")))
-}
-
-/// There is no `now` if the schema has no `lastTransitionTime`.
-fn condition_patch(status: &Value, wanted: &Value, now: Option<jiff::Timestamp>) -> Option<Value> {
-    let mut conditions = status["conditions"].as_array().cloned().unwrap_or_default();
-    let at = conditions.iter().position(|it| it["type"] == wanted["type"]).unwrap_or_else(|| {
-        conditions.push(json!({}));
-        conditions.len() - 1
-    });
-    let (condition, fields) = (&mut conditions[at], wanted.as_object()?);
-    // Built-in kinds leave empty texts out.
-    let is_set = |(key, value): (&String, &Value)| {
-        condition[key] == *value || condition[key].is_null() && value == ""
-    };
-    if fields.iter().all(is_set) {
-        return None;
-    }
-    if let Some(now) = now
-        && (condition["status"] != wanted["status"] || condition["lastTransitionTime"].is_null())
-    {
-        condition["lastTransitionTime"] = format!("{now:.0}").into();
-    }
-    condition.as_object_mut()?.extend(fields.clone());
-    Some(json!({"status": {"conditions": conditions}}))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_condition_keeps_its_neighbours_and_its_time_until_its_status_changes() {
-        let now = jiff::Timestamp::from_millisecond(60_500).ok();
-        let ready = |status, reason| json!({"type": "Ready", "status": status, "reason": reason, "message": ""});
-        let old = json!({"type": "Ready", "status": "True", "reason": "A", "lastTransitionTime": "then", "more": 1});
-        let status = json!({"conditions": [{"type": "Other"}, old]});
-        assert_eq!(condition_patch(&status, &ready("True", "A"), now), None);
-        for (wanted, time) in
-            [(ready("True", "B"), "then"), (ready("False", "B"), "1970-01-01T00:01:00Z")]
-        {
-            let mut new = wanted.clone();
-            (new["lastTransitionTime"], new["more"]) = (time.into(), 1.into());
-            let expected = json!({"status": {"conditions": [{"type": "Other"}, new]}});
-            assert_eq!(condition_patch(&status, &wanted, now), Some(expected));
-        }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::{
     FutureExt, StreamExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, join, join_all},
     stream,
 };
 use kube_vigil_proto::{Backoff, Time};
@@ -17,11 +17,14 @@ use tokio::{
     task::{JoinSet, coop},
     time::{sleep, timeout},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Context, Failure,
     call::{Calls, Outcome, has_finalizer},
+    context::Surroundings,
     departure::{self, Departures},
+    events::Recorder,
     held::{HeldCalls, Waiting},
     run::{AnyReconciler, Handles},
     triggers::{Predicate, Trigger, TriggerSource, Triggers},
@@ -35,14 +38,11 @@ use crate::{
     writes::{Caches, EVENT_GRACE, OwnWrites},
 };
 
-const REST: Backoff = Backoff {
-    first: Duration::from_millis(50),
-    longest: Duration::from_secs(5 * 60),
-    jitter: 0.25,
-};
 const REST_AFTER_CHANGE: Duration = Duration::from_secs(1);
 /// How long a stop waits for objects that have left the selector to be told of.
 const LAST_DEPARTURES: Duration = Duration::from_secs(5);
+/// How long it waits for the Events that are not written yet.
+const LAST_EVENTS: Duration = Duration::from_secs(2);
 const TRIGGERS_PER_TURN: usize = 256;
 
 /// One reconciler's own settings.
@@ -55,12 +55,14 @@ pub(super) struct Plan<K> {
     pub(super) concurrency: usize,
     pub(super) debounce: Duration,
     pub(super) resync: Duration,
+    pub(super) backoff: Backoff,
 }
 
 struct Driver<K> {
     name: String,
     objects: Cache<K>,
     calls: Arc<Calls<K>>,
+    surroundings: Arc<Surroundings>,
     concurrency: usize,
     views: Views,
     /// By client. A call may read a cache that the reconciler was not told of.
@@ -97,8 +99,17 @@ impl<K: 'static> AnyReconciler for Plan<K> {
 
     fn start(self: Box<Self>, handles: Handles) -> Result<BoxFuture<'static, Result<()>>> {
         let views = Views::new(&self.monitors());
-        let Self { name, objects, calls, predicates, mut sources, concurrency, debounce, resync } =
-            *self;
+        let Self {
+            name,
+            objects,
+            calls,
+            predicates,
+            mut sources,
+            concurrency,
+            debounce,
+            resync,
+            backoff,
+        } = *self;
         if concurrency == 0 {
             return Err(invalid("a reconciler's concurrency must be 1 or more"));
         }
@@ -124,8 +135,16 @@ impl<K: 'static> AnyReconciler for Plan<K> {
         let mut stats = handles.stats.lock();
         (stats.name, stats.concurrency) = (name.clone(), concurrency);
         drop(stats);
-        let policy = Policy { backoff: REST, rest_after_change: REST_AFTER_CHANGE, debounce };
+        let policy = Policy { backoff, rest_after_change: REST_AFTER_CHANGE, debounce };
+        let (recorder, write_events) = Recorder::new(objects.origin().clone());
+        let surroundings = Arc::new(Surroundings {
+            origin: objects.origin().clone(),
+            cache: objects.own_writes(),
+            recorder,
+            stop: handles.stop.clone(),
+        });
         let driver = Driver {
+            surroundings,
             name,
             // No call starts on a stale view, and the queue may be filled from one.
             objects: objects.last_known(),
@@ -146,17 +165,24 @@ impl<K: 'static> AnyReconciler for Plan<K> {
             is_held_up: false,
             owes_everything: false,
         };
-        Ok(driver.run(triggers.boxed()).boxed())
+        Ok(driver.run(triggers.boxed(), write_events.boxed()).boxed())
     }
 }
 
 impl<K: 'static> Driver<K> {
-    async fn run(mut self, mut triggers: Triggers) -> Result<()> {
+    async fn run(
+        mut self,
+        mut triggers: Triggers,
+        write_events: BoxFuture<'static, ()>,
+    ) -> Result<()> {
+        let writing_events = AbortOnDropHandle::new(tokio::spawn(write_events));
         let outcome = self.work(&mut triggers).await;
         self.handles.stop.cancel();
         self.handles.stats.lock().has_stopped = true;
         self.finish_calls().await;
         let _ = timeout(LAST_DEPARTURES, self.tell_departures(triggers)).await;
+        let _ =
+            timeout(LAST_EVENTS, join(self.surroundings.recorder.close(), writing_events)).await;
         outcome
     }
 
@@ -388,8 +414,8 @@ impl<K: 'static> Driver<K> {
             self.departures.remove(&key);
             self.handles.stats.lock().began(key.clone(), waited);
         }
-        let (origin, cache) = (self.objects.origin().clone(), self.objects.own_writes());
-        let cx = Context::new(origin, cache, subject, failures);
+        let clock = term.as_deref().map(Term::clock);
+        let cx = Context::new(self.surroundings.clone(), subject, failures, clock);
         let calls = self.calls.clone();
         self.running.spawn(async move {
             let outcome = calls.make(object, cx.clone(), term).await;

@@ -26,9 +26,11 @@
 
 mod builder;
 mod call;
+mod conditions;
 mod context;
 mod departure;
 mod driver;
+mod events;
 mod held;
 mod owner;
 mod run;
@@ -39,7 +41,12 @@ use std::{fmt, time::Duration};
 
 #[cfg(feature = "metrics")]
 pub(crate) use self::stats::{Histogram, Report, Stats};
-pub use self::{builder::Reconciler, context::Context, run::stop_signal};
+pub use self::{
+    builder::Reconciler,
+    conditions::{Conditions, StatusCondition},
+    context::Context,
+    run::stop_signal,
+};
 use crate::Object;
 
 /// What is to follow a call that succeeded.

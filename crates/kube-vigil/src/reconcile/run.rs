@@ -1,10 +1,10 @@
 //! Runs reconcilers together, under one leadership, and stops them in order.
 
-use std::{future::pending, sync::Arc};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join};
 use parking_lot::Mutex;
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{sync::watch, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::stats::{Report, Stats};
@@ -13,6 +13,10 @@ use crate::{
     error::invalid,
     lease::{Leadership, LeaseSettings, Terms, Views},
 };
+
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
+/// How long the Leases get after that. One that is not released expires.
+const LAST_RELEASE: Duration = Duration::from_secs(3);
 
 /// A reconciler of any kind.
 pub(super) trait AnyReconciler: Send {
@@ -40,6 +44,7 @@ pub(crate) struct Group {
     others: Vec<Box<dyn AnyReconciler>>,
     /// With the number of shards.
     lease: Option<(LeaseSettings, Option<usize>)>,
+    pub(super) shutdown_timeout: Option<Duration>,
     pub(crate) observers: Vec<Observer>,
     /// The first mistake in the chain of calls.
     misuse: Option<Error>,
@@ -60,6 +65,7 @@ impl Group {
         self.others.push(member);
         self.others.extend(theirs.others);
         self.observers.extend(theirs.observers);
+        self.shutdown_timeout = self.shutdown_timeout.max(theirs.shutdown_timeout);
         self.misuse = self.misuse.take().or(theirs.misuse);
         if let Some((lease, shards)) = theirs.lease {
             self.compete_for(lease, shards);
@@ -72,7 +78,7 @@ impl Group {
         first: Box<dyn AnyReconciler>,
         until: impl Future,
     ) -> Result<()> {
-        let Self { others: mut members, lease, observers, misuse } = self;
+        let Self { others: mut members, lease, shutdown_timeout, observers, misuse } = self;
         misuse.map_or(Ok(()), Err)?;
         members.insert(0, first);
         let views =
@@ -105,14 +111,32 @@ impl Group {
             Err(error) = competing => Err(error),
         };
         stop.cancel();
-        if let Some(leadership) = &leadership {
-            leadership.leave().await;
+        let leave = async || {
+            if let Some(leadership) = &leadership {
+                leadership.leave().await;
+            }
+        };
+        let finish = async {
+            while let Some(joined) = drivers.join_next().await {
+                let lost =
+                    |_| Err(Error::new(ErrorKind::Aborted, "the reconciler's task panicked"));
+                outcome = outcome.clone().and(joined.unwrap_or_else(lost));
+            }
+        };
+        let limit = shutdown_timeout.unwrap_or(SHUTDOWN_TIMEOUT);
+        if timeout(limit, join(leave(), finish)).await.is_ok() {
+            return outcome;
         }
-        while let Some(joined) = drivers.join_next().await {
-            let lost = |_| Err(Error::new(ErrorKind::Aborted, "the reconciler's task panicked"));
-            outcome = outcome.and(joined.unwrap_or_else(lost));
+        let running =
+            report.reconcilers.iter().map(|it| it.lock().running_since.len()).sum::<usize>();
+        drivers.abort_all();
+        let _ = timeout(LAST_RELEASE, leave()).await;
+        if running == 0 {
+            return outcome;
         }
-        outcome
+        let message =
+            format!("{running} call(s) had not ended {limit:?} after the stop, and were cancelled");
+        outcome.and(Err(Error::new(ErrorKind::Timeout, message)))
     }
 }
 

@@ -4,6 +4,7 @@ pub(crate) mod fields;
 pub(crate) mod labels;
 pub(crate) mod namespaces;
 pub(crate) mod path;
+pub(crate) mod spec;
 pub(crate) mod workload;
 
 use self::{fields::FieldSelector, labels::LabelSelector, namespaces::Namespaces};

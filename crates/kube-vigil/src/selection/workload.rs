@@ -1,11 +1,8 @@
 //! The pods that a workload or a Service selects.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{
-    Selection,
-    labels::{self, Test},
-};
+use super::{Selection, labels::LabelSelector};
 use crate::{ApiKind, Result, error::invalid};
 
 pub(crate) fn pod_kind() -> ApiKind {
@@ -18,26 +15,11 @@ impl Selection {
     pub(crate) fn by_workload(kind: ApiKind, workload: &Value) -> Result<Self> {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let (mut selection, selector) = (Self::new(kind), &workload["spec"]["selector"]);
-        let exact = Some(&selector["matchLabels"]).filter(|it| it.is_object()).unwrap_or(selector);
-        for (key, value) in exact.as_object().into_iter().flatten() {
-            if let Some(value) = value.as_str() {
-                selection.labels.add(key, Test::In(labels::set([value])))?;
-            }
-        }
-        for term in selector["matchExpressions"].as_array().into_iter().flatten() {
-            let values = labels::set(term["values"].as_array().into_iter().flatten().map(text));
-            let test = match text(&term["operator"]).as_str() {
-                "In" => Test::In(values),
-                "NotIn" => Test::NotIn(values),
-                "Exists" => Test::Exists,
-                "DoesNotExist" => Test::Absent,
-                other => {
-                    return Err(invalid(format!(
-                        "the selector has the unknown operator {other:?}"
-                    )));
-                }
-            };
-            selection.labels.add(&text(&term["key"]), test)?;
+        let is_map = selector.as_object().is_some_and(|it| it.values().all(Value::is_string));
+        if is_map {
+            selection.labels = LabelSelector::from_spec(&json!({"matchLabels": selector}))?;
+        } else if !selector.is_null() {
+            selection.labels = LabelSelector::from_spec(selector)?;
         }
         let metadata = &workload["metadata"];
         if selection.labels.is_empty() || !metadata["namespace"].is_string() {
