@@ -2,6 +2,8 @@
 //!
 //!     cargo run --release --example cache_pods -- pods|configmaps|secrets NAMESPACE
 //!
+//! A NAMESPACE with `=` in it is a label selector for namespaces.
+//!
 //! By default it prints a line of JSON for each event. With `PEER_QUIET=1` it reads each object's
 //! `status.phase` instead, prints `synced COUNT` once, and `done` after `PEER_EVENTS` events. With
 //! `PEER_DECODE=1` as well, it decodes each object in full.
@@ -39,7 +41,13 @@ async fn run<K: Kind + DeserializeOwned + 'static>(namespace: &str) -> anyhow::R
     let (quiet, decode) = (is_set("PEER_QUIET"), is_set("PEER_DECODE"));
     let mut target: Option<u64> = env::var("PEER_EVENTS").ok().and_then(|count| count.parse().ok());
 
-    let cache = Client::infer().await?.kind::<K>().in_namespace(namespace).cache().await?;
+    let all = Client::infer().await?.kind::<K>();
+    let query = if namespace.contains('=') {
+        all.with_namespace_selector(namespace)
+    } else {
+        all.in_namespace(namespace)
+    };
+    let cache = query.cache().await?;
     let mut events = cache.subscribe();
     let (mut seen, mut synced) = (0, false);
     while let Some(event) = events.next().await {

@@ -7,6 +7,7 @@ mod cluster;
 mod compare;
 pub mod figures;
 mod meter;
+mod namespaces;
 mod operator;
 mod ours;
 mod pods;
@@ -81,6 +82,8 @@ enum Section {
     Shards,
     /// The delay that the proxy adds, and its memory and requests for 1,000 watches
     Proxy,
+    /// A cache with a watch in each of 100 and 1,000 namespaces
+    Namespaces,
 }
 
 /// What all sections share.
@@ -100,7 +103,7 @@ impl Lab {
 pub async fn run(options: &Options) -> Result<()> {
     ensure!(cfg!(target_os = "linux"), "the benchmark reads /proc, so it needs Linux");
     let has = |section: &Section| options.sections.is_empty() || options.sections.contains(section);
-    // These three have servers of their own.
+    // These four have servers of their own.
     let (sites, runs) = (options.pods as usize / 2, options.runs as usize);
     if has(&Section::Operator) {
         println!("{}\n", operator::compare(sites, runs).await?);
@@ -111,8 +114,14 @@ pub async fn run(options: &Options) -> Result<()> {
     if has(&Section::Proxy) {
         println!("{}\n", proxy::measure(runs).await?);
     }
+    if has(&Section::Namespaces) {
+        println!("{}\n", namespaces::measure().await?);
+    }
     let needs_pods = |section: &&Section| {
-        !matches!(section, Section::Operator | Section::Shards | Section::Proxy)
+        !matches!(
+            section,
+            Section::Operator | Section::Shards | Section::Proxy | Section::Namespaces
+        )
     };
     let sections: Vec<_> =
         Section::value_variants().iter().filter(needs_pods).filter(|it| has(it)).collect();
@@ -148,7 +157,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Section::Rate => scale::rate(&lab).await,
             Section::Endurance => scale::endurance(&lab).await,
             Section::Relist => ours::relist(&lab).await,
-            Section::Operator | Section::Shards | Section::Proxy => continue,
+            Section::Operator | Section::Shards | Section::Proxy | Section::Namespaces => continue,
         };
         println!("\n{}", markdown.with_context(|| format!("in the section {section:?}"))?);
     }

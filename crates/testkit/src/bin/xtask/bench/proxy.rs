@@ -183,7 +183,7 @@ async fn next_event(watch: &mut Incoming) -> Result<()> {
 }
 
 /// How many requests the server's flow control has refused so far.
-async fn throttled(admin: &Admin) -> Result<f64> {
+pub async fn throttled(admin: &Admin) -> Result<f64> {
     let page = admin.get("/metrics").await;
     let page = page.as_str().filter(|page| page.contains("apiserver_flowcontrol_"));
     let lines = page.context("the server has no metrics of its flow control")?.lines();
