@@ -23,6 +23,23 @@ describe("a cache's events, indexes and reads", { concurrency: true }, () => {
     assert.deepEqual(log, ["add first", "first to second, reads second", "delete second, reads undefined"]);
   });
 
+  it("its namespaces can change", async (test) => {
+    const [one, other] = [await stage(test), await stage(test)];
+    await Promise.all([one.create("a"), other.create("b")]);
+    const { kubeconfig } = one;
+    const [maps, log] = [await cache("cm", { kubeconfig, namespaces: [one.namespace] }), []];
+    for (const event of ["add", "delete"]) maps.on(event, (object) => log.push(`${event} ${object.metadata.name}`));
+    await until(() => log.length === 1);
+    maps.setNamespaces([other.namespace]);
+    assert.throws(() => maps.get(one.namespace, "a"), { kind: "InvalidInput" });
+    await maps.catchUp();
+    await until(() => log.length >= 3);
+    assert.deepEqual([log, maps.list().length], [["add a", "delete a", "add b"], 1]);
+    assert.throws(() => maps.setNamespaces(["No Name"]), { kind: "InvalidInput" });
+    maps.close();
+    await assert.rejects(cache("cm", { kubeconfig, namespace: "a", namespaceSelector: "b" }), { message: /namespace or namespaceSelector/ });
+  });
+
   it("an index follows the objects, and is checked as any read", async (test) => {
     const { kubeconfig, create, set } = await stage(test);
     await create("a", { app: "web", tier: "front" });

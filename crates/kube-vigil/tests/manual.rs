@@ -379,3 +379,74 @@ async fn manifests_1(k8s: Client) -> Result<()> {
     k8s.apply_manifests(&manifests).in_namespace("shop").field_manager("my-ci").await?;
     Ok(())
 }
+
+#[rustfmt::skip]
+async fn operators_4(site: Object<Website>, cx: Context) -> Result<()> {
+    if site.condition("Ready")?.is_none_or(|ready| ready.status != Some(true)) {
+        cx.normal_event("Published", "the page is online");
+    }
+    cx.conditions().set("Ready", true, "Published", "").remove("Progressing").await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+mod operators_5 {
+    use serde::{Deserialize, Serialize};
+
+    #[derive(kube::CustomResource, Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+    #[kube(group = "example.com", version = "v1", kind = "Website", namespaced, status = "WebsiteStatus")]
+    struct WebsiteSpec {
+        content: String,
+    }
+
+    #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+    struct WebsiteStatus {
+        #[serde(default)]
+        conditions: Vec<Condition>,
+    }
+
+    #[derive(Clone, Debug, Deserialize, Serialize, schemars::JsonSchema)]
+    #[serde(rename_all = "camelCase")]
+    struct Condition {
+        r#type: String,
+        status: String,
+        reason: String,
+        message: String,
+        observed_generation: Option<i64>,
+        last_transition_time: Option<String>,
+    }
+
+    fn main() -> serde_json::Result<()> {
+        serde_json::to_writer(std::io::stdout(), &<Website as kube::CustomResourceExt>::crd())
+    }
+}
+
+#[rustfmt::skip]
+async fn namespaces_1(k8s: Client) -> Result<()> {
+    use kube_vigil::reconcile;
+    let sites = k8s.kind::<Website>().with_namespace_selector("tenant=true").cache().await?;
+    let pages = k8s.kind::<ConfigMap>().with_namespace_selector("tenant=true").cache().await?;
+    sites.reconcile(publish).owns(&pages).run_until(reconcile::stop_signal()).await?;
+    Ok(())
+}
+
+#[rustfmt::skip]
+async fn namespaces_2(k8s: Client) -> Result<()> {
+    const OWNER: &str = "example.com/website";
+    let sites = k8s.kind::<Website>().cache().index("uid", |site| [site.uid().to_owned()]).await?;
+    let copies = k8s.kind::<ConfigMap>().with_label_exists(OWNER).cache().await?;
+    let owners = sites.clone();
+    let reconciler = sites.reconcile(publish).watches(&copies, move |copy| {
+        let found = owners.by_index("uid", copy.label(OWNER).unwrap_or_default());
+        found.unwrap_or_default().into_iter().map(|site| site.key())
+    });
+    let reconciler = reconciler.finalizer("example.com/copies", |site, cx| async move {
+        let all = cx.client().kind::<ConfigMap>();
+        let ours = all.clone().with_label(OWNER, site.uid()).metadata_only().list().await?;
+        for copy in ours {
+            all.clone().in_namespace(copy.namespace().unwrap_or_default()).named(copy.name()).delete().await?;
+        }
+        Ok(Next::done())
+    });
+    Ok(())
+}

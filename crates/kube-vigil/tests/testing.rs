@@ -286,3 +286,50 @@ async fn a_feed_can_set_the_servers_metadata() -> Result<()> {
     assert!(cache.is_empty().unwrap());
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_learns_of_the_stop_and_one_that_goes_on_is_cancelled_at_the_deadline() {
+    let (maps, log) = (Cluster::start().await.unwrap().feed::<ConfigMap>(), Log::default());
+    for name in ["heeds", "ignores"] {
+        maps.put(named(name)).await.unwrap();
+    }
+    let (cache, calls) = (maps.query().cache().await.unwrap(), log.clone());
+    let reconciler = cache.reconcile(move |map, cx| {
+        let log = calls.clone();
+        async move {
+            let was_ending = cx.is_ending();
+            cx.ending().await;
+            if map.name() == "ignores" {
+                sleep(8.seconds()).await;
+            }
+            log.push(format!("{} {was_ending} {}", map.name(), cx.is_ending()));
+            Ok(Next::done())
+        }
+    });
+    let started = Instant::now();
+    let run = reconciler.shutdown_timeout(7.seconds()).run_until(sleep(60.seconds()));
+    let error = run.await.unwrap_err();
+    assert_eq!((error.kind(), started.elapsed().as_secs()), (ErrorKind::Timeout, 67));
+    assert!(error.to_string().starts_with("1 call(s)"), "{error}");
+    sleep(60.seconds()).await;
+    assert_eq!(log.take(), ["heeds false true"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_backoff_can_be_set() {
+    let (maps, log) = (Cluster::start().await.unwrap().feed::<ConfigMap>(), Log::default());
+    maps.put(named("a")).await.unwrap();
+    let cache = maps.query().cache().await.unwrap();
+    let failing = || {
+        let log = log.clone();
+        cache.reconcile(move |_, _| {
+            log.push("call");
+            async { Err("no".into()) }
+        })
+    };
+    // The retries come after 75 to 100 s, and then after 113 to 150 s each.
+    failing().backoff(100.seconds(), 150.seconds()).run_until(sleep(260.seconds())).await.unwrap();
+    assert_eq!(log.take().len(), 3);
+    let upside_down = failing().backoff(2.seconds(), 1.seconds()).run_until(async {}).await;
+    assert_eq!(upside_down.unwrap_err().kind(), ErrorKind::InvalidInput);
+}

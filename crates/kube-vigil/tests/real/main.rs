@@ -9,6 +9,8 @@ mod fluent;
 #[cfg(feature = "testing")]
 mod in_memory;
 
+mod namespaces;
+
 mod protobuf;
 
 mod reconcile;

@@ -140,3 +140,33 @@ async fn a_full_stdout_is_an_error() {
     shell.args(["-c", "exec \"$0\" watch cm >/dev/full", crate::harness::BINARY]);
     Run::start(&mut shell).fails(1, &["cannot write to stdout"]).await;
 }
+
+#[tokio::test]
+async fn several_namespaces_are_watched_and_a_refused_one_is_named() {
+    let (stage, other) = (Stage::shared().await, Stage::shared().await);
+    let (ours, theirs, user) = (&stage.namespace, &other.namespace, stage.plane.user());
+    stage.create("ours").await;
+    other.create("theirs").await;
+    let label = serde_json::json!({"metadata": {"labels": {ours: "yes"}}});
+    let mut selected = stage.start(&format!("watch cm --namespace-selector {ours}"));
+    stage.admin.patch("/api/v1/namespaces", theirs, &label).await;
+    selected.until_stdout("theirs").await;
+    assert!(selected.stdout().contains(theirs) && !selected.stdout().contains("ours"));
+
+    stage.admin.grant(&user, ours, "configmaps", &["list", "watch"]).await;
+    let line = format!("watch cm -n {ours} -n {theirs} -o json --token {}", user.token);
+    let mut run = stage.start(&line);
+    run.until_stdout("ours").await;
+    run.until_stderr(&format!("the namespace {theirs} is held back")).await;
+    let mut changes = stage.start(&format!("{line} --watch-only"));
+    let touch_until_shown = async |run: &Run| {
+        stage.admin.touch(&stage.configmaps, "ours").await;
+        !run.events().is_empty()
+    };
+    changes.until("a change", touch_until_shown).await;
+    assert_eq!(changes.summary()[0], "MODIFIED ours");
+
+    assert_eq!(stage.start(&format!("{line} --timeout 1s")).exit_code().await, Some(4));
+    let wait = format!("wait cm --all --for create -n {ours} -n {theirs}");
+    stage.start(&wait).fails(2, &["only watch takes several"]).await;
+}

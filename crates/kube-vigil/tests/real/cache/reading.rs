@@ -179,7 +179,7 @@ async fn one_cache_spans_namespaces_without_cluster_wide_rights() {
     reach(&cache, &two.create("extra").await).await;
     assert_eq!(names(cache.fresh().unwrap().list().unwrap()), ["extra", "same-name", "same-name"]);
 
-    let error = span(&[&one, &forbidden]).await.unwrap_err();
+    let error = span(&[&forbidden]).await.unwrap_err();
     assert!(error.is_forbidden() && error.to_string().contains(&forbidden.namespace), "{error}");
     assert_eq!(span(&[]).await.unwrap_err().kind(), ErrorKind::InvalidInput);
 }

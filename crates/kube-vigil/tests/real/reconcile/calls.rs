@@ -243,6 +243,10 @@ async fn failures_are_retried_unless_terminal_and_all_are_counted() {
             "{line}\n{served}"
         );
     }
+    let requests =
+        format!("rest_client_requests_total{{code=\"200\",host=\"{}\",", stage.plane.addr());
+    assert!(served.contains(&requests), "{served}");
+    assert_eq!(served.contains("\nprocess_cpu_seconds_total "), cfg!(target_os = "linux"));
     assert!(
         served.contains("kube_vigil_stale{") && served.ends_with("pages_served_total 0\n# EOF\n")
     );

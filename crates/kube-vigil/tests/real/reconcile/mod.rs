@@ -2,7 +2,9 @@
 
 mod calls;
 mod leases;
+mod reports;
 mod safety;
+mod tenants;
 mod views;
 
 use std::sync::Arc;
