@@ -17,7 +17,11 @@ use kube_vigil_proto::Identity;
 use parking_lot::RwLock;
 use serde::{Deserialize, de::IgnoredAny};
 
-use crate::{ApiKind, Client, Object, ObjectId, clock::Instant, selection::path::Address};
+use crate::{
+    ApiKind, Client, Object, ObjectId,
+    clock::Instant,
+    selection::{namespaces::Namespaces, path::Address},
+};
 
 /// How long a write's own event gets before we spend a probe. None comes for a write outside the
 /// cache's filter.
@@ -40,8 +44,16 @@ tokio::task_local! {
     /// Set during a reconciler's call: its writes that do not show yet, each with the address of the
     /// watch that lacks it and the time of its answer.
     pub(crate) static LATE_WRITES: RefCell<Vec<(usize, Effect, Instant)>>;
-    /// Set during such a call too. There is no time without an election.
-    pub(crate) static TERM_BEGAN_AT: Option<Instant>;
+    /// Set during such a call too.
+    pub(crate) static CALL: CallScope;
+}
+
+/// What a cache of several namespaces must have before a reconciler's call may read it.
+pub(crate) struct CallScope {
+    /// There is none without an election.
+    pub(crate) term_began_at: Option<Instant>,
+    /// Where the objects are in several namespaces: how those are chosen, and this object's.
+    pub(crate) tenant: Option<(Namespaces, String)>,
 }
 
 /// A cache of any kind, as far as its client's writes go.

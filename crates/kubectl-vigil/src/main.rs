@@ -102,8 +102,13 @@ fn grammar() -> clap::Command {
 }
 
 fn parse(grammar: clap::Command) -> Result<Cli, clap::Error> {
-    let cli = grammar.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
-    cli.map_err(with_our_tips)
+    let cli = grammar.clone().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    let mut cli = cli.map_err(with_our_tips)?;
+    // clap drops a global flag's values from before the subcommand if it has any after it.
+    let leading = grammar.mut_arg("namespace", |flag| flag.global(false)).ignore_errors(true);
+    let leading = leading.try_get_matches()?;
+    cli.connection.namespace.extend(leading.get_many("namespace").into_iter().flatten().cloned());
+    Ok(cli)
 }
 
 /// clap echoes an argument as it is. Only with its colours off can the two be told apart.

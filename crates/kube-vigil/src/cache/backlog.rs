@@ -92,8 +92,11 @@ impl<K> Backlog<K> {
 
     /// How long the oldest event has waited.
     pub(super) fn lag(&self) -> Duration {
-        let oldest = self.exact.front().or_else(|| self.merged.peek());
-        oldest.map_or(Duration::ZERO, |waiting| waiting.since.elapsed())
+        self.oldest_since().map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub(super) fn oldest_since(&self) -> Option<Instant> {
+        Some(self.exact.front().or_else(|| self.merged.peek())?.since)
     }
 
     /// Namespace and name of each object that has an event waiting.

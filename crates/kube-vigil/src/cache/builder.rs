@@ -133,7 +133,8 @@ impl<K: 'static> CacheBuilder<K> {
         let monitor = engine.monitor().clone();
         let WatchSpec { client, selection, options } = self.spec;
         let is_verbatim = !options.metadata_only && self.pipeline.transforms.is_empty();
-        let origin = Origin { client: client.clone(), kind: selection.kind.clone(), is_verbatim };
+        let (kind, namespaces) = (selection.kind.clone(), selection.namespaces.clone());
+        let origin = Origin { client: client.clone(), kind, namespaces, is_verbatim };
         let store = Arc::new(Store::new(origin, selection, monitor.clone(), self.index_names));
         writes::listen(&client, store.origin.kind.clone(), Arc::<Store<K>>::downgrade(&store));
         let cache = Cache { running: Arc::new(Running(store.clone())), is_checked: true };
@@ -167,12 +168,13 @@ async fn first_sync(monitor: &Monitor, patience: Duration) -> Result<()> {
         if monitor.is_underway() {
             // A list that took longer than the limit is stale at once, and a probe soon mends that.
             // An event may also have come before the answer to the list's check against etcd.
-            let is_settled = |watch: &Monitor| {
+            let is_settled = |watch: &Monitor, health: &Health| {
                 !matches!(watch.state(), State::Stale | State::Syncing)
-                    || watch.cannot_sync().is_some()
+                    || health.held_back.iter().any(|it| watch.namespace() == Some(it))
             };
-            let current = monitor.until(|_| {
-                monitor.state() != State::Ended && monitor.watches().iter().all(is_settled)
+            let current = monitor.until(|health| {
+                health.state != State::Ended
+                    && monitor.watches().iter().all(|it| is_settled(it, health))
             });
             let outcome = timeout(FIRST_PROOF.min(patience), current).await;
             return outcome.unwrap_or(Ok(health)).map(drop);

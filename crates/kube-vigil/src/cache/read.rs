@@ -146,6 +146,7 @@ impl<K> Cache<K> {
         let contents = self.store().contents.read();
         if self.is_checked {
             self.check_current(self.monitor())?;
+            self.store().check_namespace_of_this_call(&contents)?;
             contents.parts.values().try_for_each(|part| part.check_for_this_call())?;
         }
         Ok(contents)

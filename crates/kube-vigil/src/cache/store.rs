@@ -12,7 +12,7 @@ use super::{
 use crate::{
     ApiKind, Client, Error, ErrorKind, Event, Monitor, Object, ObjectId, State,
     engine::{Change, Verb},
-    selection::Selection,
+    selection::{Selection, namespaces::Namespaces},
 };
 
 /// Where a cache's objects come from.
@@ -20,6 +20,8 @@ use crate::{
 pub(crate) struct Origin {
     pub(crate) client: Client,
     pub(crate) kind: ApiKind,
+    /// How they are chosen, if there are several.
+    pub(crate) namespaces: Option<Namespaces>,
     /// False if objects lack fields that the server has, or were edited on their way in.
     pub(crate) is_verbatim: bool,
 }

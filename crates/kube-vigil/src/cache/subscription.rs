@@ -9,7 +9,7 @@ use std::{
 
 use futures_core::Stream;
 use parking_lot::Mutex;
-use tokio::time::Sleep;
+use tokio::time::{Instant, Sleep};
 
 use super::{Cache, backlog::Backlog, contents::key};
 use crate::{Event, Object, Result};
@@ -29,6 +29,8 @@ pub struct Subscription<K> {
     synced: bool,
     /// `Synced` waits until each of several namespaces has synced.
     awaits_namespaces: bool,
+    /// When that was first seen to be so. `Synced` follows the events from before then.
+    all_synced_at: Option<Instant>,
     backlog: Arc<Mutex<Backlog<K>>>,
     resync_period: Option<Duration>,
     next_resync: Option<Pin<Box<Sleep>>>,
@@ -37,10 +39,13 @@ pub struct Subscription<K> {
 
 impl<K> Subscription<K> {
     pub(super) fn new(cache: Cache<K>) -> Self {
+        // This comes first, so that the objects are at least those that it speaks of.
+        let awaits_namespaces = cache.monitor().has_members() && !cache.monitor().is_synced();
         let (objects, backlog) = cache.store().subscribe();
         let snapshot = objects.into_iter();
         Self {
-            awaits_namespaces: cache.monitor().has_members(),
+            awaits_namespaces,
+            all_synced_at: None,
             cache,
             snapshot,
             synced: false,
@@ -122,13 +127,18 @@ impl<K> Stream for Subscription<K> {
             return Poll::Ready(Some(Ok(Event::Synced)));
         }
         let mut backlog = this.backlog.lock();
+        // The backlog is locked, so it has all the objects of a namespace that has synced.
+        if this.awaits_namespaces
+            && (this.all_synced_at.is_some() || this.cache.monitor().is_synced())
+        {
+            let synced_at = *this.all_synced_at.get_or_insert_with(Instant::now);
+            if backlog.oldest_since().is_none_or(|since| since > synced_at) {
+                this.awaits_namespaces = false;
+                return Poll::Ready(Some(Ok(Event::Synced)));
+            }
+        }
         if let Some(event) = backlog.pop() {
             return Poll::Ready(Some(Ok(event)));
-        }
-        // While the backlog is locked and empty, a namespace that has synced has given all.
-        if this.awaits_namespaces && this.cache.health().synced {
-            this.awaits_namespaces = false;
-            return Poll::Ready(Some(Ok(Event::Synced)));
         }
         let Some(end) = this.cache.store().end.get() else {
             backlog.reader = Some(cx.waker().clone());

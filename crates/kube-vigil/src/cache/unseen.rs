@@ -21,7 +21,7 @@ use super::{Store, contents::Contents, part::Part};
 use crate::{
     Error, ErrorKind, Health, Object, ObjectId, Result, State,
     clock::Instant,
-    writes::{EVENT_GRACE, Effect, LATE_WRITES, Labels, OwnWrites, TERM_BEGAN_AT},
+    writes::{CALL, EVENT_GRACE, Effect, LATE_WRITES, Labels, OwnWrites},
 };
 
 /// Past this many, the writes are no longer told apart, and only a proof settles them.
@@ -101,7 +101,7 @@ impl Part {
             self.unseen.lock().is_read_after_writes = true;
             self.hasten(Instant::now());
             "this call's write"
-        } else if TERM_BEGAN_AT.try_with(|began_at| self.is_behind(*began_at)).unwrap_or(false) {
+        } else if CALL.try_with(|call| self.is_behind(call.term_began_at)).unwrap_or(false) {
             "the writes of earlier calls"
         } else {
             return Ok(());
@@ -188,6 +188,20 @@ impl Part {
 }
 
 impl<K> Store<K> {
+    /// A call's namespace joins and leaves each cache on its own. One that lacks it would show no
+    /// children where there are some.
+    pub(super) fn check_namespace_of_this_call(&self, contents: &Contents<K>) -> Result<()> {
+        let missing = CALL.try_with(|call| {
+            let (chosen, namespace) = call.tenant.as_ref()?;
+            let should_have_it = self.origin.namespaces.as_ref() == Some(chosen);
+            (should_have_it && contents.part(namespace).is_none()).then(|| namespace.clone())
+        });
+        let Ok(Some(namespace)) = missing else { return Ok(()) };
+        let resource = self.monitor.describe();
+        let message = format!("the cache of {resource} lacks this call's namespace, {namespace}");
+        Err(Error::new(ErrorKind::Stale, message))
+    }
+
     fn part(&self, namespace: &str) -> Option<Arc<Part>> {
         self.contents.read().part(namespace).cloned()
     }

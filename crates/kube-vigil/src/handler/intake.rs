@@ -94,6 +94,14 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
         self.wakeup.notify_one();
     }
 
+    fn deliver_from(&mut self, namespace: &str, delivery: Delivery<'_>) {
+        match delivery {
+            Delivery::Change(_) => self.deliver(delivery),
+            Delivery::Synced => self.ledger().note_listed(namespace),
+            _ => {}
+        }
+    }
+
     fn get_underway(&mut self) {
         self.ledger().get_underway(self.monitor.now());
         self.wakeup.notify_one();

@@ -1,7 +1,10 @@
 //! Holds each object's events until they are done, and puts its key on the work queue. No I/O and
 //! no clock.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use kube_vigil_proto::{Backoff, Identity, Time};
 
@@ -46,6 +49,8 @@ pub(super) struct Ledger<B> {
     /// Of all bodies in the backlogs.
     bytes: usize,
     is_synced: bool,
+    /// While the initial state is skipped: of several namespaces, those whose part of it is over.
+    listed_namespaces: HashSet<String>,
     /// The watch has ended.
     is_closed: bool,
     /// The number of `Synced`, until all that came before it is done.
@@ -65,6 +70,7 @@ impl<B: Body> Ledger<B> {
             backlogs: HashMap::new(),
             bytes: 0,
             is_synced: false,
+            listed_namespaces: HashSet::new(),
             is_closed: false,
             withheld: None,
             awaited_save: None,
@@ -84,7 +90,9 @@ impl<B: Body> Ledger<B> {
             Job::Change(change) => {
                 let key = key(&change.id);
                 let exposed = self.tracker.resume(&key, change);
-                if self.tracker.is_skipping {
+                if self.tracker.is_skipping
+                    && !self.listed_namespaces.contains(change.id.namespace())
+                {
                     self.tracker.record_done(&key, change, number);
                     return self.tracker.close(number);
                 }
@@ -95,6 +103,13 @@ impl<B: Body> Ledger<B> {
         let is_wanted = is_wanted || job.change().is_none_or(|it| it.verb != Verb::Modified);
         let (first, last, turn) = (number, number, self.queue.draw_turn());
         self.enqueue(key, Waiting { job, first, last, turn, priority, exposed, is_wanted }, now);
+    }
+
+    /// What follows in this one of several namespaces is a change, though others are still listed.
+    pub(super) fn note_listed(&mut self, namespace: &str) {
+        if self.tracker.is_skipping {
+            self.listed_namespaces.insert(namespace.into());
+        }
     }
 
     /// The initial state lacks namespaces that cannot sync. All but `Synced` goes on without them.
@@ -203,6 +218,8 @@ impl<B: Body> Ledger<B> {
     /// No more events come. Each that waits gets one last call without delay.
     pub(super) fn close(&mut self, now: Time) {
         self.is_closed = true;
+        // The changes in listed namespaces need a save, even one with half the initial state.
+        self.tracker.is_skipping &= self.listed_namespaces.is_empty();
         self.queue.close(now);
     }
 

@@ -9,7 +9,7 @@ use crate::{
     Object,
     lease::Term,
     queue::{Aborted, attempt},
-    writes::{LATE_WRITES, TERM_BEGAN_AT},
+    writes::{CALL, CallScope, LATE_WRITES},
 };
 
 type Function<K> =
@@ -48,9 +48,13 @@ impl<K> Calls<K> {
         cx: Context,
         term: Option<Arc<Term>>,
     ) -> Outcome {
+        let scope = CallScope {
+            term_began_at: term.as_deref().map(Term::began_at),
+            tenant: cx.origin().namespaces.clone().zip(cx.object().namespace().map(Into::into)),
+        };
         let call = attempt(Some(self.timeout), || self.steps(object, cx));
         let call = LATE_WRITES.scope(Default::default(), call);
-        let call = TERM_BEGAN_AT.scope(term.as_deref().map(Term::began_at), call);
+        let call = CALL.scope(scope, call);
         let outcome = match &term {
             Some(term) => term.run(call).await,
             None => Some(call.await),

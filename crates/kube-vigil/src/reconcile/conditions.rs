@@ -129,7 +129,7 @@ impl Conditions {
         // For a custom kind, the server says the same of a missing object and a missing subresource.
         if !is_written && unless_missing(self.cx.request(Method::GET, "")?.bytes().await)?.is_some()
         {
-            let kind = self.cx.kind().kind();
+            let kind = self.cx.origin().kind.kind();
             return Err(invalid(format!(
                 "cannot set a condition: {kind} has no status subresource"
             )));

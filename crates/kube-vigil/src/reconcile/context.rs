@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{events::Recorder, owner::with_owner};
 use crate::{
-    ApiKind, Client, Object, OwnerReference, Result,
+    Client, Object, OwnerReference, Result,
     amend::{Stored, amend},
     cache::Origin,
     call::{Call, unless_missing},
@@ -115,7 +115,7 @@ impl Context {
     /// Records an Event of the type `Normal` for the object, which `kubectl describe` shows. The
     /// reason is one word, such as `Published`. It needs the rights to create and patch `events`.
     ///
-    /// It never waits or fails: an Event that cannot be written is dropped, which the log tells. A
+    /// It never waits or fails. Events are written one at a time, and a thousand can wait. One that cannot be written is dropped, which the log tells. A
     /// repeat raises the count of the first, and from the tenth message on, those of one reason are
     /// combined. An object gets 25 writes of each type at once, and then one every 5 minutes.
     pub fn normal_event(&self, reason: &str, message: &str) {
@@ -155,8 +155,8 @@ impl Context {
             || self.0.term.as_ref().is_some_and(TermClock::is_ending)
     }
 
-    pub(super) fn kind(&self) -> &ApiKind {
-        &self.0.reconciler.origin.kind
+    pub(super) fn origin(&self) -> &Origin {
+        &self.0.reconciler.origin
     }
 
     /// The cache then gets an event, be it of this write or of one that made it needless.

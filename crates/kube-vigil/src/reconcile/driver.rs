@@ -25,7 +25,7 @@ use super::{
     context::Surroundings,
     departure::{self, Departures},
     events::Recorder,
-    held::{HeldCalls, Waiting},
+    held::{HeldCalls, NamedCache, Waiting},
     run::{AnyReconciler, Handles},
     triggers::{Predicate, Trigger, TriggerSource, Triggers},
 };
@@ -93,7 +93,9 @@ impl<K: 'static> AnyReconciler for Plan<K> {
     }
 
     fn monitors(&self) -> Vec<Monitor> {
-        let others = self.sources.iter().filter_map(|it| it.monitor.clone());
+        // A namespace holds back only its own calls, so the best of several decides.
+        let others =
+            self.sources.iter().filter_map(|it| Some(it.cache.as_ref()?.monitor.at_best()));
         [self.objects.monitor().at_best()].into_iter().chain(others).collect()
     }
 
@@ -130,7 +132,10 @@ impl<K: 'static> AnyReconciler for Plan<K> {
         sources.push(TriggerSource::primary(&objects, resync, matters));
         let mut caches: Vec<_> = sources.iter().filter_map(|it| it.caches.clone()).collect();
         caches.dedup_by(|one, other| Arc::ptr_eq(one, other));
-        let held = HeldCalls::new(sources.iter().filter_map(|it| it.cache.clone()).collect());
+        let held = HeldCalls::new(
+            NamedCache::new(&objects),
+            sources.iter().filter_map(|it| it.cache.clone()).collect(),
+        );
         let triggers = stream::select_all(sources.into_iter().map(|source| (source.open)()));
         let mut stats = handles.stats.lock();
         (stats.name, stats.concurrency) = (name.clone(), concurrency);

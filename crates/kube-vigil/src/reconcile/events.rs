@@ -23,6 +23,8 @@ const REFILL: Duration = Duration::from_secs(5 * 60);
 const MOST_MESSAGES: usize = 10;
 const REST: Duration = Duration::from_secs(10 * 60);
 const MOST_OBJECTS: usize = 4096;
+/// Past this many for one object, the reasons that have rested are forgotten.
+const MOST_REASONS: usize = 64;
 
 /// One thing that happened to an object.
 pub(super) struct Occurrence {
@@ -124,10 +126,11 @@ impl History {
         let may_write = history.rested_at <= now + REFILL * (BURST - 1);
         if may_write {
             history.rested_at = history.rested_at.max(now) + REFILL;
-        } else if !history.by_reason.contains_key(reason) {
+        } else if history.by_reason.len() >= MOST_REASONS && !history.by_reason.contains_key(reason)
+        {
             return None;
         }
-        if history.by_reason.len() > BURST as usize {
+        if history.by_reason.len() >= MOST_REASONS {
             history.by_reason.retain(|known, it| known == reason || now < it.last_at + REST);
         }
 

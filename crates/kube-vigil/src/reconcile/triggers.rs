@@ -12,12 +12,10 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 
+use super::held::NamedCache;
 use crate::{
-    ApiKind, Cache, Error, ErrorKind, Event, Monitor, Object, ObjectKey, Subscription,
-    cache::noting_refusals,
-    kind::group_of,
-    queue::Aborted,
-    writes::{Caches, OwnWrites},
+    ApiKind, Cache, Error, ErrorKind, Event, Object, ObjectKey, Subscription,
+    cache::noting_refusals, kind::group_of, queue::Aborted, writes::Caches,
 };
 
 pub(super) type Predicate<T> = Box<dyn Fn(&Object<T>, &Object<T>) -> bool + Send + Sync>;
@@ -39,9 +37,7 @@ pub(super) enum Trigger {
 
 /// A cache that calls read, or a stream from outside.
 pub(super) struct TriggerSource {
-    /// Namespaces hold back only their own calls, so it goes by the best of several.
-    pub(super) monitor: Option<Monitor>,
-    pub(super) cache: Option<Arc<dyn OwnWrites>>,
+    pub(super) cache: Option<NamedCache>,
     /// All caches of the client that this one came from.
     pub(super) caches: Option<Arc<Caches>>,
     /// A subscription would collect events from its start, so it is made when the reconciler runs.
@@ -104,7 +100,7 @@ impl TriggerSource {
     }
 
     pub(super) fn outside(triggers: Triggers) -> Self {
-        Self { monitor: None, cache: None, caches: None, open: Box::new(|| triggers) }
+        Self { cache: None, caches: None, open: Box::new(|| triggers) }
     }
 
     fn of<T: 'static>(
@@ -113,8 +109,7 @@ impl TriggerSource {
     ) -> Self {
         let cache = cache.clone();
         Self {
-            monitor: Some(cache.monitor().at_best()),
-            cache: Some(cache.own_writes()),
+            cache: Some(NamedCache::new(&cache)),
             caches: Some(Caches::tracking(&cache.origin().client)),
             open: Box::new(move || open(cache)),
         }

@@ -17,6 +17,18 @@ pub(crate) enum Namespaces {
     Matching(LabelSelector),
 }
 
+/// Two that are equal come to the same names, though not at the same moment.
+impl PartialEq for Namespaces {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Fixed(ours), Self::Fixed(theirs)) => ours == theirs,
+            (Self::Changing(ours), Self::Changing(theirs)) => Arc::ptr_eq(&ours.0, &theirs.0),
+            (Self::Matching(ours), Self::Matching(theirs)) => ours == theirs,
+            _ => false,
+        }
+    }
+}
+
 impl Namespaces {
     pub(crate) fn fixed(names: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
         let names = checked(names)?;

@@ -252,3 +252,55 @@ async fn a_slow_consumer_loses_nothing_of_any_namespace() {
     assert!(!soon("a full queue", watch.monitor().until(held_up)).await.unwrap().synced);
     assert_eq!(Consumer::synced(watch).await.replay.state().len(), 39);
 }
+
+#[tokio::test]
+async fn the_start_leaves_behind_a_namespace_that_hangs_and_skips_no_change_of_the_others() {
+    let [quick, hung] = tenants(["old", "hidden"]).await;
+    let (proxy, slow) = (testkit::Proxy::start(quick.plane), hung.namespace.clone());
+    proxy.script(move |call| {
+        let hangs = call.request.path.contains(&slow);
+        async move { if hangs { std::future::pending().await } else { call.forward().await } }
+    });
+    let all = quick.client(proxy.addr()).await.kind::<ConfigMap>();
+    let query = all.across_namespaces([&quick.namespace, &hung.namespace]);
+    let (sender, mut events) = tokio::sync::mpsc::unbounded_channel();
+    let handler = query.watch_with(move |event| std::future::ready(sender.send(event)));
+    let handling = handler.changes_only().start().await.unwrap();
+    let change_soon = async {
+        soon("a list", handling.monitor().until(|it| it.counters.lists > 0)).await.unwrap();
+        quick.delete("old").await;
+    };
+    let (cache, ()) = tokio::join!(query.cache().into_future(), change_soon);
+    assert_eq!(cache.unwrap().health().held_back, [hung.namespace.as_str()]);
+    let first = soon("the change", events.recv()).await.unwrap();
+    assert!(matches!(&first, Event::Deleted { id, .. } if id.name() == "old"), "{first:?}");
+}
+
+#[tokio::test]
+async fn an_outage_at_the_start_leaves_no_namespace_behind() {
+    let stages = tenants(["a", "b", "c", "d"]).await;
+    let relay = Relay::start(stages[0].plane.addr());
+    let all = stages[0].client(relay.addr()).await.kind::<ConfigMap>();
+    relay.refuse();
+    let cache =
+        all.across_namespaces(stages.iter().map(|it| &it.namespace)).cache().start().unwrap();
+    let has_failed = |health: &kube_vigil::Health| health.held_back.len() == 4;
+    soon("failures", cache.monitors()[0].until(has_failed)).await.unwrap();
+    let mut subscriber = Consumer::new(cache.subscribe());
+    relay.heal();
+    cache.synced(PATIENCE).await.unwrap();
+    assert_eq!(cache.last_known().len().unwrap(), 4);
+
+    // The subscriber's backlog is never empty.
+    let (mut added, version) =
+        (0, |it: serde_json::Value| it["metadata"]["resourceVersion"].clone());
+    for _ in 0..20 {
+        let written = version(stages[0].touch("a").await);
+        cache.reach(written.as_str().unwrap(), PATIENCE).await.unwrap();
+        match subscriber.next().await {
+            Event::Synced => return assert_eq!(added, 4),
+            event => added += usize::from(matches!(event, Event::Added { .. })),
+        }
+    }
+    panic!("Synced has not come");
+}

@@ -14,7 +14,7 @@ use crate::exit::Failure;
 pub struct ConnectionArgs {
     /// The namespace, instead of the context's; watch takes several
     #[arg(short, long, global = true, value_name = "NAME")]
-    namespace: Vec<String>,
+    pub namespace: Vec<String>,
 
     /// The kubeconfig, instead of KUBECONFIG or ~/.kube/config
     // Empty means unset, as for kubectl.

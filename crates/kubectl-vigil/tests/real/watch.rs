@@ -154,7 +154,7 @@ async fn several_namespaces_are_watched_and_a_refused_one_is_named() {
     assert!(selected.stdout().contains(theirs) && !selected.stdout().contains("ours"));
 
     stage.admin.grant(&user, ours, "configmaps", &["list", "watch"]).await;
-    let line = format!("watch cm -n {ours} -n {theirs} -o json --token {}", user.token);
+    let line = format!("-n {ours} watch cm -n {theirs} -o json --token {}", user.token);
     let mut run = stage.start(&line);
     run.until_stdout("ours").await;
     run.until_stderr(&format!("the namespace {theirs} is held back")).await;

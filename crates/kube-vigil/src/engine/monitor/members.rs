@@ -47,14 +47,25 @@ impl Members {
             Quorum::Best => {
                 let each = || self.by_namespace.values();
                 let best = each().find(|it| it.is_current());
-                let best = best.or_else(|| each().min_by_key(|it| severity(state_of(it))));
+                let best = best.or_else(|| each().min_by_key(|it| severity(self.state_of(it))));
                 self.roster.iter().chain(best).collect()
             }
         }
     }
 
+    /// The whole view is known to lack a namespace that cannot sync, or that the start has left
+    /// behind. One that has ended is about to end the whole.
+    fn state_of(&self, watch: &Monitor) -> State {
+        let is_missing = |name| self.told_stale.contains(name) || watch.cannot_sync().is_some();
+        match watch.state() {
+            State::Syncing if watch.namespace().is_some_and(is_missing) => State::Stale,
+            State::Ended => State::Stale,
+            state => state,
+        }
+    }
+
     pub(super) fn state(&self, quorum: Quorum) -> State {
-        let states = self.deciding(quorum).into_iter().map(state_of);
+        let states = self.deciding(quorum).into_iter().map(|it| self.state_of(it));
         let least = if self.are_known { State::Live } else { State::Syncing };
         states.chain([least]).max_by_key(|state| severity(*state)).unwrap_or(least)
     }
@@ -85,7 +96,7 @@ impl Members {
         };
         let mut worst = None;
         for monitor in self.deciding(quorum) {
-            let (health, state) = (monitor.health(), state_of(monitor));
+            let (health, state) = (monitor.health(), self.state_of(monitor));
             if health.age.is_none() || total.age.is_some() && health.age >= total.age {
                 (total.age, total.confirmed_by) = (health.age, health.confirmed_by);
             }
@@ -108,16 +119,6 @@ impl Members {
             (total.state, total.last_error) = (State::Ended, own.last_error);
         }
         total
-    }
-}
-
-/// The whole view is known to lack a namespace that cannot sync. One that has ended is about to
-/// end the whole.
-fn state_of(monitor: &Monitor) -> State {
-    match monitor.state() {
-        State::Syncing if monitor.is_member() && monitor.cannot_sync().is_some() => State::Stale,
-        State::Ended => State::Stale,
-        state => state,
     }
 }
 

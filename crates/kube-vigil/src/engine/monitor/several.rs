@@ -46,6 +46,11 @@ impl Monitor {
         self.0.members.is_some()
     }
 
+    #[cfg(feature = "reconcile")]
+    pub(crate) fn has_member(&self, namespace: &str) -> bool {
+        self.members().is_some_and(|members| members.by_namespace.contains_key(namespace))
+    }
+
     /// Whether it is the watch of one namespace among several.
     pub(crate) fn is_member(&self) -> bool {
         self.0.parent.is_some() && self.0.namespace.is_some()
@@ -63,6 +68,15 @@ impl Monitor {
     /// The watch that finds the namespaces, if a selector chooses them.
     pub(crate) fn roster(&self) -> Option<Self> {
         self.members()?.roster.clone()
+    }
+
+    /// Cheaper than the whole health.
+    #[cfg(feature = "cache")]
+    pub(crate) fn is_synced(&self) -> bool {
+        match self.members() {
+            Some(members) => members.are_known && members.all().all(Self::is_underway),
+            None => self.is_underway(),
+        }
     }
 
     /// Whether the first sync is done, but for any namespaces that cannot sync.
@@ -176,8 +190,13 @@ impl Monitor {
             outcome => outcome,
         };
         let mut outcome = try_join_all(self.roster().map(catch_up)).await;
-        if outcome.is_ok() {
-            outcome = try_join_all(self.watches().into_iter().map(catch_up)).await;
+        while outcome.is_ok() {
+            let watches = self.watches();
+            outcome = try_join_all(watches.iter().cloned().map(catch_up)).await;
+            // One that has left may have joined again, with a new watch.
+            if watches.iter().all(|watch| self.has(watch)) {
+                break;
+            }
         }
         if self.is_running() { outcome.map(drop) } else { Err(self.why_ended()) }
     }

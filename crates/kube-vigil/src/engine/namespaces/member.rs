@@ -56,6 +56,9 @@ impl Sink for MemberSink {
         let state = &mut *self.supervisor.state.lock();
         let member = state.members.get_mut(&self.namespace);
         let Some(member) = member.filter(|it| it.monitor.is(&self.monitor)) else { return };
+        if !member.is_synced && matches!(delivery, Delivery::Change(_) | Delivery::Synced) {
+            state.progressed_at = self.monitor.now();
+        }
         match &delivery {
             Delivery::Change(change) if matches!(change.verb, Verb::Deleted { .. }) => {
                 member.known.remove(change.id.name());
@@ -66,6 +69,7 @@ impl Sink for MemberSink {
             Delivery::Synced => {
                 member.is_synced = true;
                 self.monitor.tell_if_held_back(false);
+                state.sink.deliver_from(&self.namespace, delivery);
                 return self.supervisor.tell_of_sync(state);
             }
             _ => {}

@@ -7,10 +7,11 @@ mod roster;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use kube_vigil_proto::{FORBIDDEN_GRACE, Identity, Start};
+use kube_vigil_proto::{FORBIDDEN_GRACE, Identity, Start, Time};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -24,6 +25,8 @@ use crate::{
 
 /// How many namespaces list at once. A thousand together would be answered with 429.
 const MOST_STARTING: usize = 16;
+/// Once a namespace has synced, the start waits this long for any progress of the others.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What an [`Engine`] of several namespaces has beside its settings.
 pub(super) struct Plan {
@@ -49,6 +52,8 @@ struct SupervisorState {
     members: BTreeMap<String, Member>,
     /// By namespace, what an earlier run has delivered. There is none once the names are known.
     restored: Option<HashMap<String, Vec<Identity>>>,
+    /// When a first list last brought anything.
+    progressed_at: Time,
     has_delivered_synced: bool,
     has_ended: bool,
 }
@@ -88,6 +93,7 @@ impl Plan {
             sink,
             members: BTreeMap::new(),
             restored: Some(restored),
+            progressed_at: Time::ZERO,
             has_delivered_synced: false,
             has_ended: false,
         };
@@ -259,11 +265,15 @@ impl Supervisor {
         }
         let each = || state.members.values();
         let are_all_synced = each().all(|member| member.is_synced);
-        let lacks_rights =
-            |member: &Member| member.monitor.cannot_sync().is_some_and(|it| it.is_forbidden());
-        let is_underway = each().all(|it| it.is_synced || it.monitor.cannot_sync().is_some())
-            && (each().any(|it| it.is_synced) || !self.is_fixed && each().all(lacks_rights));
+        let refusal = |it: &Member| it.monitor.cannot_sync().filter(|error| !error.is_transient());
+        let is_underway = if each().any(|it| it.is_synced) {
+            self.monitor.now() > state.progressed_at + PATIENCE
+                || each().all(|it| it.is_synced || refusal(it).is_some())
+        } else {
+            !self.is_fixed && each().all(|it| refusal(it).is_some_and(|error| error.is_forbidden()))
+        };
         if is_underway && !self.monitor.is_underway() {
+            each().filter(|it| !it.is_synced).for_each(|it| it.monitor.tell_if_held_back(true));
             if !are_all_synced {
                 state.sink.get_underway();
             }

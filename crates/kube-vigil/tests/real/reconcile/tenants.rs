@@ -172,3 +172,37 @@ async fn every_healthy_tenant_is_reconciled_through_joins_leaves_revocations_and
     assert_eq!(log.take_at(&cleanup).await, [cleanup]);
     running.stop().await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_call_takes_a_cache_that_lacks_its_namespace_for_one_without_children() {
+    let stage = Stage::shared().await;
+    stage.create("site").await;
+    let (key, k8s, log) =
+        (&stage.namespace, stage.client(stage.plane.addr()).await, Log::default());
+    let sites = k8s.kind::<ConfigMap>().with_namespace_selector(key).cache().await.unwrap();
+    // It hears late of a namespace that joins.
+    let relay = Relay::start(stage.plane.addr());
+    let pages = stage.client(relay.addr()).await.kind::<Secret>().with_namespace_selector(key);
+    let (pages, calls) = (pages.cache().await.unwrap(), log.clone());
+    stage.admin.create(&path("secrets", key), &json!({"metadata": {"name": "child"}})).await;
+    let (named, unnamed) = (pages.clone(), pages.clone());
+    let reconciler = |pages: kube_vigil::Cache<Secret>, word: &'static str| {
+        let log = calls.clone();
+        sites.reconcile(move |_, _| {
+            log.note(format!("{word} {:?}", pages.len().map_err(|error| error.kind())));
+            async { Ok(Next::after(100.milliseconds())) }
+        })
+    };
+    let running =
+        start(reconciler(named, "named").reads(&pages).alongside(reconciler(unnamed, "unnamed")));
+
+    relay.refuse();
+    let label = json!({"metadata": {"labels": {key: "yes"}}});
+    stage.admin.patch("/api/v1/namespaces", key, &label).await;
+    eventually("a refused read", async || log.has("unnamed Err(Stale)")).await;
+    relay.heal();
+    let seen = BTreeSet::from_iter(log.take_at("named Ok(1)").await);
+    let allowed = ["named Ok(1)", "unnamed Err(Stale)", "unnamed Ok(1)"];
+    assert!(seen.iter().all(|line| allowed.contains(&line.as_str())), "{seen:?}");
+    running.stop().await;
+}
