@@ -2,7 +2,7 @@
 //!
 //!     cargo run --release --example cache_pods -- pods|configmaps|secrets NAMESPACE
 //!
-//! A NAMESPACE with `=` in it is a label selector for namespaces.
+//! A NAMESPACE with `=` in it is a label selector for namespaces. It then exits once it is stale.
 //!
 //! By default it prints a line of JSON for each event. With `PEER_QUIET=1` it reads each object's
 //! `status.phase` instead, prints `synced COUNT` once, and `done` after `PEER_EVENTS` events. With
@@ -11,7 +11,7 @@
 use std::{env, hint::black_box};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
-use kube_vigil::{Client, Event, Kind};
+use kube_vigil::{Client, Event, Kind, Notice, Notices};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
 
@@ -48,6 +48,9 @@ async fn run<K: Kind + DeserializeOwned + 'static>(namespace: &str) -> anyhow::R
         all.in_namespace(namespace)
     };
     let cache = query.cache().await?;
+    if namespace.contains('=') {
+        tokio::spawn(exit_when_stale(cache.monitors()[0].notices()));
+    }
     let mut events = cache.subscribe();
     let (mut seen, mut synced) = (0, false);
     while let Some(event) = events.next().await {
@@ -69,6 +72,16 @@ async fn run<K: Kind + DeserializeOwned + 'static>(namespace: &str) -> anyhow::R
         }
     }
     Ok(())
+}
+
+/// A count of idle requests is worth nothing from a cache that has not stayed current.
+async fn exit_when_stale(mut notices: Notices) {
+    while let Some(notice) = notices.next().await {
+        if let Notice::Stale { .. } = notice {
+            eprintln!("{notice}");
+            std::process::exit(1);
+        }
+    }
 }
 
 fn print<K>(event: &Event<K>) {

@@ -11,8 +11,9 @@ use std::time::Duration;
 use testkit::{Admin, ControlPlane, User, configmap, path};
 
 const OBJECTS_EACH: usize = 10;
-/// Long enough for each watch to renew its proof three times.
-const IDLE: Duration = Duration::from_secs(300);
+/// Long enough for each watch to be renewed and audited. A cache that turns stale exits, and its
+/// memory then cannot be read.
+const IDLE: Duration = Duration::from_secs(900);
 
 /// The caches of both sizes idle side by side, each as a user whom the server may throttle.
 pub async fn measure() -> Result<String> {
