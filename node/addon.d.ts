@@ -33,6 +33,7 @@ export declare class Session {
   isLeader(): boolean
   shutDown(): Promise<void>
   renew(kubeconfigText: string): void
+  setNamespaces(names: string): void
   wait(conditions: string): Promise<Array<string>>
   health(): string
   nextNotice(): Promise<string | null>

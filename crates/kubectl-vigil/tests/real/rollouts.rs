@@ -302,7 +302,7 @@ async fn old_pods_are_not_blamed_and_fewer_rights_say_less(cluster: Cluster<'_>)
     );
 
     cluster.apply(&[cluster.workload("Deployment", "web", "unready")]).await;
-    let mut mended = stage.start(line);
+    let mut mended = stage.start(&format!("{line} --timeout 10s"));
     assert_eq!(mended.exit_code().await, Some(4), "{}", mended.stderr());
     assert!(!mended.stderr().contains("CrashLoop"), "{}", mended.stderr());
 }
