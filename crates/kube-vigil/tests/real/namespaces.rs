@@ -97,10 +97,13 @@ async fn a_selector_follows_labels_and_namespaces_that_are_made_again_in_an_outa
     label(&leaves, None).await;
     label(&joins, Some("yes")).await;
     remade.delete("old").await;
-    admin.delete(all, &remade.namespace).await;
-    let mut doomed = admin.get(&format!("{all}/{}", remade.namespace)).await;
-    doomed["spec"]["finalizers"] = json!([]);
-    admin.must("PUT", &format!("{all}/{}/finalize", remade.namespace), Some(&doomed)).await;
+    let delete_remade = async || {
+        admin.delete(all, &remade.namespace).await;
+        let mut doomed = admin.get(&format!("{all}/{}", remade.namespace)).await;
+        doomed["spec"]["finalizers"] = json!([]);
+        admin.must("PUT", &format!("{all}/{}/finalize", remade.namespace), Some(&doomed)).await;
+    };
+    delete_remade().await;
     let metadata = json!({"name": remade.namespace, "labels": {&key: "yes"}});
     admin.create(all, &json!({"metadata": metadata})).await;
     eventually("the namespace to take objects", async || {
@@ -119,6 +122,10 @@ async fn a_selector_follows_labels_and_namespaces_that_are_made_again_in_an_outa
         watch.next().await;
     }
     assert_eq!(Vec::from_iter(watch.replay.state().keys()), ["joins", "new", "stays"]);
+
+    delete_remade().await;
+    cache.catch_up(PATIENCE).await.unwrap();
+    assert_eq!(cache.get(&remade.namespace, "new").unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
 #[tokio::test]

@@ -1,13 +1,17 @@
 //! Follows the namespaces that a label selector matches.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use super::Supervisor;
 use crate::{
     ApiKind, Error,
-    engine::{Delivery, Options, Sink, Verb, WatchSpec},
+    clock::Instant,
+    engine::{Change, Delivery, Options, Sink, Verb, WatchSpec},
+    object::Incoming,
     selection::{Selection, labels::LabelSelector, namespaces::Follower},
 };
+
+const PROOF_DEADLINE: Duration = Duration::from_secs(10);
 
 /// The watch of Namespace objects, with the limits of the query that it serves.
 pub(super) fn spec(query: &WatchSpec, selector: &LabelSelector) -> WatchSpec {
@@ -22,6 +26,9 @@ pub(super) fn spec(query: &WatchSpec, selector: &LabelSelector) -> WatchSpec {
 pub(super) struct RosterSink {
     supervisor: Arc<Supervisor>,
     names: BTreeSet<String>,
+    /// These are gone, and leave with the next proof. We may be replaying history in which one is
+    /// made again, and its own watch may have delivered the new objects already.
+    deleted: BTreeSet<String>,
     has_news: bool,
     /// A list deletes and adds a namespace that was made again, whose own watch can go on.
     is_listing: bool,
@@ -29,18 +36,40 @@ pub(super) struct RosterSink {
 
 impl RosterSink {
     pub(super) fn new(supervisor: Arc<Supervisor>) -> Self {
-        Self { supervisor, names: BTreeSet::new(), has_news: true, is_listing: true }
+        Self {
+            supervisor,
+            names: BTreeSet::new(),
+            deleted: BTreeSet::new(),
+            has_news: true,
+            is_listing: true,
+        }
+    }
+
+    fn take(&mut self, Change { verb, id, body }: Change<Incoming<'_>>) {
+        let name = id.name().to_owned();
+        if !matches!(verb, Verb::Deleted { .. }) {
+            self.deleted.remove(&name);
+            self.has_news |= self.names.insert(name);
+        } else if body.is_some_and(|last| last.to_object::<()>().is_being_deleted()) {
+            self.deleted.insert(name);
+            if let Some(roster) = self.supervisor.monitor.roster() {
+                roster.ask_for_proof(Instant::now(), PROOF_DEADLINE);
+            }
+        } else {
+            self.has_news |= self.names.remove(&name);
+        }
     }
 }
 
 impl Sink for RosterSink {
     fn deliver(&mut self, delivery: Delivery<'_>) {
         match delivery {
-            Delivery::Change(change) => {
-                self.has_news |= match change.verb {
-                    Verb::Deleted { .. } => self.names.remove(change.id.name()),
-                    _ => self.names.insert(change.id.name().into()),
-                };
+            Delivery::Change(change) => self.take(change),
+            Delivery::Claimed { .. } => {
+                for name in std::mem::take(&mut self.deleted) {
+                    self.has_news |= self.names.remove(&name);
+                }
+                self.flush();
             }
             Delivery::ListStarted => self.is_listing = true,
             Delivery::ListEnded => {
