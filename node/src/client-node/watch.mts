@@ -41,7 +41,7 @@ export class Watch extends EventEmitter<WatchEvents> {
     const options = { ...selectionOf(source), ...extentOf(source.query), maxStaleness: this.maxStaleness, signal: controller.signal };
     let stands = false;
     const session = await connect(this.config, source.collection, options, (event, value) => {
-      if (event === "notice" && !stands && value.error && !["GaveUp", "VersionTooOld"].includes(value.type)) {
+      if (event === "notice" && !stands && value.error && !leadsToItsOwnEnd(value)) {
         controller.abort(new VigilError(value.error));
       }
       if (!this.emit<string>(event, value, path) && event === "stale") controller.abort(staleError(value));
@@ -59,6 +59,11 @@ export class Watch extends EventEmitter<WatchEvents> {
     await standing.promise;
     return controller;
   }
+}
+
+/** The server answers a version that it has not reached with a Timeout. That ends as a 410, so that the program lists again. */
+function leadsToItsOwnEnd({ type, error }: Notice): boolean {
+  return type === "GaveUp" || type === "VersionTooOld" || error?.status?.reason === "Timeout";
 }
 
 async function deliver(session: Session, callback: Callback, stand: () => void): Promise<void> {
