@@ -246,7 +246,8 @@ async fn neither_reach_nor_catch_up_takes_a_list() {
     let is_light = |request: &Seen| {
         request.is_watch() || request.is_etcd_check() || request.param("limit") == Some("1")
     };
-    assert!(proxy.requests()[before..].iter().all(is_light));
+    let heavy = proxy.requests().into_iter().skip(before).filter(|it| !is_light(it));
+    assert_eq!(Vec::from_iter(heavy.map(|it| format!("{it:?}"))), [""; 0], "{:?}", cache.health());
 }
 
 #[tokio::test]
