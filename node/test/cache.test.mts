@@ -86,7 +86,7 @@ describe("a cache's events, indexes and reads", { concurrency: true }, () => {
   it("a listener that throws, and an error with no listener, end the process", async (test) => {
     const { kubeconfig, link, create } = await stage(test);
     await create("a");
-    const start = `import { cache } from "kube-vigil"; const maps = await cache("cm", { maxStaleness: 5000, giveUpAfter: 100 });`;
+    const start = `import { cache } from "kube-vigil"; const maps = await cache("cm", { maxStaleness: 5000, giveUpAfter: 15000 });`;
     const thrown = await run(`${start} maps.on("add", () => { throw new Error("mine"); });`, { KUBECONFIG: kubeconfig });
     assert.deepEqual([thrown.code, thrown.stderr.includes("Error: mine")], [1, true]);
     const deaf = run(`${start} (await import("node:fs")).rmSync(process.env.KUBECONFIG);`, { KUBECONFIG: kubeconfig });

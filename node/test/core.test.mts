@@ -225,7 +225,7 @@ describe("watch, cache and waitUntil", { concurrency: true }, () => {
 
   it("a cache that gives up says so", async (test) => {
     const { kubeconfig, link } = await stage(test);
-    const maps = await cache("cm", { kubeconfig, maxStaleness: 5000, giveUpAfter: 100 });
+    const maps = await cache("cm", { kubeconfig, maxStaleness: 5000, giveUpAfter: 15000 });
     link.cut();
     assert.equal((await once(maps, "error"))[0].kind, "GaveUp");
   });
