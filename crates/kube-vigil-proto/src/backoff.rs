@@ -94,6 +94,11 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// For one who does without when there is no turn to be had.
+    pub fn new(gap: Duration, burst: u32) -> Self {
+        Self { gap, burst, longest_wait: Duration::ZERO, rested_at: Time::ZERO }
+    }
+
     /// For one watch's attempts after early closes, whether or not those count as failures. Each
     /// costs a check and a watch, so this allows 18 requests in 30 s.
     pub(crate) fn of_early_ends() -> Self {
@@ -108,10 +113,21 @@ impl Pace {
         Self { gap, burst: 20, longest_wait, rested_at: Time::ZERO }
     }
 
+    /// Whether this many turns could be taken now, with no wait.
+    pub fn has_turns(&self, turns: u32, now: Time) -> bool {
+        self.rested_at.max(now) + self.gap * turns <= now + self.gap * self.burst
+    }
+
     /// Takes the next turn, which is now or later.
     pub fn next_turn(&mut self, now: Time) -> Time {
+        self.take_turns(1, now)
+    }
+
+    /// Gives the time of the last.
+    pub(crate) fn take_turns(&mut self, turns: u32, now: Time) -> Time {
         let credit = self.gap * self.burst;
-        self.rested_at = (self.rested_at.max(now) + self.gap).min(now + credit + self.longest_wait);
+        let latest = now + credit + self.longest_wait;
+        self.rested_at = (self.rested_at.max(now) + self.gap * turns).min(latest);
         self.rested_at.saturating_sub(credit).max(now)
     }
 }

@@ -46,20 +46,25 @@ impl<K> Default for Pipeline<K> {
 /// A cache's sink.
 pub(super) struct Ingest<K> {
     store: Arc<Store<K>>,
-    pipeline: Pipeline<K>,
-    packer: Packer,
+    preparer: Preparer<K>,
     reclaimer: Reclaimer,
-    /// By namespace, the differences that a list has found so far.
-    staged: BTreeMap<String, Vec<Change<Entry<K>>>>,
+    /// By namespace, as the store's parts are.
+    lanes: BTreeMap<String, Lane<K>>,
 }
 
-impl<K> Ingest<K> {
-    pub(super) fn new(store: Arc<Store<K>>, pipeline: Pipeline<K>) -> Self {
-        let (packer, (reclaimer, staged)) =
-            (Packer::new(pipeline.keep_decoded), Default::default());
-        Self { store, pipeline, packer, reclaimer, staged }
-    }
+/// The changes of one watch, on their way into the store.
+struct Lane<K> {
+    part: Arc<Part>,
+    /// During a list, the differences that it has found so far.
+    staged: Option<Vec<Change<Entry<K>>>>,
+}
 
+struct Preparer<K> {
+    pipeline: Pipeline<K>,
+    packer: Packer,
+}
+
+impl<K> Preparer<K> {
     fn object(&mut self, incoming: Incoming<'_>) -> Object<K> {
         let mut edited = None;
         if self.pipeline.drop_managed_fields {
@@ -94,56 +99,56 @@ impl<K> Ingest<K> {
         Entry { object, filed_under: filed_under.into() }
     }
 
+    fn prepare(&mut self, change: Change<Incoming<'_>>) -> Change<Entry<K>> {
+        match change.verb {
+            Verb::Deleted { .. } => {
+                change.map(|last| Entry { object: self.object(last), filed_under: Box::default() })
+            }
+            _ => change.map(|incoming| self.entry(incoming)),
+        }
+    }
+}
+
+impl<K> Ingest<K> {
+    pub(super) fn new(store: Arc<Store<K>>, pipeline: Pipeline<K>) -> Self {
+        let preparer = Preparer { packer: Packer::new(pipeline.keep_decoded), pipeline };
+        Self { store, preparer, reclaimer: Reclaimer::default(), lanes: BTreeMap::new() }
+    }
+
     fn release_a_dictionary(&mut self) {
-        let objects = self.store.contents.read().len();
-        let Some(retired) = self.packer.retire_dictionary(objects) else { return };
+        let (objects, packer) = (self.store.contents.read().len(), &mut self.preparer.packer);
+        let Some(retired) = packer.retire_dictionary(objects) else { return };
         let all: Vec<_> = self.store.contents.read().objects().cloned().collect();
-        for object in all.iter().filter_map(|object| self.packer.repack(object, &retired)) {
+        for object in all.iter().filter_map(|object| packer.repack(object, &retired)) {
             let mut contents = self.store.contents.write();
             if let Some(entry) = contents.remove(key(&object)) {
                 contents.put(Entry { object, ..entry });
             }
         }
     }
-
-    fn take(&mut self, namespace: &str, change: Change<Incoming<'_>>) -> Option<Change<Entry<K>>> {
-        let change = match change.verb {
-            Verb::Deleted { .. } => {
-                change.map(|last| Entry { object: self.object(last), filed_under: Box::default() })
-            }
-            _ => change.map(|incoming| self.entry(incoming)),
-        };
-        let Some(staged) = self.staged.get_mut(namespace) else { return Some(change) };
-        staged.push(change);
-        None
-    }
 }
 
-impl<K: 'static> Sink for Ingest<K> {
-    fn deliver(&mut self, delivery: Delivery<'_>) {
-        let monitor = self.store.monitor.clone();
-        self.deliver_from(monitor.namespace().unwrap_or_default(), delivery);
-    }
-
-    fn deliver_from(&mut self, namespace: &str, delivery: Delivery<'_>) {
-        let Some(part) = self.store.contents.read().part(namespace).cloned() else { return };
+impl<K> Lane<K> {
+    fn take(&mut self, delivery: Delivery<'_>, preparer: &mut Preparer<K>, store: &Store<K>) {
+        let part = &*self.part;
         match delivery {
             Delivery::Change(change) => {
-                if let Some(change) = self.take(namespace, change) {
-                    self.store.apply(&mut self.store.contents.write(), &part, [change]);
+                let change = preparer.prepare(change);
+                match &mut self.staged {
+                    Some(staged) => staged.push(change),
+                    None => store.apply(&mut store.contents.write(), part, [change]),
                 }
             }
             Delivery::ListStarted => {
-                self.store.contents.write().forget_versions(&part);
-                let staged = self.staged.entry(namespace.into()).or_default();
-                *staged = merged(std::mem::take(staged));
+                store.contents.write().forget_versions(part);
+                self.staged = Some(merged(self.staged.take().unwrap_or_default()));
             }
             Delivery::ListEnded => {
-                let staged = self.staged.remove(namespace).unwrap_or_default();
-                self.store.apply(&mut self.store.contents.write(), &part, staged);
+                let staged = self.staged.take().unwrap_or_default();
+                store.apply(&mut store.contents.write(), part, staged);
                 // Nobody can have read a namespace that has just joined.
                 if !part.monitor.is_member() || part.monitor.is_underway() {
-                    self.store.note_gap();
+                    store.note_gap();
                 }
             }
             Delivery::Reached(version) => version.clone_into(&mut part.position.lock().streamed),
@@ -157,22 +162,40 @@ impl<K: 'static> Sink for Ingest<K> {
             | Delivery::Warnings(_) => {}
         }
     }
+}
+
+impl<K: 'static> Sink for Ingest<K> {
+    /// A query with one watch has one lane.
+    fn deliver(&mut self, delivery: Delivery<'_>) {
+        if let Some(lane) = self.lanes.values_mut().next() {
+            lane.take(delivery, &mut self.preparer, &self.store);
+        }
+    }
+
+    fn deliver_from(&mut self, namespace: &str, delivery: Delivery<'_>) {
+        if let Some(lane) = self.lanes.get_mut(namespace) {
+            lane.take(delivery, &mut self.preparer, &self.store);
+        }
+    }
 
     fn join(&mut self, namespace: &str, watch: &Monitor) {
-        self.store.contents.write().parts.insert(namespace.into(), Part::new(watch.clone()).into());
+        let part = Arc::new(Part::new(watch.clone()));
+        self.store.contents.write().parts.insert(namespace.into(), part.clone());
+        self.lanes.insert(namespace.into(), Lane { part, staged: None });
     }
 
     fn leave(&mut self, namespace: &str) {
-        let deletions = merged(self.staged.remove(namespace).unwrap_or_default());
+        let Some(Lane { part, staged, .. }) = self.lanes.remove(namespace) else { return };
+        let deletions = merged(staged.unwrap_or_default());
         let mut contents = self.store.contents.write();
-        if let Some(part) = contents.parts.remove(namespace) {
-            self.store.apply(&mut contents, &part, deletions);
-        }
+        contents.parts.remove(namespace);
+        self.store.apply(&mut contents, &part, deletions);
     }
 
     fn flush(&mut self) {
         self.store.wake_subscribers();
-        if self.staged.values().all(Vec::is_empty) {
+        let is_listing = |lane: &Lane<K>| lane.staged.as_ref().is_some_and(|it| !it.is_empty());
+        if !self.lanes.values().any(is_listing) {
             self.release_a_dictionary();
         }
     }

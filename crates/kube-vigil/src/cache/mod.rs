@@ -101,7 +101,8 @@ impl<K> Cache<K> {
                 roster.catch_up(deadline).await?;
             }
             let each = self.store().parts().into_iter().map(async |part| {
-                let has_left = || !self.store().parts().iter().any(|it| Arc::ptr_eq(it, &part));
+                // One that joins again lists anew, and cannot be read before that.
+                let has_left = || !self.monitor().has(&part.monitor);
                 reach_in(part.clone()).await.or_else(|it| if has_left() { Ok(()) } else { Err(it) })
             });
             try_join_all(each).await.map(drop)

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::{Store, contents::Contents, part::Part};
 use crate::{
-    Error, ErrorKind, Health, Object, ObjectId, Result, State,
+    Error, ErrorKind, Health, Monitor, Object, ObjectId, Result, State,
     clock::Instant,
     writes::{CALL, EVENT_GRACE, Effect, LATE_WRITES, Labels, OwnWrites},
 };
@@ -28,7 +28,6 @@ use crate::{
 const MOST_WRITES: usize = 256;
 /// How long a write waits for a proof, which takes up to about 2 s.
 const WRITES_PATIENCE: Duration = Duration::from_secs(5);
-const PROOF_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct UnseenWrites {
@@ -121,9 +120,10 @@ impl Part {
             term_began_at.is_some() && self.monitor.current_as_of() < term_began_at;
         if lacks_the_term {
             let asked_at = &mut self.unseen.lock().proof_asked_at;
-            if *asked_at < term_began_at || asked_at.is_none_or(|at| at.elapsed() >= PROOF_DEADLINE)
+            if *asked_at < term_began_at
+                || asked_at.is_none_or(|at| at.elapsed() >= Monitor::PROOF_DEADLINE)
             {
-                self.monitor.ask_for_proof(*asked_at.insert(Instant::now()), PROOF_DEADLINE);
+                self.monitor.ask_for_proof(*asked_at.insert(Instant::now()));
             }
         }
         let is_set_aside = self.settled().is_set_aside;
@@ -163,7 +163,7 @@ impl Part {
 
     fn hasten(&self, up_to: Instant) {
         let unseen = &mut *self.unseen.lock();
-        let asked_at = unseen.proof_asked_at.filter(|at| at.elapsed() < PROOF_DEADLINE);
+        let asked_at = unseen.proof_asked_at.filter(|at| at.elapsed() < Monitor::PROOF_DEADLINE);
         let is_overdue = |write: &&mut Write| {
             write.since <= up_to
                 && (write.effect == Effect::Unknown || write.since.elapsed() >= EVENT_GRACE)
@@ -182,7 +182,7 @@ impl Part {
                 );
             }
             let now = *unseen.proof_asked_at.insert(Instant::now());
-            self.monitor.ask_for_proof(now, PROOF_DEADLINE);
+            self.monitor.ask_for_proof(now);
         }
     }
 }

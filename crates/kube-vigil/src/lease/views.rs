@@ -7,8 +7,6 @@ use tokio::time::timeout;
 
 use crate::{Error, ErrorKind, Health, Monitor, Result, State, clock::Instant};
 
-const PROOF_DEADLINE: Duration = Duration::from_secs(10);
-
 #[derive(Clone, Default)]
 pub(crate) struct Views(pub(crate) Arc<[Monitor]>);
 
@@ -42,9 +40,9 @@ impl Views {
         let now = Instant::now();
         let each = self.0.iter().map(|monitor| async move {
             loop {
-                monitor.ask_for_proof(now, PROOF_DEADLINE);
+                monitor.ask_for_proof(now);
                 let passed = monitor.until(|_| monitor.current_as_of() >= Some(now));
-                if let Ok(outcome) = timeout(PROOF_DEADLINE, passed).await {
+                if let Ok(outcome) = timeout(Monitor::PROOF_DEADLINE, passed).await {
                     return outcome;
                 }
                 let (resource, health) = (monitor.subject().0, monitor.health());

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use http::Method;
 use jiff::Timestamp;
+use kube_vigil_proto::{Pace, Time};
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::Instant};
 
@@ -44,9 +45,9 @@ impl Recorder {
     pub(super) fn new(origin: Arc<Origin>) -> (Self, impl Future<Output = ()>) {
         let (sender, mut receiver) = mpsc::channel(QUEUE_LENGTH);
         let write_all = async move {
-            let (mut history, mut is_failing) = (History::default(), false);
+            let (mut history, mut is_failing, start) = (History::default(), false, Instant::now());
             while let Some(Some(occurrence)) = receiver.recv().await {
-                let Some(series) = history.count(&occurrence, Instant::now()) else { continue };
+                let Some(series) = history.count(&occurrence, start.elapsed()) else { continue };
                 let outcome = write(&origin, &occurrence, series).await;
                 if let (Err(error), false) = (&outcome, is_failing) {
                     tracing::warn!("an Event is dropped, and so may be those after it: {error}");
@@ -89,14 +90,13 @@ impl Recorder {
 struct History(HashMap<(String, &'static str), ObjectHistory>);
 
 struct ObjectHistory {
-    /// When the whole burst is allowed again.
-    rested_at: Instant,
-    last_at: Instant,
+    writes: Pace,
+    last_at: Time,
     by_reason: HashMap<String, ReasonHistory>,
 }
 
 struct ReasonHistory {
-    last_at: Instant,
+    last_at: Time,
     by_message: HashMap<String, Series>,
     combined: Option<Series>,
 }
@@ -113,19 +113,20 @@ struct Series {
 
 impl History {
     /// Gives the series to write, unless the rate limit forbids that. Its next write has the count.
-    fn count(&mut self, occurrence: &Occurrence, now: Instant) -> Option<&mut Series> {
+    fn count(&mut self, occurrence: &Occurrence, now: Time) -> Option<&mut Series> {
         let Occurrence { object, event_type, reason, message, at } = occurrence;
         if self.0.len() >= MOST_OBJECTS {
             let mut times: Vec<_> = self.0.values().map(|it| it.last_at).collect();
             let median = *times.select_nth_unstable(MOST_OBJECTS / 2).1;
             self.0.retain(|_, it| it.last_at > median);
         }
-        let new = || ObjectHistory { rested_at: now, last_at: now, by_reason: HashMap::new() };
+        let writes = Pace::new(REFILL, BURST);
+        let new = || ObjectHistory { writes, last_at: now, by_reason: HashMap::new() };
         let history = self.0.entry((object.uid().into(), event_type)).or_insert_with(new);
         history.last_at = now;
-        let may_write = history.rested_at <= now + REFILL * (BURST - 1);
+        let may_write = history.writes.has_turns(1, now);
         if may_write {
-            history.rested_at = history.rested_at.max(now) + REFILL;
+            history.writes.next_turn(now);
         } else if history.by_reason.len() >= MOST_REASONS && !history.by_reason.contains_key(reason)
         {
             return None;
@@ -207,12 +208,7 @@ mod tests {
     use super::*;
 
     /// Gives the count and the message that would be written.
-    fn count(
-        history: &mut History,
-        uid: &str,
-        message: &str,
-        now: Instant,
-    ) -> Option<(u32, String)> {
+    fn count(history: &mut History, uid: &str, message: &str, now: Time) -> Option<(u32, String)> {
         let occurrence = Occurrence {
             object: ObjectId(Identity::new("ci", "a", uid, "1")),
             event_type: "Warning",
@@ -225,7 +221,7 @@ mod tests {
 
     #[test]
     fn after_a_burst_one_write_in_five_minutes_carries_the_whole_count() {
-        let (history, start) = (&mut History::default(), Instant::now());
+        let (history, start) = (&mut History::default(), Time::ZERO);
         let written = (0..100).filter_map(|_| count(history, "u", "no", start)).count();
         assert_eq!(written, 25);
         assert_eq!(count(history, "another", "no", start), Some((1, "no".into())));
@@ -236,7 +232,7 @@ mod tests {
 
     #[test]
     fn the_tenth_message_is_combined_until_the_reason_has_rested() {
-        let (history, start) = (&mut History::default(), Instant::now());
+        let (history, start) = (&mut History::default(), Time::ZERO);
         let mut all: Vec<_> =
             (1..=11).map(|n| count(history, "u", &n.to_string(), start)).collect();
         let combined = |count, n| Some((count, format!("(combined from similar events): {n}")));
@@ -246,7 +242,7 @@ mod tests {
 
     #[test]
     fn the_history_forgets_the_oldest_objects() {
-        let (history, start) = (&mut History::default(), Instant::now());
+        let (history, start) = (&mut History::default(), Time::ZERO);
         let at = |n: usize| start + Duration::from_millis(n as u64);
         for n in 0..3 * MOST_OBJECTS {
             count(history, &n.to_string(), "no", at(n));

@@ -80,33 +80,37 @@ impl NamespaceSet {
     pub fn insert(&self, namespace: impl Into<String>) -> Result<()> {
         let namespace = namespace.into();
         check_namespace(&namespace)?;
-        self.change(|names| _ = names.insert(namespace));
+        self.change(|names| names.insert(namespace));
         Ok(())
     }
 
     /// Takes a namespace out, if it is there.
     pub fn remove(&self, namespace: &str) {
-        self.change(|names| _ = names.remove(namespace));
+        self.change(|names| names.remove(namespace));
     }
 
     /// Makes these the only namespaces. Those that stay keep their watches. If one name is
     /// invalid, nothing changes.
     pub fn replace(&self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Result<()> {
         let new = checked(namespaces)?;
-        self.change(|names| *names = new);
+        self.change(|names| std::mem::replace(names, new) != *names);
         Ok(())
     }
 
-    pub(crate) fn add_follower(&self, follower: Weak<dyn Follower>) {
-        self.0.lock().followers.push(follower);
-        self.change(|_| ());
+    pub(crate) fn add_follower(&self, follower: &Arc<impl Follower + 'static>) {
+        let Shared { names, followers } = &mut *self.0.lock();
+        follower.follow(names);
+        followers.retain(|follower| follower.strong_count() > 0);
+        followers.push(Arc::downgrade(follower) as _);
     }
 
-    /// Followers are told under the lock, so that all hear of the changes in one order.
-    fn change(&self, edit: impl FnOnce(&mut BTreeSet<String>)) {
+    /// `edit` tells whether it changed anything. Followers are told under the lock, so that all hear
+    /// of the changes in one order.
+    fn change(&self, edit: impl FnOnce(&mut BTreeSet<String>) -> bool) {
         let Shared { names, followers } = &mut *self.0.lock();
-        edit(names);
-        followers.retain(|follower| follower.upgrade().map(|it| it.follow(names)).is_some());
+        if edit(names) {
+            followers.retain(|follower| follower.upgrade().map(|it| it.follow(names)).is_some());
+        }
     }
 }
 

@@ -40,17 +40,17 @@ impl Members {
         self.roster.iter().chain(self.by_namespace.values())
     }
 
-    fn deciding(&self, quorum: Quorum) -> Vec<&Monitor> {
-        match quorum {
-            Quorum::All => self.all().collect(),
+    fn deciding(&self, quorum: Quorum) -> impl Iterator<Item = &Monitor> {
+        let each = || self.by_namespace.values();
+        let (all, best) = match quorum {
+            Quorum::All => (Some(each()), None),
             #[cfg(feature = "reconcile")]
             Quorum::Best => {
-                let each = || self.by_namespace.values();
                 let best = each().find(|it| it.is_current());
-                let best = best.or_else(|| each().min_by_key(|it| severity(self.state_of(it))));
-                self.roster.iter().chain(best).collect()
+                (None, best.or_else(|| each().min_by_key(|it| severity(self.state_of(it)))))
             }
-        }
+        };
+        self.roster.iter().chain(all.into_iter().flatten()).chain::<Option<_>>(best)
     }
 
     /// The whole view is known to lack a namespace that cannot sync, or that the start has left
@@ -65,14 +65,14 @@ impl Members {
     }
 
     pub(super) fn state(&self, quorum: Quorum) -> State {
-        let states = self.deciding(quorum).into_iter().map(|it| self.state_of(it));
+        let states = self.deciding(quorum).map(|it| self.state_of(it));
         let least = if self.are_known { State::Live } else { State::Syncing };
         states.chain([least]).max_by_key(|state| severity(*state)).unwrap_or(least)
     }
 
     #[cfg(feature = "cache")]
     pub(super) fn is_current(&self, quorum: Quorum) -> bool {
-        self.are_known && self.deciding(quorum).into_iter().all(Monitor::is_current)
+        self.are_known && self.deciding(quorum).all(Monitor::is_current)
     }
 
     /// With no watch at all, there is nothing to miss.

@@ -143,7 +143,7 @@ impl Monitor {
     }
 
     async fn catch_up_alone(&self, instant: Instant, deadline: Duration) -> Result<()> {
-        self.ask_for_proof(instant, deadline);
+        self.ask_for_proof_within(instant, deadline);
         let asked_at = self.time(instant);
         let mut verdict = None;
         let decided = self.until(|health| {
@@ -167,8 +167,15 @@ impl Monitor {
         }
     }
 
-    /// Has the watch try, for this long, to prove that it is current as of `instant`.
-    pub(crate) fn ask_for_proof(&self, instant: Instant, deadline: Duration) {
+    /// How long a watch tries for a proof that no user's deadline is about.
+    pub(crate) const PROOF_DEADLINE: Duration = Duration::from_secs(10);
+
+    /// Has the watch try to prove that it is current as of `instant`.
+    pub(crate) fn ask_for_proof(&self, instant: Instant) {
+        self.ask_for_proof_within(instant, Self::PROOF_DEADLINE);
+    }
+
+    fn ask_for_proof_within(&self, instant: Instant, deadline: Duration) {
         let asked_at = self.time(instant);
         let until = self.now() + deadline.min(LONGEST_TIMEOUT);
         self.demand(|it| it.catch_up = Some(Barrier { asked_at, until }.merged_with(it.catch_up)));

@@ -8,8 +8,8 @@ use parking_lot::RwLockReadGuard;
 use super::{Members, Monitor, Quorum, Shared};
 use crate::{Error, Notice, Result, clock::Instant, engine::source::id_of};
 
-/// A namespace whose first list has failed this often is not waited for, whatever the cause.
-const FAILURES_TO_WAIT_FOR: u32 = 3;
+/// A namespace whose first list has failed this often counts as held back, whatever the cause.
+const FAILURES_TO_HOLD_BACK: u32 = 3;
 
 impl Monitor {
     /// The monitor for this query of all namespaces, once it keeps to chosen ones. Its id does not
@@ -92,7 +92,7 @@ impl Monitor {
         let published = self.0.published.read();
         let (failures, is_synced) = (published.snapshot.failures, published.snapshot.synced);
         let error = published.last_error.as_ref().filter(|_| failures > 0 && !is_synced)?;
-        (failures >= FAILURES_TO_WAIT_FOR || !error.is_transient()).then(|| error.clone())
+        (failures >= FAILURES_TO_HOLD_BACK || !error.is_transient()).then(|| error.clone())
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -167,8 +167,9 @@ impl Monitor {
         is_news
     }
 
-    fn has(&self, watch: &Self) -> bool {
-        self.members().is_some_and(|members| match watch.namespace() {
+    /// Whether that watch is still one of ours.
+    pub(crate) fn has(&self, watch: &Self) -> bool {
+        self.members().is_none_or(|members| match watch.namespace() {
             Some(namespace) => members.by_namespace.get(namespace).is_some_and(|it| it.is(watch)),
             None => true,
         })
@@ -181,7 +182,7 @@ impl Monitor {
         deadline: Duration,
     ) -> Result<()> {
         let started = Instant::now();
-        self.ask_for_proof(instant, deadline);
+        self.ask_for_proof_within(instant, deadline);
         let catch_up = async |watch: Self| match watch
             .catch_up_alone(instant, deadline.saturating_sub(started.elapsed()))
             .await

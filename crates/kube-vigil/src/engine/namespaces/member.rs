@@ -1,7 +1,7 @@
 //! The watch of one namespace among several.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
 };
@@ -51,11 +51,16 @@ pub(super) struct MemberSink {
     pub(super) monitor: Monitor,
 }
 
+impl MemberSink {
+    fn member<'a>(&self, all: &'a mut BTreeMap<String, Member>) -> Option<&'a mut Member> {
+        all.get_mut(&self.namespace).filter(|it| it.monitor.is(&self.monitor))
+    }
+}
+
 impl Sink for MemberSink {
     fn deliver(&mut self, delivery: Delivery<'_>) {
         let state = &mut *self.supervisor.state.lock();
-        let member = state.members.get_mut(&self.namespace);
-        let Some(member) = member.filter(|it| it.monitor.is(&self.monitor)) else { return };
+        let Some(member) = self.member(&mut state.members) else { return };
         if !member.is_synced && matches!(delivery, Delivery::Change(_) | Delivery::Synced) {
             state.progressed_at = self.monitor.now();
         }
@@ -91,10 +96,7 @@ impl Sink for MemberSink {
 
     fn end(&mut self, error: Option<Error>) {
         self.supervisor.paused.0.lock().remove(&self.monitor.address());
-        let state = self.supervisor.state.lock();
-        let has_left =
-            !state.members.get(&self.namespace).is_some_and(|it| it.monitor.is(&self.monitor));
-        drop(state);
+        let has_left = self.member(&mut self.supervisor.state.lock().members).is_none();
         if !has_left {
             let context = format!("in the namespace {}", self.namespace);
             self.supervisor.end(error.map(|error| error.context(context)));

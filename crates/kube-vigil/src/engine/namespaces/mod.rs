@@ -111,9 +111,7 @@ impl Plan {
         };
         match namespaces {
             Namespaces::Fixed(names) => supervisor.follow(&names),
-            Namespaces::Changing(set) => {
-                set.add_follower(Arc::<Supervisor>::downgrade(&supervisor))
-            }
+            Namespaces::Changing(set) => set.add_follower(&supervisor),
             Namespaces::Matching(_) => {}
         }
         if let Some(roster) = roster {

@@ -1,6 +1,6 @@
 //! Follows the namespaces that a label selector matches.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::Supervisor;
 use crate::{
@@ -10,8 +10,6 @@ use crate::{
     object::Incoming,
     selection::{Selection, labels::LabelSelector, namespaces::Follower},
 };
-
-const PROOF_DEADLINE: Duration = Duration::from_secs(10);
 
 /// The watch of Namespace objects, with the limits of the query that it serves.
 pub(super) fn spec(query: &WatchSpec, selector: &LabelSelector) -> WatchSpec {
@@ -53,7 +51,7 @@ impl RosterSink {
         } else if body.is_some_and(|last| last.to_object::<()>().is_being_deleted()) {
             self.deleted.insert(name);
             if let Some(roster) = self.supervisor.monitor.roster() {
-                roster.ask_for_proof(Instant::now(), PROOF_DEADLINE);
+                roster.ask_for_proof(Instant::now());
             }
         } else {
             self.has_news |= self.names.remove(&name);
