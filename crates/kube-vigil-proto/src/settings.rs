@@ -27,7 +27,8 @@ pub struct Settings {
     /// No failure is final, however permanent it looks.
     pub retries_refusals: bool,
     pub polling: Polling,
-    /// The consumer needs only the state, so a list may take the place of a long backlog.
+    /// The consumer needs only the state, so a list may take the place of a long backlog, and an
+    /// audit may pass a barrier.
     pub may_skip_backlog: bool,
 }
 

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use kube_vigil_proto::Polling;
+use kube_vigil_proto::{Basis, Polling};
 
 use crate::{
     Error, ErrorKind, Event, Monitor, Object, Result, State,
@@ -36,7 +36,9 @@ impl<K: 'static> Tracker<K> {
             Delivery::ListStarted => Some((Step::Whole(false), 0)),
             Delivery::RolledBack => Some((Step::RolledBack, 0)),
             Delivery::ListEnded => Some((Step::Whole(true), 0)),
-            Delivery::Claimed { is_presumed: true, .. } if needs_proof => Some((Step::Unproven, 0)),
+            Delivery::Claimed { basis: Some(Basis::Presumed(_)), .. } if needs_proof => {
+                Some((Step::Unproven, 0))
+            }
             Delivery::Claimed { current_until, .. } => {
                 let until = monitor.as_ref().zip(current_until).map(|(it, time)| it.instant(time));
                 Some((Step::CurrentUntil(until), 0))

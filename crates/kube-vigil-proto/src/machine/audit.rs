@@ -38,6 +38,8 @@ pub(super) enum Purpose {
     Routine,
     /// It stands in for a round that has proven nothing.
     Proof,
+    /// A caller waits for it. It may come from the watch cache, so it replaces no routine audit.
+    Shortcut,
     /// It lists at our own version, to learn what a consumer has that began there.
     Baseline,
 }
@@ -266,6 +268,10 @@ impl Audit {
 
     pub(super) fn suspects(&self) -> impl ExactSizeIterator<Item = &Identity> {
         self.suspects.values().map(|suspect| &suspect.id)
+    }
+
+    pub(super) fn is_shortcut(&self) -> bool {
+        self.purpose == Purpose::Shortcut
     }
 
     pub(super) fn started_at(&self) -> Time {

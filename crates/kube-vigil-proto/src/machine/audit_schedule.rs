@@ -9,7 +9,7 @@ use crate::{Backoff, Failure, Time, backoff::between};
 
 const OBJECTS_PER_SECOND: u32 = 20;
 /// The server spends at most one part in this many of its time on our audit.
-const DUTY_CYCLE: u32 = 30;
+pub(super) const DUTY_CYCLE: u32 = 30;
 const RETRY_AFTER: Duration = Duration::from_secs(30);
 /// For a silent list. The limit on the view's age may be less than a list needs.
 const PATIENCE: Duration = Duration::from_secs(25);
@@ -135,9 +135,13 @@ impl AuditSchedule {
         !self.refuses_exact && (!self.is_selective || self.scanned.is_some_and(|it| it <= most))
     }
 
+    pub(super) fn is_on(&self) -> bool {
+        self.chosen_interval.is_some()
+    }
+
     /// Whether an audit can stand in for each probe, and stay as gentle as promised.
     pub(super) fn can_stand_in(&self, size: Size, limit: Duration) -> bool {
-        self.chosen_interval.is_some() && self.cost(size) <= limit
+        self.is_on() && self.cost(size) <= limit
     }
 
     /// Whether the server has had its rest from the last one, as far as the limit allows.

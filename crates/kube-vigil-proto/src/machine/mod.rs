@@ -43,6 +43,7 @@
 //! | `strategy`, `schedule` | How the next proof will come, and when to act for it |
 //! | `quirks` | What the server and the path have shown of themselves |
 //! | `audit`, `audit_schedule` | Whether the stream has lost anything, and when to look |
+//! | `shortcut` | When an audit passes a barrier sooner than the stream would |
 //! | `retries`, `backlog` | When to try again, and when a list is quicker |
 
 mod audit;
@@ -56,6 +57,7 @@ mod probes;
 mod quirks;
 mod retries;
 mod schedule;
+mod shortcut;
 mod strategy;
 mod stream;
 mod view;
@@ -76,6 +78,7 @@ use self::{
     quirks::Quirks,
     retries::Retries,
     schedule::Schedule,
+    shortcut::Shortcut,
     strategy::Strategy,
     stream::Stream,
     view::View,
@@ -107,6 +110,7 @@ pub struct Machine {
     etcd: EtcdCheck,
     audit: Option<Audit>,
     audits: AuditSchedule,
+    shortcut: Shortcut,
     retries: Retries,
     lists: ListMethod,
     quirks: Quirks,
@@ -231,6 +235,7 @@ impl Machine {
             etcd: EtcdCheck::default(),
             audit: None,
             audits: AuditSchedule::new(settings.audit_interval, settings.is_selective),
+            shortcut: Shortcut::default(),
             retries: Retries::new(settings.retry_delay),
             lists: ListMethod::new(settings.streaming_lists, now),
             quirks: Quirks::default(),
@@ -443,6 +448,7 @@ impl Machine {
             etcd_checked_at: self.freshness.etcd_checked_at(),
             wanted_at: self.proof_wanted_at(),
             has_barrier: self.barrier.is_some(),
+            shortcut_ends_by: self.shortcut_ends_by(),
             watched_at: self.watched_at,
             has_ordered_versions: self.view.is_ordered() && !self.probes.has_low_versions(),
             will_repeat: self.view.last_deletion().is_some(),

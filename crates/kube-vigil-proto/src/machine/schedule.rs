@@ -51,6 +51,8 @@ pub(super) struct Schedule<'a> {
     pub(super) wanted_at: Option<Time>,
     /// That somebody is a caller, to whom each second matters.
     pub(super) has_barrier: bool,
+    /// An audit may give that caller the proof by then, and so spare the round.
+    pub(super) shortcut_ends_by: Option<Time>,
     /// When the last watch was sent.
     pub(super) watched_at: Time,
     pub(super) has_ordered_versions: bool,
@@ -311,7 +313,10 @@ impl Schedule<'_> {
         let wanted = markers().find(|it| wanted_at.is_some_and(|at| it.sent.at >= at));
         let elsewhere =
             markers().find(|it| stream.is_abandoned() && it.answered_at > stream.sent_at());
-        let for_marker = elsewhere.or(wanted.filter(|it| !is_served(it))).map(|it| it.answered_at);
+        let after_shortcut =
+            |it: &Marker| it.answered_at.max(self.shortcut_ends_by.unwrap_or_default());
+        let wanted = wanted.filter(|it| !is_served(it)).map(after_shortcut);
+        let for_marker = elsewhere.map(|it| it.answered_at).or(wanted);
         let at = for_marker.into_iter().chain(self.last_call(stream)).min()?;
         Some(if stream.lifespan() == Lifespan::Round {
             at.max(stream.sent_at() + CACHE_LAG)

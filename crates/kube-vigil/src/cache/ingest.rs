@@ -6,10 +6,11 @@ use std::{
     task::{Context, Poll},
 };
 
-use kube_vigil_proto::{Encoding, Scanned};
+use kube_vigil_proto::{Basis, Encoding, Scanned};
 
 use super::{
     Store,
+    bygones::Bygones,
     contents::{Entry, key},
     part::Part,
     reclaim::Reclaimer,
@@ -18,7 +19,7 @@ use crate::{
     Error, Monitor, Object, ObjectId, Result,
     engine::{Change, Delivery, Sink, Verb},
     object::{Incoming, Packer},
-    queue::MergingQueue,
+    queue::merged,
 };
 
 type Transform = Box<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync>;
@@ -57,6 +58,7 @@ struct Lane<K> {
     part: Arc<Part>,
     /// During a list, the differences that it has found so far.
     staged: Option<Vec<Change<Entry<K>>>>,
+    bygones: Bygones<Entry<K>>,
 }
 
 struct Preparer<K> {
@@ -134,14 +136,17 @@ impl<K> Lane<K> {
         match delivery {
             Delivery::Change(change) => {
                 let change = preparer.prepare(change);
-                match &mut self.staged {
-                    Some(staged) => staged.push(change),
-                    None => store.apply(&mut store.contents.write(), part, [change]),
+                if let Some(staged) = &mut self.staged {
+                    staged.push(change);
+                } else if self.bygones.push(change) {
+                    store.note_gap();
                 }
+                self.release(store);
             }
             Delivery::ListStarted => {
                 store.contents.write().forget_versions(part);
-                self.staged = Some(merged(self.staged.take().unwrap_or_default()));
+                // A list that keeps starting over must not pile up states.
+                self.staged = Some(self.staged.take().map_or_else(|| self.bygones.reset(), merged));
             }
             Delivery::ListEnded => {
                 let staged = self.staged.take().unwrap_or_default();
@@ -151,15 +156,30 @@ impl<K> Lane<K> {
                     store.note_gap();
                 }
             }
-            Delivery::Reached(version) => version.clone_into(&mut part.position.lock().streamed),
-            Delivery::Claimed { version, .. } => {
-                version.clone_into(&mut part.position.lock().proven)
+            Delivery::Reached(version) => {
+                self.bygones.reached(version);
+                self.release(store);
+                version.clone_into(&mut self.part.position.lock().streamed);
+            }
+            Delivery::Claimed { version, basis, .. } => {
+                self.bygones.reached(version);
+                self.release(store);
+                if basis == Some(Basis::Audit) {
+                    self.bygones.audited(version);
+                }
+                version.clone_into(&mut self.part.position.lock().proven);
             }
             Delivery::Synced
             | Delivery::Verified
             | Delivery::Bookmark(_)
             | Delivery::RolledBack
             | Delivery::Warnings(_) => {}
+        }
+    }
+
+    fn release(&mut self, store: &Store<K>) {
+        if let Some(changes) = self.bygones.release() {
+            store.apply(&mut store.contents.write(), &self.part, changes);
         }
     }
 }
@@ -181,7 +201,8 @@ impl<K: 'static> Sink for Ingest<K> {
     fn join(&mut self, namespace: &str, watch: &Monitor) {
         let part = Arc::new(Part::new(watch.clone()));
         self.store.contents.write().parts.insert(namespace.into(), part.clone());
-        self.lanes.insert(namespace.into(), Lane { part, staged: None });
+        self.lanes
+            .insert(namespace.into(), Lane { part, staged: None, bygones: Bygones::default() });
     }
 
     fn leave(&mut self, namespace: &str) {
@@ -214,13 +235,4 @@ impl<K: 'static> Sink for Ingest<K> {
 fn rescan(edited: &Option<(Encoding, Vec<u8>)>) -> Option<Scanned<'_>> {
     let (encoding, bytes) = edited.as_ref()?;
     encoding.scan(bytes).ok()
-}
-
-/// A list that keeps starting over must not pile up states.
-fn merged<B>(changes: Vec<Change<B>>) -> Vec<Change<B>> {
-    let mut queue = MergingQueue::default();
-    for change in changes {
-        queue.push(&change.id.clone(), change);
-    }
-    std::iter::from_fn(|| queue.pop()).collect()
 }

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod builder;
+mod bygones;
 mod contents;
 mod ingest;
 mod mirror;

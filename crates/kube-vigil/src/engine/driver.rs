@@ -9,8 +9,8 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use kube_vigil_proto::{
-    Barrier, Basis, Event, Failure, Format, Identity, Input, Machine, Notice, Output, Page,
-    Polling, Probed, Request, RequestId, Scanned, Standing, StreamingLists, Time,
+    Barrier, Event, Failure, Format, Identity, Input, Machine, Notice, Output, Page, Polling,
+    Probed, Request, RequestId, Scanned, Standing, StreamingLists, Time,
 };
 use tokio::time::Sleep;
 
@@ -337,14 +337,10 @@ impl Core {
             Event::Claimed => Some(Delivery::Claimed {
                 version: self.machine.claimed_version(),
                 current_until: self.current_until(),
-                is_presumed: self
-                    .machine
-                    .snapshot()
-                    .claim
-                    .is_some_and(|claim| matches!(claim.basis, Basis::Presumed(_))),
+                basis: self.machine.snapshot().claim.map(|claim| claim.basis),
             }),
             Event::Withdrawn => {
-                Some(Delivery::Claimed { version: "", current_until: None, is_presumed: false })
+                Some(Delivery::Claimed { version: "", current_until: None, basis: None })
             }
             Event::Verified => Some(Delivery::Verified),
             Event::Reached => self.machine.version().map(Delivery::Reached),

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use kube_vigil_proto::{Scanned, Time};
+use kube_vigil_proto::{Basis, Scanned, Time};
 
 use super::{Change, Monitor};
 use crate::{Error, object::Incoming};
@@ -24,7 +24,7 @@ pub(crate) enum Delivery<'a> {
         version: &'a str,
         /// By [`Monitor::now`](super::Monitor::now). `None` if the view is not current now.
         current_until: Option<Time>,
-        is_presumed: bool,
+        basis: Option<Basis>,
     },
     /// A list or an audit has compared all that was delivered with the server's state.
     Verified,

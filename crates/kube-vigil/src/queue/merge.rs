@@ -47,6 +47,16 @@ impl<B> Merge for Change<B> {
     }
 }
 
+/// What is left of these changes once each object's are merged.
+#[cfg(feature = "cache")]
+pub(crate) fn merged<B>(changes: Vec<Change<B>>) -> Vec<Change<B>> {
+    let mut queue = MergingQueue::default();
+    for change in changes {
+        queue.push(&change.id.clone(), change);
+    }
+    std::iter::from_fn(|| queue.pop()).collect()
+}
+
 /// Namespace and name.
 type NamespacedName = (String, String);
 

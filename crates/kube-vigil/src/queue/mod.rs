@@ -7,7 +7,7 @@ mod merge;
 mod work;
 
 #[cfg(feature = "cache")]
-pub(crate) use self::merge::MergingQueue;
+pub(crate) use self::merge::{MergingQueue, merged};
 #[cfg(feature = "reconcile")]
 pub(crate) use self::{attempt::Aborted, work::Started};
 pub(crate) use self::{

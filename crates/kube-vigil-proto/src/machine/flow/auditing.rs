@@ -2,11 +2,12 @@
 
 use super::Relist;
 use crate::{
-    Basis, Event, Failure, Input, Notice, Step, Time, Unproven,
+    Basis, Event, Failure, Input, Notice, Pager, Step, Time, Unproven,
     machine::{
         FirstSync, Machine, Plan,
         audit::{Audit, Progress, Purpose},
         audit_schedule::Size,
+        shortcut::{self, LONGEST_SHORTCUT, LULL},
         stream::Stream,
     },
     version,
@@ -28,12 +29,43 @@ impl Machine {
         }
         let is_ready = self.freshness.is_synced() || self.first_sync == FirstSync::AuditAndProof;
         let is_connected = self.stream().is_some() && !self.retries.is_recovering();
-        if is_ready && is_connected && self.can_audit() { self.audits.next_at() } else { None }
+        let routine =
+            self.audits.next_at().filter(|_| is_ready && is_connected && self.can_audit());
+        routine.into_iter().chain(self.shortcut_at()).min()
+    }
+
+    /// When to audit for a barrier whose probe the stream has not reached. An audit does not show an
+    /// object that came and went, so this is only for a consumer of the state.
+    fn shortcut_at(&self) -> Option<Time> {
+        let (asked_at, stream) = (self.barrier?.asked_at, self.stream()?);
+        let probed_at = self.probes.markers().find(|it| it.sent.at >= asked_at)?.answered_at;
+        let is_possible = self.settings.may_skip_backlog
+            && self.audit.is_none()
+            && self.freshness.is_synced()
+            && !(self.retries.is_recovering() || stream.is_abandoned() || stream.is_mid_event())
+            && (self.can_audit() && self.view.is_ordered() && self.view.knows_all())
+            && (self.audits.is_on() && self.audits.may_start(probed_at))
+            && self.shortcut.is_open(self.size(), self.settings.is_selective, asked_at);
+        is_possible.then(|| stream.event_at().map_or(probed_at, |at| probed_at.max(at + LULL)))
+    }
+
+    pub(in crate::machine) fn shortcut_ends_by(&self) -> Option<Time> {
+        let listing = self.audit.as_ref().filter(|it| it.is_shortcut() && it.pages().is_some());
+        Some(listing.map(Audit::started_at).or_else(|| self.shortcut_at())? + LONGEST_SHORTCUT)
+    }
+
+    fn take_shortcut(&mut self, now: Time) {
+        self.shortcut.take(now);
+        let mut audit = Audit::new(Purpose::Shortcut, self.freshness.moment(now), &self.view, now);
+        let pager = Pager::new(Some(shortcut::page_size(self.size())), None, true);
+        audit.list(pager, &mut self.view, &mut self.out, now);
+        self.audit = Some(audit);
     }
 
     pub(in crate::machine) fn on_audit_deadline(&mut self, now: Time) {
         match self.audit.as_ref().and_then(Audit::pages) {
             Some(pages) => self.fail_audit(Failure::stalled(pages.heard_at(), now), now),
+            None if self.shortcut_at().is_some_and(|at| at <= now) => self.take_shortcut(now),
             None => self.start_audit(Purpose::Routine, now),
         }
     }
@@ -120,7 +152,13 @@ impl Machine {
                 }
             }
             Progress::Listed => {
-                self.audits.listed(now.saturating_sub(audit.started_at()), now);
+                let took = now.saturating_sub(audit.started_at());
+                if audit.is_shortcut() {
+                    self.shortcut.listed(self.size(), took, now);
+                } else {
+                    self.audits.listed(took, now);
+                    self.shortcut.note_speed(self.size(), took);
+                }
                 self.judge_audit(now);
             }
             Progress::RolledBack { ours, server } if self.stream().is_some() => {
@@ -177,13 +215,15 @@ impl Machine {
         self.view.close_gap(listed);
         // Without an order, an event that acquits an object may be older than the list.
         let is_proof = version::is_ordered(listed) && self.view.knows_all();
-        self.schedule_audit(audit.started_at(), audit.as_of().map_or(now, |it| it.at));
-        if let Some(as_of) = audit.as_of() {
-            self.out.notify(Notice::Audited { misses: 0 });
-            self.out.emit(Event::Verified);
-            if is_proof {
-                self.record(as_of, Basis::Audit, listed, now);
+        if !audit.is_shortcut() {
+            self.schedule_audit(audit.started_at(), audit.as_of().map_or(now, |it| it.at));
+            if audit.as_of().is_some() {
+                self.out.notify(Notice::Audited { misses: 0 });
+                self.out.emit(Event::Verified);
             }
+        }
+        if is_proof && let Some(as_of) = audit.as_of() {
+            self.record(as_of, Basis::Audit, listed, now);
         }
         self.stop_awaiting_audit(now);
     }

@@ -176,6 +176,8 @@ impl Machine {
         self.out.emit(Event::Verified);
         self.out.notify(Notice::Listed { objects: self.view.len() });
         self.schedule_audit(now, now);
+        // The metadata is at most half of the work.
+        self.shortcut.note_speed(self.size(), now.saturating_sub(asked.at) / 2);
 
         self.first_sync = FirstSync::EtcdCheck;
         let must_check = !matches!(plan, Plan::Baseline(_)) && self.must_check_list(&listed, now);

@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use testkit::{ControlPlane, Node, cache_dir, install_once};
 
+/// client-go 0.38 needs this Go, which an older `go` fetches as it does a module.
+const GO_TOOLCHAIN: &str = "go1.27.3";
+
 /// Another client library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Peer {
@@ -60,7 +63,7 @@ impl Peer {
     /// The library and its version, for tables.
     pub fn title(self) -> &'static str {
         match self {
-            Self::ClientGo => "client-go 0.37",
+            Self::ClientGo => "client-go 0.38",
             Self::KubeRs => "kube-rs 5.3",
             Self::ClientNode => "client-node 2.0",
             Self::FluentClient => "fluent-client 3.11",
@@ -113,6 +116,7 @@ fn build_go(peer: &str, package: &str) -> Result<PathBuf> {
     let (output, name) = (dir.join(package).join("built"), executable("driver"));
     install_once(&output, || {
         let mut go = testkit::go()?;
+        go.env("GOTOOLCHAIN", GO_TOOLCHAIN);
         go.args(["build", "-buildvcs=false", "-o"]).arg(output.join(&name)).arg(package);
         shell::run(go.current_dir(&dir))
     })?;

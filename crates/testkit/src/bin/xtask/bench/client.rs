@@ -78,7 +78,8 @@ pub struct Job<'a> {
 
 impl Programs {
     pub fn build(clients: &[Client]) -> Result<Self> {
-        let args = "--package kubectl-vigil --bin kubectl-vigil --package kube-vigil \
+        // With the features of the other sections' examples, so that the library is built once.
+        let args = "--workspace --all-features --bin kubectl-vigil \
             --example cache_pods --example cache_reads --example catch_up";
         let names = ["kubectl-vigil", "cache_pods", "cache_reads", "catch_up"];
         let [command, cache_pods, cache_reads, catch_up] =
