@@ -82,6 +82,12 @@ pub enum Input<'a> {
     Accepted(Route),
     /// More bytes of a list, or bytes of a watch that leave an event incomplete.
     Progress,
+    /// A list's next bytes came this long after we were ready for them. It is given only where they
+    /// could have been compressed, and were not.
+    Downloaded {
+        bytes: usize,
+        waited: Duration,
+    },
     /// All that a probe gives, unless it fails.
     Probed(&'a Probed),
     /// A page's metadata. Built-in kinds send it before their items, custom kinds after.
@@ -207,6 +213,8 @@ pub enum Notice {
     },
     /// A paged list worked where a streaming one did not: worth remembering for this server.
     StreamingListsUnsupported,
+    /// Lists come so slowly that they should ask for compression from now on.
+    CompressionPays,
     Failed(Step, Failure),
     Bookmark,
     ReconnectPending {

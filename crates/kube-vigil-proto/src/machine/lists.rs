@@ -135,6 +135,8 @@ impl Priming {
 pub(super) struct ListMethod {
     page_size: Option<u32>,
     streaming: Streaming,
+    /// Pages that were tried for their speed have been refused, so they are not tried for it again.
+    are_pages_refused: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -144,6 +146,8 @@ enum Streaming {
     },
     /// It failed. If a paged list works, the request was fine and the feature is missing.
     Suspect,
+    /// It works, but compressed pages will be over sooner.
+    TooSlow,
     Resting {
         until: Time,
     },
@@ -157,7 +161,7 @@ impl ListMethod {
             StreamingLists::Later => Streaming::Resting { until: now + STREAMING_REST },
             StreamingLists::Never => Streaming::Never,
         };
-        Self { page_size: Some(PAGE_SIZE), streaming }
+        Self { page_size: Some(PAGE_SIZE), streaming, are_pages_refused: false }
     }
 
     pub(super) fn pager(&self, exact: Option<String>, metadata_only: bool) -> Pager {
@@ -174,7 +178,7 @@ impl ListMethod {
         match self.streaming {
             Streaming::Try { .. } => true,
             Streaming::Resting { until } => now >= until || !may_list,
-            Streaming::Suspect | Streaming::Never => false,
+            Streaming::Suspect | Streaming::TooSlow | Streaming::Never => false,
         }
     }
 
@@ -186,6 +190,24 @@ impl ListMethod {
 
     pub(super) fn suspect_streaming(&mut self) {
         self.streaming = Streaming::Suspect;
+    }
+
+    /// Tells whether this list is to go on in pages.
+    pub(super) fn streaming_is_slow(&mut self) -> bool {
+        if !self.are_pages_refused {
+            self.streaming = Streaming::TooSlow;
+        }
+        !self.are_pages_refused
+    }
+
+    /// Tells whether that is no fault, because the pages were only meant to be quicker.
+    pub(super) fn pages_failed(&mut self, failure: Failure) -> bool {
+        let is_refused = self.streaming == Streaming::TooSlow && failure.is_permanent();
+        if is_refused {
+            self.are_pages_refused = true;
+            self.retry_streaming();
+        }
+        is_refused
     }
 
     pub(super) fn rest_streaming(&mut self, now: Time) {
@@ -219,6 +241,8 @@ impl ListMethod {
         let was_suspect = self.streaming == Streaming::Suspect;
         if was_suspect {
             self.rest_streaming(now);
+        } else if self.streaming == Streaming::TooSlow {
+            self.retry_streaming();
         }
         was_suspect
     }

@@ -39,6 +39,7 @@
 //! |---|---|
 //! | `view` | What the consumer has, and our position |
 //! | `lists`, `stream` | The list or the watch that is under way |
+//! | `download` | Whether a list comes slowly enough to be worth compressing |
 //! | `probes`, `etcd_check` | The reads that prove the view's age |
 //! | `strategy`, `schedule` | How the next proof will come, and when to act for it |
 //! | `quirks` | What the server and the path have shown of themselves |
@@ -49,6 +50,7 @@
 mod audit;
 mod audit_schedule;
 mod backlog;
+mod download;
 mod etcd_check;
 mod flow;
 mod lists;
@@ -70,6 +72,7 @@ use self::{
     audit::Audit,
     audit_schedule::AuditSchedule,
     backlog::Backlog,
+    download::Download,
     etcd_check::EtcdCheck,
     flow::Relist,
     lists::{ListMethod, Pages, Priming, SyncProgress},
@@ -113,6 +116,7 @@ pub struct Machine {
     shortcut: Shortcut,
     retries: Retries,
     lists: ListMethod,
+    download: Download,
     quirks: Quirks,
     backlog: Backlog,
     sync_progress: SyncProgress,
@@ -238,6 +242,7 @@ impl Machine {
             shortcut: Shortcut::default(),
             retries: Retries::new(settings.retry_delay),
             lists: ListMethod::new(settings.streaming_lists, now),
+            download: Download::default(),
             quirks: Quirks::default(),
             backlog: Backlog::default(),
             sync_progress: SyncProgress::new(now),
@@ -265,6 +270,7 @@ impl Machine {
             match (&self.phase, input) {
                 (_, Input::Failed(failure)) => self.fail(failure, now),
                 (_, Input::FormatChanged) => self.ask_again(now),
+                (_, Input::Downloaded { bytes, waited }) => self.on_downloaded(bytes, waited, now),
                 (Phase::Listing { .. }, input) => self.on_list_input(input, now),
                 (Phase::Priming { .. }, input) => self.on_priming_input(input, now),
                 (_, input) => self.on_watch_input(input, now),

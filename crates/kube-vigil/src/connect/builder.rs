@@ -268,7 +268,7 @@ impl ClientBuilder {
         let server = profile.server.clone();
         let proxy = Proxy::choose(&server, profile.cluster.proxy_url.as_deref(), &environment)
             .map_err(|error| error.context(&profile.cluster.origin))?;
-        let gzip_pays = super::gzip::pays(&profile, &environment, proxy.is_some());
+        let gzip = super::gzip::Gzip::new(&profile, &environment, proxy.is_some());
         let dialer = Dialer::new(server.clone(), profile.cluster.tls_server_name.as_deref(), proxy)
             .map_err(|error| error.context(&profile.cluster.origin))?;
         Ok(Client(Arc::new(Shared {
@@ -278,7 +278,7 @@ impl ClientBuilder {
             headers,
             field_manager: self.field_manager.unwrap_or_else(program_name),
             request_timeout: self.request_timeout.unwrap_or(REQUEST_TIMEOUT),
-            gzip_pays,
+            gzip,
             json_only: self.json_only,
             credential_store: CredentialStore::start(profile, loader, environment).await?,
             pool: Pool::new(dialer, self.http1_only, self.ping_interval),

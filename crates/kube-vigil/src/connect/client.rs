@@ -14,7 +14,7 @@ use super::{
     config::{KubeconfigExport, Loader},
     credentials::{CredentialStore, Credentials},
     endpoint::Endpoint,
-    gzip::{self, Compressible},
+    gzip::{self, Compressible, Gzip},
     pool::{ConnectionHandle, Pool},
 };
 use crate::{Error, ErrorKind, Result};
@@ -33,7 +33,7 @@ pub(super) struct Shared {
     pub(super) headers: HeaderMap,
     pub(super) field_manager: String,
     pub(super) request_timeout: Duration,
-    pub(super) gzip_pays: bool,
+    pub(super) gzip: Gzip,
     pub(super) json_only: bool,
     pub(super) credential_store: Arc<CredentialStore>,
     pub(super) pool: Arc<Pool>,
@@ -86,6 +86,11 @@ impl Client {
         self.0.json_only
     }
 
+    /// Lists ask for gzip from now on, if they may.
+    pub(crate) fn note_slow_link(&self) {
+        self.0.gzip.note_slow_link();
+    }
+
     #[cfg(feature = "testing")]
     pub(crate) fn is_in_memory(&self) -> bool {
         self.0.responder.get().is_some()
@@ -116,12 +121,13 @@ impl Client {
     ///
     /// Only the dial has a deadline. A request is repeated only if the server did not act on it.
     pub(crate) async fn send(&self, mut request: Request<Bytes>) -> Result<Response<ResponseBody>> {
-        let wants_gzip = self.0.gzip_pays && request.extensions().get::<Compressible>().is_some();
-        if wants_gzip {
+        let allows_gzip =
+            self.0.gzip.is_allowed() && request.extensions().get::<Compressible>().is_some();
+        if allows_gzip && self.0.gzip.pays() {
             request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
         let response = self.send_body(request.map(RequestBody::Whole)).await?;
-        Ok(if wants_gzip { gzip::inflate(response) } else { response })
+        Ok(if allows_gzip { gzip::inflate(response) } else { response })
     }
 
     /// Like [`send`](Self::send), with `time_left` of `limit` for the head of the answer.

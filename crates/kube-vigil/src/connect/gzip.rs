@@ -1,11 +1,13 @@
 //! Asks for gzip where it pays, and inflates the answer as it streams.
 //!
 //! It makes a list a tenth of the size, and costs both sides CPU. So it is for links that leave
-//! the cluster, where the bytes are the dearer of the two.
+//! the cluster, where the bytes are the dearer of the two. Loopback may be the mouth of a tunnel,
+//! which only its speed shows.
 
 use std::{
     io::Write,
     pin::Pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Poll, ready},
 };
 
@@ -27,18 +29,46 @@ const PIECE: usize = 64 * 1024;
 #[derive(Clone, Copy)]
 pub(crate) struct Compressible;
 
-pub(super) fn pays(profile: &Profile, environment: &Environment, is_proxied: bool) -> bool {
-    let host = &*profile.server.host;
-    let own_cluster = environment.text("KUBERNETES_SERVICE_HOST");
-    let is_own_cluster = own_cluster.is_some_and(|own| own.trim_matches(['[', ']']) == host)
-        || host.starts_with("kubernetes.default");
-    let is_near = !is_proxied && (profile.server.is_loopback() || is_own_cluster);
-    !is_near && !profile.cluster.disable_compression
+/// In the extensions of an answer that came plain, though the client allows gzip.
+#[derive(Clone, Copy)]
+pub(crate) struct Uncompressed;
+
+/// When a client asks for gzip.
+pub(super) struct Gzip {
+    is_allowed: bool,
+    is_far: AtomicBool,
+}
+
+impl Gzip {
+    /// In the server's own cluster, a slow list shows a busy server, which gzip would make busier.
+    pub(super) fn new(profile: &Profile, environment: &Environment, is_proxied: bool) -> Self {
+        let host = &*profile.server.host;
+        let own_cluster = environment.text("KUBERNETES_SERVICE_HOST");
+        let is_own_cluster = own_cluster.is_some_and(|own| own.trim_matches(['[', ']']) == host)
+            || host.starts_with("kubernetes.default");
+        Self {
+            is_allowed: (is_proxied || !is_own_cluster) && !profile.cluster.disable_compression,
+            is_far: (is_proxied || !profile.server.is_loopback()).into(),
+        }
+    }
+
+    pub(super) fn is_allowed(&self) -> bool {
+        self.is_allowed
+    }
+
+    pub(super) fn pays(&self) -> bool {
+        self.is_far.load(Relaxed)
+    }
+
+    pub(super) fn note_slow_link(&self) {
+        self.is_far.store(true, Relaxed);
+    }
 }
 
 pub(super) fn inflate(mut response: Response<ResponseBody>) -> Response<ResponseBody> {
     let encoding = response.headers().get(header::CONTENT_ENCODING);
     if !encoding.is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"gzip")) {
+        response.extensions_mut().insert(Uncompressed);
         return response;
     }
     response.headers_mut().remove(header::CONTENT_ENCODING);

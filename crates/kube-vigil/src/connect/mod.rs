@@ -35,7 +35,7 @@ pub use self::{
     transport::{Heartbeat, Transport},
 };
 pub(crate) use self::{
-    gzip::Compressible,
+    gzip::{Compressible, Uncompressed},
     pool::{ConnectionHandle, Preference},
     transport::is_true,
     websocket::{Upgraded, has_just_gone_silent, send_watch},

@@ -293,6 +293,7 @@ impl Core {
                 Output::Notice(Notice::StreamingListsUnsupported) => {
                     self.reporter.memory.note_streaming_failure(&self.source.resource);
                 }
+                Output::Notice(Notice::CompressionPays) => self.client.note_slow_link(),
                 Output::Notice(notice) => {
                     if let (Notice::Bookmark, Some(object)) = (&notice, object) {
                         self.sink.deliver(Delivery::Bookmark(object));

@@ -13,6 +13,7 @@ use kube_vigil_proto::{
     BRIEF_WATCH, BadData, EventFramer, Failure, Format, Input, ListFrame, ListFramer, Page,
     Protocol, Request, Route, Scanned, Via, WatchFrame,
 };
+use tokio::time::Instant;
 
 use super::{
     probe::{Answer, Probe},
@@ -20,7 +21,10 @@ use super::{
 };
 use crate::{
     Client, Error, Result,
-    connect::{Compressible, ConnectionHandle, Preference, ResponseBody, Upgraded, send_watch},
+    connect::{
+        Compressible, ConnectionHandle, Preference, ResponseBody, Uncompressed, Upgraded,
+        send_watch,
+    },
     error::bad_data,
     failure::classify,
     wire::{media::format_of, status, table},
@@ -44,6 +48,27 @@ pub(super) struct Exchange {
     pub(super) format: Format,
     pub(super) handle: ConnectionHandle,
     state: State,
+    /// There is one during a list that could have been compressed.
+    stopwatch: Option<Stopwatch>,
+}
+
+/// Times the waits between a body's chunks. The wait for the first is the server's.
+#[derive(Default)]
+struct Stopwatch {
+    has_begun: bool,
+    waiting_since: Option<Instant>,
+}
+
+impl Stopwatch {
+    fn note(&mut self, chunk: &Poll<Result<Option<Bytes>>>, listener: &mut impl Listener) {
+        if let Poll::Ready(Ok(Some(chunk))) = chunk {
+            self.has_begun = true;
+            let waited = self.waiting_since.take().map(|since| since.elapsed()).unwrap_or_default();
+            listener.input(Input::Downloaded { bytes: chunk.len(), waited }, None);
+        } else if self.has_begun {
+            self.waiting_since.get_or_insert_with(Instant::now);
+        }
+    }
 }
 
 enum State {
@@ -97,7 +122,7 @@ impl Exchange {
                 Err(status::from_response(response).await)
             }
         };
-        Self { request, format, handle, state: State::Sending(send.boxed()) }
+        Self { request, format, handle, state: State::Sending(send.boxed()), stopwatch: None }
     }
 
     pub(super) fn probe(
@@ -110,7 +135,7 @@ impl Exchange {
             Ok(probe) => probe.start(client),
             Err(error) => (std::future::ready(Err(error)).boxed(), ConnectionHandle::default()),
         };
-        Self { request, format, handle, state: State::Probing(answer) }
+        Self { request, format, handle, state: State::Probing(answer), stopwatch: None }
     }
 
     /// Moves the request along, and reads none of the body.
@@ -138,10 +163,12 @@ impl Exchange {
             }),
             State::Answered(_) => self.accept(listener),
             State::List(body, framer) => {
-                ready!(poll_chunk(body, cx)).map(|chunk| read_list(framer, chunk, listener))
+                ready!(poll_chunk(body, &mut self.stopwatch, listener, cx))
+                    .map(|chunk| read_list(framer, chunk, listener))
             }
             State::Watch(body, framer, via) => {
-                ready!(poll_chunk(body, cx)).map(|chunk| read_watch(framer, chunk, *via, listener))
+                ready!(poll_chunk(body, &mut self.stopwatch, listener, cx))
+                    .map(|chunk| read_watch(framer, chunk, *via, &mut self.stopwatch, listener))
             }
         };
         match outcome {
@@ -162,6 +189,7 @@ impl Exchange {
         if let State::Answered(answer) = std::mem::replace(&mut self.state, State::Done) {
             let response = (*answer)?;
             listener.headers(response.headers());
+            self.stopwatch = response.extensions().get().map(|Uncompressed| Stopwatch::default());
             let route = route_of(&response, &self.handle);
             listener.input(Input::Accepted(route), None);
             let format = match response.extensions().get() {
@@ -215,9 +243,18 @@ enum Flow {
 }
 
 /// There is no chunk at a clean end.
-fn poll_chunk(body: &mut ResponseBody, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
-    let frame = ready!(Pin::new(body).poll_frame(cx)).transpose()?;
-    Poll::Ready(Ok(frame.map(|frame| frame.into_data().unwrap_or_default())))
+fn poll_chunk(
+    body: &mut ResponseBody,
+    stopwatch: &mut Option<Stopwatch>,
+    listener: &mut impl Listener,
+    cx: &mut Context<'_>,
+) -> Poll<Result<Option<Bytes>>> {
+    let chunk = Pin::new(body).poll_frame(cx).map_ok(|it| it.into_data().unwrap_or_default());
+    let chunk = chunk.map(Option::transpose);
+    if let Some(stopwatch) = stopwatch {
+        stopwatch.note(&chunk, listener);
+    }
+    chunk
 }
 
 fn read_list(
@@ -242,6 +279,7 @@ fn read_watch(
     framer: &mut EventFramer,
     chunk: Option<Bytes>,
     via: Via,
+    stopwatch: &mut Option<Stopwatch>,
     listener: &mut impl Listener,
 ) -> Result<Flow, BadData> {
     let emit = |frame: WatchFrame<'_>| match frame {
@@ -249,6 +287,7 @@ fn read_watch(
             listener.input(Input::Change(event_type, object.subject()), Some(&object));
         }
         WatchFrame::Bookmark(object) => {
+            *stopwatch = None;
             let ends_initial_events = object.ends_initial_events();
             listener.input(
                 Input::Bookmark { version: &object.version(), ends_initial_events },

@@ -93,7 +93,7 @@ impl Reporter {
                 }
                 Notice::Listed { objects, version: version() }
             }
-            proto::Notice::StreamingListsUnsupported => return,
+            proto::Notice::StreamingListsUnsupported | proto::Notice::CompressionPays => return,
             proto::Notice::Failed(step, failure) => self.failure(step, failure),
             proto::Notice::Bookmark => {
                 counters.bookmarks += 1;

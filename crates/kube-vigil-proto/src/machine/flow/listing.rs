@@ -8,6 +8,7 @@ use crate::{
     freshness::Moment,
     machine::{
         FirstSync, Machine, Phase, Plan,
+        download::Download,
         lists::{Pages, Priming},
         schedule::long_watch,
         strategy::{PollingCause, Strategy},
@@ -27,6 +28,7 @@ impl Machine {
         self.probes.list_started();
         self.retries.list_started();
         self.sync_progress.list_started();
+        self.download = Download::default();
         if self.is_taking_baseline() {
             self.view = View::default();
         }
@@ -91,10 +93,7 @@ impl Machine {
             Input::Bookmark { version, ends_initial_events: true } => {
                 let (stream, asked) = (priming.stream.clone(), *asked);
                 self.lists.retry_streaming();
-                self.quirks.streaming_list_worked();
-                if self.quirks.has_cached_reads() {
-                    self.strategy.streaming_list_worked();
-                }
+                self.note_streaming_works();
                 // Through a front this stream has no heartbeat, which the next one may have.
                 if stream.is_via(Via::Direct) {
                     self.phase = Phase::Watching(stream);
@@ -119,6 +118,28 @@ impl Machine {
         }
     }
 
+    fn note_streaming_works(&mut self) {
+        self.quirks.streaming_list_worked();
+        if self.quirks.has_cached_reads() {
+            self.strategy.streaming_list_worked();
+        }
+    }
+
+    pub(in crate::machine) fn on_downloaded(&mut self, bytes: usize, waited: Duration, now: Time) {
+        if self.stream().is_some() || !self.download.proves_slow(bytes, waited) {
+            return;
+        }
+        self.out.notify(Notice::CompressionPays);
+        // A relay's client may have asked for a form that only a watch gives.
+        let may_page = self.probes.may_list() && !self.is_relay();
+        if matches!(self.phase, Phase::Priming { .. }) && may_page && self.lists.streaming_is_slow()
+        {
+            // A server that cannot stream a list says so before the first object.
+            self.note_streaming_works();
+            self.ask_again(now);
+        }
+    }
+
     pub(in crate::machine) fn fall_back_to_pages(&mut self, now: Time) {
         self.lists.suspect_streaming();
         self.cancel(false, now);
@@ -133,6 +154,7 @@ impl Machine {
             return self.fail(Failure::BadData(BadData::NoVersion), now);
         }
         self.sync_progress.count_item(now);
+        self.download.count_item();
         if self.is_taking_baseline() {
             self.view.adopt(id);
         } else {

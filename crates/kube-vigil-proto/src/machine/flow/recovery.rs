@@ -71,6 +71,9 @@ impl Machine {
                     return self.fall_back_to_pages(now);
                 }
             }
+            Phase::Listing { .. } if self.lists.pages_failed(failure) => {
+                return self.ask_again(now);
+            }
             // A request that was never answered says nothing of an idle timeout.
             Phase::Watching(stream) if was_cut && self.held_up < LAGGING => {
                 let quiet_for = now.saturating_sub(stream.quiet_since());
