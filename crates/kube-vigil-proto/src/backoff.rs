@@ -94,9 +94,10 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// For one who does without when there is no turn to be had.
+    /// For one who does without when there is no turn to be had. Turns that were taken beyond those
+    /// are paid off first, for up to an hour.
     pub fn new(gap: Duration, burst: u32) -> Self {
-        Self { gap, burst, longest_wait: Duration::ZERO, rested_at: Time::ZERO }
+        Self { gap, burst, longest_wait: Duration::from_secs(3600), rested_at: Time::ZERO }
     }
 
     /// For one watch's attempts after early closes, whether or not those count as failures. Each

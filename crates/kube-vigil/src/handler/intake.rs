@@ -78,14 +78,19 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
                 ledger.push(Job::Change(change), is_wanted, self.monitor.now());
                 // The watch's own version stays below a deletion's, and the next leader would repeat it.
                 if is_seen_deletion {
-                    ledger.tracker.proved(id.resource_version());
+                    ledger
+                        .tracker
+                        .frontiers
+                        .edit(id.0.namespace(), |it| it.proved(id.resource_version()));
                 }
                 // Whoever hears that the view is live again may look at the lag next.
                 self.report_lag(&ledger);
             }
             Delivery::Synced => self.ledger().push(Job::Synced, true, self.monitor.now()),
             Delivery::Reached(version) => self.ledger().tracker.reached(version),
-            Delivery::Claimed { version, .. } => return self.ledger().tracker.proved(version),
+            Delivery::Claimed { version, .. } => {
+                return self.ledger().tracker.frontiers.edit("", |it| it.proved(version));
+            }
             Delivery::Verified => {
                 self.ledger().tracker.verified(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
             }
@@ -98,8 +103,23 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
         match delivery {
             Delivery::Change(_) => self.deliver(delivery),
             Delivery::Synced => self.ledger().note_listed(namespace),
+            Delivery::ListStarted => self.ledger().tracker.frontiers.list_started(namespace),
+            Delivery::Reached(version) => {
+                self.ledger().tracker.frontiers.edit(namespace, |it| it.reached(version));
+            }
+            Delivery::Claimed { version, .. } => {
+                self.ledger().tracker.frontiers.edit(namespace, |it| it.proved(version));
+            }
             _ => {}
         }
+    }
+
+    fn join(&mut self, namespace: &str, _: &Monitor) {
+        self.ledger().tracker.frontiers.join(namespace);
+    }
+
+    fn leave(&mut self, namespace: &str) {
+        self.ledger().tracker.frontiers.leave(namespace);
     }
 
     fn get_underway(&mut self) {

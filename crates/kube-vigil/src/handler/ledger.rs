@@ -81,7 +81,7 @@ impl<B: Body> Ledger<B> {
     pub(super) fn push(&mut self, mut job: Job<B>, is_wanted: bool, now: Time) {
         let is_initial = !self.is_synced && !self.pacing.is_lossless;
         let priority = if is_initial { Priority::Routine } else { Priority::Change };
-        let number = self.tracker.open(now);
+        let number = self.tracker.open(job.change().map_or("", |it| it.id.namespace()), now);
         let (key, exposed) = match &mut job {
             Job::Synced => {
                 (self.is_synced, self.tracker.is_skipping) = (true, false);
@@ -122,7 +122,8 @@ impl<B: Body> Ledger<B> {
 
     /// A deletion that the last leader may have left undone. These come before the watch's events.
     pub(super) fn inherit_deletion(&mut self, id: Identity, now: Time) {
-        let (key, number, turn) = (key(&id), self.tracker.open(now), self.queue.draw_turn());
+        let number = self.tracker.open(id.namespace(), now);
+        let (key, turn) = (key(&id), self.queue.draw_turn());
         let job = Job::Change(Change { verb: Verb::Deleted { inferred: true }, id, body: None });
         let priority = if self.pacing.is_lossless { Priority::Change } else { Priority::Routine };
         let (first, last, exposed, is_wanted) = (number, number, true, true);

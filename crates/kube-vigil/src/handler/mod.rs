@@ -6,6 +6,7 @@
 mod backlog;
 mod builder;
 mod dispatch;
+mod frontier;
 mod handling;
 mod intake;
 mod ledger;

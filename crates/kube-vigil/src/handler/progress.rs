@@ -7,7 +7,10 @@ use std::{
 
 use kube_vigil_proto::{Identity, Time};
 
-use super::backlog::{RecordKey, key};
+use super::{
+    backlog::{RecordKey, key},
+    frontier::{Frontier, Frontiers},
+};
 use crate::{
     checkpoint::{Progress, Record, Saved},
     engine::{Change, Verb},
@@ -15,9 +18,8 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct ProgressTracker {
-    /// For each waiting or running job, by its first event: the position just before that event,
-    /// and when it came.
-    outstanding: BTreeMap<u64, (Position, Time)>,
+    /// Each waiting or running job, by its first event.
+    outstanding: BTreeMap<u64, Arrival>,
     /// What an earlier run left pending and the watch has not mentioned since.
     interrupted: HashMap<RecordKey, Identity>,
     /// A skipped initial state is saved whole or not at all, so that no later start skips anything.
@@ -25,8 +27,7 @@ pub(super) struct ProgressTracker {
     received: u64,
     latest_done: u64,
     position: Position,
-    /// The server's version at the last proof, which the stream need not have reached.
-    proven: String,
+    pub(super) frontiers: Frontiers,
     /// The events up to this number are deletions that the last leader may have left undone.
     inherited: u64,
     /// What the checkpoint is to hold for a name once such a deletion is done.
@@ -37,15 +38,20 @@ pub(super) struct ProgressTracker {
     unsaved: Option<Unsaved>,
 }
 
+/// How things stood just before an event.
+struct Arrival {
+    position: Position,
+    /// What its own watch had reached in this run.
+    #[cfg_attr(not(feature = "reconcile"), expect(dead_code))]
+    frontier: Option<Arc<str>>,
+    at: Time,
+}
+
 /// A version, and the number of the last event that it covers.
 #[derive(Clone, Default)]
 struct Position {
     version: Option<Arc<str>>,
     covers: u64,
-    /// The watch has reached it, and it is not only what the checkpoint had.
-    is_of_this_run: bool,
-    /// A change has come that it does not cover, as in the middle of a list.
-    is_passed: bool,
     /// When a list or an audit last agreed with the events so far, in Unix seconds.
     verified_at: Option<u64>,
 }
@@ -98,9 +104,11 @@ impl ProgressTracker {
     }
 
     /// Numbers an event. It is outstanding until it is [closed](Self::close).
-    pub(super) fn open(&mut self, now: Time) -> u64 {
+    pub(super) fn open(&mut self, namespace: &str, now: Time) -> u64 {
         self.received += 1;
-        self.outstanding.insert(self.received, (self.position.clone(), now));
+        let frontier = self.frontiers.get(namespace).and_then(Frontier::streamed);
+        let arrival = Arrival { position: self.position.clone(), frontier, at: now };
+        self.outstanding.insert(self.received, arrival);
         self.received
     }
 
@@ -112,7 +120,7 @@ impl ProgressTracker {
     /// Turns a change into what the handler is owed, if an earlier run was interrupted at this
     /// object. Tells whether the handler may know of its UID already.
     pub(super) fn resume<B>(&mut self, key: &RecordKey, change: &mut Change<B>) -> bool {
-        self.position.is_passed = true;
+        self.frontiers.edit(change.id.namespace(), Frontier::note_change);
         match (self.interrupted.remove(key), change.verb) {
             (None, Verb::Added) => return false,
             (Some(_), Verb::Modified) => change.verb = Verb::Added,
@@ -125,34 +133,13 @@ impl ProgressTracker {
     /// Every event up to this version has been opened.
     pub(super) fn reached(&mut self, version: &str) {
         (self.position.version, self.position.covers) = (Some(version.into()), self.received);
-        (self.position.is_of_this_run, self.position.is_passed) = (true, false);
+        self.frontiers.edit("", |it| it.reached(version));
     }
 
-    /// Whether the watch's version covers every change that has come.
+    /// The version that an outstanding event's watch had reached before it.
     #[cfg(feature = "reconcile")]
-    pub(super) fn is_at_a_version(&self) -> bool {
-        !self.position.is_passed
-    }
-
-    /// Every event up to this version has been opened, though no watch could resume from it.
-    pub(super) fn proved(&mut self, version: &str) {
-        version.clone_into(&mut self.proven);
-    }
-
-    /// The version that the watch had reached before this outstanding event, or with none, by now.
-    #[cfg(feature = "reconcile")]
-    pub(super) fn version_before(&self, number: Option<u64>) -> Option<&str> {
-        let position = match number {
-            Some(number) => &self.outstanding.get(&number)?.0,
-            None => &self.position,
-        };
-        if !position.is_of_this_run {
-            return None;
-        }
-        let version = position.version.as_deref()?;
-        let is_proven_later =
-            number.is_none() && kube_vigil_proto::version::precedes(version, &self.proven);
-        Some(if is_proven_later { &self.proven } else { version })
+    pub(super) fn version_before(&self, number: u64) -> Option<&str> {
+        self.outstanding.get(&number)?.frontier.as_deref()
     }
 
     /// The events so far are all that this term takes over from the last.
@@ -176,7 +163,7 @@ impl ProgressTracker {
 
     /// The number of the oldest of them, and when it came.
     pub(super) fn oldest(&self) -> Option<(u64, Time)> {
-        self.outstanding.first_key_value().map(|(number, (_, at))| (*number, *at))
+        self.outstanding.first_key_value().map(|(number, arrival)| (*number, arrival.at))
     }
 
     /// The handler is about to see this UID. Gives the save that must come first.
@@ -232,8 +219,7 @@ impl ProgressTracker {
     }
 
     fn progress(&self) -> Progress {
-        let position =
-            self.outstanding.values().next().map_or(&self.position, |(before, _)| before);
+        let position = self.outstanding.values().next().map_or(&self.position, |it| &it.position);
         // The records lack an inherited deletion, so they are whole only once it is done.
         let is_whole = self.oldest().is_none_or(|(number, _)| number > self.inherited);
         Progress {

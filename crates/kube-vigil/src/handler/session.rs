@@ -8,6 +8,7 @@ use tokio::sync::Notify;
 use super::{
     Role,
     dispatch::{Calls, Dispatcher},
+    frontier::Frontiers,
     handling::{Controls, Tenure},
     intake::Intake,
     ledger::{Ledger, Pacing},
@@ -120,7 +121,10 @@ impl<K: Send + Sync + 'static> Plan<K> {
         // A term knows what it begins with, so it has no initial state to skip.
         let is_restored =
             takeover.is_some() || saved.as_ref().is_some_and(|it| it.header.is_some());
-        let tracker = ProgressTracker::new(saved.as_ref(), self.changes_only && !is_restored);
+        let mut tracker = ProgressTracker::new(saved.as_ref(), self.changes_only && !is_restored);
+        if monitor.has_members() {
+            tracker.frontiers = Frontiers::for_several_namespaces();
+        }
         let mut ledger = Ledger::new(tracker, self.pacing);
         if let Some(Takeover { term, deletions, seeds, successors }) = takeover {
             for id in deletions {

@@ -17,6 +17,8 @@ mod reconcile;
 
 mod stage;
 
+mod takeovers;
+
 mod wait;
 
 mod watch;

@@ -188,7 +188,6 @@ async fn what_cannot_keep_to_several_namespaces_refuses_them() {
     let stage = Stage::shared().await;
     let k8s = stage.client(stage.plane.addr()).await;
     let several = k8s.kind::<ConfigMap>().across_namespaces([&stage.namespace, "default"]);
-    let handler = several.watch_with(async |_| Ok::<_, String>(()));
     for outcome in [
         several.list().await.map(drop),
         several.clone().named("a").delete().await.map(drop),
@@ -196,7 +195,6 @@ async fn what_cannot_keep_to_several_namespaces_refuses_them() {
         several.clone().from_version("7").watch().next().await.unwrap().map(drop),
         several.clone().in_namespace("default").cache().await.map(drop),
         k8s.kind::<Node>().with_namespace_selector("a=b").cache().await.map(drop),
-        handler.leader_elect("lease").start().await.map(drop),
     ] {
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::InvalidInput);
     }

@@ -246,6 +246,48 @@ fn the_barrier_takes_a_probe_and_the_next_event_on_a_busy_kind() {
     assert_eq!((world.times_of(is_probe).len(), world.times_of(is_watch).len()), (200, 0));
 }
 
+fn as_a_cache(mut setup: Setup) -> Setup {
+    setup.settings.may_skip_backlog = true;
+    setup
+}
+
+#[test]
+fn a_cache_passes_the_barrier_in_a_tenth_of_a_second_on_a_quiet_kind() {
+    for server in servers() {
+        for protocol in [Protocol::Http2, Protocol::Http1] {
+            let mut world = settled(&as_a_cache(Setup { protocol, ..server.clone() }), 0);
+            for _ in 0..200 {
+                world.write_any(false);
+                world.cluster.store.version += 1;
+                assert!(world.catch_up() < millis(100));
+                assert!(world.is_right());
+                let pause = between(&mut world.rng, millis(500), secs(4));
+                world.run(pause);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_busy_cache_needs_no_list_for_the_barrier() {
+    let mut world = settled(&as_a_cache(Setup { write_gap: Some(millis(10)), ..current() }), 0);
+    (0..200).for_each(|_| assert!(world.catch_up() < millis(100)));
+    assert_eq!(world.times_of(is_audit).len(), 0);
+}
+
+#[test]
+fn barriers_without_end_keep_their_lists_to_a_thirtieth_of_the_time_and_put_off_no_audit() {
+    let mut world = settled(&as_a_cache(current()), 0);
+    let (until, list_takes) = (world.now + secs(900), 2 * world.setup.latency);
+    while world.now < until {
+        world.cluster.store.version += 1;
+        assert!(world.catch_up() < millis(2500));
+    }
+    let listing = list_takes * world.times_of(is_audit).len() as u32;
+    assert!((secs(1)..secs(900) / 30 + secs(2)).contains(&listing), "{listing:?}");
+    assert!(world.audits() > 0);
+}
+
 #[test]
 fn a_barrier_that_cannot_be_passed_costs_nothing_after_its_deadline() {
     let mut world = settled(&Setup { bend: Bend::NoProbes, ..current() }, 0);

@@ -8,6 +8,8 @@
 //!     "undone": [["DELETED", "NAMESPACE", "NAME", "UID", "VERSION", "SINCE"]]
 //! }}}
 //! ```
+//!
+//! A query with several namespaces has a mark for each, under `namespaces` in its own.
 
 use std::collections::BTreeMap;
 
@@ -41,6 +43,7 @@ pub(super) struct Annotation {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Mark {
+    #[serde(skip_serializing_if = "Scope::is_empty")]
     pub(super) scope: Scope,
     pub(super) version: String,
     /// As `version`, for deletions alone. Only they need the server's history, and a long backlog of
@@ -57,6 +60,10 @@ pub(super) struct Mark {
     /// The annotation's author has no such watch, and keeps the mark for a replica that has.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) foreign: bool,
+    /// With these, the mark's own `deletions` is a *floor*: any namespace that has no mark here was
+    /// first listed after that version. It is empty if the handler knows nothing of any other.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) namespaces: BTreeMap<String, Mark>,
 }
 
 /// A watch's resource, and its namespace and name if it has one.
@@ -73,13 +80,30 @@ impl Annotation {
     /// selector, that is where the last queries for such objects were, or where it began if that
     /// is earlier. There is none if no leader has had such objects.
     pub(super) fn start_for(&self, id: &str, initial: Mark) -> Option<Mark> {
-        if let Some(own) = self.marks.get(id) {
-            return Some(own.clone());
+        match self.marks.get(id) {
+            Some(own) => Some(own.clone()),
+            None => self.after_precursors(initial),
         }
+    }
+
+    /// The same for one of several namespaces, which is in the scope of `initial`.
+    pub(super) fn start_in(&self, id: &str, namespace: &str, initial: Mark) -> Option<Mark> {
+        let Some(whole) = self.marks.get(id) else {
+            let mut mark = self.after_precursors(initial)?;
+            mark.undone.retain(|it| it.identity().namespace() == namespace);
+            return Some(mark);
+        };
+        let own = whole.namespaces.get(namespace).cloned();
+        Some(own.unwrap_or_else(|| whole.for_newcomer(&initial.deletions)))
+    }
+
+    fn after_precursors(&self, initial: Mark) -> Option<Mark> {
         let precursors = self.marks.values().filter(|mark| mark.scope.overlaps(&initial.scope));
         let (older, latest): (Vec<_>, Vec<_>) = precursors.partition(|mark| mark.foreign);
         let precursors = if latest.is_empty() { older } else { latest };
-        (!precursors.is_empty()).then(|| precursors.into_iter().fold(initial, Mark::joined))
+        let namespace = initial.scope.1.clone();
+        let parts = precursors.iter().flat_map(|mark| mark.parts_for(namespace.as_deref()));
+        (!precursors.is_empty()).then(|| parts.fold(initial, Mark::joined))
     }
 
     /// The marks of other watches than ours, the latest first, for as far as there is room.
@@ -96,6 +120,14 @@ impl Annotation {
 }
 
 impl Scope {
+    pub(super) fn in_namespace(&self, namespace: &str) -> Self {
+        Self(self.0.clone(), Some(namespace.into()), self.2.clone())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     fn overlaps(&self, other: &Self) -> bool {
         let may_agree = |one: &Option<String>, other: &Option<String>| {
             one.is_none() || other.is_none() || one == other
@@ -105,20 +137,95 @@ impl Scope {
 }
 
 impl Mark {
+    /// For a new term, which has yet to end and has this watch.
+    pub(super) fn resumed(mut self) -> Self {
+        (self.last, self.foreign) = (false, false);
+        self.namespaces.values_mut().for_each(|mark| mark.last = false);
+        self
+    }
+
+    /// The mark of a namespace that has none under ours: all its objects are yet to be handled.
+    fn for_newcomer(&self, listed_at: &str) -> Self {
+        let deletions = if self.deletions.is_empty() { listed_at } else { &self.deletions };
+        Self { deletions: deletions.into(), initial: true, ..Self::default() }
+    }
+
+    /// That of one namespace. The empty one stands for a query's only watch.
+    pub(super) fn part(&self, namespace: &str) -> Option<&Self> {
+        if namespace.is_empty() { Some(self) } else { self.namespaces.get(namespace) }
+    }
+
+    /// The marks that speak of this namespace, or of any.
+    fn parts_for(&self, namespace: Option<&str>) -> Vec<&Self> {
+        match namespace {
+            Some(namespace) => vec![self.namespaces.get(namespace).unwrap_or(self)],
+            None => self.namespaces.values().chain([self]).collect(),
+        }
+    }
+
+    pub(super) fn advance<B: Body>(&mut self, ledger: &Ledger<B>, bytes: usize, has_ended: bool) {
+        self.advance_in("", ledger.waiting().collect(), &ledger.tracker, bytes, has_ended);
+    }
+
+    /// For a query with several namespaces. One that has left keeps its mark until its deletions are done.
+    pub(super) fn advance_each<B: Body>(
+        &mut self,
+        ledger: &Ledger<B>,
+        bytes: usize,
+        has_ended: bool,
+    ) {
+        let (tracker, frontiers) = (&ledger.tracker, &ledger.tracker.frontiers);
+        let mut waiting = BTreeMap::<_, Vec<_>>::new();
+        for (number, change) in ledger.waiting() {
+            waiting.entry(change.id.namespace()).or_default().push((number, change));
+        }
+        for (namespace, version) in frontiers.listed() {
+            if !self.namespaces.contains_key(namespace) {
+                self.namespaces.insert(namespace.into(), self.for_newcomer(version));
+            }
+        }
+        self.namespaces.retain(|namespace, _| {
+            let has_left = ledger.is_synced() && frontiers.get(namespace).is_none();
+            !has_left || waiting.contains_key(&**namespace)
+        });
+        let bytes = bytes / waiting.len().max(1);
+        for (namespace, mark) in &mut self.namespaces {
+            let waiting = waiting.remove(&**namespace).unwrap_or_default();
+            mark.advance_in(namespace, waiting, tracker, bytes, has_ended);
+        }
+        // What still waits is of a namespace that has no mark.
+        if !waiting.is_empty() || frontiers.is_amid_a_first_list() {
+            return;
+        }
+        if has_ended && ledger.is_synced() {
+            self.deletions.clear();
+        } else if let Some(floor) = frontiers.floor() {
+            self.deletions = floor.into();
+        }
+    }
+
     /// Each version stays where it is while the changes that fit into `bytes` do not reach past the
     /// first list.
-    pub(super) fn advance<B: Body>(&mut self, ledger: &Ledger<B>, bytes: usize, has_ended: bool) {
+    fn advance_in<B>(
+        &mut self,
+        namespace: &str,
+        waiting: Vec<(u64, &Change<B>)>,
+        tracker: &ProgressTracker,
+        bytes: usize,
+        has_ended: bool,
+    ) {
+        let Some(frontier) = tracker.frontiers.get(namespace) else { return };
         let (deletions, others): (Vec<_>, Vec<_>) =
-            ledger.waiting().partition(|(_, change)| matches!(change.verb, Verb::Deleted { .. }));
+            waiting.into_iter().partition(|(_, it)| matches!(it.verb, Verb::Deleted { .. }));
         for (waiting, are_deletions) in [(deletions, true), (others, false)] {
-            let (undone, first_left_out) = fit(waiting, &ledger.tracker, bytes / 2);
-            let Some(version) = ledger.tracker.version_before(first_left_out) else { continue };
+            let (undone, first_left_out) = fit(waiting, tracker, bytes / 2);
+            let version = first_left_out.map_or(frontier.latest(), |it| tracker.version_before(it));
+            let Some(version) = version else { continue };
             self.undone.retain(|it| it.is_deletion() != are_deletions);
             self.undone.extend(undone);
             if are_deletions {
                 self.deletions = version.into();
-                self.last =
-                    has_ended && first_left_out.is_none() && ledger.tracker.is_at_a_version();
+                self.last = has_ended && first_left_out.is_none() && frontier.is_at_a_version();
             } else {
                 (self.version, self.initial) = (version.into(), false);
             }
@@ -159,7 +266,7 @@ fn fit<B>(
     waiting.sort_unstable_by_key(|(number, _)| *number);
     let mut undone = Vec::new();
     for (number, Change { verb, id, .. }) in waiting {
-        let since = tracker.version_before(Some(number)).unwrap_or_default();
+        let since = tracker.version_before(number).unwrap_or_default();
         let parts = [verb.as_str(), id.namespace(), id.name(), id.uid(), id.version(), since];
         let Some(left) = bytes.checked_sub(parts.iter().map(|part| part.len() + 4).sum()) else {
             return (undone, Some(number));

@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{
-    annotation::{Annotation, BYTES_FOR_UNDONE, Mark},
-    history::History,
+    annotation::{Annotation, BYTES_FOR_UNDONE},
     standby::Standby,
+    tracks::Tracks,
 };
 use crate::{handler::intake::Intake, lease::Handover};
 
@@ -28,7 +28,7 @@ struct State<K> {
     /// A holder that leaves no annotation, such as an older release, may have handled more than it says.
     saw_a_stranger: bool,
     /// By the id of the watch.
-    histories: BTreeMap<String, Arc<Mutex<History>>>,
+    tracks: BTreeMap<String, Tracks>,
     /// There are none until the term's own watches have started.
     intakes: Vec<Arc<Intake<K>>>,
     /// No more calls are made in this term.
@@ -52,7 +52,7 @@ impl<K> LeaseHandover<K> {
         let mut state = self.state.lock();
         state.annotation();
         state.saw_a_stranger = false;
-        (state.histories, state.intakes) = (BTreeMap::new(), intakes);
+        (state.tracks, state.intakes) = (BTreeMap::new(), intakes);
     }
 
     pub(super) fn end_session(&self) {
@@ -97,28 +97,27 @@ impl<K> State<K> {
             inherited,
             has_seen_the_lease: false,
             saw_a_stranger: false,
-            histories: standbys
-                .iter()
-                .map(|it| (it.monitor.id().into(), it.history.clone()))
-                .collect(),
+            tracks: standbys.iter().map(|it| (it.monitor.id().into(), it.tracks.clone())).collect(),
             intakes: Vec::new(),
             has_ended: false,
         }
     }
 
     fn annotation(&mut self) -> Annotation {
-        if !self.histories.is_empty() {
-            self.ours.marks = self.inherited.foreign_marks(|id| self.histories.contains_key(id));
+        if !self.tracks.is_empty() {
+            self.ours.marks = self.inherited.foreign_marks(|id| self.tracks.contains_key(id));
         }
-        for (id, history) in &self.histories {
-            let initial = history.lock().initial_mark();
-            let mark = self.inherited.start_for(id, initial.clone()).unwrap_or(initial);
-            self.ours.marks.insert(id.clone(), Mark { last: false, foreign: false, ..mark });
+        for (id, tracks) in &self.tracks {
+            self.ours.marks.insert(id.clone(), tracks.first_mark(&self.inherited));
         }
         for intake in &self.intakes {
             if let Some(mark) = self.ours.marks.get_mut(intake.monitor.id()) {
                 let bytes = BYTES_FOR_UNDONE / self.intakes.len();
-                mark.advance(&intake.ledger(), bytes, self.has_ended);
+                if intake.monitor.has_members() {
+                    mark.advance_each(&intake.ledger(), bytes, self.has_ended);
+                } else {
+                    mark.advance(&intake.ledger(), bytes, self.has_ended);
+                }
             }
         }
         self.ours.clone()
@@ -142,9 +141,9 @@ impl<K: Send + Sync> Handover for LeaseHandover<K> {
         else {
             return;
         };
-        for (id, history) in &state.histories {
+        for (id, tracks) in &state.tracks {
             if let Some(mark) = annotation.marks.get(id) {
-                history.lock().forget_done(mark);
+                tracks.forget_done(mark);
             }
         }
         state.inherited = annotation;

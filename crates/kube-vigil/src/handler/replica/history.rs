@@ -56,6 +56,11 @@ pub(super) struct Inheritance {
 }
 
 impl Inheritance {
+    pub(super) fn extend(&mut self, other: Self) {
+        self.deletions.extend(other.deletions);
+        self.objects.extend(other.objects);
+    }
+
     /// Each change that may be undone, and whether it is a deletion.
     pub(super) fn changes(self, with_every_object: bool) -> impl Iterator<Item = (Identity, bool)> {
         let objects =
@@ -145,6 +150,14 @@ impl History {
         if precedes(&self.version, version) {
             version.clone_into(&mut self.version);
         }
+    }
+
+    pub(super) fn has_listed(&self) -> bool {
+        !self.first_version.is_empty()
+    }
+
+    pub(super) fn version(&self) -> &str {
+        &self.version
     }
 
     /// The mark of a watch that no leader has had.

@@ -14,20 +14,25 @@ mod handover;
 mod history;
 mod standby;
 mod takeover;
+mod tracks;
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use tokio::time::{sleep, timeout};
 
-use self::{annotation::Annotation, handover::LeaseHandover, standby::Standby};
+use self::{
+    annotation::Annotation,
+    handover::LeaseHandover,
+    standby::{Legacy, Standby},
+};
 use super::{
     Handling, Role,
     handling::{Controls, Tenure},
     session::{Plan, Prepared},
 };
 use crate::{
-    Error, Reason, Result,
+    Error, Monitor, Reason, Result,
     checkpoint::{Memory, Store},
     error::unfinished,
     lease::{Election, LeaseSettings, Term, Views},
@@ -74,6 +79,11 @@ pub(super) fn start<K: Send + Sync + 'static>(
     Ok(Handling::spawn(controls, replica.run(standbys)))
 }
 
+/// A namespace holds back only its own events, so the best of several decides who may lead.
+fn views_of<'a>(monitors: impl Iterator<Item = &'a Monitor>) -> Views {
+    Views::new(&Vec::from_iter(monitors.map(Monitor::at_best)))
+}
+
 impl<K: Send + Sync + 'static> Replica<K> {
     fn stand_by(&self) -> Result<Vec<Standby>> {
         let standbys: Vec<_> = self.plan.specs.iter().map(Standby::start).collect::<Result<_>>()?;
@@ -90,7 +100,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
     async fn run(mut self, mut standbys: Vec<Standby>) -> Result<()> {
         let signals = self.controls.signals.clone();
         loop {
-            let views = Views::new(standbys.iter().map(|standby| &standby.monitor));
+            let views = views_of(standbys.iter().map(|standby| &standby.monitor));
             let term = tokio::select! {
                 biased;
                 () = signals.to_stop() => break self.cut_short(),
@@ -134,7 +144,7 @@ impl<K: Send + Sync + 'static> Replica<K> {
         let Some(watches) = watches.transpose()? else { return Ok(()) };
         let session = self.plan.start(watches, &self.controls, tenure);
         let intakes = session.intakes();
-        let views = Views::new(intakes.iter().map(|intake| &intake.monitor));
+        let views = views_of(intakes.iter().map(|intake| &intake.monitor));
         self.handover.begin_session(intakes);
         drop(standbys);
 
@@ -183,26 +193,30 @@ impl<K: Send + Sync + 'static> Replica<K> {
         self.controls.signals.drain.cancelled().await;
         let mut trouble = "changes may be missing: the server has not answered".to_owned();
         let wait = async {
-            let inherited = self.handover.until(|_| true).await;
+            let mut inherited = self.handover.until(|_| true).await;
             // A leader with another query says nothing of our objects.
-            let mark_of = |standby: &Standby| inherited.marks.get(standby.monitor.id()).cloned();
-            let each = standbys.iter().map(|standby| standby.inherit(mark_of(standby)));
-            let inheritances = try_join_all(each).await?;
+            inherited.marks.retain(|id, _| standbys.iter().any(|it| it.monitor.id() == id));
             let mut owed = Vec::new();
-            for (standby, (inheritance, doubt)) in standbys.iter().zip(inheritances) {
-                if let Some(doubt) = doubt {
-                    return Err(unfinished(format!("deletions may be missing: {doubt}")));
+            let legacies = try_join_all(standbys.iter().map(|it| it.inherit(&inherited))).await?;
+            for (standby, legacies) in standbys.iter().zip(legacies) {
+                for legacy in legacies {
+                    let Legacy { namespace, has_left, is_initial, inheritance, doubt } = legacy;
+                    if let Some(doubt) = doubt {
+                        return Err(unfinished(format!("deletions may be missing: {doubt}")));
+                    }
+                    let changes = inheritance.changes(is_initial && !self.plan.changes_only);
+                    owed.extend(changes.map(|it| (standby, namespace.clone(), has_left, it)));
                 }
-                let is_initial = mark_of(standby).is_none_or(|it| it.initial);
-                let changes = inheritance.changes(is_initial && !self.plan.changes_only);
-                owed.extend(changes.map(|change| (&standby.monitor, change)));
             }
             let is_all_handled = |annotation: &Annotation| {
-                owed.retain(|(watch, (id, is_deletion))| {
-                    !annotation
-                        .marks
-                        .get(watch.id())
-                        .is_some_and(|mark| mark.is_past(id, *is_deletion))
+                owed.retain(|(standby, namespace, has_left, (id, is_deletion))| {
+                    let Some(whole) = annotation.marks.get(standby.monitor.id()) else {
+                        return true;
+                    };
+                    match whole.part(namespace) {
+                        Some(mark) => *has_left || !mark.is_past(id, *is_deletion),
+                        None => !has_left,
+                    }
                 });
                 trouble = format!(
                     "no leader has told of handling {} event(s); the next gets them",

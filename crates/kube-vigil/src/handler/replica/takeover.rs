@@ -27,10 +27,12 @@ pub(super) async fn prepare(
     let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
     let (mut takeover, mut doubt) = (Takeover::default(), None);
     if written_by != Some(&inherited.term) {
-        let initial = standby.history.lock().initial_mark();
-        let mark = inherited.start_for(standby.monitor.id(), initial);
-        let (inheritance, cause) = standby.inherit(mark).await?;
-        (takeover, doubt) = (join(saved, inheritance, changes_only), cause);
+        let mut inheritance = Inheritance::default();
+        for legacy in standby.inherit(inherited).await? {
+            inheritance.extend(legacy.inheritance);
+            doubt = doubt.or(legacy.doubt);
+        }
+        takeover = join(saved, inheritance, changes_only);
     }
     watch.takeover = Some(Takeover { term: term.into(), ..takeover });
     let resource = standby.monitor.subject().0;

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube_vigil::{Cache, Confirmation, Deletion, DurationExt, ErrorKind, State, Unproven};
 use serde_json::json;
@@ -9,7 +10,7 @@ use testkit::{
     ControlPlane, Nginx, PATIENCE, Proxy, Relay, Seen, configmap, eventually, path, soon,
 };
 
-use crate::stage::{Stage, is_probe};
+use crate::stage::{Consumer, Stage, is_probe};
 
 const LIMIT: Duration = Duration::from_secs(5);
 
@@ -231,7 +232,7 @@ async fn watches_over_websockets_share_their_probes_too() {
 }
 
 #[tokio::test]
-async fn neither_reach_nor_catch_up_takes_a_list() {
+async fn neither_reach_nor_catch_up_fetches_an_object() {
     let stage = Stage::shared().await;
     let proxy = Proxy::start(stage.plane);
     stage.create("a").await;
@@ -244,10 +245,44 @@ async fn neither_reach_nor_catch_up_takes_a_list() {
     cache.catch_up(PATIENCE).await.unwrap();
     assert_eq!((outcome, cache.len().unwrap()), (Deletion::Removed, 0));
     let is_light = |request: &Seen| {
-        request.is_watch() || request.is_etcd_check() || request.param("limit") == Some("1")
+        request.is_watch() || request.header("accept").unwrap().contains("PartialObjectMetadata")
     };
     let heavy = proxy.requests().into_iter().skip(before).filter(|it| !is_light(it));
     assert_eq!(Vec::from_iter(heavy.map(|it| format!("{it:?}"))), [""; 0], "{:?}", cache.health());
+    assert_eq!(cache.health().counters.lists, 1);
+}
+
+#[tokio::test]
+async fn an_object_that_came_and_went_before_the_barrier_is_heard_of_and_never_read() {
+    let stage = Stage::shared().await;
+    // At 1 a watch's events pass up to a deletion, and at 2 all do.
+    let (proxy, (open, level)) = (Proxy::start(stage.plane), tokio::sync::watch::channel(0));
+    proxy.script(move |call| {
+        let (is_held, level) = (call.is_watch() && !call.is_streaming_list(), level.clone());
+        let pass = move |event: std::io::Result<bytes::Bytes>| {
+            let is_deletion = event.iter().any(|it| it.windows(7).any(|word| word == b"DELETED"));
+            let mut level = level.clone();
+            async move {
+                let _ = level.wait_for(|it| !is_held || *it > u8::from(is_deletion)).await;
+                event
+            }
+        };
+        async move { call.forward().await.take_lines(usize::MAX).map_body(|all| all.then(pass)) }
+    });
+    let cache = stage.via(proxy.addr()).await.cache().await.unwrap();
+    let mut subscriber = Consumer::synced(cache.subscribe()).await;
+    stage.create("brief").await;
+    stage.delete("brief").await;
+    cache.catch_up(PATIENCE).await.unwrap();
+    assert_eq!(cache.health().confirmed_by, Some(Confirmation::Audit));
+
+    open.send_replace(1);
+    soon("the addition", cache.monitors()[0].until(|it| it.counters.events == 1)).await.unwrap();
+    assert!(cache.get(&stage.namespace, "brief").unwrap().is_none());
+    open.send_replace(2);
+    subscriber.next().await;
+    subscriber.next().await;
+    assert_eq!(subscriber.take_log(), ["ADDED brief", "DELETED brief"]);
 }
 
 #[tokio::test]

@@ -5,4 +5,5 @@ mod freshness;
 mod mirror;
 mod reading;
 mod refusals;
+mod slow_link;
 mod subscribers;

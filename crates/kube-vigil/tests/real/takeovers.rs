@@ -1,0 +1,149 @@
+//! A handler in several namespaces misses nothing when another replica takes over.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures_util::StreamExt;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube_vigil::{
+    Client, DurationExt, ErrorKind, Handling, NamespaceSet, Verb, lease::LeaseSettings,
+};
+use parking_lot::Mutex;
+use testkit::{Relay, User, eventually, soon};
+
+use crate::stage::Stage;
+
+struct Tenants {
+    /// The first holds the Lease.
+    stages: Vec<Stage<'static>>,
+    user: User,
+}
+
+struct Replica {
+    handling: Handling,
+    link: Relay,
+    set: NamespaceSet,
+    heard: Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl Tenants {
+    /// Each has a ConfigMap of that name, and all but one named `refused` may be read.
+    async fn new(names: &[&str]) -> Self {
+        let (mut stages, user) = (Vec::new(), Stage::shared().await.plane.user());
+        for name in names {
+            let stage = Stage::shared().await;
+            stage.create(name).await;
+            if *name != "refused" {
+                stage.admin.grant(&user, &stage.namespace, "configmaps", &["list", "watch"]).await;
+            }
+            stages.push(stage);
+        }
+        let Stage { admin, namespace, .. } = &stages[0];
+        admin.grant(&user, namespace, "leases.coordination.k8s.io", &["*"]).await;
+        Self { stages, user }
+    }
+
+    fn names(&self, indexes: &[usize]) -> Vec<&String> {
+        indexes.iter().map(|index| &self.stages[*index].namespace).collect()
+    }
+
+    /// It wants only changes, and with `is_broken` fails at each deletion.
+    async fn replica(&self, namespaces: &[usize], is_broken: bool) -> Replica {
+        let Stage { plane, namespace, .. } = &self.stages[0];
+        let (link, set) = (Relay::start(plane.addr()), NamespaceSet::new());
+        set.replace(self.names(namespaces)).unwrap();
+        let kubeconfig = plane.kubeconfig_as(link.addr(), &self.user);
+        let k8s = Client::builder().kubeconfig(kubeconfig).build().await.unwrap();
+        let heard = Arc::<Mutex<BTreeSet<_>>>::default();
+        let log = heard.clone();
+        let handler = k8s.kind::<ConfigMap>().across_namespace_set(&set).watch_with(move |event| {
+            let change = event.verb().zip(event.id());
+            log.lock().extend(change.map(|(verb, id)| format!("{} {}", verb.as_str(), id.name())));
+            let fails = is_broken && matches!(event.verb(), Some(Verb::Deleted { .. }));
+            std::future::ready(if fails { Err("broken") } else { Ok(()) })
+        });
+        let lease = LeaseSettings::named("lead").in_namespace(namespace).duration(8.seconds());
+        let handling = handler.changes_only().leader_elect(lease).start().await.unwrap();
+        Replica { handling, link, set, heard }
+    }
+
+    async fn until_marked(&self, index: usize, is_marked: bool) {
+        let Stage { admin, namespace, .. } = &self.stages[0];
+        let lease = format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/lead");
+        eventually("the Lease's marks to change", async || {
+            let annotations = admin.get(&lease).await["metadata"]["annotations"].to_string();
+            annotations.contains(&self.stages[index].namespace) == is_marked
+        })
+        .await;
+    }
+}
+
+impl Replica {
+    async fn leads(self) -> Self {
+        let mut roles = self.handling.roles().filter(|it| std::future::ready(it.is_leader()));
+        soon("the Lease", roles.next()).await.unwrap();
+        self
+    }
+
+    async fn hears(&self, events: &[&str]) {
+        let has_all = async || events.iter().all(|it| self.heard.lock().contains(*it));
+        eventually(&format!("{events:?}"), has_all).await;
+    }
+}
+
+#[tokio::test]
+async fn after_a_crash_the_standby_gets_what_was_undone_and_who_joined_and_left() {
+    let tenants = Tenants::new(&["stays", "leaves", "joins", "refused", "quiet"]).await;
+    let stays = &tenants.stages[0];
+    let leader = tenants.replica(&[0, 1, 3, 4], true).await.leads().await;
+    let standby = tenants.replica(&[0, 1, 3, 4], false).await;
+    soon("the standby", standby.handling.monitor().until(|it| it.objects == 3)).await.unwrap();
+    stays.create("failing").await;
+    leader.hears(&["ADDED failing"]).await;
+    stays.delete("failing").await;
+    leader.hears(&["DELETED failing"]).await;
+
+    leader.link.block();
+    stays.delete("stays").await;
+    standby.set.replace(tenants.names(&[0, 2, 3, 4])).unwrap();
+    let owed = ["ADDED joins", "DELETED failing", "DELETED leaves", "DELETED stays"];
+    standby.hears(&owed).await;
+    tenants.until_marked(2, true).await;
+    tenants.until_marked(1, false).await;
+    standby.handling.shutdown().await.unwrap();
+    assert_eq!(Vec::from_iter(standby.heard.lock().clone()), owed);
+}
+
+#[tokio::test]
+async fn a_replica_that_was_not_watching_replays_a_namespace_that_joined_just_before_the_crash() {
+    let tenants = Tenants::new(&["first", "late"]).await;
+    let leader = tenants.replica(&[0], false).await.leads().await;
+    tenants.stages[0].touch("first").await;
+    leader.hears(&["MODIFIED first"]).await;
+    leader.set.insert(&tenants.stages[1].namespace).unwrap();
+    leader.hears(&["ADDED late"]).await;
+    leader.link.block();
+    tenants.stages[1].delete("late").await;
+
+    let next = tenants.replica(&[0, 1], false).await;
+    next.hears(&["DELETED late"]).await;
+    next.handling.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_namespace_that_left_unseen_or_is_refused_is_named_and_holds_up_no_other() {
+    for is_refused in [false, true] {
+        let tenants = Tenants::new(&["stays", "lost"]).await;
+        let (stays, lost) = (&tenants.stages[0], &tenants.stages[1]);
+        let leader = tenants.replica(&[0, 1], false).await.leads().await;
+        tenants.until_marked(1, true).await;
+        leader.handling.shutdown().await.unwrap();
+        stays.delete("stays").await;
+        lost.admin.grant(&tenants.user, &lost.namespace, "configmaps", &[]).await;
+
+        let next = tenants.replica(if is_refused { &[0, 1] } else { &[0] }, false).await;
+        next.hears(&["DELETED stays"]).await;
+        let error = next.handling.shutdown().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::HistoryLost);
+        assert!(error.to_string().contains(&lost.namespace), "{error}");
+    }
+}
