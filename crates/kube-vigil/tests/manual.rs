@@ -435,7 +435,7 @@ async fn namespaces_2(k8s: Client) -> Result<()> {
     const OWNER: &str = "example.com/website";
     let sites = k8s.kind::<Website>().cache().index("uid", |site| [site.uid().to_owned()]).await?;
     let copies = k8s.kind::<ConfigMap>().with_label_exists(OWNER).cache().await?;
-    let owners = sites.clone();
+    let owners = sites.last_known();
     let reconciler = sites.reconcile(publish).watches(&copies, move |copy| {
         let found = owners.by_index("uid", copy.label(OWNER).unwrap_or_default());
         found.unwrap_or_default().into_iter().map(|site| site.key())

@@ -55,9 +55,11 @@ async fn main() -> anyhow::Result<()> {
 
 async fn operator(k8s: &Client) -> kube_vigil::Result<Reconciler<Website>> {
     let namespace = k8s.default_namespace();
-    let sites = k8s.kind::<Website>().in_namespace(namespace).cache().await?;
-    let pages = k8s.kind::<ConfigMap>().in_namespace(namespace).cache().await?;
-    let servers = k8s.kind::<Deployment>().in_namespace(namespace).cache().await?;
+    let (sites, pages, servers) = tokio::try_join!(
+        k8s.kind::<Website>().in_namespace(namespace).cache(),
+        k8s.kind::<ConfigMap>().in_namespace(namespace).cache(),
+        k8s.kind::<Deployment>().in_namespace(namespace).cache(),
+    )?;
     let children = Children { pages: pages.clone(), servers: servers.clone() };
     let operator = sites.reconcile(move |site, cx| reconcile(site, cx, children.clone()));
     Ok(operator.owns(&pages).owns(&servers))

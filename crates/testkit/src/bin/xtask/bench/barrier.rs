@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use std::time::Duration;
 use testkit::{Writer, configmap, path};
 
+const OBJECTS: usize = 500;
+
 pub async fn measure(lab: &Lab) -> Result<String> {
     let mut table = Table::new("The barrier", &["Kind", "Writes seen", "`catch_up`, ms"]);
     for (name, is_busy, writes) in [("Quiet", false, 8 * lab.runs), ("Busy", true, 200 * lab.runs)]
@@ -23,6 +25,9 @@ async fn times(lab: &Lab, is_busy: bool, writes: usize) -> Result<Runs> {
     let (collection, other_kind) =
         (path("configmaps", &namespace), path("serviceaccounts", &namespace));
     admin.create(&other_kind, &serde_json::json!({"metadata": {"name": "other"}})).await;
+    for number in 1..OBJECTS {
+        admin.create(&collection, &configmap(&format!("map-{number}"), "1")).await;
+    }
     let _writer = is_busy.then(|| Writer::configmaps(&admin, &namespace));
     let mut command = plane.command(&lab.programs.catch_up, &lab.cluster.kubeconfig);
     command.arg(&namespace);
