@@ -48,7 +48,7 @@ jobs:
       - run: >-
           docker run --rm --volume "$PWD:/src" --workdir /src --env BASE_URL
           --env RUSTFLAGS="-C target-feature=-crt-static" rust:1.95-alpine sh -c
-          "apk add build-base nodejs npm patchelf python3 && cargo xtask package --base-url $BASE_URL"
+          "apk add build-base nodejs npm python3 && cargo xtask package --base-url $BASE_URL"
       - uses: actions/upload-artifact@v4
         with:
           name: musl-${{ matrix.runner }}

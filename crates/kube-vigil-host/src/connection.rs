@@ -23,6 +23,8 @@ static OPEN: Mutex<BTreeMap<Key, Weak<Connection>>> = Mutex::new(BTreeMap::new()
 /// All that decides which cluster is found.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
+    /// A forked child cannot use its parent's connections.
+    process: u32,
     settings: (String, Option<String>, String),
     variables: BTreeMap<String, String>,
     directory: Option<PathBuf>,
@@ -40,6 +42,7 @@ impl Connection {
         let Options { kubeconfig, kubeconfig_text, context, .. } = options;
         let files = kubeconfigs(options, &host.variables);
         let key = Key {
+            process: std::process::id(),
             settings: (kubeconfig.clone(), kubeconfig_text.clone(), context.clone()),
             variables: host.variables.clone(),
             directory: env::current_dir().ok(),

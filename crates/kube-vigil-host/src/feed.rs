@@ -83,7 +83,12 @@ impl Feed {
         open.source.lag().max(open.busy_since.map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
-    pub(crate) fn close(&self) {
+    pub(crate) fn is_open(&self) -> bool {
+        self.open.lock().is_some()
+    }
+
+    /// Ends it, and leaves its session open.
+    pub fn close(&self) {
         let _runtime = self.runtime.enter();
         if let Some(open) = self.open.lock().take() {
             open.waker.wake();

@@ -1,6 +1,6 @@
 //! Objects and events as the host language gets them.
 
-use kube_vigil::{ApiKind, Verb};
+use kube_vigil::{ApiKind, ObjectId, Verb};
 
 use crate::{Event, Object};
 
@@ -12,9 +12,19 @@ pub fn to_json(object: &Object) -> String {
 }
 
 /// A deletion of which no state is known gets an object with just the name, the UID and the version.
+fn object_of(event: &Event, id: &ObjectId, kind: &ApiKind) -> String {
+    event.object().map_or_else(|| id.to_object(kind).to_string(), to_json)
+}
+
+/// A line of a watch, or nothing for the end of the initial state.
+pub(crate) fn as_the_server_sends(event: &Event, kind: &ApiKind) -> String {
+    let Some((verb, id)) = event.verb().zip(event.id()) else { return String::new() };
+    format!("{{\"type\":\"{}\",\"object\":{}}}\n", verb.as_str(), object_of(event, id, kind))
+}
+
 pub(crate) fn of_event(event: &Event, kind: &ApiKind) -> String {
     let Some((verb, id)) = event.verb().zip(event.id()) else { return SYNCED.into() };
-    let object = event.object().map_or_else(|| id.to_object(kind).to_string(), to_json);
+    let object = object_of(event, id, kind);
     match verb {
         Verb::Deleted { inferred } => {
             format!(r#"{{"type":"DELETED","inferred":{inferred},"object":{object}}}"#)

@@ -15,6 +15,7 @@ mod kind;
 mod logs;
 mod mirror;
 mod options;
+mod request;
 mod session;
 mod status;
 mod store;

@@ -6,14 +6,14 @@ use std::{
 };
 
 use futures_util::{StreamExt, TryStreamExt};
-use kube_vigil::{ApiKind, Client, ErrorKind, Lookup, Query, State};
+use kube_vigil::{ApiKind, Client, ErrorKind, Lookup, Query, State, relay::LogRequest};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{runtime::Handle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Feed, Host, Mirror, Result,
+    Error, Event, Feed, Host, Mirror, Result,
     connection::Connection,
     error::invalid,
     expiry,
@@ -30,6 +30,8 @@ use crate::{
 pub struct Session {
     purpose: Purpose,
     subject: Subject,
+    /// Another client's request to follow a log, which takes the place of the subject.
+    pub(crate) log: Option<LogRequest>,
     pub(crate) options: Options,
     host: Host,
     /// Each timeout counts from that time, so it includes connecting and looking up the kind.
@@ -72,6 +74,7 @@ impl Session {
         Ok(Self {
             purpose,
             subject,
+            log: None,
             options,
             host,
             started,
@@ -85,6 +88,14 @@ impl Session {
 
     /// Starts a watch, which a slow program slows down. Each event is applied to `mirror` as it is taken.
     pub async fn watch(&self, mirror: Option<Mirror>) -> Result<Arc<Feed>> {
+        self.watch_as(mirror, json::of_event).await
+    }
+
+    pub(crate) async fn watch_as(
+        &self,
+        mirror: Option<Mirror>,
+        render: fn(&Event, &ApiKind) -> String,
+    ) -> Result<Arc<Feed>> {
         let limit = self.options.timeout.map_or(Duration::MAX, |limit| limit.0);
         self.run(async {
             let query = timeout(limit, self.query(None)).await;
@@ -98,8 +109,8 @@ impl Session {
             let events =
                 expiry::end_after(watch, self.time_left(limit)).map_ok(
                     move |event| match &mirror {
-                        Some(mirror) => json::of_event(&mirror.apply(event), &kind),
-                        None => json::of_event(&event, &kind),
+                        Some(mirror) => render(&mirror.apply(event), &kind),
+                        None => render(&event, &kind),
                     },
                 );
             Ok(self.open_feed(events.boxed()))
@@ -205,7 +216,9 @@ impl Session {
     pub(crate) fn open_feed(&self, source: impl Source) -> Arc<Feed> {
         let runtime = self.started.get().map_or_else(Handle::current, |started| started.1.clone());
         let feed = Arc::new(Feed::new(source, runtime));
-        self.feeds.lock().push(feed.clone());
+        let mut feeds = self.feeds.lock();
+        feeds.retain(|feed| feed.is_open());
+        feeds.push(feed.clone());
         feed
     }
 

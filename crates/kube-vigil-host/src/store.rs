@@ -11,7 +11,7 @@ use kube_vigil::{ApiKind, Cache, JsonPath, Subscription};
 use serde_json::Value;
 
 use crate::{
-    Feed, Object, Result, Session, error::invalid, feed::Source, json, options::Milliseconds,
+    Event, Feed, Object, Result, Session, error::invalid, feed::Source, json, options::Milliseconds,
 };
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,7 +31,7 @@ pub struct Found {
     lists: u64,
 }
 
-struct Changes(Subscription<Value>, ApiKind);
+struct Changes(Subscription<Value>, ApiKind, fn(&Event, &ApiKind) -> String);
 
 impl Session {
     /// Starts a cache, and gives it once it is complete.
@@ -57,9 +57,10 @@ impl Session {
         .await
     }
 
-    /// The objects of its cache as `ADDED`, then `SYNCED`, then the changes. A `MODIFIED` has `old`.
-    pub fn subscribe(&self, store: &Store) -> Arc<Feed> {
-        self.open_feed(Changes(store.cache.subscribe(), store.kind.clone()))
+    /// The objects of its cache as `ADDED`, then `SYNCED`, then the changes. A `MODIFIED` may have `old`.
+    pub fn subscribe(&self, store: &Store, with_old: bool) -> Arc<Feed> {
+        let render = if with_old { json::of_event_with_old } else { json::of_event };
+        self.open_feed(Changes(store.cache.subscribe(), store.kind.clone(), render))
     }
 }
 
@@ -107,7 +108,7 @@ impl Found {
 impl Source for Changes {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<String>>> {
         let polled = self.0.poll_next_unpin(cx).map_err(Into::into);
-        polled.map_ok(|event| json::of_event_with_old(&event, &self.1))
+        polled.map_ok(|event| self.2(&event, &self.1))
     }
 
     fn lag(&self) -> Duration {

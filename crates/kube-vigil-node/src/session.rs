@@ -50,7 +50,7 @@ impl Session {
 
     #[napi(catch_unwind)]
     pub fn subscribe(&self, store: &Store) -> Feed {
-        Feed(self.0.subscribe(&store.0))
+        Feed(self.0.subscribe(&store.0, true))
     }
 
     #[napi(catch_unwind)]

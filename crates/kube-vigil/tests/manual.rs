@@ -206,6 +206,14 @@ async fn connecting_1() -> Result<()> {
 }
 
 #[rustfmt::skip]
+async fn readme_cache() -> Result<()> {
+    let secrets = Client::infer().await?.kind::<Secret>().in_namespace("auth");
+    let tokens = secrets.max_staleness(30.seconds()).cache().await?;
+    let token = tokens.get("auth", "api")?;   // an error, rather than an old token
+    Ok(())
+}
+
+#[rustfmt::skip]
 async fn guarantees_1(k8s: Client) -> Result<()> {
     let tokens = k8s.kind::<Secret>().in_namespace("auth").max_staleness(30.seconds()).cache().await?;
 

@@ -262,7 +262,7 @@ pub fn conda_environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// Runs a command that must succeed.
-fn output_of(command: &mut Command) -> Result<String> {
+pub(crate) fn output_of(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let output = command.output().with_context(|| format!("cannot run {program}"))?;
     ensure!(

@@ -1,17 +1,18 @@
 //! `cargo xtask install-check`: what a new user does, outside the checkout.
 
 use crate::outside::{
-    K8S_OPENAPI, SMALLEST, cargo_in, crates_of, first_rust_block, new_crate, sees_pods, snapshot,
+    K8S_OPENAPI, SMALLEST, cargo_in, crates_of, first_rust_program, new_crate, sees_pods, snapshot,
     target_dir,
 };
 use crate::shell::{self, executable};
+use crate::without_rust::PYTHON_APPLICATION;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use testkit::{Assets, ControlPlane, Scratch};
+use testkit::{Assets, ControlPlane, Python, Scratch};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -47,7 +48,8 @@ async fn main() -> Result<(), kube::Error> {
 
 #[derive(Args)]
 pub struct Options {
-    /// Also install from the crates that `cargo package --workspace` builds, and beside kube
+    /// Also install from the crates that `cargo package --workspace` builds, beside kube, and by
+    /// pip from git
     #[arg(long)]
     pub packaged: bool,
 }
@@ -91,6 +93,12 @@ pub async fn run(options: &Options) -> Result<()> {
         let beside_kube = build(&beside_kube, "beside-kube", &patches)?;
         sees_pods(&plane, &mut plane.command(beside_kube, &plane.kubeconfig())).await?;
         println!("ok: a program on kube's default features still works with the library added");
+
+        let python = Python::empty(&scratch.fresh("python"))?;
+        shell::run(python.pip().arg(format!("git+{url}")).env("CARGO_TARGET_DIR", target_dir()))?;
+        let mut application = plane.command(&python.program, &plane.kubeconfig());
+        sees_pods(&plane, application.args(PYTHON_APPLICATION)).await?;
+        println!("ok: the Python module that pip has installed from git watches a real server");
     }
     crate::without_rust::check(&plane, &scratch).await
 }
@@ -127,7 +135,7 @@ fn build_readme_example(
 ) -> Result<PathBuf> {
     let readme =
         fs::read_to_string(repository.join("README.md")).context("cannot read README.md")?;
-    let program = first_rust_block(&readme).context("README.md has no Rust example")?;
+    let program = first_rust_program(&readme).context("README.md has no Rust example")?;
     let dependencies = [&format!("kube-vigil = {library}"), K8S_OPENAPI];
     let dir = new_crate(scratch, "readme-example", &dependencies, program)?;
 

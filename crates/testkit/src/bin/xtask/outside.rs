@@ -129,8 +129,8 @@ async fn prints(process: &mut Process, log: &Path, name: &str) -> Result<()> {
     }
 }
 
-pub fn first_rust_block(markdown: &str) -> Option<&str> {
-    let (_, rest) = markdown.split_once("```rust")?;
-    let (_, rest) = rest.split_once('\n')?;
-    Some(rest.split_once("```")?.0)
+pub fn first_rust_program(markdown: &str) -> Option<&str> {
+    let blocks = markdown.split("```rust").skip(1);
+    let mut blocks = blocks.filter_map(|rest| Some(rest.split_once('\n')?.1.split_once("```")?.0));
+    blocks.find(|block| block.contains("fn main"))
 }

@@ -9,12 +9,9 @@ use sha2::{Digest, Sha256};
 use std::env::consts::{ARCH, OS};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use testkit::{Node, NpmPlatform, Scratch, cache_dir, install_once};
+use testkit::{Node, NpmPlatform, PROGRAMS, Python, Scratch, copy_stripped};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const MATURIN: &str = "1.17.1";
-const PROGRAMS: [&str; 2] = ["kubectl-vigil", "kubectl_complete-vigil"];
 
 #[derive(Args, Default)]
 pub struct Options {
@@ -64,21 +61,13 @@ pub fn build(options: &Options, dist: &Path) -> Result<Artefacts> {
     let archive = write_archive(&programs, dist)?;
     let base_url = options.base_url.clone().unwrap_or(format!("file://{}", dist.display()));
     let krew_manifest = describe_archive(&archive, &base_url)?;
-    Ok(Artefacts { npm, alias, wheel: build_wheel(options.debug, dist)?, archive, krew_manifest })
+    let wheel =
+        Python::build_wheel(built.parent().context("the addon lies in a directory")?, dist)?;
+    Ok(Artefacts { npm, alias, wheel, archive, krew_manifest })
 }
 
 pub fn sha256(file: &Path) -> Result<String> {
     Ok(testkit::hex(&Sha256::digest(fs::read(file)?)))
-}
-
-fn copy_stripped(from: &Path, to: &Path) -> Result<()> {
-    fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
-    match OS {
-        // The symbols are in a file of their own.
-        "windows" => Ok(()),
-        "macos" => shell::run(Command::new("strip").arg("-x").arg(to)),
-        _ => shell::run(Command::new("strip").arg(to)),
-    }
 }
 
 fn pack_npm(scratch: &Scratch, addon: &Path, command: &Path, dist: &Path) -> Result<[PathBuf; 2]> {
@@ -157,45 +146,4 @@ fn describe_archive(archive: &Path, base_url: &str) -> Result<PathBuf> {
     let path = archive.with_file_name("vigil.yaml");
     fs::write(&path, format!("{manifest:#}\n"))?;
     Ok(path)
-}
-
-/// maturin works out which systems the program runs on, which the wheel's name must say.
-fn build_wheel(debug: bool, dist: &Path) -> Result<PathBuf> {
-    let environment = cache_dir()?.join(format!("maturin-{MATURIN}"));
-    install_once(&environment, || pip_install(&environment, &format!("maturin=={MATURIN}")))?;
-    let mut maturin = shell::as_from_a_shell(program_of(&environment, "maturin"));
-    maturin.args([
-        "build",
-        "--quiet",
-        "--bindings=bin",
-        "--strip",
-        "--manifest-path=crates/kubectl-vigil/Cargo.toml",
-    ]);
-    if debug {
-        // An install from outside the checkout has built the same dependencies there.
-        maturin.arg("--target-dir").arg(crate::outside::target_dir());
-    } else {
-        maturin.arg("--release");
-    }
-    shell::run(maturin.arg("--out").arg(dist))?;
-    let mut files = fs::read_dir(dist)?.flatten().map(|entry| entry.path());
-    files
-        .find(|file| file.extension().is_some_and(|it| it == "whl"))
-        .context("maturin wrote no wheel")
-}
-
-/// Makes a virtual environment that holds this package.
-pub fn pip_install(environment: &Path, package: &str) -> Result<()> {
-    shell::run(
-        Command::new(if cfg!(windows) { "python" } else { "python3" })
-            .args(["-m", "venv"])
-            .arg(environment),
-    )?;
-    let install =
-        ["install", "--quiet", "--disable-pip-version-check", "--only-binary=:all:", package];
-    shell::run(Command::new(program_of(environment, "pip")).args(install))
-}
-
-pub fn program_of(environment: &Path, name: &str) -> PathBuf {
-    environment.join(if cfg!(windows) { "Scripts" } else { "bin" }).join(executable(name))
 }

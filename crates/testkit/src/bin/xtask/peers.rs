@@ -29,11 +29,17 @@ pub struct Driver {
     pub program: PathBuf,
     /// The first argument, if `program` is an interpreter.
     pub script: Option<PathBuf>,
+    /// For a script in Python that has several modes: that mode, and where our package is installed.
+    pub python: Option<(&'static str, PathBuf)>,
 }
 
 impl Driver {
-    fn of(program: PathBuf) -> Self {
-        Self { program, script: None }
+    pub fn of(program: PathBuf) -> Self {
+        Self { program, script: None, python: None }
+    }
+
+    pub fn of_script(interpreter: PathBuf, script: PathBuf) -> Self {
+        Self { script: Some(script), ..Self::of(interpreter) }
     }
 
     /// Watches `configmaps`, `pods` or `secrets`.
@@ -45,7 +51,11 @@ impl Driver {
         namespace: &str,
     ) -> Command {
         let mut command = plane.command(&self.program, kubeconfig);
-        command.args(&self.script).args([resource, namespace]);
+        command.args(&self.script);
+        if let Some((mode, installed)) = &self.python {
+            command.arg(mode).env("PYTHONPATH", installed);
+        }
+        command.args([resource, namespace]);
         command
     }
 }
@@ -88,7 +98,7 @@ impl Peer {
 
 pub fn build_and_list(peers: &[Peer]) -> Result<()> {
     for peer in if peers.is_empty() { &Peer::ALL } else { peers } {
-        let Driver { program, script } = peer.build()?;
+        let Driver { program, script, .. } = peer.build()?;
         println!(
             "{}: {} {}",
             peer.title(),
@@ -140,7 +150,7 @@ fn build_rust(peer: &str) -> Result<PathBuf> {
 fn build_node(script: &str) -> Result<Driver> {
     let node = Node::locate()?;
     let dir = cached_build("peers/node", |dir| node.npm(dir, &["install"]).map(drop))?;
-    Ok(Driver { program: node.program, script: Some(dir.join(script)) })
+    Ok(Driver::of_script(node.program, dir.join(script)))
 }
 
 fn build_python(script: &str) -> Result<Driver> {
@@ -158,7 +168,7 @@ fn build_python(script: &str) -> Result<Driver> {
         ];
         shell::run(Command::new(dir.join(python)).args(install).current_dir(dir))
     })?;
-    Ok(Driver { program: dir.join(python), script: Some(dir.join(script)) })
+    Ok(Driver::of_script(dir.join(python), dir.join(script)))
 }
 
 /// Copies a directory of the checkout into the cache and runs `build` there, once for each

@@ -43,10 +43,12 @@ pub fn build_command(release: bool) -> Result<PathBuf> {
     Ok(command)
 }
 
-/// Builds the Node.js addon, and returns its path. The command's programs lie beside it.
+/// Builds the Node.js addon, and returns its path. The command's programs and the Python module lie
+/// beside it.
 pub fn build_addon(release: bool) -> Result<PathBuf> {
-    let both = ["--package", "kubectl-vigil", "--package", "kube-vigil-node"];
-    let [command] = build(release, if release { &both } else { &AS_FOR_TESTS }, ["kubectl-vigil"])?;
+    let shipped = ["-pkubectl-vigil", "-pkube-vigil-node", "-pkube-vigil-python"];
+    let [command] =
+        build(release, if release { &shipped } else { &AS_FOR_TESTS }, ["kubectl-vigil"])?;
     Ok(command.with_file_name(testkit::addon_file()))
 }
 

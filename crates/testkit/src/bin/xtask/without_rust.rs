@@ -2,14 +2,14 @@
 
 use crate::npm_apps;
 use crate::outside::sees_pods;
-use crate::package::{self, Artefacts, pip_install, program_of, sha256};
+use crate::package::{self, Artefacts, sha256};
 use crate::shell::{self, executable};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::{env, fs};
-use testkit::{ControlPlane, Node, Scratch};
+use testkit::{ControlPlane, Node, Python, Scratch};
 
 const WATCH: [&str; 6] = ["watch", "pods", "-n", "default", "-o", "json"];
 
@@ -18,6 +18,9 @@ const APPLICATION: &str = r#"
 import { watch } from "kube-vigil";
 for await (const event of watch("pods")) console.log(event.object?.metadata.name);
 "#;
+
+pub const PYTHON_APPLICATION: [&str; 3] =
+    ["-u", "-c", "import kube_vigil\nfor event in kube_vigil.watch('pods'): print(event.object)"];
 
 pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
     let options = package::Options { debug: true, base_url: None };
@@ -56,10 +59,12 @@ pub async fn check(plane: &ControlPlane, scratch: &Scratch) -> Result<()> {
     npm_apps::check_forms(plane, scratch, &npm).await?;
     npm_apps::check_pepr(plane, scratch, &npm, &alias).await?;
 
-    let environment = scratch.fresh("python");
-    pip_install(&environment, &wheel.display().to_string())?;
-    sees_pods(plane, user(&program_of(&environment, "kubectl-vigil")).args(WATCH)).await?;
-    println!("ok: the wheel's command watches a real server");
+    let python = Python::empty(&scratch.fresh("python"))?;
+    shell::run(python.pip().args(["--no-index", "--only-binary=:all:"]).arg(wheel))?;
+    let command = python.program.with_file_name(executable("kubectl-vigil"));
+    sees_pods(plane, user(&command).args(WATCH)).await?;
+    sees_pods(plane, user(&python.program).args(PYTHON_APPLICATION)).await?;
+    println!("ok: the wheel's command and its module watch a real server");
 
     // What krew does with a manifest.
     let manifest: Value = fs::read_to_string(krew_manifest)?.parse()?;

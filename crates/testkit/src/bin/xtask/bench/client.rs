@@ -1,6 +1,6 @@
 //! The programs that are measured.
 
-use crate::drop_ins::DropIn;
+use crate::drop_ins::{DropIn, in_python};
 use crate::peers::{Driver, Peer};
 use crate::shell;
 use anyhow::{Context, Result};
@@ -19,6 +19,9 @@ pub enum Client {
     /// The npm package's informer
     #[value(name = "node-informer")]
     OursInNode,
+    /// The Python module's cache, with each object read as a dict
+    #[value(name = "python-cache")]
+    OursInPython,
     #[value(name = "client-go")]
     Go,
     KubeRs,
@@ -26,6 +29,8 @@ pub enum Client {
     Node,
     #[value(name = "fluent-client")]
     Fluent,
+    /// The official client's `Watch`, with a dict as its cache
+    Python,
 }
 
 impl Client {
@@ -34,6 +39,7 @@ impl Client {
             Some(peer) => peer.title(),
             None if self == Self::Ours => "kube-vigil",
             None if self == Self::OursInNode => "kube-vigil, in Node.js",
+            None if self == Self::OursInPython => "kube-vigil, in Python",
             None => "kube-vigil, decoding all",
         }
     }
@@ -43,16 +49,20 @@ impl Client {
     }
 
     pub fn is_slow(self) -> bool {
-        matches!(self, Self::OursInNode | Self::Node | Self::Fluent)
+        matches!(
+            self,
+            Self::OursInNode | Self::OursInPython | Self::Node | Self::Fluent | Self::Python
+        )
     }
 
     fn peer(self) -> Option<Peer> {
         match self {
-            Self::Ours | Self::OursDecoding | Self::OursInNode => None,
+            Self::Ours | Self::OursDecoding | Self::OursInNode | Self::OursInPython => None,
             Self::Go => Some(Peer::ClientGo),
             Self::KubeRs => Some(Peer::KubeRs),
             Self::Node => Some(Peer::ClientNode),
             Self::Fluent => Some(Peer::FluentClient),
+            Self::Python => Some(Peer::Python),
         }
     }
 }
@@ -84,9 +94,11 @@ impl Programs {
         let names = ["kubectl-vigil", "cache_pods", "cache_reads", "catch_up"];
         let [command, cache_pods, cache_reads, catch_up] =
             shell::build(true, &args.split(' ').collect::<Vec<_>>(), names)?;
-        let ours = Driver { program: cache_pods, script: None };
+        let ours = Driver::of(cache_pods);
         let build = |client: Client| match client.peer() {
+            Some(Peer::Python) => in_python("original", true),
             Some(peer) => peer.build(),
+            None if client == Client::OursInPython => in_python("cache", true),
             None if client == Client::OursInNode => DropIn::Informer.build(true),
             None => Ok(ours.clone()),
         };

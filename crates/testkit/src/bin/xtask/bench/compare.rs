@@ -186,6 +186,7 @@ fn table(title: &str, clients: &[Client], costs: &[Costs], columns: &[Column]) -
         ("**kube-vigil ÷ client-go**", Client::Ours, Client::Go),
         ("**decoding all ÷ kube-rs**", Client::OursDecoding, Client::KubeRs),
         ("**in Node.js ÷ client-node**", Client::OursInNode, Client::Node),
+        ("**in Python ÷ its official client**", Client::OursInPython, Client::Python),
     ] {
         if let Some((ours, theirs)) = costs_of(ours).zip(costs_of(theirs)) {
             row(name, &|(_, of)| format!("**{}**", of(ours).ratio_to(of(theirs))));

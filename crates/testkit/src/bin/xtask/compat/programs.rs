@@ -1,7 +1,7 @@
 //! Upgrades the programs in the released docs as a user would, by the changelog alone.
 
 use super::RELEASED;
-use crate::outside::{K8S_OPENAPI, cargo_in, first_rust_block, new_crate};
+use crate::outside::{K8S_OPENAPI, cargo_in, first_rust_program, new_crate};
 use crate::shell::{self, root};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -33,7 +33,7 @@ pub fn check(changelog: &str) -> Result<()> {
         steps.iter().fold(unindented, |text, step| text.replace(&step.before, &step.after))
     };
     let page = released("docs/operators.md")?;
-    let operator = first_rust_block(&page).context("the page on operators has no program")?;
+    let operator = first_rust_program(&page).context("the page on operators has no program")?;
     // That file holds every other snippet of the docs, as its own first test checks.
     let snippets = released("crates/kube-vigil/tests/manual.rs")?;
 

@@ -1,0 +1,52 @@
+"""What both drop-ins share: our answer to a request, and when it needs the client's attention."""
+
+import time
+
+from . import _native
+from ._errors import Error, call
+from ._log import start_logging
+from ._options import Duration, options_to_json
+from ._request import Request
+from ._session import variables
+from ._types import health_of
+
+# How often a drop-in that waits looks at its watch: before it stands, and afterwards.
+FIRST_LOOKS = 0.1
+LATER_LOOKS = 2.0
+# How long the original gets to word an error, unless the program has set a limit.
+PATIENCE = 10
+
+_RENEWAL = 60.0
+_RENEWAL_WHILE_FAILING = 4.0
+
+
+class Answer:
+    def __init__(
+        self, request: Request, proxy: str | None, heeds_environment: bool, max_staleness: Duration | None
+    ) -> None:
+        start_logging()
+        self._proxy, self._context = proxy, request.context
+        options = {"kubeconfig_text": request.kubeconfig(proxy, self._context), "max_staleness": max_staleness}
+        known = variables() if heeds_environment else {}
+        self.session = call(_native.Session.for_request, request.target, options_to_json(options), known)
+        self.feed = call(self.session.answer)
+        self._renewed_at = time.monotonic()
+
+    def has_failed_to_start(self) -> bool:
+        health = health_of(self.session)
+        return not health.synced and health.last_error is not None
+
+    def is_due_for_renewal(self) -> bool:
+        """Whether to ask the client for its credentials again. They then count as renewed."""
+        age = time.monotonic() - self._renewed_at
+        is_due = age > _RENEWAL or (age > _RENEWAL_WHILE_FAILING and health_of(self.session).failures_in_a_row > 0)
+        if is_due:
+            self._renewed_at = time.monotonic()
+        return is_due
+
+    def renew(self, request: Request) -> None:
+        call(self.session.renew, request.kubeconfig(self._proxy, self._context))
+
+
+def is_expiry(error: Error) -> bool:
+    return error.kind == "VersionExpired"

@@ -1,0 +1,138 @@
+"""Learns from a client's list function what it would ask for, of whom, and with which credentials."""
+
+import base64
+import contextlib
+import functools
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, urlencode
+
+from ._errors import invalid
+
+_is_listening: ContextVar[bool] = ContextVar("kube_vigil_is_listening", default=False)
+
+# Leaving these out changes nothing that the program gets.
+_NEEDLESS_HEADERS = {"accept", "content-type", "user-agent"}
+
+
+@dataclass
+class Request:
+    """A watch or a followed log that a client was about to ask for."""
+
+    client: Any
+    url: str
+    headers: Mapping[str, str]
+
+    @property
+    def target(self) -> str:
+        """The path and the query, as the API server gets them."""
+        return "/" + self.url.removeprefix(self.client.configuration.host).lstrip("/")
+
+    def kubeconfig(self, proxy: str | None, context: str) -> str:
+        configuration = self.client.configuration
+        hostname = getattr(configuration, "assert_hostname", None)
+        cluster = {
+            "server": configuration.host,
+            "insecure-skip-tls-verify": not configuration.verify_ssl,
+            "tls-server-name": configuration.tls_server_name or (hostname if isinstance(hostname, str) else None),
+            "proxy-url": proxy,
+            "certificate-authority-data": _authorities(configuration) if configuration.verify_ssl else None,
+        }
+        if proxy and configuration.proxy_headers:
+            raise invalid("the client has proxy_headers, which kube-vigil cannot send")
+        user = {
+            "client-certificate-data": _encode(_read(configuration.cert_file)),
+            "client-key-data": _encode(_read(configuration.key_file or configuration.cert_file)),
+            **_identity(self.headers),
+        }
+        return json.dumps(
+            {
+                "clusters": [{"name": "client", "cluster": {k: v for k, v in cluster.items() if v}}],
+                "users": [{"name": "client", "user": {k: v for k, v in user.items() if v}}],
+                "contexts": [{"name": context, "context": {"cluster": "client", "user": "client"}}],
+                "current-context": context,
+            }
+        )
+
+    @property
+    def context(self) -> str:
+        """Watches with the same kubeconfig share its renewals, so each client must give another."""
+        return str(vars(self.client).setdefault("_kube_vigil_context", uuid.uuid4()))
+
+
+class Heard(BaseException):
+    """Carries the request out of the client's code, past any `except Exception`."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+
+def hook(api_client: type) -> None:
+    """Lets `listening` hear the requests of this class. Outside that block they go on untouched."""
+    # Up to version 35 the query comes apart from the URL.
+    name = "request" if hasattr(api_client, "request") else "call_api"
+    send: Callable[..., object] = getattr(api_client, name)
+
+    @functools.wraps(send)
+    def send_unless_heard(client: object, method: str, url: str, *args: Any, **kwargs: Any) -> object:
+        if _is_listening.get():
+            query = kwargs.get("query_params")
+            whole = f"{url}?{urlencode(query)}" if query else url
+            parameters = dict(parse_qsl(whole.partition("?")[2]))
+            if "true" in (parameters.get("watch", "").lower(), parameters.get("follow", "").lower()):
+                headers = kwargs.get("headers") or kwargs.get("header_params") or (args[0] if args else {})
+                raise Heard(Request(client, whole, headers))
+        return send(client, method, url, *args, **kwargs)
+
+    setattr(api_client, name, send_unless_heard)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[None]:
+    """In this block, a request for a watch or a followed log is not sent, and raises `Heard`."""
+    token = _is_listening.set(True)
+    try:
+        yield
+    finally:
+        _is_listening.reset(token)
+
+
+def _identity(headers: Mapping[str, str]) -> dict[str, object]:
+    user: dict[str, object] = {}
+    for name, value in ((name.lower(), value) for name, value in headers.items()):
+        scheme, _, secret = value.partition(" ")
+        if name == "authorization" and scheme.lower() == "bearer":
+            user["token"] = secret.strip()
+        elif name == "authorization" and scheme.lower() == "basic":
+            user["username"], _, user["password"] = base64.b64decode(secret).decode().partition(":")
+        elif name in ("impersonate-user", "impersonate-uid"):
+            user["as" if name == "impersonate-user" else "as-uid"] = value
+        elif name == "impersonate-group":
+            user["as-groups"] = [value]
+        elif name not in _NEEDLESS_HEADERS or (name == "accept" and "as=" in value):
+            # Going on without it could watch as another user, or give objects of another shape.
+            raise invalid(f"the client's header {name} is one that kube-vigil cannot send")
+    return user
+
+
+def _authorities(configuration: Any) -> str | None:
+    data = getattr(configuration, "ca_cert_data", None) or b""
+    return _encode(
+        (_read(configuration.ssl_ca_cert) + b"\n" + (data.encode() if isinstance(data, str) else data)).strip()
+    )
+
+
+def _read(path: str | os.PathLike[str] | None) -> bytes:
+    if not path:
+        return b""
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _encode(pem: bytes) -> str:
+    return base64.b64encode(pem).decode()

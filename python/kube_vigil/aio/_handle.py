@@ -1,0 +1,140 @@
+"""A handler whose calls run as tasks."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .. import _native
+from .._errors import call, invalid
+from .._handle import Call, check_handler, describe
+from .._log import logger
+from .._options import HandleOptions
+from .._session import Monitored, open_session
+from ._waiting import AsyncBell, Starting, outcome_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+Handler = Callable[[Call], Awaitable[object]]
+
+
+class Handling(Monitored):
+    """A handler at work. A call that should stop, as at the end of this replica's term, is cancelled."""
+
+    def __init__(self, session: _native.Session, feed: _native.Feed, bell: AsyncBell, handler: Handler) -> None:
+        self._session = session
+        self._feed = feed
+        self._handler = handler
+        self._running: dict[int, tuple[Call, asyncio.Task[None]]] = {}
+        self._is_synced = False
+        self._shutdown: asyncio.Task[None] | None = None
+        self._dispatching = asyncio.create_task(self._dispatch(bell))
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether calls may be made right now. Without `leader_elect`, that is so until the end."""
+        return call(self._session.is_leader)
+
+    @property
+    def is_synced(self) -> bool:
+        """Whether each event of the initial state is done."""
+        return self._is_synced
+
+    async def wait(self) -> None:
+        """Waits until it has ended, and raises the error that ended it."""
+        await asyncio.shield(self._dispatching)
+
+    async def close(self) -> None:
+        """See `kube_vigil.Handling.close`. Cancelling this cancels the running calls."""
+        self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
+        if not any(task is asyncio.current_task() for _, task in self._running.values()):
+            await self._shutdown
+            await self.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, exception_type: object, *rest: object) -> None:
+        try:
+            await self.close()
+        except Exception as error:
+            # It must not take the place of a cancellation, or of the block's own exception.
+            if exception_type is None:
+                raise
+            logger.warning("%s", error)
+
+    async def _shut_down(self) -> None:
+        try:
+            await outcome_of(call(self._session.shut_down))
+            # The shutdown does not wait for the calls of a term that has ended.
+            await asyncio.gather(*(task for _, task in self._running.values()), return_exceptions=True)
+        except BaseException:
+            self._session.close()
+            raise
+
+    async def _dispatch(self, bell: AsyncBell) -> None:
+        try:
+            while text := await bell.until(self._feed.take):
+                self._take(json.loads(text))
+        finally:
+            self._session.close()
+            for number in self._running:
+                self._cancel(number)
+
+    def _take(self, item: dict[str, Any]) -> None:
+        if item["type"] == "SYNCED":
+            self._is_synced = True
+        elif item["type"] == "CANCEL":
+            self._cancel(item["call"])
+        elif self._shutdown:
+            call(self._feed.settle, item["call"], "the handler is closing")
+        else:
+            change = Call(**item["event"])
+            task = asyncio.create_task(self._make(change))
+            self._running[item["call"]] = change, task
+            task.add_done_callback(partial(self._settle, item["call"], describe(item["event"])))
+
+    def _cancel(self, number: int) -> None:
+        if running := self._running.get(number):
+            running[0].cancelled.set()
+            running[1].cancel()
+
+    async def _make(self, change: Call) -> None:
+        result = self._handler(change)
+        if not inspect.isawaitable(result):
+            raise invalid("the handler gave nothing to await; a plain function needs kube_vigil.handle")
+        await result
+
+    def _settle(self, number: int, description: str, task: asyncio.Task[None]) -> None:
+        change, _ = self._running.pop(number)
+        failure = None
+        # A call that returns after it was cancelled may have left its work undone.
+        if task.cancelled() or change.cancelled.is_set():
+            failure = "the call was cancelled"
+        if not task.cancelled() and (error := task.exception()):
+            failure = "the handler raised"
+            logger.error("the handler raised at %s, and will be called again", description, exc_info=error)
+        call(self._feed.settle, number, failure)
+
+
+def handle(kind: str, handler: Handler, **options: Unpack[HandleOptions]) -> Starting[Handling]:
+    """Like `kube_vigil.handle`, for a coroutine function."""
+    check_handler(handler)
+
+    async def start() -> Handling:
+        session = open_session("handle", kind, options)
+        try:
+            feed = call(session.handle)
+            bell = AsyncBell(call(feed.bell))
+            await bell.until(feed.has_started)
+            return Handling(session, feed, bell, handler)
+        except BaseException:
+            session.close()
+            raise
+
+    return Starting(start())

@@ -1,0 +1,178 @@
+"""In place of `kubernetes_asyncio.watch`.
+
+The original's own loop reads our answer as if it came from the server, so the events, the models and
+the lines are those of the version that is installed.
+"""
+
+import asyncio
+import collections
+import functools
+import io
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import aiohttp
+from kubernetes_asyncio import client, watch
+
+from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, Answer, is_expiry
+from ._errors import Error, call
+from ._log import logger
+from ._options import Duration
+from ._request import Heard, Request, hook, listening
+from ._session import is_closing
+from ._types import Health, health_of
+from .aio._waiting import AsyncBell
+
+__all__ = ["Watch"]
+
+hook(client.ApiClient)
+
+
+class Watch(watch.Watch):  # type: ignore[misc]
+    """Once its stream stands, a fault neither ends it nor hangs it, and no deletion is lost."""
+
+    def __init__(self, return_type: str | None = None, *, max_staleness: Duration | None = None) -> None:
+        super().__init__(return_type)
+        self._max_staleness = max_staleness
+        self._answer: Answer | None = None
+
+    def health(self) -> Health | None:
+        """How the last watch stands, if one has been started."""
+        return health_of(self._answer.session) if self._answer else None
+
+    def stop(self) -> None:
+        super().stop()
+        if self._answer:
+            self._answer.session.close()
+
+    def stream(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> "Watch":
+        @functools.wraps(func)
+        async def ask(*args: Any, **kwargs: Any) -> object:
+            return await self._open(functools.partial(func, *args, **kwargs))
+
+        super().stream(ask, *args, **kwargs)
+        return self
+
+    async def _open(self, ask: "functools.partial[Any]") -> object:
+        request = await _hear(ask)
+        # A function that asks no server, such as a test's mock, has given the answer itself.
+        if not isinstance(request, Request):
+            return request
+        rest = request.client.rest_client
+        try:
+            answer = self._answer = Answer(request, rest.proxy, rest.pool_manager.trust_env, self._max_staleness)
+            if self._stop:
+                answer.session.close()
+            response = _Response(answer, ask)
+            refusal = await response.stand()
+        except Error as error:
+            if is_expiry(error):
+                raise _as_the_original(error) from error
+            refusal = await _refusal(ask)
+            if refusal is None:
+                raise
+        return response if refusal is None else refusal
+
+
+class _Response:
+    """As much of aiohttp's response as the original's loop uses."""
+
+    def __init__(self, answer: Answer, ask: "functools.partial[Any]") -> None:
+        self._answer = answer
+        self._ask = ask
+        self._bell = AsyncBell(call(answer.feed.bell))
+        self._lines: collections.deque[bytes] = collections.deque()
+        self._unfinished = b""
+        self._has_ended = False
+        # Without timeout_seconds the original reconnects at this limit, which we have no need to.
+        limit = ask.keywords.get("_request_timeout") if "timeout_seconds" in ask.keywords else None
+        total = limit if isinstance(limit, int | float) else getattr(limit, "total", None)
+        self._deadline = time.monotonic() + (total or math.inf)
+
+    @property
+    def content(self) -> "_Response":
+        return self
+
+    async def stand(self) -> object:
+        """Waits until the request has worked. After a fault, it gives the original's own refusal, if there is one."""
+        has_asked = False
+        try:
+            while not await self._read(FIRST_LOOKS):
+                if not has_asked and self._answer.has_failed_to_start():
+                    has_asked = True
+                    if (refusal := await _refusal(self._ask)) is not None:
+                        self.close()
+                        return refusal
+        except BaseException:
+            self.close()
+            raise
+        return None
+
+    async def readline(self) -> bytes:
+        try:
+            while not self._lines and not self._has_ended:
+                await self._read(LATER_LOOKS)
+        except Error as error:
+            raise _as_the_original(error) from error
+        return self._lines.popleft() if self._lines else b""
+
+    def close(self) -> None:
+        self._answer.session.close()
+
+    release = close
+
+    async def _read(self, timeout: float) -> bool:
+        """Tells whether anything came."""
+        if self._answer.is_due_for_renewal():
+            await self._renew()
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise asyncio.TimeoutError
+        try:
+            text = await self._bell.until_or_none(self._answer.feed.take, min(left, timeout))
+        except Error as error:
+            if not is_closing(error):
+                raise
+            text = False
+        if text is False:
+            self._has_ended = True
+            self._lines.append(self._unfinished)
+        elif text:
+            self._lines.extend(io.BytesIO(self._unfinished + text.encode()))
+            self._unfinished = b"" if text.endswith("\n") else self._lines.pop()
+        return text is not None
+
+    async def _renew(self) -> None:
+        try:
+            if isinstance(request := await _hear(self._ask), Request):
+                self._answer.renew(request)
+        except Exception as error:
+            logger.warning("the watch keeps its old credentials, since the client gave no new ones: %s", error)
+
+
+async def _hear(ask: Callable[[], Awaitable[object]]) -> object:
+    try:
+        with listening():
+            return await ask()
+    except Heard as heard:
+        return heard.request
+
+
+async def _refusal(ask: "functools.partial[Any]") -> object:
+    """Lets the original ask, so that the program gets the very exception that it is used to."""
+    response = await ask(_request_timeout=ask.keywords.get("_request_timeout") or PATIENCE)
+    if not 200 <= response.status <= 299:
+        return response
+    response.close()
+    return None
+
+
+def _as_the_original(error: Error) -> Exception:
+    if error.status is None:
+        lost: Exception = aiohttp.ClientConnectionError(str(error))
+        return lost
+    reason = f"Expired: {error}" if is_expiry(error) else str(error)
+    exception: Exception = client.ApiException(status=error.status, reason=reason)
+    return exception
