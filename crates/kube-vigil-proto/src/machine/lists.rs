@@ -13,6 +13,8 @@ const PAGE_SIZE: u32 = 500;
 const BURST: (u32, Duration) = (50, Duration::from_secs(3));
 /// How long streaming lists rest after they failed. A slow start passes, and servers are upgraded.
 pub const STREAMING_REST: Duration = Duration::from_secs(600);
+/// A server ends a list after 60 s, and a balancer may do so after 30 s.
+const LONG_PAGE: Duration = Duration::from_secs(25);
 
 /// A paged list that is under way. Its owner takes the items.
 pub(super) struct Pages {
@@ -21,17 +23,28 @@ pub(super) struct Pages {
     /// The next page is asked for as soon as its token is seen, so the server works while we read.
     prefetched: Option<(RequestId, Request)>,
     heard_at: Time,
+    /// When the page before the present one began to be read, which is when this may have been asked for.
+    asked_at: Time,
+    reading_since: Time,
 }
 
 impl Pages {
     pub(super) fn start(pager: Pager, out: &mut Outbox, now: Time) -> Self {
-        Self { request: out.send(pager.request()), pager, prefetched: None, heard_at: now }
+        Self::new(out.send(pager.request()), pager, now)
     }
 
     /// A request that is answered with a single page.
     pub(super) fn single(request: Request, out: &mut Outbox, now: Time) -> Self {
-        let pager = Pager::new(None, None, false);
-        Self { request: out.send(request), pager, prefetched: None, heard_at: now }
+        Self::new(out.send(request), Pager::new(None, None, false), now)
+    }
+
+    fn new(request: RequestId, pager: Pager, now: Time) -> Self {
+        Self { request, pager, prefetched: None, heard_at: now, asked_at: now, reading_since: now }
+    }
+
+    /// Whether the present page has been arriving for so long that a timeout could have cut it.
+    pub(super) fn is_page_long(&self) -> bool {
+        self.heard_at >= self.asked_at + LONG_PAGE
     }
 
     pub(super) fn request(&self) -> RequestId {
@@ -47,7 +60,9 @@ impl Pages {
     }
 
     pub(super) fn excuse(&mut self, pause: Duration) {
-        self.heard_at += pause;
+        for time in [&mut self.heard_at, &mut self.asked_at, &mut self.reading_since] {
+            *time += pause;
+        }
     }
 
     /// Asks for each page when it is due. Gives the list's version after the last.
@@ -72,6 +87,7 @@ impl Pages {
                     self.drop_prefetched(out);
                     return Ok(Some(version));
                 }
+                self.asked_at = std::mem::replace(&mut self.reading_since, self.heard_at);
                 let next = self.pager.request();
                 if let Some((id, _)) = self.prefetched.take_if(|(_, early)| *early == next) {
                     self.request = id;
@@ -171,6 +187,11 @@ impl ListMethod {
     /// The list outlasted the server's history. Fewer pages are quicker.
     pub(super) fn enlarge_pages(&mut self) {
         self.page_size = self.page_size.map(|size| size * 4).filter(|size| *size <= 16 * PAGE_SIZE);
+    }
+
+    /// A page outlasted a timeout, as large objects do on a slow link.
+    pub(super) fn shrink_pages(&mut self) {
+        self.page_size = Some((self.page_size.unwrap_or(PAGE_SIZE) / 8).max(1));
     }
 
     /// A role that may only watch has no other way to the state, so it never rests.

@@ -18,6 +18,13 @@ struct Tenants {
     user: User,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Manner<'a> {
+    is_broken: bool,
+    is_fixed: bool,
+    checkpoint: Option<&'a std::path::Path>,
+}
+
 struct Replica {
     handling: Handling,
     link: Relay,
@@ -48,6 +55,11 @@ impl Tenants {
 
     /// It wants only changes, and with `is_broken` fails at each deletion.
     async fn replica(&self, namespaces: &[usize], is_broken: bool) -> Replica {
+        self.replica_with(namespaces, Manner { is_broken, ..Manner::default() }).await
+    }
+
+    async fn replica_with(&self, namespaces: &[usize], manner: Manner<'_>) -> Replica {
+        let Manner { is_broken, is_fixed, checkpoint } = manner;
         let Stage { plane, namespace, .. } = &self.stages[0];
         let (link, set) = (Relay::start(plane.addr()), NamespaceSet::new());
         set.replace(self.names(namespaces)).unwrap();
@@ -55,12 +67,21 @@ impl Tenants {
         let k8s = Client::builder().kubeconfig(kubeconfig).build().await.unwrap();
         let heard = Arc::<Mutex<BTreeSet<_>>>::default();
         let log = heard.clone();
-        let handler = k8s.kind::<ConfigMap>().across_namespace_set(&set).watch_with(move |event| {
+        let all = k8s.kind::<ConfigMap>();
+        let query = if is_fixed {
+            all.across_namespaces(self.names(namespaces))
+        } else {
+            all.across_namespace_set(&set)
+        };
+        let mut handler = query.watch_with(move |event| {
             let change = event.verb().zip(event.id());
             log.lock().extend(change.map(|(verb, id)| format!("{} {}", verb.as_str(), id.name())));
             let fails = is_broken && matches!(event.verb(), Some(Verb::Deleted { .. }));
             std::future::ready(if fails { Err("broken") } else { Ok(()) })
         });
+        if let Some(file) = checkpoint {
+            handler = handler.checkpoint_file(file);
+        }
         let lease = LeaseSettings::named("lead").in_namespace(namespace).duration(8.seconds());
         let handling = handler.changes_only().leader_elect(lease).start().await.unwrap();
         Replica { handling, link, set, heard }
@@ -146,4 +167,72 @@ async fn a_namespace_that_left_unseen_or_is_refused_is_named_and_holds_up_no_oth
         assert_eq!(error.kind(), ErrorKind::HistoryLost);
         assert!(error.to_string().contains(&lost.namespace), "{error}");
     }
+}
+
+#[tokio::test]
+async fn the_saved_objects_of_a_refused_namespace_are_not_taken_for_deleted() {
+    let tenants = Tenants::new(&["open", "lives"]).await;
+    let (open, shut) = (&tenants.stages[0], &tenants.stages[1]);
+    let file = open.plane.scratch().fresh("state");
+    for checkpoint in [Some(&*file), None] {
+        let manner = Manner { checkpoint, ..Manner::default() };
+        let leader = tenants.replica_with(&[0, 1], manner).await.leads().await;
+        until_it_handles(&leader, shut, "lives").await;
+        leader.handling.shutdown().await.unwrap();
+    }
+    shut.admin.grant(&tenants.user, &shut.namespace, "configmaps", &[]).await;
+    let manner = Manner { checkpoint: Some(&file), ..Manner::default() };
+    let again = tenants.replica_with(&[0, 1], manner).await;
+    until_it_handles(&again, open, "open").await;
+    let heard = again.heard.clone();
+    assert_eq!(again.handling.shutdown().await.unwrap_err().kind(), ErrorKind::HistoryLost);
+    assert_eq!(Vec::from_iter(heard.lock().clone()), ["MODIFIED open"]);
+}
+
+/// A first leader skips what has changed before it has begun.
+async fn until_it_handles(replica: &Replica, stage: &Stage<'_>, name: &str) {
+    eventually("a call", async || {
+        stage.touch(name).await;
+        replica.heard.lock().contains(&format!("MODIFIED {name}"))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_namespace_that_came_and_went_or_left_unseen_loses_no_deletion() {
+    let tenants = Tenants::new(&["stays", "brief", "leaves"]).await;
+    let leader = tenants.replica(&[0, 2], true).await.leads().await;
+    until_it_handles(&leader, &tenants.stages[2], "leaves").await;
+    leader.set.insert(&tenants.stages[1].namespace).unwrap();
+    leader.hears(&["ADDED brief"]).await;
+    leader.set.remove(&tenants.stages[1].namespace);
+    leader.hears(&["DELETED brief"]).await;
+    leader.handling.shutdown().await.unwrap();
+
+    let next = tenants.replica(&[0], false).await;
+    next.hears(&["DELETED brief", "DELETED leaves"]).await;
+    next.handling.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_list_of_namespaces_that_is_rolled_back_loses_no_deletion() {
+    let tenants = Tenants::new(&["stays", "gone", "other"]).await;
+    let manner = Manner { is_fixed: true, ..Manner::default() };
+    for namespaces in [[0, 1], [0, 2]] {
+        let leader = tenants.replica_with(&namespaces, manner).await.leads().await;
+        until_it_handles(&leader, &tenants.stages[0], "stays").await;
+        leader.handling.shutdown().await.unwrap();
+    }
+    tenants.stages[1].delete("gone").await;
+    tenants.replica_with(&[0, 1], manner).await.hears(&["DELETED gone"]).await;
+}
+
+#[tokio::test]
+async fn a_standby_does_not_vouch_for_a_namespace_that_it_cannot_watch() {
+    let tenants = Tenants::new(&["open", "refused"]).await;
+    let _leader = tenants.replica(&[0, 1], false).await.leads().await;
+    let standby = tenants.replica(&[0, 1], false).await;
+    standby.handling.drain();
+    let error = soon("the end", standby.handling.ended()).await.unwrap_err();
+    assert!(error.to_string().contains(&tenants.stages[1].namespace), "{error}");
 }

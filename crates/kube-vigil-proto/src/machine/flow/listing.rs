@@ -130,8 +130,10 @@ impl Machine {
             return;
         }
         self.out.notify(Notice::CompressionPays);
+        // A consumer that skips the initial state would miss what has changed since this list began.
+        let may_start_over = self.settings.may_skip_backlog || self.freshness.is_synced();
         // A relay's client may have asked for a form that only a watch gives.
-        let may_page = self.probes.may_list() && !self.is_relay();
+        let may_page = may_start_over && self.probes.may_list() && !self.is_relay();
         if matches!(self.phase, Phase::Priming { .. }) && may_page && self.lists.streaming_is_slow()
         {
             // A server that cannot stream a list says so before the first object.

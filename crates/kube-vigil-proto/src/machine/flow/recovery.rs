@@ -71,6 +71,9 @@ impl Machine {
                     return self.fall_back_to_pages(now);
                 }
             }
+            Phase::Listing { pages, .. } if was_cut && pages.is_page_long() => {
+                self.lists.shrink_pages()
+            }
             Phase::Listing { .. } if self.lists.pages_failed(failure) => {
                 return self.ask_again(now);
             }

@@ -150,6 +150,18 @@ fn a_streaming_list_that_is_cut_starts_again_and_then_gives_way_to_pages() {
 }
 
 #[test]
+fn a_page_that_is_cut_after_half_a_minute_is_asked_for_in_smaller_ones() {
+    for (items_before_the_cut, next_limit) in [(10, 500), (60, 62)] {
+        let mut world = World::new(Setup { names: 100, ..Setup::default() }, 0);
+        world.inject(Fault::For(secs(300), Trouble::Throttle(millis(500))));
+        world.ambush = Some((items_before_the_cut, Fault::Reset));
+        world.run_until(secs(300), World::is_synced).unwrap();
+        let last = world.journal.requests.iter().rfind(|sent| is_list(&sent.1)).unwrap();
+        assert!(matches!(last.1, Request::List { limit, .. } if limit == Some(next_limit)));
+    }
+}
+
+#[test]
 fn a_change_of_format_at_any_point_loses_and_repeats_nothing_and_is_no_failure() {
     for (streaming, items) in [(Works, 0), (Works, 10), (Rejected, 2), (Rejected, 12)] {
         let settings = Settings { retry_limit: Some(0), ..Settings::default() };

@@ -179,13 +179,17 @@ impl Mark {
         for (number, change) in ledger.waiting() {
             waiting.entry(change.id.namespace()).or_default().push((number, change));
         }
-        for (namespace, version) in frontiers.listed() {
+        // One that has left may have come and gone since the last mark.
+        let left = waiting.keys().filter(|it| frontiers.get(it).is_none()).map(|it| (*it, ""));
+        for (namespace, version) in frontiers.listed().chain(left) {
             if !self.namespaces.contains_key(namespace) {
                 self.namespaces.insert(namespace.into(), self.for_newcomer(version));
             }
         }
-        self.namespaces.retain(|namespace, _| {
-            let has_left = ledger.is_synced() && frontiers.get(namespace).is_none();
+        self.namespaces.retain(|namespace, mark| {
+            let is_ours = frontiers.get(namespace).is_some();
+            mark.foreign &= !is_ours;
+            let has_left = ledger.is_synced() && !is_ours && !mark.foreign;
             !has_left || waiting.contains_key(&**namespace)
         });
         let bytes = bytes / waiting.len().max(1);
@@ -214,9 +218,15 @@ impl Mark {
         bytes: usize,
         has_ended: bool,
     ) {
-        let Some(frontier) = tracker.frontiers.get(namespace) else { return };
         let (deletions, others): (Vec<_>, Vec<_>) =
             waiting.into_iter().partition(|(_, it)| matches!(it.verb, Verb::Deleted { .. }));
+        let Some(frontier) = tracker.frontiers.get(namespace) else {
+            // The namespace has left, so its versions stay. A deletion may be older than they are.
+            if !self.foreign && !deletions.is_empty() {
+                self.undone = fit(deletions, tracker, bytes).0;
+            }
+            return;
+        };
         for (waiting, are_deletions) in [(deletions, true), (others, false)] {
             let (undone, first_left_out) = fit(waiting, tracker, bytes / 2);
             let version = first_left_out.map_or(frontier.latest(), |it| tracker.version_before(it));

@@ -200,7 +200,12 @@ impl<K: Send + Sync + 'static> Replica<K> {
             let legacies = try_join_all(standbys.iter().map(|it| it.inherit(&inherited))).await?;
             for (standby, legacies) in standbys.iter().zip(legacies) {
                 for legacy in legacies {
-                    let Legacy { namespace, has_left, is_initial, inheritance, doubt } = legacy;
+                    let Legacy { namespace, has_left, is_initial, inheritance, doubt, .. } = legacy;
+                    if legacy.is_held_back {
+                        return Err(unfinished(format!(
+                            "the namespace {namespace} cannot be watched"
+                        )));
+                    }
                     if let Some(doubt) = doubt {
                         return Err(unfinished(format!("deletions may be missing: {doubt}")));
                     }

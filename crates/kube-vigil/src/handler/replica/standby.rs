@@ -32,6 +32,8 @@ pub(super) struct Legacy {
     /// Empty for a query with one watch.
     pub(super) namespace: String,
     pub(super) has_left: bool,
+    /// The namespace is still ours, and could not be watched up to now. So we may lack objects.
+    pub(super) is_held_back: bool,
     /// No leader may have handled the objects that have not changed.
     pub(super) is_initial: bool,
     pub(super) inheritance: Inheritance,
@@ -48,54 +50,37 @@ impl Standby {
         let engine = spec.engine()?;
         let (resource, namespace) = engine.monitor().subject();
         let scope = Scope(resource.into(), namespace.map(Into::into), spec.selection.name.clone());
-        let (monitor, tracks) = (engine.monitor().clone(), Tracks::new(engine.monitor(), scope));
+        let is_fixed = matches!(spec.selection.namespaces, Some(Namespaces::Fixed(_)));
+        let monitor = engine.monitor().clone();
+        let tracks = Tracks::new(&monitor, scope, is_fixed);
         engine.start(tracks.clone());
         Ok(Self { spec, monitor, tracks })
     }
 
-    /// A watch of one namespace, or the query's only one, that gives the changes after this version.
-    fn replay(&self, namespace: &str, version: &str) -> Result<(Self, Track)> {
+    /// The query in one namespace, or as it is if that is empty.
+    fn spec_for(&self, namespace: &str) -> Result<WatchSpec> {
         let mut spec = WatchSpec { selection: self.spec.selection.widened(), ..self.spec.clone() };
         if !namespace.is_empty() {
             spec.selection.set_namespace(namespace)?;
         }
-        (spec.options.from_version, spec.options.relist_if_expired) = (Some(version.into()), false);
+        Ok(spec)
+    }
+
+    /// A further watch with this history.
+    fn beside(spec: WatchSpec, history: History) -> Result<(Self, Track)> {
         let engine = spec.engine()?;
         let monitor = engine.monitor().clone();
-        let tracks = Tracks::new(&monitor, Scope::default());
-        let track = tracks.start_with(History::starting_at(version));
+        let tracks = Tracks::new(&monitor, Scope::default(), false);
+        let track = tracks.start_with(history);
         engine.start(tracks.clone());
         Ok((Self { spec, monitor, tracks }, track))
     }
 
     pub(super) async fn inherit(&self, inherited: &Annotation) -> Result<Vec<Legacy>> {
         Views::new(&self.monitor.roster()).catch_up().await?;
-        let tracks = self.tracks.all();
-        let mut legacies =
-            self.legacies_of_unknown_namespaces(inherited, |it| tracks.contains_key(it));
-        let each: Vec<_> =
-            tracks.into_iter().map(|(name, track)| self.legacy(name, track, inherited)).collect();
-        legacies.extend(stream::iter(each).buffered(MOST_AT_ONCE).try_collect::<Vec<_>>().await?);
-        Ok(legacies)
-    }
-
-    /// These left before we began. Where a list names them, it is the query that has changed.
-    fn legacies_of_unknown_namespaces(
-        &self,
-        inherited: &Annotation,
-        is_known: impl Fn(&str) -> bool,
-    ) -> Vec<Legacy> {
-        let is_fixed = matches!(self.spec.selection.namespaces, Some(Namespaces::Fixed(_)));
-        let whole = inherited.marks.get(self.monitor.id()).filter(|_| !is_fixed);
-        let marks = whole.into_iter().flat_map(|whole| &whole.namespaces);
-        let legacy = |(namespace, mark): (&String, &Mark)| Legacy {
-            namespace: namespace.clone(),
-            has_left: true,
-            is_initial: false,
-            inheritance: History::default().inheritance(mark, None),
-            doubt: Some(format!("the namespace {namespace} left before this replica watched it")),
-        };
-        marks.filter(|(namespace, _)| !is_known(namespace)).map(legacy).collect()
+        let tracks = self.tracks.with_those_that_left_unseen(inherited).into_iter();
+        let each: Vec<_> = tracks.map(|(name, it)| self.legacy(name, it, inherited)).collect();
+        stream::iter(each).buffered(MOST_AT_ONCE).try_collect().await
     }
 
     async fn legacy(
@@ -105,46 +90,77 @@ impl Standby {
         inherited: &Annotation,
     ) -> Result<Legacy> {
         let mark = || self.tracks.start_in(&namespace, &track, inherited);
-        let whole = inherited.marks.get(self.monitor.id());
-        let was_handled = whole.is_some_and(|it| it.namespaces.contains_key(&namespace));
-        let work = self.catch_up(&namespace, track.watch.as_ref(), &track.history, mark);
-        let caught_up = match &track.watch {
-            Some(watch) if watch.is_member() => unless_held_back(watch, work).await,
-            Some(_) => Some(Ok(work.await?)),
-            None if was_handled => timeout(NAMESPACE_PATIENCE, work).await.ok(),
-            None => None,
-        };
+        let mut caught_up = None;
+        if let Some(watch) = &track.watch {
+            let work = self.catch_up(&namespace, watch, &track.history, mark);
+            caught_up = if watch.is_member() {
+                unless_held_back(watch, work).await
+            } else {
+                Some(work.await?)
+            };
+        }
         let has_left = !track.watch.as_ref().is_some_and(|watch| self.monitor.has(watch));
-        let (inheritance, doubt) = caught_up.and_then(Result::ok).unwrap_or_else(|| {
-            let (mark, history) = (mark().unwrap_or_default(), track.history.lock());
-            let is_whole = has_left && history.has_all_deletions_since(&mark);
-            let doubt = (was_handled && !is_whole).then(|| "it cannot be watched".to_owned());
-            (history.inheritance(&mark, None), doubt)
-        });
+        let is_held_back = caught_up.is_none() && !has_left;
+        let (inheritance, doubt) = match caught_up {
+            Some(caught_up) => caught_up,
+            None => {
+                let whole = inherited.marks.get(self.monitor.id());
+                let was_handled = whole.is_some_and(|it| it.namespaces.contains_key(&namespace));
+                let mark = mark().unwrap_or_default();
+                let is_whole = has_left && track.history.lock().has_all_deletions_since(&mark);
+                let so_far = track.history.lock().inheritance(&mark, None);
+                if was_handled && !is_whole {
+                    self.afresh(&namespace, mark, so_far).await
+                } else {
+                    (so_far, None)
+                }
+            }
+        };
         let doubt = doubt.map(|why| match &*namespace {
             "" => why,
             _ => format!("in the namespace {namespace}, {why}"),
         });
         let is_initial = mark().is_none_or(|it| it.initial);
-        Ok(Legacy { namespace: namespace.clone(), has_left, is_initial, inheritance, doubt })
+        Ok(Legacy { namespace, has_left, is_held_back, is_initial, inheritance, doubt })
     }
 
-    /// What the last leader has left, and why deletions may be missing from that, if they may. A
-    /// namespace that has left has no watch.
+    /// Our own watch of the namespace has ended, or is in a backoff, and a new one may well work.
+    async fn afresh(
+        &self,
+        namespace: &str,
+        mark: Mark,
+        mut so_far: Inheritance,
+    ) -> (Inheritance, Option<String>) {
+        let work = async {
+            let spec = self.spec_for(namespace).ok()?;
+            let (standby, track) = Self::beside(spec, History::default()).ok()?;
+            let work =
+                self.catch_up(namespace, &standby.monitor, &track.history, || Some(mark.clone()));
+            unless_held_back(&standby.monitor, work).await
+        };
+        let Some((fresh, doubt)) = work.await else {
+            return (so_far, Some("it cannot be watched".into()));
+        };
+        so_far.objects.clear();
+        so_far.extend(fresh);
+        (so_far, doubt)
+    }
+
+    /// What the last leader has left, and why deletions may be missing from that, if they may.
     async fn catch_up(
         &self,
         namespace: &str,
-        watch: Option<&Monitor>,
+        watch: &Monitor,
         history: &Mutex<History>,
         mark: impl Fn() -> Option<Mark>,
     ) -> Result<(Inheritance, Option<String>)> {
-        Views::new(watch).catch_up().await?;
+        Views::new([watch]).catch_up().await?;
         let mark = {
             let (mark, history) = (mark(), history.lock());
             let Some(mark) = mark else {
                 return Ok((history.inheritance(&history.initial_mark(), None), None));
             };
-            if watch.is_some() && history.is_behind(&mark) {
+            if history.is_behind(&mark) {
                 let doubt = format!("the server has gone back from version {}", mark.deletions);
                 let mark = Mark { version: String::new(), deletions: String::new(), ..mark };
                 return Ok((history.inheritance(&mark, None), Some(doubt)));
@@ -155,9 +171,12 @@ impl Standby {
             mark
         };
         // We began, or had to list again, after the mark. The server may still have what we missed.
-        let (replay, track) = self.replay(namespace, &mark.deletions)?;
+        let mut spec = self.spec_for(namespace)?;
+        (spec.options.from_version, spec.options.relist_if_expired) =
+            (Some(mark.deletions.clone()), false);
+        let (replay, track) = Self::beside(spec, History::starting_at(&mark.deletions))?;
         let replayed = Views::new([&replay.monitor]).catch_up().await;
-        Views::new(watch).catch_up().await?;
+        Views::new([watch]).catch_up().await?;
         let (history, replay) = (history.lock(), track.history.lock());
         let doubt = match replayed {
             Err(error) if error.kind() != ErrorKind::VersionExpired => Some(error.to_string()),
@@ -171,10 +190,10 @@ impl Standby {
 }
 
 /// One of several namespaces must not keep the others from their new leader.
-async fn unless_held_back<T>(watch: &Monitor, work: impl Future<Output = T>) -> Option<T> {
+async fn unless_held_back<T>(watch: &Monitor, work: impl Future<Output = Result<T>>) -> Option<T> {
     let held_back = watch.until(|it| it.state == State::Stale || watch.cannot_sync().is_some());
     tokio::select! {
-        outcome = timeout(NAMESPACE_PATIENCE, work) => outcome.ok(),
+        outcome = timeout(NAMESPACE_PATIENCE, work) => outcome.ok()?.ok(),
         _ = held_back => None,
     }
 }

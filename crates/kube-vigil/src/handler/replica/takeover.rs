@@ -2,7 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{annotation::Annotation, history::Inheritance, standby::Standby};
+use super::{
+    annotation::Annotation,
+    history::Inheritance,
+    standby::{Legacy, Standby},
+};
 use crate::{
     Error, ErrorKind, Result,
     checkpoint::{Record, Saved},
@@ -25,19 +29,35 @@ pub(super) async fn prepare(
 ) -> Result<Option<Error>> {
     let saved = watch.saved.get_or_insert_default();
     let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
-    let (mut takeover, mut doubt) = (Takeover::default(), None);
+    let (mut takeover, mut doubts) = (Takeover::default(), Vec::new());
     if written_by != Some(&inherited.term) {
         let mut inheritance = Inheritance::default();
-        for legacy in standby.inherit(inherited).await? {
+        for mut legacy in standby.inherit(inherited).await? {
+            if legacy.is_held_back {
+                presume_existing(&saved.records, &mut legacy);
+            }
             inheritance.extend(legacy.inheritance);
-            doubt = doubt.or(legacy.doubt);
+            doubts.extend(legacy.doubt);
         }
         takeover = join(saved, inheritance, changes_only);
     }
     watch.takeover = Some(Takeover { term: term.into(), ..takeover });
     let resource = standby.monitor.subject().0;
     let what = format!("the handler may have missed deletions of {resource} since the last leader");
-    Ok(doubt.map(|cause| Error::new(ErrorKind::HistoryLost, format!("{what}: {cause}"))))
+    let message = || format!("{what}: {:.2000}", doubts.join("; "));
+    Ok((!doubts.is_empty()).then(|| Error::new(ErrorKind::HistoryLost, message())))
+}
+
+/// What the checkpoint has of a namespace that we cannot see is left for the term's own list to settle.
+fn presume_existing(records: &[Record], legacy: &mut Legacy) {
+    let Inheritance { deletions, objects } = &mut legacy.inheritance;
+    let deleted: HashSet<_> = deletions.iter().map(|id| id.uid()).collect();
+    let saved = records.iter().map(|record| &record.identity);
+    let saved =
+        saved.filter(|id| id.namespace() == legacy.namespace && !deleted.contains(id.uid()));
+    let saved: HashMap<_, _> = saved.map(|id| (key(id), id)).collect();
+    objects.retain(|(id, _)| !saved.contains_key(&key(id)));
+    objects.extend(saved.into_values().map(|id| (id.clone(), None)));
 }
 
 /// Leaves in `saved` one record for each object that exists, which the term's first list is

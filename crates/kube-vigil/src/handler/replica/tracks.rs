@@ -14,16 +14,21 @@ use crate::{
     engine::{Delivery, Sink},
 };
 
+/// The marks of namespaces that a list no longer names are kept, for a rollback.
+const MOST_FOREIGN_NAMESPACES: usize = 256;
+
 /// Clones share it.
 #[derive(Clone)]
 pub(super) struct Tracks {
     pub(super) monitor: Monitor,
     scope: Scope,
+    /// A list names the namespaces. One that it lacks has not left: the query has changed.
+    is_fixed: bool,
     /// By namespace, which is empty for a query with one watch.
     by_namespace: Arc<Mutex<BTreeMap<String, Track>>>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Track {
     /// There is none once its namespace has left.
     pub(super) watch: Option<Monitor>,
@@ -38,8 +43,9 @@ impl Track {
 }
 
 impl Tracks {
-    pub(super) fn new(monitor: &Monitor, scope: Scope) -> Self {
-        let tracks = Self { monitor: monitor.clone(), scope, by_namespace: Arc::default() };
+    pub(super) fn new(monitor: &Monitor, scope: Scope, is_fixed: bool) -> Self {
+        let tracks =
+            Self { monitor: monitor.clone(), scope, is_fixed, by_namespace: Arc::default() };
         if !monitor.has_members() {
             tracks.start_with(History::new(tracks.scope.clone()));
         }
@@ -53,7 +59,21 @@ impl Tracks {
         track
     }
 
-    pub(super) fn all(&self) -> BTreeMap<String, Track> {
+    /// Our tracks, and an empty one for each namespace that the last leader had and we never did.
+    pub(super) fn with_those_that_left_unseen(
+        &self,
+        inherited: &Annotation,
+    ) -> BTreeMap<String, Track> {
+        let mut tracks = self.all();
+        let whole = inherited.marks.get(self.monitor.id()).filter(|_| !self.is_fixed);
+        let marks = whole.into_iter().flat_map(|whole| &whole.namespaces);
+        for (namespace, _) in marks.filter(|(_, mark)| !mark.foreign) {
+            tracks.entry(namespace.clone()).or_default();
+        }
+        tracks
+    }
+
+    fn all(&self) -> BTreeMap<String, Track> {
         self.by_namespace.lock().clone()
     }
 
@@ -84,8 +104,14 @@ impl Tracks {
         }
         let mut whole = inherited.marks.get(self.monitor.id()).cloned().unwrap_or_default();
         whole.scope = self.scope.clone();
+        let mut room = MOST_FOREIGN_NAMESPACES;
+        whole.namespaces.retain(|namespace, mark| {
+            mark.foreign = (mark.foreign || self.is_fixed) && !tracks.contains_key(namespace);
+            !mark.foreign || room.checked_sub(1).map(|left| room = left).is_some()
+        });
         for (namespace, track) in tracks.iter().filter(|(_, it)| it.history.lock().has_listed()) {
-            let mark = Mark { scope: Scope::default(), ..start_of(namespace, track) };
+            let mark =
+                Mark { scope: Scope::default(), foreign: false, ..start_of(namespace, track) };
             whole.namespaces.insert(namespace.clone(), mark);
             if whole.deletions.is_empty() {
                 whole.deletions = track.history.lock().version().into();

@@ -1,10 +1,10 @@
 //! A list over a slow link goes on in compressed pages, where it may.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube_vigil::Client;
+use kube_vigil::{Client, Event};
 use testkit::{Proxy, Relay, Seen, configmap};
 
-use crate::stage::{Stage, follow};
+use crate::stage::{Consumer, Stage};
 
 const OBJECTS: usize = 40;
 const BYTES_PER_SECOND: f64 = 1e6;
@@ -29,8 +29,7 @@ async fn a_tunnel_on_loopback_gets_gzip_and_each_object_once() {
     let relay = Relay::start(proxy.addr());
     relay.throttle(BYTES_PER_SECOND);
     let query = stage.via(relay.addr()).await;
-    let (watch, _) = follow(query.clone()).await;
-    let counters = watch.events.health().counters;
+    let counters = query.cache().await.unwrap().health().counters;
     assert_eq!((counters.events, counters.errors), (OBJECTS as u64, 0));
 
     let has_gzip = |it: &&Seen| it.header("accept-encoding") == Some("gzip");
@@ -38,6 +37,19 @@ async fn a_tunnel_on_loopback_gets_gzip_and_each_object_once() {
     let so_far = usize::from(has_streaming_lists(&stage).await);
     assert_eq!(in_gzip(), so_far);
     assert_eq!((query.list().await.unwrap().len(), in_gzip()), (OBJECTS, so_far + 1));
+}
+
+#[tokio::test]
+async fn a_plain_watch_has_a_change_during_its_slow_list_after_the_initial_state() {
+    let stage = with_two_megabytes().await;
+    let relay = Relay::start(stage.plane.addr());
+    relay.throttle(BYTES_PER_SECOND);
+    let mut consumer = Consumer::new(stage.via(relay.addr()).await.watch());
+    consumer.next().await;
+    stage.create("new").await;
+    while !matches!(consumer.next().await, Event::Synced) {}
+    assert_eq!(consumer.take_log().len(), OBJECTS);
+    assert_eq!(consumer.converge(&stage).await.take_log(), ["ADDED new"]);
 }
 
 #[tokio::test]
