@@ -20,13 +20,16 @@ _RENEWAL = 60.0
 _RENEWAL_WHILE_FAILING = 4.0
 
 
+Limits = dict[str, Duration | None]
+
+UNHEARD = "the function asked the server from another thread or task, so this watch will not recover from faults"
+
+
 class Answer:
-    def __init__(
-        self, request: Request, proxy: str | None, heeds_environment: bool, max_staleness: Duration | None
-    ) -> None:
+    def __init__(self, request: Request, proxy: str | None, heeds_environment: bool, limits: Limits) -> None:
         start_logging()
         self._proxy, self._context = proxy, request.context
-        options = {"kubeconfig_text": request.kubeconfig(proxy, self._context), "max_staleness": max_staleness}
+        options = {"kubeconfig_text": request.kubeconfig(proxy, self._context), **limits}
         known = variables() if heeds_environment else {}
         self.session = call(_native.Session.for_request, request.target, options_to_json(options), known)
         self.feed = call(self.session.answer)
@@ -34,7 +37,7 @@ class Answer:
 
     def has_failed_to_start(self) -> bool:
         health = health_of(self.session)
-        return not health.synced and health.last_error is not None
+        return not health.synced and health.last_error is not None and is_refusal(health.last_error)
 
     def is_due_for_renewal(self) -> bool:
         """Whether to ask the client for its credentials again. They then count as renewed."""
@@ -48,5 +51,18 @@ class Answer:
         call(self.session.renew, request.kubeconfig(self._proxy, self._context))
 
 
-def is_expiry(error: Error) -> bool:
-    return error.kind == "VersionExpired"
+def is_refusal(error: Error) -> bool:
+    """Whether the original would fail at once too. It might hang where we have timed out."""
+    return error.kind not in ("VersionExpired", "Timeout", "Stale", "GaveUp")
+
+
+def reason_of(error: Error) -> str:
+    return f"Expired: {error}" if error.kind == "VersionExpired" else str(error)
+
+
+def read_limit(request_timeout: object) -> float | None:
+    """The second of a pair of timeouts, which is for each read."""
+    match request_timeout:
+        case [_, int() | float() as seconds]:
+            return seconds
+    return None

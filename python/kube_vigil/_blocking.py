@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -31,6 +32,8 @@ class Stream(Generic[_T]):
         self._session = session
         self._feed = feed
         self._bell = Bell(call(feed.bell))
+        # Only one of several threads would hear the bell.
+        self._reading = threading.RLock()
         self._read = read
         self._close = close
 
@@ -43,9 +46,12 @@ class Stream(Generic[_T]):
 
     def __next__(self) -> _T:
         try:
-            while text := self._bell.until(self._feed.take):
-                if (item := self._read(text)) is not None:
-                    return item
+            # This raises in a forked child, where the lock may never be released.
+            call(self._feed.has_started)
+            with self._reading:
+                while text := self._bell.until(self._feed.take):
+                    if (item := self._read(text)) is not None:
+                        return item
         except Error as error:
             if not is_closing(error):
                 raise

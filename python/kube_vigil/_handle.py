@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ._bell import Bell, outcome_of, slices
+from ._bell import Bell, slices
 from ._errors import call, invalid
 from ._log import logger
 from ._options import Duration, HandleOptions, milliseconds
@@ -42,7 +42,8 @@ class Handling(Monitored):
         self._running: dict[int, tuple[Call, threading.Thread]] = {}
         self._synced, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
-        self._is_closing = False
+        # Dropping one would cancel it.
+        self._shutdowns: list[object] = []
         self._session = open_session("handle", kind, options)
         try:
             self._feed = call(self._session.handle)
@@ -73,25 +74,39 @@ class Handling(Monitored):
             raise self._error
         return self._ended.is_set()
 
+    def stop(self) -> None:
+        """Begins what `close` does, and does not wait. It is safe in a signal handler and in a call."""
+        if not self._session.is_inherited():
+            self._shutdowns.append(call(self._session.shut_down))
+
     def close(self) -> None:
         """Starts no more calls, waits for the running ones, saves, and gives up the Lease.
 
         It raises `GapError` if events are dropped that neither a checkpoint nor a Lease keeps. Inside
         a call it only begins all that.
         """
-        if self._session.is_inherited():
+        self.stop()
+        threads = [thread for _, thread in self._running.copy().values()]
+        if self._session.is_inherited() or threading.current_thread() in threads:
             return
-        self._is_closing = True
-        if any(thread is threading.current_thread() for _, thread in self._running.copy().values()):
-            threading.Thread(target=self._shut_down, daemon=True).start()
-        else:
-            self._shut_down()
+        try:
             self.wait()
+        except KeyboardInterrupt:
+            self._session.close()
+            threads.clear()
+            raise
+        finally:
+            # The handler does not wait for the calls of a term that has ended.
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, exception_type: object, *rest: object) -> None:
+        if exception_type is KeyboardInterrupt:
+            self.stop()
+            self._cancel_calls()
         try:
             self.close()
         except Exception as error:
@@ -100,15 +115,9 @@ class Handling(Monitored):
                 raise
             logger.warning("%s", error)
 
-    def _shut_down(self) -> None:
-        try:
-            outcome_of(call(self._session.shut_down))
-            # The shutdown does not wait for the calls of a term that has ended.
-            for _, thread in self._running.copy().values():
-                thread.join()
-        except BaseException:
-            self._session.close()
-            raise
+    def _cancel_calls(self) -> None:
+        for running, _ in self._running.copy().values():
+            running.cancelled.set()
 
     def _dispatch(self) -> None:
         try:
@@ -118,8 +127,7 @@ class Handling(Monitored):
             self._error = error
         finally:
             self._session.close()
-            for running, _ in self._running.copy().values():
-                running.cancelled.set()
+            self._cancel_calls()
             self._ended.set()
 
     def _take(self, item: dict[str, Any]) -> None:
@@ -128,7 +136,7 @@ class Handling(Monitored):
         elif item["type"] == "CANCEL":
             if running := self._running.get(item["call"]):
                 running[0].cancelled.set()
-        elif self._is_closing:
+        elif self._shutdowns:
             call(self._feed.settle, item["call"], "the handler is closing")
         else:
             change = Call(**item["event"])

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import ssl
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -33,21 +34,36 @@ class Request:
         """The path and the query, as the API server gets them."""
         return "/" + self.url.removeprefix(self.client.configuration.host).lstrip("/")
 
-    def kubeconfig(self, proxy: str | None, context: str) -> str:
+    def tls(self) -> Mapping[str, Any]:
+        """In urllib3's words. Its pool has the settings from when the client was made, and those count."""
+        pool = self.client.rest_client.pool_manager
+        if hasattr(pool, "connection_pool_kw"):
+            return dict(pool.connection_pool_kw)
         configuration = self.client.configuration
-        hostname = getattr(configuration, "assert_hostname", None)
+        return {
+            "cert_reqs": ssl.CERT_REQUIRED if configuration.verify_ssl else ssl.CERT_NONE,
+            "ca_certs": configuration.ssl_ca_cert,
+            "server_hostname": configuration.tls_server_name,
+            "cert_file": configuration.cert_file,
+            "key_file": configuration.key_file,
+        }
+
+    def kubeconfig(self, proxy: str | None, context: str) -> str:
+        configuration, tls = self.client.configuration, self.tls()
+        verifies = tls["cert_reqs"] != ssl.CERT_NONE
         cluster = {
             "server": configuration.host,
-            "insecure-skip-tls-verify": not configuration.verify_ssl,
-            "tls-server-name": configuration.tls_server_name or (hostname if isinstance(hostname, str) else None),
+            "insecure-skip-tls-verify": not verifies,
+            "tls-server-name": tls.get("server_hostname") or tls.get("assert_hostname"),
             "proxy-url": proxy,
-            "certificate-authority-data": _authorities(configuration) if configuration.verify_ssl else None,
+            "certificate-authority-data": _authorities(tls) if verifies else None,
         }
         if proxy and configuration.proxy_headers:
             raise invalid("the client has proxy_headers, which kube-vigil cannot send")
+        certificate = tls.get("cert_file")
         user = {
-            "client-certificate-data": _encode(_read(configuration.cert_file)),
-            "client-key-data": _encode(_read(configuration.key_file or configuration.cert_file)),
+            "client-certificate-data": _encode(_read(certificate)),
+            "client-key-data": _encode(_read(certificate and (tls.get("key_file") or certificate))),
             **_identity(self.headers),
         }
         return json.dumps(
@@ -120,11 +136,9 @@ def _identity(headers: Mapping[str, str]) -> dict[str, object]:
     return user
 
 
-def _authorities(configuration: Any) -> str | None:
-    data = getattr(configuration, "ca_cert_data", None) or b""
-    return _encode(
-        (_read(configuration.ssl_ca_cert) + b"\n" + (data.encode() if isinstance(data, str) else data)).strip()
-    )
+def _authorities(tls: Mapping[str, Any]) -> str | None:
+    data = tls.get("ca_cert_data") or b""
+    return _encode((_read(tls.get("ca_certs")) + b"\n" + (data.encode() if isinstance(data, str) else data)).strip())
 
 
 def _read(path: str | os.PathLike[str] | None) -> bytes:

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kubernetes import client, dynamic, watch
+from urllib3 import HTTPResponse
 from urllib3.exceptions import ProtocolError, ReadTimeoutError
 
-from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, Answer, is_expiry
+from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, UNHEARD, Answer, is_refusal, read_limit, reason_of
 from ._bell import Bell
-from ._errors import Error, call
+from ._errors import ConfigError, Error, InvalidInputError, call
 from ._log import logger
 from ._options import Duration
 from ._request import Heard, Request, hook, listening
@@ -30,9 +31,15 @@ hook(client.ApiClient)
 class Watch(watch.Watch):  # type: ignore[misc]
     """Once its stream stands, a fault neither ends it nor hangs it, and no deletion is lost."""
 
-    def __init__(self, return_type: object = None, *, max_staleness: Duration | None = None) -> None:
+    def __init__(
+        self,
+        return_type: object = None,
+        *,
+        max_staleness: Duration | None = None,
+        give_up_after: Duration | None = None,
+    ) -> None:
         super().__init__(return_type)
-        self._max_staleness = max_staleness
+        self._limits = {"max_staleness": max_staleness, "give_up_after": give_up_after}
         self._answer: Answer | None = None
 
     def health(self) -> Health | None:
@@ -56,21 +63,23 @@ class Watch(watch.Watch):  # type: ignore[misc]
         request = _hear(ask)
         # A function that asks no server, such as a test's mock, has given the answer itself.
         if not isinstance(request, Request):
+            if isinstance(request, HTTPResponse):
+                logger.warning(UNHEARD)
             return request
         pool = request.client.rest_client.pool_manager
         proxy = request.client.configuration.proxy if pool.proxy or hasattr(pool, "proxy_url") else None
         try:
-            answer = self._answer = Answer(request, proxy, False, self._max_staleness)
+            answer = self._answer = Answer(request, proxy, False, self._limits)
             if self._stop:
                 answer.session.close()
             response = _Response(answer, ask)
             refusal = response.stand()
         except Error as error:
-            if is_expiry(error):
-                raise _as_the_original(error) from error
-            refusal = _refusal(ask)
-            if refusal is None:
+            refusal = _refusal(ask) if is_refusal(error) else None
+            if refusal is None and isinstance(error, InvalidInputError | ConfigError):
                 raise
+            if refusal is None:
+                raise _as_the_original(error) from error
         return response if refusal is None else refusal
 
 
@@ -95,7 +104,7 @@ class _Response:
         self._bell = Bell(call(answer.feed.bell))
         self._first = ""
         limit = ask.keywords.get("_request_timeout")
-        self._longest_silence: float | None = (limit[1] if isinstance(limit, tuple) else limit) or None
+        self._longest_silence = (limit if isinstance(limit, int | float) else read_limit(limit)) or None
 
     def stand(self) -> object:
         """Waits until the request has worked. After a fault, it gives the original's own refusal, if there is one."""
@@ -173,6 +182,5 @@ def _as_the_original(error: Error) -> Exception:
     if error.status is None:
         lost: Exception = ProtocolError(str(error))
         return lost
-    reason = f"Expired: {error}" if is_expiry(error) else str(error)
-    exception: Exception = client.ApiException(status=error.status, reason=reason)
+    exception: Exception = client.ApiException(status=error.status, reason=reason_of(error))
     return exception

@@ -16,8 +16,8 @@ from typing import Any
 import aiohttp
 from kubernetes_asyncio import client, watch
 
-from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, Answer, is_expiry
-from ._errors import Error, call
+from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, UNHEARD, Answer, is_refusal, read_limit, reason_of
+from ._errors import ConfigError, Error, InvalidInputError, call
 from ._log import logger
 from ._options import Duration
 from ._request import Heard, Request, hook, listening
@@ -33,9 +33,17 @@ hook(client.ApiClient)
 class Watch(watch.Watch):  # type: ignore[misc]
     """Once its stream stands, a fault neither ends it nor hangs it, and no deletion is lost."""
 
-    def __init__(self, return_type: str | None = None, *, max_staleness: Duration | None = None) -> None:
+    resp: Any
+
+    def __init__(
+        self,
+        return_type: str | None = None,
+        *,
+        max_staleness: Duration | None = None,
+        give_up_after: Duration | None = None,
+    ) -> None:
         super().__init__(return_type)
-        self._max_staleness = max_staleness
+        self._limits = {"max_staleness": max_staleness, "give_up_after": give_up_after}
         self._answer: Answer | None = None
 
     def health(self) -> Health | None:
@@ -52,6 +60,10 @@ class Watch(watch.Watch):  # type: ignore[misc]
         async def ask(*args: Any, **kwargs: Any) -> object:
             return await self._open(functools.partial(func, *args, **kwargs))
 
+        # The original would go on with the last stream's answer and version.
+        if self.resp is not None:
+            self.resp.close()
+        self.resp, self.resource_version = None, None
         super().stream(ask, *args, **kwargs)
         return self
 
@@ -59,20 +71,22 @@ class Watch(watch.Watch):  # type: ignore[misc]
         request = await _hear(ask)
         # A function that asks no server, such as a test's mock, has given the answer itself.
         if not isinstance(request, Request):
+            if isinstance(request, aiohttp.ClientResponse):
+                logger.warning(UNHEARD)
             return request
         rest = request.client.rest_client
         try:
-            answer = self._answer = Answer(request, rest.proxy, rest.pool_manager.trust_env, self._max_staleness)
+            answer = self._answer = Answer(request, rest.proxy, rest.pool_manager.trust_env, self._limits)
             if self._stop:
                 answer.session.close()
             response = _Response(answer, ask)
             refusal = await response.stand()
         except Error as error:
-            if is_expiry(error):
-                raise _as_the_original(error) from error
-            refusal = await _refusal(ask)
-            if refusal is None:
+            refusal = await _refusal(ask) if is_refusal(error) else None
+            if refusal is None and isinstance(error, InvalidInputError | ConfigError):
                 raise
+            if refusal is None:
+                raise _as_the_original(error) from error
         return response if refusal is None else refusal
 
 
@@ -85,11 +99,12 @@ class _Response:
         self._bell = AsyncBell(call(answer.feed.bell))
         self._lines: collections.deque[bytes] = collections.deque()
         self._unfinished = b""
-        self._has_ended = False
+        self._has_ended = self._is_released = False
         # Without timeout_seconds the original reconnects at this limit, which we have no need to.
         limit = ask.keywords.get("_request_timeout") if "timeout_seconds" in ask.keywords else None
         total = limit if isinstance(limit, int | float) else getattr(limit, "total", None)
         self._deadline = time.monotonic() + (total or math.inf)
+        self._longest_silence = read_limit(limit) or getattr(limit, "sock_read", None) or math.inf
 
     @property
     def content(self) -> "_Response":
@@ -111,17 +126,24 @@ class _Response:
         return None
 
     async def readline(self) -> bytes:
+        silent_until = time.monotonic() + self._longest_silence
         try:
             while not self._lines and not self._has_ended:
-                await self._read(LATER_LOOKS)
+                if (left := silent_until - time.monotonic()) <= 0:
+                    raise aiohttp.ServerTimeoutError("Timeout on reading data from socket")
+                await self._read(min(left, LATER_LOOKS))
         except Error as error:
             raise _as_the_original(error) from error
+        if self._is_released:
+            raise aiohttp.ClientConnectionError("Connection closed")
         return self._lines.popleft() if self._lines else b""
 
     def close(self) -> None:
         self._answer.session.close()
 
-    release = close
+    def release(self) -> None:
+        self._is_released = True
+        self.close()
 
     async def _read(self, timeout: float) -> bool:
         """Tells whether anything came."""
@@ -173,6 +195,5 @@ def _as_the_original(error: Error) -> Exception:
     if error.status is None:
         lost: Exception = aiohttp.ClientConnectionError(str(error))
         return lost
-    reason = f"Expired: {error}" if is_expiry(error) else str(error)
-    exception: Exception = client.ApiException(status=error.status, reason=reason)
+    exception: Exception = client.ApiException(status=error.status, reason=reason_of(error))
     return exception

@@ -105,3 +105,26 @@ def test_a_call_is_cancelled_when_its_term_ends(stage):
             assert (running.cancelled(), handling.is_leader) == (True, False)
 
     run(test)
+
+
+def test_a_cancelled_block_cancels_its_calls(stage):
+    stage.create("a")
+
+    async def test():
+        calls = asyncio.Queue()
+
+        async def handler(change):
+            calls.put_nowait(asyncio.current_task())
+            await asyncio.Event().wait()
+
+        async def block():
+            async with aio.handle("cm", handler) as handling:
+                await handling.wait()
+
+        task = asyncio.create_task(block())
+        running = await calls.get()
+        task.cancel()
+        await asyncio.wait([task])
+        assert (task.cancelled(), running.cancelled()) == (True, True)
+
+    run(test)

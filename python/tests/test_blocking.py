@@ -194,3 +194,21 @@ def test_the_wheel_has_the_command_and_its_types():
     package = Path(kube_vigil.__file__).parent
     assert (package / "py.typed").exists()
     assert "kubectl" in subprocess.check_output([package.parent / "bin/kubectl-vigil", "--version"], text=True)
+
+
+def test_several_threads_share_a_watch(stage):
+    watch, all_busy = kube_vigil.watch("cm"), threading.Barrier(4, timeout=PATIENCE)
+    assert next(watch).type == "SYNCED"
+    for number in range(3):
+        threading.Thread(target=lambda: (next(watch), all_busy.wait()), daemon=True).start()
+        threading.Timer(0.2 * (number + 1), stage.create, [f"map-{number}"]).start()
+    all_busy.wait()
+
+
+def test_ctrl_c_in_a_handlers_block_cancels_its_calls(stage):
+    stage.create("a")
+    calls = queue.Queue()
+    with pytest.raises(KeyboardInterrupt), kube_vigil.handle("cm", lambda it: calls.put(it) or it.cancelled.wait()):
+        running = calls.get(timeout=PATIENCE)
+        raise KeyboardInterrupt
+    assert running.cancelled.is_set()

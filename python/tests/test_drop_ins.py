@@ -4,10 +4,12 @@ import asyncio
 import functools
 import json
 import os
+import socket
 import threading
 import time
 from types import SimpleNamespace
 
+import aiohttp
 import kube_vigil
 import kube_vigil.kubernetes
 import kube_vigil.kubernetes_asyncio
@@ -232,5 +234,41 @@ def test_it_comes_through_a_silent_drop_in_asyncio(stage):
                 assert name_of(await watch.next()) == "DELETED a"
                 asyncio.get_running_loop().call_later(0.1, watch.stop)
                 assert [event async for event in watch] == []
+
+    asyncio.run(asyncio.wait_for(test(), PATIENCE))
+
+
+def test_a_server_that_never_answers_holds_up_no_timeout(stage):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        api = api_of(stage.kubeconfig)
+        api.api_client.configuration.host = f"https://127.0.0.1:{mute.getsockname()[1]}"
+        events, _ = collect(Watch(), api.list_namespace, timeout_seconds=1)
+    assert events == [urllib3.exceptions.ProtocolError]
+
+
+def test_tls_is_as_the_client_was_made(stage):
+    configuration = client.Configuration()
+    config.load_kube_config(stage.kubeconfig, client_configuration=configuration)
+    configuration.ssl_ca_cert = None
+    api = client.CoreV1Api(client.ApiClient(configuration))
+    api.api_client.configuration.verify_ssl = False
+    assert alike(api.list_namespace, timeout_seconds=1) == [urllib3.exceptions.MaxRetryError]
+
+
+def test_an_asyncio_watch_is_used_again_and_closed_from_another_task(stage):
+    stage.create("a")
+
+    async def test():
+        async with await kubernetes_asyncio.config.new_client_from_config(stage.kubeconfig) as connection:
+            maps = kubernetes_asyncio.client.CoreV1Api(connection).list_namespaced_config_map
+            watch = kube_vigil.kubernetes_asyncio.Watch()
+            for _ in range(2):
+                watch.stop()
+                assert name_of(await watch.stream(maps, stage.namespace).next()) == "ADDED a"
+            waiting = asyncio.create_task(watch.next())
+            await asyncio.sleep(0.1)
+            await watch.close()
+            with pytest.raises(aiohttp.ClientConnectionError):
+                await waiting
 
     asyncio.run(asyncio.wait_for(test(), PATIENCE))

@@ -104,3 +104,29 @@ def test_a_blocked_wait_stops_no_other_greenlet_or_thread(stage):
     """
     for prelude in ("", "from gevent import monkey; monkey.patch_all()"):
         assert stage.run(prelude + textwrap.dedent(script)) == "[] 20\n"
+
+
+def test_two_forks_at_once_pause_the_watches_once(stage):
+    script = """
+        import kube_vigil
+        from kube_vigil import _native
+        maps = kube_vigil.cache("cm")
+        for _ in range(100):
+            _native.pause()
+        for _ in range(100):
+            _native.resume()
+        maps.catch_up()
+    """
+    assert stage.run(script) == ""
+
+
+def test_a_signal_handler_stops_a_handler_under_gevent(stage):
+    script = """
+        from gevent import monkey; monkey.patch_all()
+        import signal, kube_vigil
+        handling = kube_vigil.handle("cm", print)
+        signal.signal(signal.SIGALRM, lambda *_: handling.stop())
+        signal.alarm(1)
+        print(handling.wait())
+    """
+    assert stage.run(script) == "True\n"

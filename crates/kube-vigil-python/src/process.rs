@@ -18,8 +18,8 @@ const PAUSE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// It is never dropped: that would wait for its thread, which a child lacks.
 static RUNTIME: Mutex<Option<(u32, &Runtime)>> = Mutex::new(None);
-/// Our thread goes on when these are dropped.
-static PAUSES: Mutex<Vec<mpsc::Sender<()>>> = Mutex::new(Vec::new());
+/// How many forks are under way, and what lets our thread go on when it is dropped.
+static PAUSE: Mutex<(usize, Option<mpsc::Sender<()>>)> = Mutex::new((0, None));
 
 /// A value that a forked child may neither use nor drop, since it shares the parent's sockets.
 pub(crate) struct Local<T>(u32, Option<T>);
@@ -72,9 +72,11 @@ pub(crate) fn spawn<T: Send + 'static>(
 /// Stops our thread between two tasks, where it holds no lock that a child would inherit.
 #[pyfunction]
 pub(crate) fn pause() {
-    let Some(runtime) = running() else { return };
+    let (forks, pause) = &mut *PAUSE.lock();
+    *forks += 1;
+    let Some(runtime) = running().filter(|_| pause.is_none()) else { return };
     let ((stopped, has_stopped), (go_on, may_go_on)) = (mpsc::channel::<()>(), mpsc::channel());
-    PAUSES.lock().push(go_on);
+    *pause = Some(go_on);
     runtime.spawn(async move {
         drop(stopped);
         let _ = may_go_on.recv();
@@ -85,8 +87,11 @@ pub(crate) fn pause() {
 /// Call it after the fork, in both processes.
 #[pyfunction]
 pub(crate) fn resume() {
-    let pause = PAUSES.lock().pop();
+    let (forks, pause) = &mut *PAUSE.lock();
     if running().is_none() {
-        std::mem::forget(pause);
+        *forks = 0;
+        std::mem::forget(pause.take());
     }
+    *forks = forks.saturating_sub(1);
+    pause.take_if(|_| *forks == 0);
 }

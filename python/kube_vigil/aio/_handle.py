@@ -15,7 +15,7 @@ from .._handle import Call, check_handler, describe
 from .._log import logger
 from .._options import HandleOptions
 from .._session import Monitored, open_session
-from ._waiting import AsyncBell, Starting, outcome_of
+from ._waiting import AsyncBell, Starting
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -32,7 +32,8 @@ class Handling(Monitored):
         self._handler = handler
         self._running: dict[int, tuple[Call, asyncio.Task[None]]] = {}
         self._is_synced = False
-        self._shutdown: asyncio.Task[None] | None = None
+        # Dropping one would cancel it.
+        self._shutdowns: list[object] = []
         self._dispatching = asyncio.create_task(self._dispatch(bell))
 
     @property
@@ -47,19 +48,36 @@ class Handling(Monitored):
 
     async def wait(self) -> None:
         """Waits until it has ended, and raises the error that ended it."""
-        await asyncio.shield(self._dispatching)
+        await asyncio.wait([self._dispatching])
+        self._dispatching.result()
+
+    def stop(self) -> None:
+        """Begins what `close` does, and does not wait. It is safe in a signal handler and in a call."""
+        if not self._session.is_inherited():
+            self._shutdowns.append(call(self._session.shut_down))
 
     async def close(self) -> None:
         """See `kube_vigil.Handling.close`. Cancelling this cancels the running calls."""
-        self._shutdown = self._shutdown or asyncio.create_task(self._shut_down())
-        if not any(task is asyncio.current_task() for _, task in self._running.values()):
-            await self._shutdown
-            await self.wait()
+        self.stop()
+        tasks = [task for _, task in self._running.values()]
+        if asyncio.current_task() in tasks:
+            return
+        try:
+            # The handler does not wait for the calls of a term that has ended.
+            await asyncio.wait([self._dispatching, *tasks])
+        except asyncio.CancelledError:
+            self._session.close()
+            raise
+        self._dispatching.result()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, exception_type: object, *rest: object) -> None:
+        if exception_type in (asyncio.CancelledError, KeyboardInterrupt):
+            self.stop()
+            for number in self._running:
+                self._cancel(number)
         try:
             await self.close()
         except Exception as error:
@@ -67,15 +85,6 @@ class Handling(Monitored):
             if exception_type is None:
                 raise
             logger.warning("%s", error)
-
-    async def _shut_down(self) -> None:
-        try:
-            await outcome_of(call(self._session.shut_down))
-            # The shutdown does not wait for the calls of a term that has ended.
-            await asyncio.gather(*(task for _, task in self._running.values()), return_exceptions=True)
-        except BaseException:
-            self._session.close()
-            raise
 
     async def _dispatch(self, bell: AsyncBell) -> None:
         try:
@@ -91,7 +100,7 @@ class Handling(Monitored):
             self._is_synced = True
         elif item["type"] == "CANCEL":
             self._cancel(item["call"])
-        elif self._shutdown:
+        elif self._shutdowns:
             call(self._feed.settle, item["call"], "the handler is closing")
         else:
             change = Call(**item["event"])
