@@ -240,8 +240,8 @@ def test_it_comes_through_a_silent_drop_in_asyncio(stage):
 
 def test_a_server_that_never_answers_holds_up_no_timeout(stage):
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        api = api_of(stage.kubeconfig)
-        api.api_client.configuration.host = f"https://127.0.0.1:{mute.getsockname()[1]}"
+        stage.settings["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{mute.getsockname()[1]}"
+        api = api_of(stage.write_kubeconfig("mute", "unused"))
         events, _ = collect(Watch(), api.list_namespace, timeout_seconds=1)
     assert events == [urllib3.exceptions.ProtocolError]
 
