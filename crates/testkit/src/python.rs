@@ -53,7 +53,8 @@ impl Python {
         Ok(Self::of(dir))
     }
 
-    fn of(dir: &Path) -> Self {
+    /// The one that is in this directory.
+    pub fn of(dir: &Path) -> Self {
         Self { program: dir.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" }) }
     }
 

@@ -72,6 +72,10 @@ impl<'a> Stage<'a> {
         self.admin.delete(&self.path, name).await;
     }
 
+    pub async fn has_streaming_lists(&self) -> bool {
+        self.plane.has_current_etcd() && self.admin.minor_version().await >= 34
+    }
+
     pub fn writer(&self) -> Writer {
         Writer::configmaps(&self.admin, &self.namespace)
     }

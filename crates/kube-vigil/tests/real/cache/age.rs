@@ -293,7 +293,7 @@ async fn a_role_that_may_only_watch_proves_its_age_or_says_that_it_cannot() {
     let query = stage.as_user(&user).await.max_staleness(10.seconds());
     let cache = query.cache().await.unwrap();
     stage.admin.grant(&user, &stage.namespace, "configmaps", &["watch"]).await;
-    if stage.plane.has_current_etcd() && stage.admin.minor_version().await >= 34 {
+    if stage.has_streaming_lists().await {
         for round in 0..4 {
             stage.create(&format!("map-{round}")).await;
             cache.catch_up(PATIENCE).await.unwrap();

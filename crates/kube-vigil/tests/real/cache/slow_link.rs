@@ -18,10 +18,6 @@ async fn with_two_megabytes() -> Stage<'static> {
     stage
 }
 
-async fn has_streaming_lists(stage: &Stage<'_>) -> bool {
-    stage.plane.has_current_etcd() && stage.admin.minor_version().await >= 34
-}
-
 #[tokio::test]
 async fn a_tunnel_on_loopback_gets_gzip_and_each_object_once() {
     let stage = with_two_megabytes().await;
@@ -34,7 +30,7 @@ async fn a_tunnel_on_loopback_gets_gzip_and_each_object_once() {
 
     let has_gzip = |it: &&Seen| it.header("accept-encoding") == Some("gzip");
     let in_gzip = || proxy.lists().iter().filter(has_gzip).count();
-    let so_far = usize::from(has_streaming_lists(&stage).await);
+    let so_far = usize::from(stage.has_streaming_lists().await);
     assert_eq!(in_gzip(), so_far);
     assert_eq!((query.list().await.unwrap().len(), in_gzip()), (OBJECTS, so_far + 1));
 }
@@ -56,7 +52,7 @@ async fn a_plain_watch_has_a_change_during_its_slow_list_after_the_initial_state
 async fn a_role_that_may_only_watch_keeps_to_its_streaming_list() {
     let stage = with_two_megabytes().await;
     let (user, relay) = (stage.plane.user(), Relay::start(stage.plane.addr()));
-    let verbs = if has_streaming_lists(&stage).await { &["watch"][..] } else { &["list", "watch"] };
+    let verbs = if stage.has_streaming_lists().await { &["watch"][..] } else { &["list", "watch"] };
     stage.admin.grant(&user, &stage.namespace, "configmaps", verbs).await;
     relay.throttle(BYTES_PER_SECOND);
     let kubeconfig = stage.plane.kubeconfig_as(relay.addr(), &user);

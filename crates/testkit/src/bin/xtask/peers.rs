@@ -7,7 +7,7 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use testkit::{ControlPlane, Node, cache_dir, install_once};
+use testkit::{ControlPlane, Node, Python, cache_dir, install_once};
 
 /// client-go 0.38 needs this Go, which an older `go` fetches as it does a module.
 const GO_TOOLCHAIN: &str = "go1.27.3";
@@ -154,21 +154,11 @@ fn build_node(script: &str) -> Result<Driver> {
 }
 
 fn build_python(script: &str) -> Result<Driver> {
-    let python = if cfg!(windows) { "venv/Scripts/python.exe" } else { "venv/bin/python" };
     let dir = cached_build("peers/python", |dir| {
-        shell::run(Command::new("python3").args(["-m", "venv", "venv"]).current_dir(dir))?;
-        let install = [
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--disable-pip-version-check",
-            "-r",
-            "requirements.txt",
-        ];
-        shell::run(Command::new(dir.join(python)).args(install).current_dir(dir))
+        let mut pip = Python::empty(&dir.join("venv"))?.pip();
+        shell::run(pip.args(["-r", "requirements.txt"]).current_dir(dir))
     })?;
-    Ok(Driver::of_script(dir.join(python), dir.join(script)))
+    Ok(Driver::of_script(Python::of(&dir.join("venv")).program, dir.join(script)))
 }
 
 /// Copies a directory of the checkout into the cache and runs `build` there, once for each
