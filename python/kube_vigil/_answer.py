@@ -8,7 +8,7 @@ from ._log import start_logging
 from ._options import Duration, options_to_json
 from ._request import Request
 from ._session import variables
-from ._types import health_of
+from ._types import Health, health_of
 
 # How often a drop-in that waits looks at its watch: before it stands, and afterwards.
 FIRST_LOOKS = 0.1
@@ -49,6 +49,30 @@ class Answer:
 
     def renew(self, request: Request) -> None:
         call(self.session.renew, request.kubeconfig(self._proxy, self._context))
+
+
+class BaseWatch:
+    """What we add to either original's `Watch`, which comes after this among the bases."""
+
+    def __init__(
+        self,
+        return_type: object = None,
+        *,
+        max_staleness: Duration | None = None,
+        give_up_after: Duration | None = None,
+    ) -> None:
+        super().__init__(return_type)  # type: ignore[call-arg]
+        self._limits = {"max_staleness": max_staleness, "give_up_after": give_up_after}
+        self._answer: Answer | None = None
+
+    def health(self) -> Health | None:
+        """How the last watch stands, if one has been started."""
+        return health_of(self._answer.session) if self._answer else None
+
+    def stop(self) -> None:
+        super().stop()  # type: ignore[misc]
+        if self._answer:
+            self._answer.session.close()
 
 
 def is_refusal(error: Error) -> bool:

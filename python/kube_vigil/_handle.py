@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from . import _native
 from ._bell import Bell, slices
 from ._errors import call, invalid
 from ._log import logger
@@ -29,30 +30,20 @@ class Call(Event):
     """It is set when the call should stop, as at the end of this replica's term."""
 
 
-def describe(event: dict[str, Any]) -> str:
+def _describe(event: dict[str, Any]) -> str:
     metadata = event["object"]["metadata"]
     return f"{event['type']} {'/'.join(filter(None, [metadata.get('namespace'), metadata['name']]))!r}"
 
 
-class Handling(Monitored):
-    """A handler at work. As a context manager, it closes at the end of the block."""
+class BaseHandling(Monitored):
+    """What handlers on threads and on tasks share."""
 
-    def __init__(self, kind: str, handler: Callable[[Call], object], options: HandleOptions) -> None:
-        self._handler = handler
-        self._running: dict[int, tuple[Call, threading.Thread]] = {}
-        self._synced, self._ended = threading.Event(), threading.Event()
-        self._error: BaseException | None = None
+    def __init__(self, session: _native.Session, feed: _native.Feed) -> None:
+        self._session = session
+        self._feed = feed
+        self._is_synced = False
         # Dropping one would cancel it.
         self._shutdowns: list[object] = []
-        self._session = open_session("handle", kind, options)
-        try:
-            self._feed = call(self._session.handle)
-            self._bell = Bell(call(self._feed.bell))
-            self._bell.until(self._feed.has_started)
-        except BaseException:
-            self._session.close()
-            raise
-        threading.Thread(target=self._dispatch, name="kube-vigil handler", daemon=True).start()
 
     @property
     def is_leader(self) -> bool:
@@ -62,7 +53,48 @@ class Handling(Monitored):
     @property
     def is_synced(self) -> bool:
         """Whether each event of the initial state is done."""
-        return self._synced.is_set()
+        return self._is_synced
+
+    def stop(self) -> None:
+        """Begins what `close` does, and does not wait. It is safe in a signal handler and in a call."""
+        if not self._session.is_inherited():
+            self._shutdowns.append(call(self._session.shut_down))
+
+    def _take(self, text: str) -> None:
+        item = json.loads(text)
+        if item["type"] == "SYNCED":
+            self._is_synced = True
+        elif item["type"] == "CANCEL":
+            self._cancel(item["call"])
+        elif self._shutdowns:
+            call(self._feed.settle, item["call"], "the handler is closing")
+        else:
+            self._start(item["call"], Call(**item["event"]), _describe(item["event"]))
+
+    def _start(self, number: int, change: Call, description: str) -> None:
+        raise NotImplementedError
+
+    def _cancel(self, number: int) -> None:
+        raise NotImplementedError
+
+
+class Handling(BaseHandling):
+    """A handler at work. As a context manager, it closes at the end of the block."""
+
+    def __init__(self, kind: str, handler: Callable[[Call], object], options: HandleOptions) -> None:
+        self._handler = handler
+        self._running: dict[int, tuple[Call, threading.Thread]] = {}
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+        session = open_session("handle", kind, options)
+        try:
+            super().__init__(session, call(session.handle))
+            self._bell = Bell(call(self._feed.bell))
+            self._bell.until(self._feed.has_started)
+        except BaseException:
+            session.close()
+            raise
+        threading.Thread(target=self._dispatch, name="kube-vigil handler", daemon=True).start()
 
     def wait(self, timeout: Duration | None = None) -> bool:
         """Waits until it has ended, and tells whether it has. It raises the error that ended it."""
@@ -73,11 +105,6 @@ class Handling(Monitored):
         if self._error:
             raise self._error
         return self._ended.is_set()
-
-    def stop(self) -> None:
-        """Begins what `close` does, and does not wait. It is safe in a signal handler and in a call."""
-        if not self._session.is_inherited():
-            self._shutdowns.append(call(self._session.shut_down))
 
     def close(self) -> None:
         """Starts no more calls, waits for the running ones, saves, and gives up the Lease.
@@ -122,7 +149,7 @@ class Handling(Monitored):
     def _dispatch(self) -> None:
         try:
             while text := self._bell.until(self._feed.take):
-                self._take(json.loads(text))
+                self._take(text)
         except Exception as error:
             self._error = error
         finally:
@@ -130,21 +157,14 @@ class Handling(Monitored):
             self._cancel_calls()
             self._ended.set()
 
-    def _take(self, item: dict[str, Any]) -> None:
-        if item["type"] == "SYNCED":
-            self._synced.set()
-        elif item["type"] == "CANCEL":
-            if running := self._running.get(item["call"]):
-                running[0].cancelled.set()
-        elif self._shutdowns:
-            call(self._feed.settle, item["call"], "the handler is closing")
-        else:
-            change = Call(**item["event"])
-            thread = threading.Thread(
-                target=self._make, args=(item["call"], change, describe(item["event"])), daemon=True
-            )
-            self._running[item["call"]] = change, thread
-            thread.start()
+    def _start(self, number: int, change: Call, description: str) -> None:
+        thread = threading.Thread(target=self._make, args=(number, change, description), daemon=True)
+        self._running[number] = change, thread
+        thread.start()
+
+    def _cancel(self, number: int) -> None:
+        if running := self._running.get(number):
+            running[0].cancelled.set()
 
     def _make(self, number: int, change: Call, description: str) -> None:
         failure: str | None = "the handler raised"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from . import _native
 from ._errors import Error, GapError, call, error_of
@@ -15,6 +15,8 @@ from ._types import Health, LogLine, Object, health_of, line_of, objects_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_T = TypeVar("_T")
 
 Subject = str | os.PathLike[str] | Mapping[str, object] | Sequence[Mapping[str, object]]
 """A kind, a `pathlib.Path` of manifests, or one or more objects."""
@@ -61,6 +63,28 @@ def line_reader(on_gap: GapListener | None) -> Callable[[str], LogLine | None]:
         return None
 
     return read
+
+
+class BaseStream(Generic[_T]):
+    def __init__(
+        self,
+        session: _native.Session,
+        feed: _native.Feed,
+        read: Callable[[str], _T | None],
+        close: Callable[[], None],
+    ) -> None:
+        self._session = session
+        self._feed = feed
+        self._read = read
+        self._close = close
+        self._listen(call(feed.bell))
+
+    def close(self) -> None:
+        """Ends the loop without an error, also from another thread."""
+        self._close()
+
+    def _listen(self, bell: int) -> None:
+        raise NotImplementedError
 
 
 class Monitored:

@@ -14,42 +14,20 @@ from kubernetes import client, dynamic, watch
 from urllib3 import HTTPResponse
 from urllib3.exceptions import ProtocolError, ReadTimeoutError
 
-from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, UNHEARD, Answer, is_refusal, read_limit, reason_of
+from ._answer import FIRST_LOOKS, LATER_LOOKS, PATIENCE, UNHEARD, Answer, BaseWatch, is_refusal, read_limit, reason_of
 from ._bell import Bell
 from ._errors import ConfigError, Error, InvalidInputError, call
 from ._log import logger
-from ._options import Duration
 from ._request import Heard, Request, hook, listening
 from ._session import is_closing
-from ._types import Health, health_of
 
 __all__ = ["DynamicClient", "Watch"]
 
 hook(client.ApiClient)
 
 
-class Watch(watch.Watch):  # type: ignore[misc]
+class Watch(BaseWatch, watch.Watch):  # type: ignore[misc]
     """Once its stream stands, a fault neither ends it nor hangs it, and no deletion is lost."""
-
-    def __init__(
-        self,
-        return_type: object = None,
-        *,
-        max_staleness: Duration | None = None,
-        give_up_after: Duration | None = None,
-    ) -> None:
-        super().__init__(return_type)
-        self._limits = {"max_staleness": max_staleness, "give_up_after": give_up_after}
-        self._answer: Answer | None = None
-
-    def health(self) -> Health | None:
-        """How the last watch stands, if one has been started."""
-        return health_of(self._answer.session) if self._answer else None
-
-    def stop(self) -> None:
-        super().stop()
-        if self._answer:
-            self._answer.session.close()
 
     def stream(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
         @functools.wraps(func)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import json
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .. import _native
 from .._errors import call, invalid
-from .._handle import Call, check_handler, describe
+from .._handle import BaseHandling, Call, check_handler
 from .._log import logger
 from .._options import HandleOptions
-from .._session import Monitored, open_session
+from .._session import open_session
 from ._waiting import AsyncBell, Starting
 
 if TYPE_CHECKING:
@@ -23,38 +22,19 @@ if TYPE_CHECKING:
 Handler = Callable[[Call], Awaitable[object]]
 
 
-class Handling(Monitored):
+class Handling(BaseHandling):
     """A handler at work. A call that should stop, as at the end of this replica's term, is cancelled."""
 
     def __init__(self, session: _native.Session, feed: _native.Feed, bell: AsyncBell, handler: Handler) -> None:
-        self._session = session
-        self._feed = feed
+        super().__init__(session, feed)
         self._handler = handler
         self._running: dict[int, tuple[Call, asyncio.Task[None]]] = {}
-        self._is_synced = False
-        # Dropping one would cancel it.
-        self._shutdowns: list[object] = []
         self._dispatching = asyncio.create_task(self._dispatch(bell))
-
-    @property
-    def is_leader(self) -> bool:
-        """Whether calls may be made right now. Without `leader_elect`, that is so until the end."""
-        return call(self._session.is_leader)
-
-    @property
-    def is_synced(self) -> bool:
-        """Whether each event of the initial state is done."""
-        return self._is_synced
 
     async def wait(self) -> None:
         """Waits until it has ended, and raises the error that ended it."""
         await asyncio.wait([self._dispatching])
         self._dispatching.result()
-
-    def stop(self) -> None:
-        """Begins what `close` does, and does not wait. It is safe in a signal handler and in a call."""
-        if not self._session.is_inherited():
-            self._shutdowns.append(call(self._session.shut_down))
 
     async def close(self) -> None:
         """See `kube_vigil.Handling.close`. Cancelling this cancels the running calls."""
@@ -89,24 +69,16 @@ class Handling(Monitored):
     async def _dispatch(self, bell: AsyncBell) -> None:
         try:
             while text := await bell.until(self._feed.take):
-                self._take(json.loads(text))
+                self._take(text)
         finally:
             self._session.close()
             for number in self._running:
                 self._cancel(number)
 
-    def _take(self, item: dict[str, Any]) -> None:
-        if item["type"] == "SYNCED":
-            self._is_synced = True
-        elif item["type"] == "CANCEL":
-            self._cancel(item["call"])
-        elif self._shutdowns:
-            call(self._feed.settle, item["call"], "the handler is closing")
-        else:
-            change = Call(**item["event"])
-            task = asyncio.create_task(self._make(change))
-            self._running[item["call"]] = change, task
-            task.add_done_callback(partial(self._settle, item["call"], describe(item["event"])))
+    def _start(self, number: int, change: Call, description: str) -> None:
+        task = asyncio.create_task(self._make(change))
+        self._running[number] = change, task
+        task.add_done_callback(partial(self._settle, number, description))
 
     def _cancel(self, number: int) -> None:
         if running := self._running.get(number):

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Collection
+from typing import TYPE_CHECKING, TypeVar
 
-from .. import _native
 from .._errors import Error, call
 from .._options import CacheOptions, Duration, LogOptions, WaitOptions, WatchOptions, milliseconds, to_json
-from .._session import BaseCache, GapListener, Monitored, Subject, is_closing, line_reader, open_session, open_wait
+from .._session import (
+    BaseCache,
+    BaseStream,
+    GapListener,
+    Monitored,
+    Subject,
+    is_closing,
+    line_reader,
+    open_session,
+    open_wait,
+)
 from .._types import Event, LogLine, Object, event_of, objects_of
 from ._waiting import AsyncBell, Starting, outcome_of
 
@@ -18,25 +27,11 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class Stream(Generic[_T]):
+class Stream(BaseStream[_T]):
     """For `async for` and `async with`. A slow loop loses nothing, and dropping it closes it."""
 
-    def __init__(
-        self,
-        session: _native.Session,
-        feed: _native.Feed,
-        read: Callable[[str], _T | None],
-        close: Callable[[], None],
-    ) -> None:
-        self._session = session
-        self._feed = feed
-        self._bell = AsyncBell(call(feed.bell))
-        self._read = read
-        self._close = close
-
-    def close(self) -> None:
-        """Ends the loop without an error."""
-        self._close()
+    def _listen(self, bell: int) -> None:
+        self._bell = AsyncBell(bell)
 
     def __aiter__(self) -> Self:
         return self
