@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Generic, TypeVar
+from collections.abc import Collection
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-from . import _native
 from ._bell import Bell, outcome_of
 from ._errors import Error, call
 from ._options import CacheOptions, Duration, LogOptions, WaitOptions, WatchOptions, milliseconds, to_json
-from ._session import BaseCache, GapListener, Monitored, Subject, is_closing, line_reader, open_session, open_wait
+from ._session import (
+    BaseCache,
+    BaseStream,
+    GapListener,
+    Monitored,
+    Subject,
+    is_closing,
+    line_reader,
+    open_session,
+    open_wait,
+)
 from ._types import Event, LogLine, Object, event_of, objects_of
 
 if TYPE_CHECKING:
@@ -19,43 +29,47 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class Stream(Generic[_T]):
+class Stream(BaseStream[_T]):
     """An iterator and a context manager. A slow loop loses nothing, and dropping it closes it."""
 
-    def __init__(
-        self,
-        session: _native.Session,
-        feed: _native.Feed,
-        read: Callable[[str], _T | None],
-        close: Callable[[], None],
-    ) -> None:
-        self._session = session
-        self._feed = feed
-        self._bell = Bell(call(feed.bell))
+    def _listen(self, bell: int) -> None:
+        self._bell = Bell(bell)
         # Only one of several threads would hear the bell.
         self._reading = threading.RLock()
-        self._read = read
-        self._close = close
-
-    def close(self) -> None:
-        """Ends the loop without an error, also from another thread."""
-        self._close()
+        # What the feed has given and the program has yet to get. False is the end.
+        self._unread: list[str | Literal[False] | None] = []
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> _T:
+        text = None
         try:
             # This raises in a forked child, where the lock may never be released.
             call(self._feed.has_started)
             with self._reading:
-                while text := self._bell.until(self._feed.take):
+                while first := self._bell.until(self._peek):
+                    # A signal handler can run after any call, so `pop` would lose the text.
+                    text = first
+                    del self._unread[0]
                     if (item := self._read(text)) is not None:
                         return item
+                    text = None
         except Error as error:
             if not is_closing(error):
                 raise
+        except BaseException:
+            # As after Ctrl-C, the program has not had it.
+            if text:
+                self._unread.insert(0, text)
+            raise
         raise StopIteration
+
+    def _peek(self) -> str | Literal[False] | None:
+        if not self._unread:
+            # One native call takes the text and keeps it, so no signal handler can come between.
+            self._unread.extend(islice(iter(self._feed.take, None), 1))
+        return self._unread[0] if self._unread else None
 
     def __enter__(self) -> Self:
         return self

@@ -130,3 +130,32 @@ def test_a_signal_handler_stops_a_handler_under_gevent(stage):
         print(handling.wait())
     """
     assert stage.run(script) == "True\n"
+
+
+def test_ctrl_c_at_any_moment_loses_no_event(stage):
+    for number in range(20):
+        stage.create(f"map-{number}")
+    script = f"""
+        import random, signal, kube_vigil
+        def interrupt(_, frame):
+            if frame.f_code.co_name != "<module>":
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        random.seed(1)
+        maps, counts, interrupted = kube_vigil.cache("cm"), set(), 0
+        for _ in range({CYCLES}):
+            events, seen = maps.events(), []
+            while "SYNCED" not in seen:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+                    for event in events:
+                        seen.append(event.type)
+                        if event.type == "SYNCED":
+                            break
+                except KeyboardInterrupt:
+                    interrupted += 1
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            counts.add(len(seen))
+        print(counts, interrupted > 0)
+    """
+    assert stage.run(script) == "{21} True\n"
