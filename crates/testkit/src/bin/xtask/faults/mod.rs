@@ -30,8 +30,9 @@ pub struct Options {
     /// Only kube-vigil and the example operator, with shortened limits; check the outcomes and not the timings
     #[arg(long)]
     quick: bool,
-    /// Run these clients only: kube-vigil, cache, operator, to_kube, node-informer, node-watcher, a peer (client-go, kube-rs, client-node, fluent-client,
-    /// python, kopf), controller-manager, scheduler, or one of those last eight behind `kubectl-vigil proxy`, as in
+    /// Run these clients only: kube-vigil, cache, operator, to_kube, node-informer, node-watcher,
+    /// python-watch, a peer (client-go, kube-rs, client-node, fluent-client, python, kopf),
+    /// controller-manager, scheduler, or one of those last eight behind `kubectl-vigil proxy`, as in
     /// client-go+proxy
     #[arg(long, value_delimiter = ',')]
     clients: Vec<Client>,
