@@ -27,7 +27,7 @@ use crate::{Error, ErrorKind, Event, ObjectId, Result, error::unfinished, queue:
 const LAST_PROOF: Duration = Duration::from_secs(5);
 
 /// Each event comes with the position of its watch. There is one, unless calls are batched.
-type Handler<K> =
+pub(super) type Handler<K> =
     dyn Fn(Vec<(usize, Event<K>)>) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
 
 /// How the handler is called.

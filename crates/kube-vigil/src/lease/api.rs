@@ -10,6 +10,7 @@ use http::Method;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
@@ -42,6 +43,12 @@ pub(crate) trait Handover: Send + Sync {
 
     /// What a write by this holder is to leave there.
     fn annotation(&self, holder: &str) -> String;
+
+    /// The server has stored what `annotation` last gave.
+    fn wrote(&self);
+
+    /// Notified when work waits for the next write.
+    fn demand(&self) -> &Notify;
 }
 
 pub(super) struct LeaseApi {
@@ -145,11 +152,20 @@ impl LeaseApi {
         match self.call(method, name).body(JSON, record.0.to_string()).bytes().await {
             Ok(answer) => {
                 self.succeeded(Access::Write);
+                self.handover.iter().for_each(|handover| handover.wrote());
                 checked(decode_json(&answer)?).map(Some)
             }
             Err(error) if error.code() == Some(409) => Ok(None),
             Err(error) if error.is_not_found() && record.is_stored() => Ok(None),
             Err(error) => Err(error),
+        }
+    }
+
+    /// Completes when work waits for the next write.
+    pub(super) async fn write_demanded(&self) {
+        match &self.handover {
+            Some(handover) => handover.demand().notified().await,
+            None => std::future::pending().await,
         }
     }
 

@@ -232,7 +232,11 @@ async fn hold(mut lock: OwnedMutexGuard<Lock>, term: Arc<Shared>, sent_at: Insta
 async fn renew_until_lost(lock: &mut Lock, term: &Shared, mut sent_at: Instant) {
     let timing = lock.api.timing;
     loop {
-        sleep_until(sent_at + timing.renewal()).await;
+        sleep_until(sent_at + timing.renewal() / 20).await;
+        tokio::select! {
+            () = sleep_until(sent_at + timing.renewal()) => {}
+            () = lock.api.write_demanded() => {}
+        }
         if term.no_renewal.is_cancelled() {
             return pending().await;
         }

@@ -151,6 +151,20 @@ async fn a_replica_that_was_not_watching_replays_a_namespace_that_joined_just_be
 }
 
 #[tokio::test]
+async fn a_namespace_that_joined_just_before_the_crash_and_left_unseen_loses_no_deletion() {
+    let tenants = Tenants::new(&["first", "late"]).await;
+    let leader = tenants.replica(&[0], false).await.leads().await;
+    until_it_handles(&leader, &tenants.stages[0], "first").await;
+    leader.set.insert(&tenants.stages[1].namespace).unwrap();
+    leader.hears(&["ADDED late"]).await;
+    leader.link.block();
+
+    let next = tenants.replica(&[0], false).await;
+    next.hears(&["DELETED late"]).await;
+    next.handling.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_namespace_that_left_unseen_or_is_refused_is_named_and_holds_up_no_other() {
     for is_refused in [false, true] {
         let tenants = Tenants::new(&["stays", "lost"]).await;

@@ -1,6 +1,6 @@
 //! What the leader writes into its Lease: how far the handler has come in each watch.
 //!
-//! It is JSON in one annotation, and goes with each renewal, so it costs no request:
+//! It is JSON in one annotation, and goes with each renewal. Only a new namespace brings one forward:
 //!
 //! ```json
 //! {"term": "3f..", "holder": "..", "marks": {"WATCH ID": {
@@ -106,6 +106,14 @@ impl Annotation {
         (!precursors.is_empty()).then(|| parts.fold(initial, Mark::joined))
     }
 
+    /// The namespaces that a next leader answers for, each after the id of its watch.
+    pub(super) fn marked_namespaces(&self) -> impl Iterator<Item = (String, String)> {
+        self.marks.iter().flat_map(|(id, whole)| {
+            let ours = whole.namespaces.iter().filter(|(_, mark)| !mark.foreign);
+            ours.map(|(namespace, _)| (id.clone(), namespace.clone()))
+        })
+    }
+
     /// The marks of other watches than ours, the latest first, for as far as there is room.
     pub(super) fn foreign_marks(&self, is_ours: impl Fn(&str) -> bool) -> BTreeMap<String, Mark> {
         let mut marks: Vec<_> = self.marks.iter().filter(|(id, _)| !is_ours(id)).collect();
@@ -179,16 +187,17 @@ impl Mark {
         for (number, change) in ledger.waiting() {
             waiting.entry(change.id.namespace()).or_default().push((number, change));
         }
-        // One that has left may have come and gone since the last mark.
-        let left = waiting.keys().filter(|it| frontiers.get(it).is_none()).map(|it| (*it, ""));
-        for (namespace, version) in frontiers.listed().chain(left) {
+        // One may be amid its first list, or have come and gone since the last mark.
+        let unlisted = waiting.keys().map(|namespace| (*namespace, ""));
+        for (namespace, version) in frontiers.listed().chain(unlisted) {
             if !self.namespaces.contains_key(namespace) {
                 self.namespaces.insert(namespace.into(), self.for_newcomer(version));
             }
         }
         self.namespaces.retain(|namespace, mark| {
             let is_ours = frontiers.get(namespace).is_some();
-            mark.foreign &= !is_ours;
+            let mut changes = waiting.get(&**namespace).into_iter().flatten();
+            mark.foreign &= !is_ours && changes.all(|it| matches!(it.1.verb, Verb::Deleted { .. }));
             let has_left = ledger.is_synced() && !is_ours && !mark.foreign;
             !has_left || waiting.contains_key(&**namespace)
         });
@@ -197,8 +206,7 @@ impl Mark {
             let waiting = waiting.remove(&**namespace).unwrap_or_default();
             mark.advance_in(namespace, waiting, tracker, bytes, has_ended);
         }
-        // What still waits is of a namespace that has no mark.
-        if !waiting.is_empty() || frontiers.is_amid_a_first_list() {
+        if frontiers.is_amid_a_first_list() {
             return;
         }
         if has_ended && ledger.is_synced() {

@@ -1,6 +1,9 @@
 //! Reads the last leader's annotation from the Lease, and writes ours.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -17,11 +20,17 @@ const ANNOTATION: &str = "kube-vigil/progress";
 pub(super) struct LeaseHandover<K> {
     state: Mutex<State<K>>,
     on_look: Notify,
+    on_write: Notify,
+    demand: Notify,
 }
 
 struct State<K> {
     /// That of the term that we are in, or compete for, as it was last written.
     ours: Annotation,
+    /// The namespaces that have a mark in the last write, each after the id of its watch.
+    marks_sent: BTreeSet<(String, String)>,
+    /// Those of them that the Lease is sure to have.
+    marks_stored: BTreeSet<(String, String)>,
     /// The last annotation that is not of that term.
     inherited: Annotation,
     has_seen_the_lease: bool,
@@ -37,7 +46,9 @@ struct State<K> {
 
 impl<K> LeaseHandover<K> {
     pub(super) fn new() -> Self {
-        Self { state: Mutex::new(State::after(Annotation::default(), &[])), on_look: Notify::new() }
+        let (on_look, on_write, demand) = Default::default();
+        let state = Mutex::new(State::after(Annotation::default(), &[]));
+        Self { state, on_look, on_write, demand }
     }
 
     pub(super) fn begin_standby(&self, standbys: &[Standby]) {
@@ -76,6 +87,19 @@ impl<K> LeaseHandover<K> {
         }
     }
 
+    /// Waits until the Lease has a mark for the namespace of an object that is about to be handled.
+    /// Without one, a next leader that lacks the namespace would never give the object's deletion.
+    pub(super) async fn until_marked(&self, watch: usize, namespace: &str) {
+        loop {
+            let next_write = self.on_write.notified();
+            if !self.state.lock().lacks_mark(watch, namespace) {
+                return;
+            }
+            self.demand.notify_one();
+            next_write.await;
+        }
+    }
+
     /// It names no term if a stranger has led since, so that no checkpoint passes for the latest.
     pub(super) fn inherited(&self) -> Annotation {
         let state = self.state.lock();
@@ -94,6 +118,8 @@ impl<K> State<K> {
                 term: format!("{:016x}", fastrand::u64(..)),
                 ..Annotation::default()
             },
+            marks_sent: BTreeSet::new(),
+            marks_stored: BTreeSet::new(),
             inherited,
             has_seen_the_lease: false,
             saw_a_stranger: false,
@@ -101,6 +127,13 @@ impl<K> State<K> {
             intakes: Vec::new(),
             has_ended: false,
         }
+    }
+
+    fn lacks_mark(&self, watch: usize, namespace: &str) -> bool {
+        self.intakes.get(watch).is_some_and(|intake| {
+            let mark = (intake.monitor.id().into(), namespace.into());
+            intake.monitor.has_members() && !self.marks_stored.contains(&mark)
+        })
     }
 
     fn annotation(&mut self) -> Annotation {
@@ -150,8 +183,21 @@ impl<K: Send + Sync> Handover for LeaseHandover<K> {
     }
 
     fn annotation(&self, holder: &str) -> String {
-        serde_json::json!(Annotation { holder: holder.into(), ..self.state.lock().annotation() })
-            .to_string()
+        let state = &mut *self.state.lock();
+        let annotation = Annotation { holder: holder.into(), ..state.annotation() };
+        state.marks_sent = annotation.marked_namespaces().collect();
+        state.marks_stored.retain(|mark| state.marks_sent.contains(mark));
+        serde_json::json!(annotation).to_string()
+    }
+
+    fn wrote(&self) {
+        let state = &mut *self.state.lock();
+        state.marks_stored.clone_from(&state.marks_sent);
+        self.on_write.notify_waiters();
+    }
+
+    fn demand(&self) -> &Notify {
+        &self.demand
     }
 }
 

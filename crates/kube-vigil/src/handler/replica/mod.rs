@@ -28,11 +28,12 @@ use self::{
 };
 use super::{
     Handling, Role,
+    dispatch::Handler,
     handling::{Controls, Tenure},
     session::{Plan, Prepared},
 };
 use crate::{
-    Error, Monitor, Reason, Result,
+    Error, Event, Monitor, Reason, Result,
     checkpoint::{Memory, Store},
     error::unfinished,
     lease::{Election, LeaseSettings, Term, Views},
@@ -57,10 +58,11 @@ struct Replica<K> {
 }
 
 pub(super) fn start<K: Send + Sync + 'static>(
-    plan: Plan<K>,
+    mut plan: Plan<K>,
     lease: LeaseSettings,
 ) -> Result<Handling> {
     let handover = Arc::new(LeaseHandover::new());
+    plan.calls.handler = once_marked(plan.calls.handler, handover.clone());
     let election = Election::with_handover(&plan.specs[0].client, lease, Some(handover.clone()));
     let controls = Controls {
         #[cfg(feature = "metrics")]
@@ -77,6 +79,24 @@ pub(super) fn start<K: Send + Sync + 'static>(
     };
     let standbys = replica.stand_by()?;
     Ok(Handling::spawn(controls, replica.run(standbys)))
+}
+
+/// The handler hears of no object before the Lease names its namespace.
+fn once_marked<K: Send + Sync + 'static>(
+    handler: Arc<Handler<K>>,
+    handover: Arc<LeaseHandover<K>>,
+) -> Arc<Handler<K>> {
+    Arc::new(move |events| {
+        let (handler, handover) = (handler.clone(), handover.clone());
+        Box::pin(async move {
+            for (watch, event) in &events {
+                if let Event::Added { object, .. } | Event::Modified { object, .. } = event {
+                    handover.until_marked(*watch, object.namespace().unwrap_or_default()).await;
+                }
+            }
+            handler(events).await
+        })
+    })
 }
 
 /// A namespace holds back only its own events, so the best of several decides who may lead.
