@@ -50,6 +50,9 @@ pub(crate) trait Sink: Send + 'static {
     /// One of several namespaces has joined, and this is its watch.
     fn join(&mut self, _namespace: &str, _watch: &Monitor) {}
 
+    /// The deletions that follow in such a namespace are those of its leaving.
+    fn begin_leave(&mut self, _namespace: &str) {}
+
     /// Such a namespace has left. This ends a list that has deleted all its objects.
     fn leave(&mut self, _namespace: &str) {}
 

@@ -10,7 +10,7 @@ use futures_util::task::AtomicWaker;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::{backlog::Job, ledger::Ledger};
+use super::{backlog::Job, ledger::Ledger, progress::Departure};
 use crate::{
     Error, Event, Monitor, Object, ObjectId,
     engine::{Delivery, HandlerCounts, Sink, Verb},
@@ -118,8 +118,14 @@ impl<K: Send + Sync + 'static> Sink for Arc<Intake<K>> {
         self.ledger().tracker.frontiers.join(namespace);
     }
 
+    fn begin_leave(&mut self, namespace: &str) {
+        self.ledger().tracker.note_departure(namespace, Departure::Begun);
+    }
+
     fn leave(&mut self, namespace: &str) {
-        self.ledger().tracker.frontiers.leave(namespace);
+        let tracker = &mut self.ledger().tracker;
+        tracker.frontiers.leave(namespace);
+        tracker.note_departure(namespace, Departure::Over);
     }
 
     fn get_underway(&mut self) {

@@ -28,6 +28,8 @@ pub(super) struct ProgressTracker {
     latest_done: u64,
     position: Position,
     pub(super) frontiers: Frontiers,
+    /// Under a Lease, the namespaces whose marks have yet to tell that they have left.
+    pub(super) departures: Option<BTreeMap<String, Departure>>,
     /// The events up to this number are deletions that the last leader may have left undone.
     inherited: u64,
     /// What the checkpoint is to hold for a name once such a deletion is done.
@@ -36,6 +38,13 @@ pub(super) struct ProgressTracker {
     term: Option<String>,
     /// There is none without a checkpoint.
     unsaved: Option<Unsaved>,
+}
+
+/// Whether all the deletions of a namespace's leaving have come.
+#[derive(PartialEq)]
+pub(super) enum Departure {
+    Begun,
+    Over,
 }
 
 /// How things stood just before an event.
@@ -106,10 +115,20 @@ impl ProgressTracker {
     /// Numbers an event. It is outstanding until it is [closed](Self::close).
     pub(super) fn open(&mut self, namespace: &str, now: Time) -> u64 {
         self.received += 1;
+        // What an earlier run has left may be of a namespace that this run never gets.
+        if !namespace.is_empty() && self.frontiers.get(namespace).is_none() {
+            self.note_departure(namespace, Departure::Over);
+        }
         let frontier = self.frontiers.get(namespace).and_then(Frontier::streamed);
         let arrival = Arrival { position: self.position.clone(), frontier, at: now };
         self.outstanding.insert(self.received, arrival);
         self.received
+    }
+
+    pub(super) fn note_departure(&mut self, namespace: &str, departure: Departure) {
+        if let Some(departures) = &mut self.departures {
+            departures.insert(namespace.into(), departure);
+        }
     }
 
     /// The event is done, or was merged into an earlier one.

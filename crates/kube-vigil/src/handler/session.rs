@@ -124,6 +124,7 @@ impl<K: Send + Sync + 'static> Plan<K> {
         let mut tracker = ProgressTracker::new(saved.as_ref(), self.changes_only && !is_restored);
         if monitor.has_members() {
             tracker.frontiers = Frontiers::for_several_namespaces();
+            tracker.departures = takeover.is_some().then(Default::default);
         }
         let mut ledger = Ledger::new(tracker, self.pacing);
         if let Some(Takeover { term, deletions, seeds, successors }) = takeover {

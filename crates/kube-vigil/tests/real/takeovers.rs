@@ -53,7 +53,7 @@ impl Tenants {
         indexes.iter().map(|index| &self.stages[*index].namespace).collect()
     }
 
-    /// It wants only changes, and with `is_broken` fails at each deletion.
+    /// It wants only changes, and with `is_broken` fails at each deletion but that of `easy`.
     async fn replica(&self, namespaces: &[usize], is_broken: bool) -> Replica {
         self.replica_with(namespaces, Manner { is_broken, ..Manner::default() }).await
     }
@@ -76,7 +76,8 @@ impl Tenants {
         let mut handler = query.watch_with(move |event| {
             let change = event.verb().zip(event.id());
             log.lock().extend(change.map(|(verb, id)| format!("{} {}", verb.as_str(), id.name())));
-            let fails = is_broken && matches!(event.verb(), Some(Verb::Deleted { .. }));
+            let is_easy = event.id().is_some_and(|id| id.name() == "easy");
+            let fails = is_broken && !is_easy && matches!(event.verb(), Some(Verb::Deleted { .. }));
             std::future::ready(if fails { Err("broken") } else { Ok(()) })
         });
         if let Some(file) = checkpoint {
@@ -249,4 +250,61 @@ async fn a_standby_does_not_vouch_for_a_namespace_that_it_cannot_watch() {
     standby.handling.drain();
     let error = soon("the end", standby.handling.ended()).await.unwrap_err();
     assert!(error.to_string().contains(&tenants.stages[1].namespace), "{error}");
+}
+
+#[tokio::test]
+async fn a_namespace_that_left_and_is_back_for_the_next_leader_is_added_again() {
+    for crashes in [false, true] {
+        let tenants = Tenants::new(&["stays", "easy"]).await;
+        let back = &tenants.stages[1];
+        back.create("hard").await;
+        let leader = tenants.replica(&[0, 1], true).await.leads().await;
+        until_it_handles(&leader, &tenants.stages[0], "stays").await;
+        tenants.until_marked(1, true).await;
+        leader.set.remove(&back.namespace);
+        leader.hears(&["DELETED easy", "DELETED hard"]).await;
+        if crashes {
+            leader.link.block();
+        } else {
+            leader.handling.shutdown().await.unwrap();
+        }
+
+        let next = tenants.replica(&[0, 1], false).await;
+        next.hears(&["DELETED hard", "ADDED hard", "ADDED easy"]).await;
+        next.handling.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_checkpoint_does_not_vouch_for_a_namespace_that_has_left_under_another_leader() {
+    let tenants = Tenants::new(&["stays", "back"]).await;
+    let file = tenants.stages[0].plane.scratch().fresh("state");
+    let manner = Manner { checkpoint: Some(&file), ..Manner::default() };
+    let first = tenants.replica_with(&[0, 1], manner).await.leads().await;
+    until_it_handles(&first, &tenants.stages[1], "back").await;
+    first.handling.shutdown().await.unwrap();
+    let other = tenants.replica(&[0], false).await;
+    other.hears(&["DELETED back"]).await;
+    tenants.until_marked(1, false).await;
+    other.handling.shutdown().await.unwrap();
+
+    tenants.replica_with(&[0, 1], manner).await.hears(&["ADDED back"]).await;
+}
+
+#[tokio::test]
+async fn what_a_namespace_gets_after_it_has_left_is_not_taken_for_deleted() {
+    let tenants = Tenants::new(&["stays", "hard"]).await;
+    let left = &tenants.stages[1];
+    let leader = tenants.replica(&[0, 1], true).await.leads().await;
+    until_it_handles(&leader, left, "hard").await;
+    leader.set.remove(&left.namespace);
+    leader.hears(&["DELETED hard"]).await;
+    left.create("never-seen").await;
+    leader.handling.shutdown().await.unwrap();
+
+    let next = tenants.replica(&[0], false).await;
+    next.hears(&["DELETED hard"]).await;
+    tenants.until_marked(1, false).await;
+    next.handling.shutdown().await.unwrap();
+    assert_eq!(Vec::from_iter(next.heard.lock().clone()), ["DELETED hard"]);
 }

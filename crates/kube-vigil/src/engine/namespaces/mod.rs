@@ -175,6 +175,7 @@ impl Follower for Supervisor {
             }
         }
         for (name, mut member) in gone {
+            state.sink.begin_leave(&name);
             state.sink.deliver_from(&name, Delivery::ListStarted);
             for id in std::mem::take(&mut member.known).into_values() {
                 state.sink.deliver_from(&name, left_the_view(id));

@@ -1,6 +1,7 @@
 //! What the leader writes into its Lease: how far the handler has come in each watch.
 //!
-//! It is JSON in one annotation, and goes with each renewal. Only a new namespace brings one forward:
+//! It is JSON in one annotation, and goes with each renewal. One is brought forward when a
+//! namespace joins or leaves:
 //!
 //! ```json
 //! {"term": "3f..", "holder": "..", "marks": {"WATCH ID": {
@@ -57,6 +58,9 @@ pub(super) struct Mark {
     /// The leader stopped here, so no handler knows of an object that came after `deletions`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) last: bool,
+    /// The namespace has left, and the handler knows of none of its objects but those in `undone`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) left: bool,
     /// The annotation's author has no such watch, and keeps the mark for a replica that has.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) foreign: bool,
@@ -106,11 +110,12 @@ impl Annotation {
         (!precursors.is_empty()).then(|| parts.fold(initial, Mark::joined))
     }
 
-    /// The namespaces that a next leader answers for, each after the id of its watch.
-    pub(super) fn marked_namespaces(&self) -> impl Iterator<Item = (String, String)> {
+    /// The namespaces that have a mark, each after the id of its watch, and whether a next leader
+    /// would look at its objects.
+    pub(super) fn marked_namespaces(&self) -> impl Iterator<Item = ((String, String), bool)> {
         self.marks.iter().flat_map(|(id, whole)| {
-            let ours = whole.namespaces.iter().filter(|(_, mark)| !mark.foreign);
-            ours.map(|(namespace, _)| (id.clone(), namespace.clone()))
+            let each = whole.namespaces.iter();
+            each.map(|(name, mark)| ((id.clone(), name.clone()), !mark.foreign && !mark.left))
         })
     }
 
@@ -158,6 +163,19 @@ impl Mark {
         Self { deletions: deletions.into(), initial: true, ..Self::default() }
     }
 
+    /// The handler is about to get the deletions of this namespace's leaving. If it comes back, the
+    /// objects have their old versions and are yet to be handled all the same.
+    pub(super) fn forget_objects_of(&mut self, namespace: &str) {
+        if let Some(mark) = self.namespaces.get_mut(namespace) {
+            (mark.version, mark.initial) = (String::new(), true);
+        }
+    }
+
+    /// Whether it vouches for none of its objects.
+    pub(super) fn is_blank(&self) -> bool {
+        self.initial && self.version.is_empty()
+    }
+
     /// That of one namespace. The empty one stands for a query's only watch.
     pub(super) fn part(&self, namespace: &str) -> Option<&Self> {
         if namespace.is_empty() { Some(self) } else { self.namespaces.get(namespace) }
@@ -187,8 +205,14 @@ impl Mark {
         for (number, change) in ledger.waiting() {
             waiting.entry(change.id.namespace()).or_default().push((number, change));
         }
-        // One may be amid its first list, or have come and gone since the last mark.
-        let unlisted = waiting.keys().map(|namespace| (*namespace, ""));
+        // One may be amid its first list, or have come and gone since the last mark. No object is
+        // newer than the list that has brought it.
+        let unlisted = waiting.iter().map(|(namespace, changes)| {
+            let versions = changes.iter().map(|(_, change)| change.id.version());
+            let newest =
+                versions.reduce(|one, other| if precedes(one, other) { other } else { one });
+            (*namespace, newest.unwrap_or_default())
+        });
         for (namespace, version) in frontiers.listed().chain(unlisted) {
             if !self.namespaces.contains_key(namespace) {
                 self.namespaces.insert(namespace.into(), self.for_newcomer(version));
@@ -197,8 +221,13 @@ impl Mark {
         self.namespaces.retain(|namespace, mark| {
             let is_ours = frontiers.get(namespace).is_some();
             let mut changes = waiting.get(&**namespace).into_iter().flatten();
-            mark.foreign &= !is_ours && changes.all(|it| matches!(it.1.verb, Verb::Deleted { .. }));
+            let is_gone = !is_ours && changes.all(|it| matches!(it.1.verb, Verb::Deleted { .. }));
+            if mark.left && is_ours && !self.deletions.is_empty() {
+                mark.deletions.clone_from(&self.deletions);
+            }
+            mark.foreign &= is_gone;
             let has_left = ledger.is_synced() && !is_ours && !mark.foreign;
+            mark.left = is_gone && (mark.left || has_left);
             !has_left || waiting.contains_key(&**namespace)
         });
         let bytes = bytes / waiting.len().max(1);
@@ -231,7 +260,9 @@ impl Mark {
         let Some(frontier) = tracker.frontiers.get(namespace) else {
             // The namespace has left, so its versions stay. A deletion may be older than they are.
             if !self.foreign && !deletions.is_empty() {
-                self.undone = fit(deletions, tracker, bytes).0;
+                let (undone, first_left_out) = fit(deletions, tracker, bytes);
+                self.undone = undone;
+                self.left &= first_left_out.is_none();
             }
             return;
         };
@@ -309,5 +340,31 @@ impl Undone {
     pub(super) fn identity(&self) -> Identity {
         let [_, namespace, name, uid, version, _] = &self.0;
         Identity::new(namespace, name, uid, version)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Object,
+        handler::{backlog::Job, frontier::Frontiers, ledger::Pacing},
+    };
+
+    #[test]
+    fn the_only_namespace_has_a_version_to_replay_from_amid_its_first_list() {
+        let mut tracker = ProgressTracker::new(None, false);
+        tracker.frontiers = Frontiers::for_several_namespaces();
+        tracker.frontiers.join("only");
+        let mut ledger = Ledger::<Object<()>>::new(tracker, Pacing::default());
+        for version in ["9", "12", "7"] {
+            let id = Identity::new("only", version, version, version);
+            let change = Change { verb: Verb::Added, id, body: None };
+            ledger.push(Job::Change(change), true, Default::default());
+        }
+        let mut whole = Mark::default();
+        whole.advance_each(&ledger, BYTES_FOR_UNDONE, false);
+        assert_eq!(whole.namespaces["only"].deletions, "12");
+        assert!(whole.namespaces["only"].is_blank());
     }
 }

@@ -1,9 +1,6 @@
 //! Reads the last leader's annotation from the Lease, and writes ours.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -13,7 +10,10 @@ use super::{
     standby::Standby,
     tracks::Tracks,
 };
-use crate::{handler::intake::Intake, lease::Handover};
+use crate::{
+    handler::{intake::Intake, progress::Departure},
+    lease::Handover,
+};
 
 const ANNOTATION: &str = "kube-vigil/progress";
 
@@ -27,10 +27,10 @@ pub(super) struct LeaseHandover<K> {
 struct State<K> {
     /// That of the term that we are in, or compete for, as it was last written.
     ours: Annotation,
-    /// The namespaces that have a mark in the last write, each after the id of its watch.
-    marks_sent: BTreeSet<(String, String)>,
+    /// The [marked namespaces](Annotation::marked_namespaces) of the last write.
+    marks_sent: BTreeMap<(String, String), bool>,
     /// Those of them that the Lease is sure to have.
-    marks_stored: BTreeSet<(String, String)>,
+    marks_stored: BTreeMap<(String, String), bool>,
     /// The last annotation that is not of that term.
     inherited: Annotation,
     has_seen_the_lease: bool,
@@ -87,12 +87,12 @@ impl<K> LeaseHandover<K> {
         }
     }
 
-    /// Waits until the Lease has a mark for the namespace of an object that is about to be handled.
-    /// Without one, a next leader that lacks the namespace would never give the object's deletion.
-    pub(super) async fn until_marked(&self, watch: usize, namespace: &str) {
+    /// Waits until the Lease tells whether the namespace of an event has joined or left. Otherwise
+    /// a next leader could take an object for unknown to the handler, or a deleted one for known.
+    pub(super) async fn until_marked(&self, watch: usize, namespace: &str, is_deletion: bool) {
         loop {
             let next_write = self.on_write.notified();
-            if !self.state.lock().lacks_mark(watch, namespace) {
+            if !self.state.lock().lacks_mark(watch, namespace, is_deletion) {
                 return;
             }
             self.demand.notify_one();
@@ -118,8 +118,8 @@ impl<K> State<K> {
                 term: format!("{:016x}", fastrand::u64(..)),
                 ..Annotation::default()
             },
-            marks_sent: BTreeSet::new(),
-            marks_stored: BTreeSet::new(),
+            marks_sent: BTreeMap::new(),
+            marks_stored: BTreeMap::new(),
             inherited,
             has_seen_the_lease: false,
             saw_a_stranger: false,
@@ -129,11 +129,11 @@ impl<K> State<K> {
         }
     }
 
-    fn lacks_mark(&self, watch: usize, namespace: &str) -> bool {
-        self.intakes.get(watch).is_some_and(|intake| {
-            let mark = (intake.monitor.id().into(), namespace.into());
-            intake.monitor.has_members() && !self.marks_stored.contains(&mark)
-        })
+    fn lacks_mark(&self, watch: usize, namespace: &str, is_deletion: bool) -> bool {
+        let Some(intake) = self.intakes.get(watch) else { return false };
+        let Some(departures) = &intake.ledger().tracker.departures else { return false };
+        let stored = self.marks_stored.get(&(intake.monitor.id().into(), namespace.into()));
+        departures.contains_key(namespace) || stored.is_none_or(|is_live| !is_live && !is_deletion)
     }
 
     fn annotation(&mut self) -> Annotation {
@@ -146,11 +146,16 @@ impl<K> State<K> {
         for intake in &self.intakes {
             if let Some(mark) = self.ours.marks.get_mut(intake.monitor.id()) {
                 let bytes = BYTES_FOR_UNDONE / self.intakes.len();
-                if intake.monitor.has_members() {
-                    mark.advance_each(&intake.ledger(), bytes, self.has_ended);
-                } else {
-                    mark.advance(&intake.ledger(), bytes, self.has_ended);
+                let mut ledger = intake.ledger();
+                let Some(departures) = &mut ledger.tracker.departures else {
+                    mark.advance(&ledger, bytes, self.has_ended);
+                    continue;
+                };
+                for (namespace, _) in departures.extract_if(.., |_, it| *it == Departure::Over) {
+                    mark.forget_objects_of(&namespace);
+                    self.marks_stored.remove(&(intake.monitor.id().into(), namespace));
                 }
+                mark.advance_each(&ledger, bytes, self.has_ended);
             }
         }
         self.ours.clone()
@@ -186,7 +191,7 @@ impl<K: Send + Sync> Handover for LeaseHandover<K> {
         let state = &mut *self.state.lock();
         let annotation = Annotation { holder: holder.into(), ..state.annotation() };
         state.marks_sent = annotation.marked_namespaces().collect();
-        state.marks_stored.retain(|mark| state.marks_sent.contains(mark));
+        state.marks_stored.retain(|key, is_live| state.marks_sent.get(key) == Some(is_live));
         serde_json::json!(annotation).to_string()
     }
 

@@ -173,7 +173,7 @@ impl History {
     }
 
     pub(super) fn has_all_deletions_since(&self, mark: &Mark) -> bool {
-        has_reached(&mark.deletions, &self.whole_since)
+        mark.left || has_reached(&mark.deletions, &self.whole_since)
     }
 
     pub(super) fn forget_done(&mut self, mark: &Mark) {
@@ -189,7 +189,8 @@ impl History {
         let undone: Vec<_> = mark.undone.iter().map(|it| (it.identity(), it.verb())).collect();
         let noted = undone.iter().filter(|(_, verb)| matches!(verb, Verb::Deleted { .. }));
         let seen = replay.into_iter().chain([self]).flat_map(|history| &history.deletions);
-        let seen = seen.filter(|(_, stamp)| !is_done(stamp, &mark.deletions)).map(|(id, _)| id);
+        let seen = seen.filter(|(_, stamp)| !mark.left && !is_done(stamp, &mark.deletions));
+        let seen = seen.map(|(id, _)| id);
         let mut deleted = HashSet::new();
         let deletions = noted.map(|(id, _)| id).chain(seen).filter(|id| deleted.insert(id.uid()));
         let deletions: Vec<_> = deletions.cloned().collect();

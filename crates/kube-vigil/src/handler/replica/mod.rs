@@ -81,7 +81,7 @@ pub(super) fn start<K: Send + Sync + 'static>(
     Ok(Handling::spawn(controls, replica.run(standbys)))
 }
 
-/// The handler hears of no object before the Lease names its namespace.
+/// The handler hears of no namespace that has joined or left before the Lease tells of that.
 fn once_marked<K: Send + Sync + 'static>(
     handler: Arc<Handler<K>>,
     handover: Arc<LeaseHandover<K>>,
@@ -90,9 +90,9 @@ fn once_marked<K: Send + Sync + 'static>(
         let (handler, handover) = (handler.clone(), handover.clone());
         Box::pin(async move {
             for (watch, event) in &events {
-                if let Event::Added { object, .. } | Event::Modified { object, .. } = event {
-                    handover.until_marked(*watch, object.namespace().unwrap_or_default()).await;
-                }
+                let Some(namespace) = event.id().and_then(|id| id.namespace()) else { continue };
+                let is_deletion = matches!(event, Event::Deleted { .. });
+                handover.until_marked(*watch, namespace, is_deletion).await;
             }
             handler(events).await
         })

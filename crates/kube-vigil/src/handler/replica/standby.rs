@@ -36,6 +36,8 @@ pub(super) struct Legacy {
     pub(super) is_held_back: bool,
     /// No leader may have handled the objects that have not changed.
     pub(super) is_initial: bool,
+    /// Nor does a checkpoint vouch for them, since the namespace may have left and come back.
+    pub(super) is_blank: bool,
     pub(super) inheritance: Inheritance,
     /// Why deletions may be missing from that, if they may.
     pub(super) doubt: Option<String>,
@@ -107,7 +109,8 @@ impl Standby {
                 let whole = inherited.marks.get(self.monitor.id());
                 let was_handled = whole.is_some_and(|it| it.namespaces.contains_key(&namespace));
                 let mark = mark().unwrap_or_default();
-                let is_whole = has_left && track.history.lock().has_all_deletions_since(&mark);
+                let is_whole =
+                    mark.left || has_left && track.history.lock().has_all_deletions_since(&mark);
                 let so_far = track.history.lock().inheritance(&mark, None);
                 if was_handled && !is_whole {
                     self.afresh(&namespace, mark, so_far).await
@@ -121,7 +124,8 @@ impl Standby {
             _ => format!("in the namespace {namespace}, {why}"),
         });
         let is_initial = mark().is_none_or(|it| it.initial);
-        Ok(Legacy { namespace, has_left, is_held_back, is_initial, inheritance, doubt })
+        let is_blank = !namespace.is_empty() && mark().is_some_and(|it| it.is_blank());
+        Ok(Legacy { namespace, has_left, is_held_back, is_initial, is_blank, inheritance, doubt })
     }
 
     /// Our own watch of the namespace has ended, or is in a backoff, and a new one may well work.

@@ -31,15 +31,16 @@ pub(super) async fn prepare(
     let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
     let (mut takeover, mut doubts) = (Takeover::default(), Vec::new());
     if written_by != Some(&inherited.term) {
-        let mut inheritance = Inheritance::default();
+        let (mut inheritance, mut blank) = (Inheritance::default(), HashSet::new());
         for mut legacy in standby.inherit(inherited).await? {
             if legacy.is_held_back {
                 presume_existing(&saved.records, &mut legacy);
             }
             inheritance.extend(legacy.inheritance);
             doubts.extend(legacy.doubt);
+            blank.extend(legacy.is_blank.then_some(legacy.namespace));
         }
-        takeover = join(saved, inheritance, changes_only);
+        takeover = join(saved, inheritance, &blank, changes_only);
     }
     watch.takeover = Some(Takeover { term: term.into(), ..takeover });
     let resource = standby.monitor.subject().0;
@@ -65,6 +66,7 @@ fn presume_existing(records: &[Record], legacy: &mut Legacy) {
 fn join(
     saved: &mut Saved,
     Inheritance { deletions, objects }: Inheritance,
+    blank_namespaces: &HashSet<String>,
     changes_only: bool,
 ) -> Takeover {
     // A checkpoint that has been used says what this replica's handler knows. Without one, the
@@ -90,7 +92,9 @@ fn join(
         let key = key(&identity);
         // A deletion may be a repeat, and the handler must then hear again what has the name now.
         let record = match (own.get(&key), verb) {
-            _ if vacated.contains(&key) => Record { identity, pending: true },
+            _ if vacated.contains(&key) || blank_namespaces.contains(identity.namespace()) => {
+                Record { identity, pending: true }
+            }
             (Some(own), _) => own.clone(),
             (None, None) if goes_by_the_lease => Record { identity, pending: false },
             (None, Some(Verb::Modified)) if goes_by_the_lease => {
