@@ -58,6 +58,9 @@ class Stream(BaseStream[_T]):
         except Error as error:
             if not is_closing(error):
                 raise
+        except RecursionError:
+            # The object nests too deeply for Python, and would block all after it.
+            raise
         except BaseException:
             # As after Ctrl-C, the program has not had it.
             if text:

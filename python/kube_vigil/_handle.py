@@ -61,7 +61,13 @@ class BaseHandling(Monitored):
             self._shutdowns.append(call(self._session.shut_down))
 
     def _take(self, text: str) -> None:
-        item = json.loads(text)
+        try:
+            item = json.loads(text)
+        except RecursionError:
+            # Only a call has an object, and that is its last field.
+            number = json.loads(text.partition(',"event":')[0] + "}")["call"]
+            call(self._feed.settle, number, "the object nests too deeply for Python")
+            return
         if item["type"] == "SYNCED":
             self._is_synced = True
         elif item["type"] == "CANCEL":
@@ -85,6 +91,7 @@ class Handling(BaseHandling):
         self._handler = handler
         self._running: dict[int, tuple[Call, threading.Thread]] = {}
         self._ended = threading.Event()
+        self._is_cancelled = False
         self._error: BaseException | None = None
         session = open_session("handle", kind, options)
         try:
@@ -143,6 +150,7 @@ class Handling(BaseHandling):
             logger.warning("%s", error)
 
     def _cancel_calls(self) -> None:
+        self._is_cancelled = True
         for running, _ in self._running.copy().values():
             running.cancelled.set()
 
@@ -160,6 +168,9 @@ class Handling(BaseHandling):
     def _start(self, number: int, change: Call, description: str) -> None:
         thread = threading.Thread(target=self._make, args=(number, change, description), daemon=True)
         self._running[number] = change, thread
+        # Another thread may have cancelled the calls just before this one was among them.
+        if self._is_cancelled:
+            change.cancelled.set()
         thread.start()
 
     def _cancel(self, number: int) -> None:

@@ -13,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+import kube_vigil
 import pytest
 from kubernetes import client, config
 
@@ -103,6 +104,19 @@ class Stage:
 
     def delete(self, name):
         self.api.delete_namespaced_config_map(name, self.namespace)
+
+    def define(self, scope):
+        """Installs a custom kind `things` with any fields, and gives its group."""
+        group, schema = (
+            f"{self.namespace}.example.com",
+            {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
+        )
+        version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+        spec = {"group": group, "scope": scope, "names": {"kind": "Thing", "plural": "things"}, "versions": [version]}
+        definition = {"metadata": {"name": f"things.{group}"}, "spec": spec}
+        client.ApiextensionsV1Api(self.api.api_client).create_custom_resource_definition(definition)
+        kube_vigil.cache(f"things.{group}").close()
+        return group
 
     def run(self, script, timeout=PATIENCE):
         """Runs a script in a process of its own, which must end well and in silence. Gives its output."""

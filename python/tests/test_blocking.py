@@ -2,6 +2,7 @@ import logging
 import pickle
 import queue
 import subprocess
+import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import kube_vigil
 import pytest
 from conftest import PATIENCE, summary, until
+from kubernetes import client
 
 
 def test_a_watch_comes_through_a_cut_and_tells_the_log(stage, caplog):
@@ -212,3 +214,54 @@ def test_ctrl_c_in_a_handlers_block_cancels_its_calls(stage):
         running = calls.get(timeout=PATIENCE)
         raise KeyboardInterrupt
     assert running.cancelled.is_set()
+
+
+def test_an_object_too_deep_for_python_holds_up_no_other(stage, caplog):
+    group, deep, limit = stage.define("Namespaced"), {}, sys.getrecursionlimit()
+    for _ in range(limit):
+        deep = {"a": deep}
+    create = client.CustomObjectsApi(stage.api.api_client).create_namespaced_custom_object
+    sys.setrecursionlimit(5 * limit)
+    for name, spec in [("a", deep), ("b", {})]:
+        thing = {"apiVersion": f"{group}/v1", "kind": "Thing", "metadata": {"name": name}, "spec": spec}
+        create(group, "v1", stage.namespace, "things", thing)
+    sys.setrecursionlimit(limit)
+
+    with kube_vigil.watch(f"things.{group}") as watch:
+        outcomes = set()
+        for _ in range(3):
+            try:
+                outcomes.add(summary(next(watch)))
+            except RecursionError:
+                outcomes.add("too deep")
+        assert outcomes == {"too deep", "ADDED b", "SYNCED"}
+
+    calls = queue.Queue()
+    handling = kube_vigil.handle(f"things.{group}", calls.put)
+    assert summary(calls.get(timeout=PATIENCE)) == "ADDED b"
+    until(lambda: "nests too deeply" in caplog.text)
+    with pytest.raises(kube_vigil.GapError):
+        handling.close()
+
+
+def test_a_failed_watch_raises_again_and_never_seems_to_end_well(stage):
+    watch = kube_vigil.watch("cm", field_selector="nope=1")
+    for _ in range(2):
+        with pytest.raises(kube_vigil.Error, match="nope"):
+            next(watch)
+
+
+def test_ctrl_c_cancels_a_call_that_is_just_starting(stage, monkeypatch):
+    starting, cancelled, start = threading.Event(), queue.Queue(), kube_vigil.Handling._start
+
+    def start_late(handling, *call):
+        starting.set()
+        until(lambda: handling._is_cancelled)
+        start(handling, *call)
+
+    monkeypatch.setattr(kube_vigil.Handling, "_start", start_late)
+    stage.create("a")
+    with pytest.raises(KeyboardInterrupt), kube_vigil.handle("cm", lambda call: cancelled.put(call.cancelled.is_set())):
+        assert starting.wait(PATIENCE)
+        raise KeyboardInterrupt
+    assert cancelled.get(timeout=PATIENCE)

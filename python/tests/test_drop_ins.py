@@ -124,14 +124,7 @@ def test_the_refusals(stage):
 
 def test_an_expired_version(stage):
     # The history of a new kind begins with it.
-    connection, group = api_of(stage.kubeconfig).api_client, f"{stage.namespace}.example.com"
-    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": {"type": "object"}}}
-    names = {"kind": "Thing", "plural": "things"}
-    spec = {"group": group, "scope": "Cluster", "names": names, "versions": [version]}
-    definition = {"metadata": {"name": f"things.{group}"}, "spec": spec}
-    client.ApiextensionsV1Api(connection).create_custom_resource_definition(definition)
-    kube_vigil.cache(f"things.{group}").close()
-
+    connection, group = api_of(stage.kubeconfig).api_client, stage.define("Cluster")
     things = (group, "v1", "things")
     [fault] = alike(client.CustomObjectsApi(connection).list_cluster_custom_object, *things, resource_version="1")
     assert fault[1:] == (410, "Expired")

@@ -22,13 +22,15 @@ pub(crate) struct Feed(Local<Open>);
 struct Open {
     started: Arc<OnceLock<host::Result<Arc<host::Feed>>>>,
     bell: Arc<Bell>,
+    /// Each later take gives it again, since a Ctrl-C can take an exception's place.
+    failure: OnceLock<host::Error>,
 }
 
 impl Feed {
     pub(crate) fn start(
         start: impl Future<Output = host::Result<Arc<host::Feed>>> + Send + 'static,
     ) -> io::Result<Self> {
-        let open = Open { started: Arc::default(), bell: Bell::new()? };
+        let open = Open { started: Arc::default(), bell: Bell::new()?, failure: OnceLock::new() };
         let (started, bell) = (open.started.clone(), open.bell.clone());
         spawn(start, move |outcome| {
             if let Ok(feed) = &outcome {
@@ -43,7 +45,8 @@ impl Feed {
     pub(crate) fn of(feed: Arc<host::Feed>) -> io::Result<Self> {
         let bell = Bell::new()?;
         feed.wake_by(bell.clone().into());
-        Ok(Self(Local::new(Open { started: OnceLock::from(Ok(feed)).into(), bell })))
+        let started = OnceLock::from(Ok(feed)).into();
+        Ok(Self(Local::new(Open { started, bell, failure: OnceLock::new() })))
     }
 }
 
@@ -53,10 +56,16 @@ impl Open {
     }
 
     fn take(&self) -> Poll<Option<host::Result<String>>> {
+        if let Some(error) = self.failure.get() {
+            return Poll::Ready(Some(Err(error.clone())));
+        }
         let polled = match self.feed() {
             Ok(feed) => feed.map_or(Poll::Pending, |feed| feed.take()),
             Err(error) => Poll::Ready(Some(Err(error))),
         };
+        if let Poll::Ready(Some(Err(error))) = &polled {
+            self.failure.get_or_init(|| error.clone());
+        }
         if let Poll::Ready(None | Some(Err(_))) = polled {
             self.bell.ring_for_good();
         }
