@@ -117,10 +117,12 @@ fn install(scratch: &Scratch, source: &[&str]) -> Result<PathBuf> {
 /// Packages the published crates, and returns the directory that they are unpacked in.
 fn package(scratch: &Scratch, repository: &Path) -> Result<PathBuf> {
     // Installing them verifies them.
-    shell::run(cargo_in(repository).args(["package", "--workspace", "--no-verify", "--quiet"]))?;
+    let published = ["kube-vigil-proto", "kube-vigil", "kubectl-vigil"];
+    let packages = published.map(|name| format!("--package={name}"));
+    shell::run(cargo_in(repository).args(["package", "--no-verify", "--quiet"]).args(packages))?;
     let crates = scratch.fresh("crates");
     fs::create_dir(&crates)?;
-    for name in ["kube-vigil-proto", "kube-vigil", "kubectl-vigil"] {
+    for name in published {
         let archive = target_dir().join(format!("package/{name}-{VERSION}.crate"));
         shell::run(Command::new("tar").arg("-xzf").arg(archive).current_dir(&crates))?;
     }
