@@ -27,13 +27,14 @@ pub fn check(changelog: &str) -> Result<()> {
     Ok(())
 }
 
-/// The report has lines such as `Query::get, previously in file ...` or `field age of struct ...`.
+/// The report has lines such as `Query::get, previously in file ...`, `field age of struct ...` or
+/// `type Query is no longer ...`.
 fn broken_items(report: &str) -> Vec<&str> {
     let lists = report.split("Failed in:\n").skip(1);
     let lines = lists.flat_map(|list| list.lines().take_while(|line| !line.is_empty()));
-    let items = lines.filter_map(|line| match line.trim().strip_prefix("field ") {
-        Some(field) => field.split(' ').next(),
-        None => line.split(' ').find(|word| word.contains("::")).or(Some(line)),
+    let items = lines.filter_map(|line| match line.trim().split_once(' ') {
+        Some(("field" | "type", rest)) => rest.split(' ').next(),
+        _ => line.split(' ').find(|word| word.contains("::")).or(Some(line)),
     });
     items.filter_map(|path| words(path).last()).collect()
 }
