@@ -44,6 +44,11 @@ impl Frontier {
         Some(if precedes(version, &self.proven) { &self.proven } else { version })
     }
 
+    /// Whether its first list has brought nothing yet.
+    pub(super) fn is_untouched(&self) -> bool {
+        self.version.is_none() && !self.is_passed
+    }
+
     /// Whether its version covers every change that has come.
     pub(super) fn is_at_a_version(&self) -> bool {
         !self.is_passed
@@ -81,8 +86,7 @@ impl Frontiers {
     }
 
     pub(super) fn list_started(&mut self, namespace: &str) {
-        let is_untouched = |it: &Frontier| it.version.is_none() && !it.is_passed;
-        if self.get(namespace).is_some_and(is_untouched) {
+        if self.get(namespace).is_some_and(Frontier::is_untouched) {
             let latest = self.latest().unwrap_or_default().to_owned();
             self.edit(namespace, |it| it.before_list = Some(latest));
         }

@@ -115,10 +115,6 @@ impl ProgressTracker {
     /// Numbers an event. It is outstanding until it is [closed](Self::close).
     pub(super) fn open(&mut self, namespace: &str, now: Time) -> u64 {
         self.received += 1;
-        // What an earlier run has left may be of a namespace that this run never gets.
-        if !namespace.is_empty() && self.frontiers.get(namespace).is_none() {
-            self.note_departure(namespace, Departure::Over);
-        }
         let frontier = self.frontiers.get(namespace).and_then(Frontier::streamed);
         let arrival = Arrival { position: self.position.clone(), frontier, at: now };
         self.outstanding.insert(self.received, arrival);
@@ -139,7 +135,12 @@ impl ProgressTracker {
     /// Turns a change into what the handler is owed, if an earlier run was interrupted at this
     /// object. Tells whether the handler may know of its UID already.
     pub(super) fn resume<B>(&mut self, key: &RecordKey, change: &mut Change<B>) -> bool {
-        self.frontiers.edit(change.id.namespace(), Frontier::note_change);
+        let namespace = change.id.namespace();
+        self.frontiers.edit(namespace, Frontier::note_change);
+        // The checkpoint may have objects of a namespace that this run never gets.
+        if self.frontiers.get(namespace).is_none() {
+            self.note_departure(namespace, Departure::Over);
+        }
         match (self.interrupted.remove(key), change.verb) {
             (None, Verb::Added) => return false,
             (Some(_), Verb::Modified) => change.verb = Verb::Added,

@@ -12,7 +12,7 @@ use super::{
     handling::{Controls, Tenure},
     intake::Intake,
     ledger::{Ledger, Pacing},
-    progress::{self, ProgressTracker},
+    progress::{self, Departure, ProgressTracker},
     watch::HandledWatch,
 };
 use crate::{
@@ -58,6 +58,8 @@ pub(super) struct Takeover {
     pub(super) seeds: Vec<Record>,
     /// The objects that have the name of one of those deletions now.
     pub(super) successors: Vec<Record>,
+    /// Of several namespaces, those that have left since the last term.
+    pub(super) departed: Vec<String>,
 }
 
 impl<K: Send + Sync + 'static> Plan<K> {
@@ -127,7 +129,10 @@ impl<K: Send + Sync + 'static> Plan<K> {
             tracker.departures = takeover.is_some().then(Default::default);
         }
         let mut ledger = Ledger::new(tracker, self.pacing);
-        if let Some(Takeover { term, deletions, seeds, successors }) = takeover {
+        if let Some(Takeover { term, deletions, seeds, successors, departed }) = takeover {
+            for namespace in departed {
+                ledger.tracker.note_departure(&namespace, Departure::Over);
+            }
             for id in deletions {
                 ledger.inherit_deletion(id, monitor.now());
             }

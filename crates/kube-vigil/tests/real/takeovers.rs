@@ -21,6 +21,8 @@ struct Tenants {
 #[derive(Clone, Copy, Default)]
 struct Manner<'a> {
     is_broken: bool,
+    /// It fails at each event but the deletion of `easy`.
+    is_stuck: bool,
     is_fixed: bool,
     checkpoint: Option<&'a std::path::Path>,
 }
@@ -59,7 +61,7 @@ impl Tenants {
     }
 
     async fn replica_with(&self, namespaces: &[usize], manner: Manner<'_>) -> Replica {
-        let Manner { is_broken, is_fixed, checkpoint } = manner;
+        let Manner { is_broken, is_stuck, is_fixed, checkpoint } = manner;
         let Stage { plane, namespace, .. } = &self.stages[0];
         let (link, set) = (Relay::start(plane.addr()), NamespaceSet::new());
         set.replace(self.names(namespaces)).unwrap();
@@ -77,7 +79,8 @@ impl Tenants {
             let change = event.verb().zip(event.id());
             log.lock().extend(change.map(|(verb, id)| format!("{} {}", verb.as_str(), id.name())));
             let is_easy = event.id().is_some_and(|id| id.name() == "easy");
-            let fails = is_broken && !is_easy && matches!(event.verb(), Some(Verb::Deleted { .. }));
+            let is_deletion = matches!(event.verb(), Some(Verb::Deleted { .. }));
+            let fails = (is_stuck || is_broken && is_deletion) && !(is_easy && is_deletion);
             std::future::ready(if fails { Err("broken") } else { Ok(()) })
         });
         if let Some(file) = checkpoint {
@@ -307,4 +310,45 @@ async fn what_a_namespace_gets_after_it_has_left_is_not_taken_for_deleted() {
     tenants.until_marked(1, false).await;
     next.handling.shutdown().await.unwrap();
     assert_eq!(Vec::from_iter(next.heard.lock().clone()), ["DELETED hard"]);
+}
+
+#[tokio::test]
+async fn a_checkpoint_does_not_vouch_for_what_another_leader_has_failed_to_add_again() {
+    let tenants = Tenants::new(&["stays", "easy"]).await;
+    let (file, back) = (tenants.stages[0].plane.scratch().fresh("state"), &tenants.stages[1]);
+    let manner = Manner { checkpoint: Some(&file), ..Manner::default() };
+    let first = tenants.replica_with(&[0, 1], manner).await.leads().await;
+    until_it_handles(&first, back, "easy").await;
+    first.handling.shutdown().await.unwrap();
+    let other = tenants.replica_with(&[0], Manner { is_stuck: true, ..Manner::default() }).await;
+    other.hears(&["DELETED easy"]).await;
+    other.set.insert(&back.namespace).unwrap();
+    other.hears(&["ADDED easy"]).await;
+    other.handling.shutdown().await.unwrap();
+
+    tenants.replica_with(&[0, 1], manner).await.hears(&["ADDED easy"]).await;
+}
+
+#[tokio::test]
+async fn an_inherited_deletion_does_not_make_a_namespace_that_stays_begin_anew() {
+    let tenants = Tenants::new(&["open", "quiet"]).await;
+    let (open, shut) = (&tenants.stages[0], &tenants.stages[1]);
+    shut.create("hard").await;
+    let first = tenants.replica(&[0, 1], true).await.leads().await;
+    until_it_handles(&first, open, "open").await;
+    shut.delete("hard").await;
+    first.hears(&["DELETED hard"]).await;
+    first.handling.shutdown().await.unwrap();
+    // A leader that cannot list the namespace leaves its mark as it has found it.
+    shut.admin.grant(&tenants.user, &shut.namespace, "configmaps", &[]).await;
+    let second = tenants.replica(&[0, 1], true).await;
+    second.hears(&["DELETED hard"]).await;
+    assert_eq!(second.handling.shutdown().await.unwrap_err().kind(), ErrorKind::HistoryLost);
+    shut.admin.grant(&tenants.user, &shut.namespace, "configmaps", &["list", "watch"]).await;
+
+    let third = tenants.replica(&[0, 1], false).await;
+    third.hears(&["DELETED hard"]).await;
+    third.handling.drain();
+    soon("the end", third.handling.ended()).await.unwrap();
+    assert!(!third.heard.lock().contains("ADDED quiet"));
 }

@@ -171,9 +171,10 @@ impl Mark {
         }
     }
 
-    /// Whether it vouches for none of its objects.
-    pub(super) fn is_blank(&self) -> bool {
-        self.initial && self.version.is_empty()
+    /// Whether it vouches for none of its objects, or has this one's addition undone.
+    pub(super) fn has_yet_to_add(&self, id: &Identity) -> bool {
+        let is_its_addition = |it: &Undone| it.0[3] == id.uid() && it.verb() == Verb::Added;
+        self.initial && self.version.is_empty() || self.undone.iter().any(is_its_addition)
     }
 
     /// That of one namespace. The empty one stands for a query's only watch.
@@ -221,13 +222,14 @@ impl Mark {
         self.namespaces.retain(|namespace, mark| {
             let is_ours = frontiers.get(namespace).is_some();
             let mut changes = waiting.get(&**namespace).into_iter().flatten();
-            let is_gone = !is_ours && changes.all(|it| matches!(it.1.verb, Verb::Deleted { .. }));
+            let is_unknown = frontiers.get(namespace).is_none_or(|it| it.is_untouched())
+                && changes.all(|it| matches!(it.1.verb, Verb::Deleted { .. }));
             if mark.left && is_ours && !self.deletions.is_empty() {
                 mark.deletions.clone_from(&self.deletions);
             }
-            mark.foreign &= is_gone;
+            mark.foreign &= is_unknown && !is_ours;
             let has_left = ledger.is_synced() && !is_ours && !mark.foreign;
-            mark.left = is_gone && (mark.left || has_left);
+            mark.left = is_unknown && (mark.left || has_left);
             !has_left || waiting.contains_key(&**namespace)
         });
         let bytes = bytes / waiting.len().max(1);
@@ -365,6 +367,6 @@ mod tests {
         let mut whole = Mark::default();
         whole.advance_each(&ledger, BYTES_FOR_UNDONE, false);
         assert_eq!(whole.namespaces["only"].deletions, "12");
-        assert!(whole.namespaces["only"].is_blank());
+        assert!(whole.namespaces["only"].has_yet_to_add(&Identity::new("only", "a", "a", "1")));
     }
 }

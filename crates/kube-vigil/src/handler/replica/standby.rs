@@ -12,7 +12,10 @@ use super::{
     tracks::{Track, Tracks},
 };
 use crate::{
-    ErrorKind, Monitor, Result, State, engine::WatchSpec, lease::Views,
+    ErrorKind, Monitor, Result, State,
+    engine::WatchSpec,
+    handler::backlog::{RecordKey, key},
+    lease::Views,
     selection::namespaces::Namespaces,
 };
 
@@ -36,8 +39,9 @@ pub(super) struct Legacy {
     pub(super) is_held_back: bool,
     /// No leader may have handled the objects that have not changed.
     pub(super) is_initial: bool,
-    /// Nor does a checkpoint vouch for them, since the namespace may have left and come back.
-    pub(super) is_blank: bool,
+    /// The objects that no checkpoint vouches for. Their namespace may have left and come back under
+    /// another leader, which no version shows.
+    pub(super) anew: Vec<RecordKey>,
     pub(super) inheritance: Inheritance,
     /// Why deletions may be missing from that, if they may.
     pub(super) doubt: Option<String>,
@@ -124,8 +128,11 @@ impl Standby {
             _ => format!("in the namespace {namespace}, {why}"),
         });
         let is_initial = mark().is_none_or(|it| it.initial);
-        let is_blank = !namespace.is_empty() && mark().is_some_and(|it| it.is_blank());
-        Ok(Legacy { namespace, has_left, is_held_back, is_initial, is_blank, inheritance, doubt })
+        let own_mark = mark().filter(|_| !namespace.is_empty());
+        let objects = inheritance.objects.iter().map(|(id, _)| id);
+        let anew = objects.filter(|id| own_mark.as_ref().is_some_and(|it| it.has_yet_to_add(id)));
+        let anew = anew.map(key).collect();
+        Ok(Legacy { namespace, has_left, is_held_back, is_initial, anew, inheritance, doubt })
     }
 
     /// Our own watch of the namespace has ended, or is in a backoff, and a new one may well work.

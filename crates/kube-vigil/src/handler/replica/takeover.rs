@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use kube_vigil_proto::Identity;
+
 use super::{
     annotation::Annotation,
     history::Inheritance,
@@ -12,7 +14,7 @@ use crate::{
     checkpoint::{Record, Saved},
     engine::Verb,
     handler::{
-        backlog::key,
+        backlog::{RecordKey, key},
         progress::without_version,
         session::{Prepared, Takeover},
     },
@@ -31,22 +33,33 @@ pub(super) async fn prepare(
     let written_by = saved.header.as_ref().and_then(|header| header.progress.term.as_ref());
     let (mut takeover, mut doubts) = (Takeover::default(), Vec::new());
     if written_by != Some(&inherited.term) {
-        let (mut inheritance, mut blank) = (Inheritance::default(), HashSet::new());
+        let (mut inheritance, mut anew, mut departed) =
+            (Inheritance::default(), HashSet::new(), Vec::new());
         for mut legacy in standby.inherit(inherited).await? {
             if legacy.is_held_back {
                 presume_existing(&saved.records, &mut legacy);
             }
+            if legacy.has_left {
+                spare_a_second_deletion(&mut legacy.inheritance);
+                departed.push(legacy.namespace.clone());
+            }
+            anew.extend(legacy.anew);
             inheritance.extend(legacy.inheritance);
             doubts.extend(legacy.doubt);
-            blank.extend(legacy.is_blank.then_some(legacy.namespace));
         }
-        takeover = join(saved, inheritance, &blank, changes_only);
+        takeover = Takeover { departed, ..join(saved, inheritance, &anew, changes_only) };
     }
     watch.takeover = Some(Takeover { term: term.into(), ..takeover });
     let resource = standby.monitor.subject().0;
     let what = format!("the handler may have missed deletions of {resource} since the last leader");
     let message = || format!("{what}: {:.2000}", doubts.join("; "));
     Ok((!doubts.is_empty()).then(|| Error::new(ErrorKind::HistoryLost, message())))
+}
+
+/// Each object of a namespace that has left gets a deletion from the term's own watch.
+fn spare_a_second_deletion(Inheritance { deletions, objects }: &mut Inheritance) {
+    let deleted: HashSet<_> = deletions.iter().map(Identity::uid).collect();
+    objects.retain(|(id, _)| !deleted.contains(id.uid()));
 }
 
 /// What the checkpoint has of a namespace that we cannot see is left for the term's own list to settle.
@@ -66,7 +79,7 @@ fn presume_existing(records: &[Record], legacy: &mut Legacy) {
 fn join(
     saved: &mut Saved,
     Inheritance { deletions, objects }: Inheritance,
-    blank_namespaces: &HashSet<String>,
+    anew: &HashSet<RecordKey>,
     changes_only: bool,
 ) -> Takeover {
     // A checkpoint that has been used says what this replica's handler knows. Without one, the
@@ -92,7 +105,7 @@ fn join(
         let key = key(&identity);
         // A deletion may be a repeat, and the handler must then hear again what has the name now.
         let record = match (own.get(&key), verb) {
-            _ if vacated.contains(&key) || blank_namespaces.contains(identity.namespace()) => {
+            _ if vacated.contains(&key) || anew.contains(&key) => {
                 Record { identity, pending: true }
             }
             (Some(own), _) => own.clone(),
