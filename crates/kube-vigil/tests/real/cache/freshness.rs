@@ -84,7 +84,12 @@ async fn a_version_from_before_a_restore_counts_as_reached_no_more() {
     }
     cache.reach(version(&last), PATIENCE).await.unwrap();
     plane.restore(&backup).await;
-    eventually("the relist", async || cache.is_empty().unwrap()).await;
+    eventually("the relist", async || {
+        // Reads are refused from when the restore is noticed until the relist has ended.
+        let is_empty = cache.is_empty().inspect_err(|it| assert_eq!(it.kind(), ErrorKind::Stale));
+        is_empty.unwrap_or(false)
+    })
+    .await;
     let error = cache.reach(version(&last), 1.seconds()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
 }
