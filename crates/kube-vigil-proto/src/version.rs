@@ -19,7 +19,7 @@ pub fn has_reached(a: &str, b: &str) -> bool {
 }
 
 /// `a`, unless `b` is known to come after it.
-pub(crate) fn later<'a>(a: &'a str, b: &'a str) -> &'a str {
+pub fn later<'a>(a: &'a str, b: &'a str) -> &'a str {
     if precedes(a, b) { b } else { a }
 }
 

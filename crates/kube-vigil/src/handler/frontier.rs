@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use kube_vigil_proto::version::precedes;
+use kube_vigil_proto::version::{later, precedes};
 
 /// By namespace, which is empty for a query with one watch.
 pub(super) struct Frontiers(BTreeMap<String, Frontier>);
@@ -40,8 +40,7 @@ impl Frontier {
     }
 
     pub(super) fn latest(&self) -> Option<&str> {
-        let version = self.version.as_deref()?;
-        Some(if precedes(version, &self.proven) { &self.proven } else { version })
+        Some(later(self.version.as_deref()?, &self.proven))
     }
 
     /// Whether its first list has brought nothing yet.
@@ -116,8 +115,7 @@ impl Frontiers {
     }
 
     fn latest(&self) -> Option<&str> {
-        let versions = self.0.values().filter_map(Frontier::latest);
-        versions.reduce(|one, other| if precedes(one, other) { other } else { one })
+        self.0.values().filter_map(Frontier::latest).reduce(later)
     }
 }
 

@@ -10,8 +10,7 @@ use http::Method;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::task::TaskTracker;
 
 use super::{LeaseSettings, Timing, record::Record};
@@ -152,7 +151,9 @@ impl LeaseApi {
         match self.call(method, name).body(JSON, record.0.to_string()).bytes().await {
             Ok(answer) => {
                 self.succeeded(Access::Write);
-                self.handover.iter().for_each(|handover| handover.wrote());
+                if let Some(handover) = &self.handover {
+                    handover.wrote();
+                }
                 checked(decode_json(&answer)?).map(Some)
             }
             Err(error) if error.code() == Some(409) => Ok(None),

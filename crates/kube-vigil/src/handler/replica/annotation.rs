@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 
 use kube_vigil_proto::{
     Identity,
-    version::{has_reached, precedes},
+    version::{has_reached, later, precedes},
 };
 use serde::{Deserialize, Serialize};
 
@@ -209,9 +209,7 @@ impl Mark {
         // One may be amid its first list, or have come and gone since the last mark. No object is
         // newer than the list that has brought it.
         let unlisted = waiting.iter().map(|(namespace, changes)| {
-            let versions = changes.iter().map(|(_, change)| change.id.version());
-            let newest =
-                versions.reduce(|one, other| if precedes(one, other) { other } else { one });
+            let newest = changes.iter().map(|(_, change)| change.id.version()).reduce(later);
             (*namespace, newest.unwrap_or_default())
         });
         for (namespace, version) in frontiers.listed().chain(unlisted) {
@@ -220,9 +218,10 @@ impl Mark {
             }
         }
         self.namespaces.retain(|namespace, mark| {
-            let is_ours = frontiers.get(namespace).is_some();
+            let frontier = frontiers.get(namespace);
+            let is_ours = frontier.is_some();
             let mut changes = waiting.get(&**namespace).into_iter().flatten();
-            let is_unknown = frontiers.get(namespace).is_none_or(|it| it.is_untouched())
+            let is_unknown = frontier.is_none_or(|it| it.is_untouched())
                 && changes.all(|it| matches!(it.1.verb, Verb::Deleted { .. }));
             if mark.left && is_ours && !self.deletions.is_empty() {
                 mark.deletions.clone_from(&self.deletions);

@@ -127,8 +127,9 @@ impl Standby {
             "" => why,
             _ => format!("in the namespace {namespace}, {why}"),
         });
-        let is_initial = mark().is_none_or(|it| it.initial);
-        let own_mark = mark().filter(|_| !namespace.is_empty());
+        let mark = mark();
+        let is_initial = mark.as_ref().is_none_or(|it| it.initial);
+        let own_mark = mark.filter(|_| !namespace.is_empty());
         let objects = inheritance.objects.iter().map(|(id, _)| id);
         let anew = objects.filter(|id| own_mark.as_ref().is_some_and(|it| it.has_yet_to_add(id)));
         let anew = anew.map(key).collect();
